@@ -1,0 +1,42 @@
+"""Anthropic's Messages API. It gives no ids, so its counts come from `usage`."""
+
+from everytoken.wire.reading import (
+    CONTENT,
+    REASONING,
+    SILENT,
+    TOOL_CALL,
+    Json,
+    Piece,
+    Reading,
+    count_in,
+    object_in,
+    text_in,
+    usage_in,
+)
+
+_KIND_OF_FIELD = {"text": CONTENT, "thinking": REASONING, "partial_json": TOOL_CALL}
+_CACHED = ("cache_read_input_tokens", "cache_creation_input_tokens")  # apart from `input_tokens`
+
+
+def read(event: Json) -> Reading:
+    """Read one event of a stream, or a whole response."""
+    name = event.get("type")
+    if name in ("content_block_start", "content_block_delta"):
+        block = object_in(event.get("delta") or event.get("content_block"))
+        shown = (kind for field, kind in _KIND_OF_FIELD.items() if block.get(field))
+        return Reading((Piece(0, TOOL_CALL if block.get("name") else next(shown, SILENT)),))
+    message = object_in(event.get("message")) or event
+    reason = text_in((object_in(event.get("delta")) or message).get("stop_reason"))
+    usage = usage_in(message.get("usage"), "input_tokens", "output_tokens")
+    if usage and usage.prompt_tokens is not None:
+        cached = sum(count_in(message["usage"].get(key)) or 0 for key in _CACHED)
+        usage = usage._replace(prompt_tokens=usage.prompt_tokens + cached)
+    if usage and name == "message_start":  # its output count is a placeholder
+        usage = usage._replace(output_tokens=None)
+    return Reading(
+        pieces=(Piece(0, SILENT, finish_reason=reason),) if reason else (),
+        usage=usage,
+        model=text_in(message.get("model")),
+        failed=name == "error" or bool(event.get("error")),
+        last=name == "message_stop",
+    )

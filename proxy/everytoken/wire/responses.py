@@ -1,0 +1,41 @@
+"""OpenAI's Responses API. It gives no ids, so its counts come from `usage`."""
+
+from everytoken.wire.reading import (
+    CONTENT,
+    REASONING,
+    SILENT,
+    TOOL_CALL,
+    Json,
+    Piece,
+    Reading,
+    object_in,
+    text_in,
+    usage_in,
+)
+
+_LAST = ("response.completed", "response.incomplete", "response.failed")
+_UNFINISHED = ("in_progress", "queued")
+
+
+def read(event: Json) -> Reading:
+    """Read one event of a stream, or a whole response."""
+    name = text_in(event.get("type")) or ""
+    if name.endswith(".delta"):
+        kind = CONTENT
+        if "reasoning" in name:
+            kind = REASONING
+        elif "call" in name:
+            kind = TOOL_CALL
+        return Reading((Piece(0, kind if event.get("delta") else SILENT),))
+    if name == "response.output_item.added" and object_in(event.get("item")).get("name"):
+        return Reading((Piece(0, TOOL_CALL),))
+    response = object_in(event.get("response")) if name else event
+    status = text_in(response.get("status"))
+    finished = status is not None and status not in _UNFINISHED
+    return Reading(
+        pieces=(Piece(0, SILENT, finish_reason=status),) if finished else (),
+        usage=usage_in(response.get("usage"), "input_tokens", "output_tokens"),
+        model=text_in(response.get("model")),
+        failed=name == "error" or status == "failed" or bool(event.get("error")),
+        last=name in _LAST,
+    )
