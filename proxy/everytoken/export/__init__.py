@@ -1,0 +1,1 @@
+"""Consumers of records: Prometheus, trace files and OpenTelemetry."""

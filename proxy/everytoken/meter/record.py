@@ -1,0 +1,60 @@
+"""What is known about one request. As JSON, a record is one line of a trace file."""
+
+from typing import Literal
+
+import msgspec
+
+from everytoken.wire.reading import CONTENT as CONTENT
+from everytoken.wire.reading import REASONING as REASONING
+from everytoken.wire.reading import SILENT as SILENT
+from everytoken.wire.reading import TOOL_CALL as TOOL_CALL
+
+SCHEMA = 1
+
+Outcome = Literal[
+    "ok", "client_error", "engine_error", "truncated", "cancelled", "timeout", "rejected"
+]
+# `chunks` is the last resort, a lower bound: one token for each chunk that showed something.
+CountSource = Literal["ids", "usage", "chunks"]
+
+
+class Choice(msgspec.Struct, kw_only=True, gc=False):
+    """One generated sequence. The `chunk_` fields have an entry per chunk that carried tokens.
+
+    A response that was not streamed has no chunks, but may have ids.
+    """
+
+    index: int
+    output_tokens: int
+    finish_reason: str | None = None
+    tpot_s: float | None = None
+    chunk_at_us: list[int] = []  # from the request's arrival
+    chunk_tokens: list[int] = []
+    chunk_kinds: str = ""  # a letter each: CONTENT, REASONING, TOOL_CALL or SILENT
+    token_ids: list[int] | None = None
+
+
+class Record(msgspec.Struct, kw_only=True, gc=False):
+    """One request. It never holds text of the prompt or the answer, nor a key."""
+
+    schema: int = SCHEMA
+    id: str
+    started_at: float  # Unix time of the arrival, in seconds
+    endpoint: str  # the route, such as /v1/chat/completions
+    model: str
+    stream: bool
+    outcome: Outcome | None  # None while the request is open
+    status: int | None = None  # the HTTP status sent to the client
+    duration_s: float
+    ttft_s: float | None = None
+    first_answer_s: float | None = None
+    held_back_s: float = 0.0  # how long a slow client kept the proxy from reading the engine
+    prompt_tokens: int | None = None
+    tier: str = "unknown"
+    output_tokens: int = 0
+    silent_tokens: int = 0
+    count_source: CountSource = "chunks"
+    ids_complete: bool = False
+    prompt_hash: str | None = None
+    misses: int = 0  # events that were forwarded but could not be measured
+    choices: list[Choice] = []
