@@ -1,0 +1,1 @@
+"""The HTTP side: the app, the upstream transport and one exchange's life."""

@@ -1,0 +1,46 @@
+"""Which headers cross the proxy."""
+
+import re
+from random import getrandbits
+
+from everytoken.meter.observer import Headers
+
+REQUEST_ID = b"x-request-id"
+_HOP_BY_HOP = frozenset(
+    b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
+    b"transfer-encoding upgrade".split()
+)
+# The connection to the engine sets its own.
+NOT_TO_ENGINE = _HOP_BY_HOP | {b"host", b"content-length", b"expect"}
+_USABLE_ID = re.compile(rb"[\w.:=+/-]{1,128}")
+
+
+def end_to_end(headers: Headers, dropped: frozenset[bytes] = _HOP_BY_HOP) -> Headers:
+    """Names are in lower case. `Connection` may name more headers that stop here."""
+    for name, value in headers:
+        if name == b"connection":
+            dropped = dropped.union(token.strip() for token in value.lower().split(b","))
+    return [header for header in headers if header[0] not in dropped]
+
+
+def find(headers: Headers, wanted: bytes) -> bytes | None:
+    for name, value in headers:
+        if name == wanted:
+            return value
+    return None
+
+
+def new_request_id() -> str:
+    """As long as vLLM's own, which builds the response's `id` from it."""
+    return f"{getrandbits(64):016x}"
+
+
+def ensure_request_id(headers: Headers) -> str:
+    """The client's request id if it is fit for a log, or a new one, added if there was none."""
+    given = find(headers, REQUEST_ID)
+    if given is not None and _USABLE_ID.fullmatch(given):
+        return given.decode()
+    request_id = new_request_id()
+    if given is None:
+        headers.append((REQUEST_ID, request_id.encode()))
+    return request_id

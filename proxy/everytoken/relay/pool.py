@@ -1,0 +1,139 @@
+"""The connections to the engine: opening, reuse and time limits. Their number has no cap."""
+
+import asyncio
+import os
+import ssl
+from time import monotonic_ns
+
+import httpx
+
+from everytoken.meter.observer import Headers
+from everytoken.relay.connection import ClosedUnansweredError, EngineConnection
+from everytoken.relay.failure import RelayError
+from everytoken.relay.headers import NOT_TO_ENGINE, end_to_end
+from everytoken.relay.settings import Settings, Upstream
+
+_MAX_IDLE_NS = 2 * 10**9  # vLLM closes an idle connection after 5 s
+_NO_BODY_METHODS = ("GET", "HEAD", "OPTIONS", "DELETE")
+
+
+def _cause(error: OSError) -> str:
+    plain = error.errno and error.errno > 0 and not isinstance(error, ssl.SSLError)
+    return os.strerror(error.errno or 0) if plain else str(error) or type(error).__name__
+
+
+class Pool(httpx.AsyncBaseTransport):
+    """Relayed requests use `send` directly. As an httpx transport it serves the proxy's own."""
+
+    def __init__(self, upstream: Upstream, settings: Settings) -> None:
+        self.upstream = upstream
+        self._settings = settings
+        self._tls = ssl.create_default_context() if upstream.scheme == "https" else None
+        self._host_line = b" HTTP/1.1\r\nhost: %b\r\n" % upstream.authority.encode()
+        self._idle: list[EngineConnection] = []  # the most recently used is last
+        self._busy: set[EngineConnection] = set()
+
+    async def send(
+        self, method: str, target: bytes, headers: Headers, body: bytes, *, fresh: bool = False
+    ) -> EngineConnection:
+        """Write a request. The caller must `release` the connection."""
+        connection = (not fresh and self._take_idle()) or await self._connect()
+        self._busy.add(connection)
+        lines = [b"%b: %b\r\n" % header for header in headers]
+        if body or method not in _NO_BODY_METHODS:
+            lines.append(b"content-length: %d\r\n" % len(body))
+        head = b"%b %b%b%b\r\n" % (method.encode(), target, self._host_line, b"".join(lines))
+        connection.send(head, body)
+        return connection
+
+    def release(self, connection: EngineConnection) -> None:
+        self._busy.discard(connection)
+        if connection.is_reusable:
+            connection.rest()
+            self._idle.append(connection)
+        else:
+            connection.close()
+
+    async def enforce_time_limits(self) -> None:
+        """Runs for ever. One sweep costs less than moving a timer at every chunk."""
+        limit_s = self._settings.engine_timeout_s
+        message = f"the engine sent nothing for {limit_s:g} s (--engine-timeout)"
+        while True:
+            await asyncio.sleep(min(1.0, limit_s / 4))
+            now_ns = monotonic_ns()
+            for connection in self._busy:
+                if connection.is_paused:  # waiting for the client, not for the engine
+                    connection.active_ns = now_ns
+                elif now_ns - connection.active_ns > limit_s * 1e9 and not connection.is_complete:
+                    connection.fail(RelayError(504, "timeout", message))
+            while self._idle and now_ns - self._idle[0].active_ns > _MAX_IDLE_NS:
+                self._idle.pop(0).close()
+
+    def _take_idle(self) -> EngineConnection | None:
+        while self._idle:
+            connection = self._idle.pop()
+            if connection.is_reusable and monotonic_ns() - connection.active_ns < _MAX_IDLE_NS:
+                return connection
+            connection.close()
+        return None
+
+    async def _connect(self) -> EngineConnection:
+        upstream, limit_s = self.upstream, self._settings.connect_timeout_s
+        loop = asyncio.get_running_loop()
+        opening = loop.create_connection(
+            EngineConnection, upstream.host, upstream.port, ssl=self._tls
+        )
+        unreachable = f"cannot reach the engine at {upstream.url}"
+        try:
+            _, connection = await asyncio.wait_for(opening, limit_s)
+        except asyncio.TimeoutError:
+            message = f"{unreachable}: no connection within {limit_s:g} s (--connect-timeout)"
+            raise UnreachableError(504, "timeout", message) from None
+        except OSError as error:
+            raise UnreachableError(502, "engine_error", f"{unreachable}: {_cause(error)}") from None
+        return connection
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        try:
+            try:
+                return await self._fetch(request, fresh=False)
+            except ClosedUnansweredError:  # the proxy's own requests change nothing
+                return await self._fetch(request, fresh=True)
+        except RelayError as error:
+            raise httpx.NetworkError(str(error), request=request) from None
+        except asyncio.TimeoutError:
+            raise httpx.ReadTimeout("the engine did not answer in time", request=request) from None
+
+    async def _fetch(self, request: httpx.Request, *, fresh: bool) -> httpx.Response:
+        async def exchange() -> httpx.Response:
+            headers = end_to_end([(k.lower(), v) for k, v in request.headers.raw], NOT_TO_ENGINE)
+            target, body = request.url.raw_path, await request.aread()
+            connection = await self.send(request.method, target, headers, body, fresh=fresh)
+            try:
+                await connection.wait_for_head()
+                body = await read_whole(connection, self._settings.max_event_bytes)
+                return httpx.Response(connection.status, headers=connection.headers, content=body)
+            finally:
+                self.release(connection)
+
+        return await asyncio.wait_for(exchange(), request.extensions["timeout"]["read"])
+
+    async def aclose(self) -> None:
+        for connection in (*self._idle, *self._busy):
+            connection.close()
+
+
+class UnreachableError(RelayError):
+    """No connection could be made."""
+
+
+async def read_whole(connection: EngineConnection, max_bytes: int) -> bytes:
+    body = bytearray()
+
+    def keep(data: bytes, _: int) -> None:
+        body.extend(data)
+        if len(body) > max_bytes:
+            raise RelayError(502, "engine_error", "the engine's answer passed --max-event-bytes")
+
+    await connection.read_body(keep)
+    return bytes(body)
