@@ -1,0 +1,83 @@
+"""Open requests, and the most recent finished ones, in bounded memory.
+
+Finished requests are kept as the JSON that the page is sent. That is a fifth of a record's size,
+and leaves a page request nothing to compute on the loop that relays tokens.
+"""
+
+from collections import deque
+from itertools import islice
+
+import msgspec
+from msgspec.structs import replace
+
+from everytoken.meter.observer import OpenRequest
+from everytoken.meter.record import Record
+
+MAX_REQUESTS = 2000
+MAX_SUMMARY_BYTES = 2 << 20
+MAX_TIMELINE_BYTES = 8 << 20
+
+
+def _encode(record: Record) -> bytes:
+    # The encoder over-allocates by up to half, and a copy does not.
+    return bytes(memoryview(msgspec.json.encode(record)))
+
+
+def summarise(record: Record) -> bytes:
+    """The record without anything that grows with the output."""
+    choices = [
+        replace(choice, chunk_at_us=[], chunk_tokens=[], chunk_kinds="", token_ids=None)
+        for choice in record.choices
+    ]
+    return _encode(replace(record, choices=choices))
+
+
+class Store:
+    def __init__(self) -> None:
+        self.open: dict[str, OpenRequest] = {}  # oldest first
+        self.ended_count = 0
+        self._summaries: deque[bytes] = deque()
+        self._summary_bytes = 0
+        # Oldest first, by id and arrival: a client may use an id again once it has ended.
+        self._timelines: dict[tuple[str, float], bytes] = {}
+        self._timeline_bytes = 0
+
+    @property
+    def kept_count(self) -> int:
+        return len(self._summaries)
+
+    def add(self, record: Record) -> None:
+        self.open.pop(record.id, None)
+        self.ended_count += 1
+        summary = summarise(record)
+        self._summaries.append(summary)
+        self._summary_bytes += len(summary)
+        while len(self._summaries) > MAX_REQUESTS or self._summary_bytes > MAX_SUMMARY_BYTES:
+            self._summary_bytes -= len(self._summaries.popleft())
+
+        key = (record.id, record.started_at)
+        self._forget_timeline(key)
+        timeline = _encode(record)
+        if len(timeline) <= MAX_TIMELINE_BYTES:
+            self._timelines[key] = timeline
+            self._timeline_bytes += len(timeline)
+        while len(self._timelines) > MAX_REQUESTS or self._timeline_bytes > MAX_TIMELINE_BYTES:
+            self._forget_timeline(next(iter(self._timelines)))
+
+    def summaries_after(self, seen_count: int) -> list[bytes]:
+        """Those kept of the requests that ended after the first `seen_count`, oldest first."""
+        return list(islice(reversed(self._summaries), max(0, self.ended_count - seen_count)))[::-1]
+
+    def timeline(self, request_id: str, started_at: float | None) -> bytes | None:
+        """Without `started_at`, that of the latest request with this id."""
+        if request := self.open.get(request_id):
+            so_far = request.snapshot()
+            if started_at in (None, so_far.started_at):
+                return msgspec.json.encode(so_far)
+        if started_at is not None:
+            return self._timelines.get((request_id, started_at))
+        newest_first = reversed(self._timelines.items())
+        return next((timeline for key, timeline in newest_first if key[0] == request_id), None)
+
+    def _forget_timeline(self, key: tuple[str, float]) -> None:
+        self._timeline_bytes -= len(self._timelines.pop(key, b""))
