@@ -1,0 +1,1 @@
+"""The accuracy tasks: their inputs, their scores, and what two results add up to."""

@@ -1,0 +1,137 @@
+"""Files as people save them: gzipped or not, in UTF-8 or UTF-16, with any line ending."""
+
+import codecs
+import gzip
+import io
+import json
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any, cast
+
+import msgspec
+
+from everytoken.errors import UserError
+
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+# A crash can leave zeros at a file's end, and `cat` leaves a byte order mark inside one.
+_PADDING = " \t\r\n\0\x1a\ufeff"
+_STRAY_BYTES = bytes(range(128, 256)).decode("ascii", "surrogateescape")
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[IO[str]]:
+    try:
+        with ExitStack() as stack:
+            raw = stack.enter_context(path.open("rb"))
+            start = raw.peek(2)[:2]
+            stream = cast(IO[bytes], raw)
+            if start == b"\x1f\x8b":
+                unzipped = stack.enter_context(gzip.GzipFile(fileobj=raw))
+                start, stream = unzipped.peek(2)[:2], cast(IO[bytes], unzipped)
+            wide = start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            # Bytes that are not UTF-8 survive as surrogates, so that their line can be named.
+            errors = "replace" if wide else "surrogateescape"
+            yield io.TextIOWrapper(stream, "utf-16" if wide else "utf-8-sig", errors)
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise UserError(f"{path}: the gzip data is cut or damaged ({error})") from None
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror or error}") from None
+
+
+def _check_encoding(path: Path, text: str, first_line: int = 1) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        line = first_line + text.count("\n", 0, error.start)
+        raise UserError(f"{path}, line {line}: not UTF-8; save the file as UTF-8") from None
+
+
+def read_text(path: Path) -> str:
+    with _open(path) as stream:
+        text = stream.read()
+    _check_encoding(path, text)
+    return text
+
+
+def read_start(path: Path) -> str:
+    """Enough of a file to tell what it holds."""
+    with _open(path) as stream:
+        return stream.read(1 << 20)
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, each with its number."""
+    with _open(path) as stream:
+        for number, line in enumerate(stream, 1):
+            if not line.endswith("\n"):  # a cut may fall within a character
+                line = line.rstrip(_STRAY_BYTES)
+            if line := line.strip(_PADDING):
+                if not line.isascii():
+                    _check_encoding(path, line, number)
+                yield number, line
+
+
+def read_json_values(path: Path) -> Iterator[tuple[int, Any]]:
+    """A file's JSON values, one a line or indented, each with the line where it starts."""
+    text = read_text(path).rstrip(_PADDING)
+    decoder = json.JSONDecoder()
+    at, line = 0, 1
+    while at < len(text):
+        end = at + 1
+        if text[at] not in _PADDING:
+            try:
+                value, end = decoder.raw_decode(text, at)
+            except json.JSONDecodeError as error:
+                cut = error.pos >= len(text) or error.msg.startswith("Unterminated")
+                cause = "the file is cut short" if cut else f"not JSON ({error.msg})"
+                raise UserError(f"{path}, line {error.lineno}: {cause}") from None
+            except (RecursionError, ValueError) as error:
+                raise UserError(f"{path}, line {line}: not usable JSON ({error})") from None
+            yield line, value
+        line += text.count("\n", at, end)
+        at = end
+
+
+def is_json_name(path: Path) -> bool:
+    return path.name.lower().removesuffix(".gz").endswith(_JSON_SUFFIXES)
+
+
+def json_files(folder: Path) -> list[Path]:
+    """A folder's own JSON files. Hidden ones are editors' and archivers' leavings."""
+    return [path for path in _entries(folder) if is_json_name(path) and path.is_file()]
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return [path for path in _entries(folder) if path.is_dir()]
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    except OSError as error:
+        raise UserError(f"cannot read {folder}: {error.strerror}") from None
+
+
+def indented_json(content: msgspec.Struct) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(content)) + b"\n"
+
+
+def write_file(path: Path, content: bytes) -> None:
+    """Replace a file in one step, so that an interruption leaves the old one whole."""
+    try:
+        if path.exists() and not path.is_file():  # such as /dev/stdout
+            path.write_bytes(content)
+            return
+        target = path.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f".{target.name}.{os.getpid()}")
+        try:
+            draft.write_bytes(content)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from None

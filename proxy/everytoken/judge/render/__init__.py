@@ -1,0 +1,1 @@
+"""Shows reports and verdicts in a terminal, or as one HTML file."""

@@ -1,0 +1,114 @@
+"""Prints reports, verdicts and accuracy results."""
+
+import sys
+from collections.abc import Iterable
+
+import msgspec
+from rich import box
+from rich import table as rich_table
+from rich.console import Console
+from rich.text import Text
+
+from everytoken.judge.accuracy.result import AccuracyResult
+from everytoken.judge.compare import Comparison
+from everytoken.judge.files import indented_json
+from everytoken.judge.render import tables
+from everytoken.judge.report import Report
+
+_STYLES = {"": "", "good": "green", "bad": "red", "quiet": "dim"}
+_DIFFERENCES_SHOWN = 5
+
+
+def _text(words: str, style: str = "") -> Text:
+    """Request ids, model names and errors come from outside: none may steer the terminal."""
+    words = "".join(c if c.isprintable() else repr(c)[1:-1] for c in words)
+    encoding = sys.stdout.encoding or "utf-8"
+    return Text(words.encode(encoding, "backslashreplace").decode(encoding), style)
+
+
+class _Page:
+    def __init__(self) -> None:
+        # Wide enough that no figure is ever cut; a narrow terminal wraps the line itself.
+        self._console = Console(width=400, highlight=False)
+
+    def line(self, *parts: Text) -> None:
+        self._console.print(*parts, soft_wrap=True)
+
+    def table(self, table: tables.Table) -> None:
+        self.line(_text(table.title, "bold"))
+        if table.rows:
+            grid = rich_table.Table(
+                box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1)
+            )
+            for index, header in enumerate(table.headers):
+                grid.add_column(_text(header), justify="left" if index in table.left else "right")
+            for row in table.rows:
+                grid.add_row(*(_text(cell.text, _STYLES[cell.tone]) for cell in row))
+            for segments in self._console.render_lines(grid, pad=False):
+                line = Text.assemble(*((s.text, s.style or "") for s in segments))
+                line.rstrip()
+                self.line(line)
+        if table.note:
+            self.line(_text(table.note.strip(), "dim"))
+        self.line()
+
+    def warnings(self, warnings: Iterable[str]) -> None:
+        for warning in warnings:
+            self.line(_text("warning:", "yellow"), _text(warning))
+
+
+def print_json(result: msgspec.Struct) -> None:
+    sys.stdout.buffer.write(indented_json(result))
+
+
+def print_report(report: Report) -> None:
+    page = _Page()
+    facts = [f"{report.total.requests:,} requests", *report.models[:3]]
+    if report.skipped:
+        facts.append(f"{report.skipped:,} warm-ups skipped")
+    page.line(_text(f"{report.run}:", "bold"), _text(", ".join(facts)))
+    page.line()
+    for build in (tables.throughput_table, tables.outcome_table, tables.latency_table):
+        if (table := build(report)).rows:
+            page.table(table)
+    page.warnings(report.warnings)
+
+
+def print_comparison(comparison: Comparison) -> None:
+    page = _Page()
+    names = f"{comparison.candidate} against {comparison.baseline}"
+    page.line(_text(f"{names},", "bold"), _text(f"gate {comparison.gate}"))
+    page.line()
+    for build in (tables.change_table, tables.sla_table):
+        if (table := build(comparison)).rows:
+            page.table(table)
+    if comparison.outputs:
+        page.table(tables.output_table(comparison.outputs, _DIFFERENCES_SHOWN))
+    if comparison.accuracy:
+        page.table(tables.coefficient_table(comparison.accuracy))
+    if comparison.warnings:
+        page.warnings(comparison.warnings)
+        page.line()
+    style = f"bold {_STYLES[tables.TONES[comparison.verdict]]}"
+    name, figure, details = tables.headline(comparison)
+    summary = f"{name} {figure}" + (f" ({'; '.join(details)})" if details else "")
+    page.line(_text(comparison.verdict.upper(), style), _text(summary))
+    for reason in comparison.reasons:
+        page.line(_text(f"  {reason}"))
+
+
+def print_accuracy(result: AccuracyResult) -> None:
+    page = _Page()
+    page.table(tables.task_table(result))
+    errors = {name: task.errors for name, task in result.tasks.items()}
+    if result.perplexity:
+        errors["perplexity"] = result.perplexity.errors
+    for name, causes in errors.items():
+        for cause, count in causes.items():
+            page.line(_text("failed:", "red"), _text(f"{count} in {name}: {cause}"))
+    page.warnings(
+        f"most answers in {name} ended at the token limit; if the model thinks first, turn "
+        "that off with --extra-body"
+        for name, task in result.tasks.items()
+        if task.cut_off > task.answered / 2
+    )

@@ -1,0 +1,1 @@
+"""Reads traces and `vllm bench serve` results into one shape."""

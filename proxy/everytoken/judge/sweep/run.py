@@ -1,0 +1,244 @@
+"""The order of a sweep: the baseline, then each variant from the shortest tier up."""
+
+import asyncio
+import signal
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from everytoken.errors import UserError
+from everytoken.judge.accuracy.result import AccuracyResult, load_accuracy
+from everytoken.judge.compare import Comparison, compare
+from everytoken.judge.gate import CONTEST
+from everytoken.judge.render import units
+from everytoken.judge.report import figures_of
+from everytoken.judge.runs.bench import read_bench
+from everytoken.judge.runs.run import Run, Slo
+from everytoken.judge.sweep.folder import SweepFolder, VariantFolder, save
+from everytoken.judge.sweep.plan import Plan
+from everytoken.judge.sweep.prompts import Workload
+from everytoken.judge.sweep.ranking import Entry, Ranking, judged, rank
+from everytoken.judge.sweep.station import Station
+from everytoken.judge.sweep.variants import CONTROL, Variant
+from everytoken.launch.display import LogDisplay
+from everytoken.launch.profiles import NOTICES
+
+_STEADY = 0.05  # how far the baseline's throughput may drift without a warning
+
+
+class _Trial:
+    """One variant's turn. Its engine starts only when a step is found to be missing."""
+
+    def __init__(self, plan: Plan, variant: Variant, out: Path, display: LogDisplay) -> None:
+        self.variant = variant
+        self.folder = VariantFolder(out, variant)
+        self._plan = plan
+        self._display = display
+        self._station: Station | None = None
+
+    async def station(self) -> Station:
+        if self._station is None:
+            self._station = Station(self._plan, self.variant, self.folder, self._display)
+            self.folder.started(await self._station.start())
+        return self._station
+
+    async def identity(self) -> str:
+        if self.folder.configuration is None:
+            await self.station()
+        assert self.folder.configuration is not None
+        return self.folder.configuration.identity
+
+    async def benchmark(self, tier: str, workload: Workload) -> None:
+        if self.folder.result(tier).exists():
+            self._display.say(f"{self.variant.name}: tier {tier} is taken from {self.folder.path}")
+            return
+        # With one seed, the tiers' random prompts would begin alike and share the prefix cache.
+        seed = self._plan.load.seed + list(workload.tiers).index(tier)
+        await (await self.station()).benchmark(tier, workload.tiers[tier], seed)
+
+    async def measure_accuracy(self) -> None:
+        file = self.folder.accuracy
+        if self._plan.accuracy and not (file.exists() and load_accuracy(file).complete):
+            await (await self.station()).measure_accuracy()
+
+    def run_of(self, tiers: list[str]) -> Run:
+        files = list(map(self.folder.result, tiers))
+        return read_bench(self.folder.path, files, tiers=self._plan.gate.named_ranges, slo=Slo())
+
+    async def end(self) -> None:
+        if self._station is not None:
+            await self._station.stop()
+
+
+class _Sweep:
+    def __init__(self, plan: Plan, folder: SweepFolder, display: LogDisplay) -> None:
+        self._plan = plan
+        self._folder = folder
+        self._display = display
+        self._baseline, self._control, *self._trials = (
+            _Trial(plan, variant, folder.path, display)
+            for variant in (plan.baseline, replace(plan.baseline, name=CONTROL), *plan.variants)
+        )
+        self._workload = Workload()
+        self._measured: dict[str, str] = {}  # variants' names by their engines' identity
+
+    async def run(self) -> Ranking:
+        plan = self._plan
+        hardware = plan.launch_of(plan.baseline).hardware.description
+        self._display.say(f"the baseline and {len(self._trials)} variant(s), on {hardware}")
+        try:
+            entries = [await self._measure_baseline()]
+        except UserError as error:
+            raise UserError(f"baseline: {error}") from None
+        finally:
+            await self._baseline.end()
+        for number, trial in enumerate(self._trials, 1):
+            name = trial.variant.name
+            self._display.say(f"variant {number} of {len(self._trials)}: {name}")
+            try:
+                entry = await self._try(trial)
+            except UserError as error:
+                entry = Entry(name=name, status="error", reasons=[str(error)])
+            finally:
+                await trial.end()
+            entry.configuration = trial.folder.configuration
+            self._display.say(": ".join([name, entry.status, *entry.reasons[:1]]))
+            entries.append(entry)
+        drift, warnings = None, self._warnings()
+        if plan.has_control and any(entry.comparison for entry in entries):
+            drift = await self._measure_drift(warnings)
+        return rank(entries, plan.model, plan.gate.only(self._workload.tiers), drift, warnings)
+
+    async def _measure_drift(self, warnings: list[str]) -> float | None:
+        """Resampling a run's requests cannot show a machine that got warmer, or busier."""
+        trial, tier = self._control, next(iter(self._workload.tiers))
+        if trial.folder.result(tier) != self._folder.latest_result():
+            trial.folder.clear()
+        try:
+            await trial.benchmark(tier, self._workload)
+            comparison = self._compare(trial, [tier], is_final=False)
+        except UserError as error:
+            warnings.append(f"drift is unknown, because {CONTROL} failed: {error}")
+            return None
+        finally:
+            await trial.end()
+        drift = comparison.tiers[tier].changes["tokens_per_s"].change
+        if drift is None or abs(drift) > _STEADY:
+            warnings.append(
+                f"the machine is not steady: the baseline's own tokens/s in tier {tier} moved by "
+                f"{units.change(drift)} during the sweep, so the variants' results are in doubt"
+            )
+        return drift
+
+    async def _measure_baseline(self) -> Entry:
+        trial = self._baseline
+        self._measured[await trial.identity()] = trial.variant.name
+        if (workload := self._folder.load_workload()) is None:
+            workload = await (await trial.station()).make_workload()
+            self._folder.save_workload(workload)
+        self._workload = workload
+        for warning in workload.warnings:
+            self._display.say(warning)
+        for tier in workload.tiers:
+            await trial.benchmark(tier, workload)
+            if not figures_of(trial.run_of([tier])).completed:
+                trial.folder.result(tier).unlink()  # so that the same command tries again
+                raise UserError(f"no request completed in tier {tier} (see {trial.folder.path})")
+        await trial.measure_accuracy()
+        if self._plan.accuracy:
+            _require_answers(load_accuracy(trial.folder.accuracy))
+        itself = self._compare(trial, list(workload.tiers), is_final=True)
+        entry = judged(trial.variant.name, itself, "baseline")
+        # A gate's absolute limits can fail the baseline too. It still sets the score to beat.
+        return msgspec.structs.replace(
+            entry,
+            score=itself.parity_score,
+            comparison=None,
+            configuration=trial.folder.configuration,
+        )
+
+    async def _try(self, trial: _Trial) -> Entry:
+        name = trial.variant.name
+        if refusals := self._plan.refusals_of(trial.variant):
+            return Entry(name=name, status="refused", reasons=refusals)
+        identity = await trial.identity()
+        if twin := self._measured.get(identity):
+            reasons = [f"vLLM runs it with the same configuration as {twin}"]
+            return Entry(name=name, status="identical", identical_to=twin, reasons=reasons)
+        entry = await self._measure(trial)
+        self._measured[identity] = name
+        return entry
+
+    async def _measure(self, trial: _Trial) -> Entry:
+        name, tiers = trial.variant.name, list(self._workload.tiers)
+        await trial.benchmark(tiers[0], self._workload)
+        if tiers[1:] or self._plan.accuracy:
+            first = self._compare(trial, tiers[:1], is_final=False)
+            if first.verdict == "fail":
+                return judged(name, first, "dropped")
+        for tier in tiers[1:]:
+            await trial.benchmark(tier, self._workload)
+        await trial.measure_accuracy()
+        comparison = self._compare(trial, tiers, is_final=True)
+        return judged(name, comparison, comparison.verdict)
+
+    def _compare(self, trial: _Trial, tiers: list[str], *, is_final: bool) -> Comparison:
+        gate, accuracy = self._plan.gate.only(tiers), None
+        if not is_final:
+            optional = msgspec.structs.replace(gate.accuracy, required=False)
+            gate = msgspec.structs.replace(gate, accuracy=optional)
+        elif self._plan.accuracy:
+            files = self._baseline.folder.accuracy, trial.folder.accuracy
+            accuracy = load_accuracy(files[0]), load_accuracy(files[1])
+        return compare(self._baseline.run_of(tiers), trial.run_of(tiers), gate, accuracy)
+
+    def _warnings(self) -> list[str]:
+        plan = self._plan
+        warnings = list(self._workload.warnings)
+        if plan.profile == "dev":
+            warnings.append(NOTICES["dev"])
+        elif plan.profile is None and plan.gate.name == CONTEST:
+            warnings.append("the contest's locked flags are set only by --profile bench")
+        if plan.keeps_rules and (shared := plan.breaches_of(plan.baseline)):
+            warnings.append("the baseline breaks the rules: " + "; ".join(map(str, shared)))
+        return warnings
+
+
+def _require_answers(baseline: AccuracyResult) -> None:
+    """A task that the baseline could not answer at all would check no variant."""
+    unanswered = {name: task.errors for name, task in baseline.tasks.items() if not task.answered}
+    if baseline.perplexity and baseline.perplexity.value is None:
+        unanswered["perplexity"] = baseline.perplexity.errors
+    for name, errors in unanswered.items():
+        raise UserError(f"{name} could not be measured: {next(iter(errors), 'no answer')}")
+
+
+def sweep(plan: Plan, out: Path, display: LogDisplay) -> Ranking:
+    """Results that `out` already holds are used, not measured again."""
+    plan.check()
+    folder = SweepFolder(out)
+    try:
+        with folder.claimed(plan):
+            ranking = asyncio.run(_until_signalled(_Sweep(plan, folder, display)))
+            save(folder.ranking, ranking)
+    except OSError as error:
+        raise UserError(f"the sweep in {out} cannot go on: {error}") from None
+    return ranking
+
+
+async def _until_signalled(job: _Sweep) -> Ranking:
+    task = asyncio.ensure_future(job.run())
+    loop, numbers = asyncio.get_running_loop(), (signal.SIGINT, signal.SIGTERM)
+
+    def interrupt() -> None:
+        task.cancel()
+        for number in numbers:  # a second signal must not cut the clean-up short
+            loop.add_signal_handler(number, lambda: None)
+
+    for number in numbers:
+        loop.add_signal_handler(number, interrupt)
+    try:
+        return await task
+    except asyncio.CancelledError:
+        raise UserError("interrupted. The same command goes on from here") from None
