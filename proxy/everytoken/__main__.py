@@ -1,0 +1,3 @@
+from everytoken.cli.main import main
+
+main()

@@ -1,0 +1,51 @@
+"""`everytoken report`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from everytoken.errors import UserError
+from everytoken.judge.render.html import report_page, write_page
+from everytoken.judge.render.terminal import print_json, print_report
+from everytoken.judge.report import build_report
+from everytoken.judge.runs.load import load_run
+from everytoken.judge.runs.run import Slo
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+# `compare` takes these too.
+RunPath = Annotated[
+    Path, typer.Argument(help="A file or a folder of traces, or of `vllm bench serve` results.")
+]
+Skip = Annotated[
+    int, typer.Option(min=0, metavar="N", help="Drop each tier's first N traced requests.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")]
+Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page with plots.")]
+
+
+@app.command()
+def report(
+    run: RunPath,
+    skip: Skip = 0,
+    slo_ttft: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", envvar="EVERYTOKEN_SLO_TTFT", help="Goodput's TTFT limit."),
+    ] = None,
+    slo_tpot: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", envvar="EVERYTOKEN_SLO_TPOT", help="Goodput's TPOT limit."),
+    ] = None,
+    as_json: AsJson = False,
+    html: Html = None,
+) -> None:
+    """Show a run's percentiles, throughput, goodput and outcomes by tier."""
+    for name, limit in (("--slo-ttft", slo_ttft), ("--slo-tpot", slo_tpot)):
+        if limit is not None and not 0 < limit < float("inf"):
+            raise UserError(f"{name} must be a number of seconds above 0")
+    loaded = load_run(run, skip=skip, slo=Slo(slo_ttft, slo_tpot), outputs=False)
+    result = build_report(loaded)
+    if html:
+        write_page(html, report_page(result, loaded))
+    (print_json if as_json else print_report)(result)

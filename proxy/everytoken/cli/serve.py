@@ -1,0 +1,148 @@
+"""`everytoken serve`."""
+
+import enum
+import logging
+import math
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from everytoken.cli.serving import Service, run
+from everytoken.errors import UserError
+from everytoken.export.traces import DEFAULT_MAX_BYTES
+from everytoken.relay.settings import Settings
+
+app = typer.Typer(add_completion=False)
+_DEFAULT = Settings()
+
+
+class _TokenIds(str, enum.Enum):
+    asked = "asked"
+    always = "always"
+
+
+def _above_zero(value: float | None) -> float | None:
+    if value is not None and not (value > 0 and math.isfinite(value)):
+        raise typer.BadParameter(f"{value:g} is not a number above 0")
+    return value
+
+
+def _not_negative(value: float) -> float:
+    return value if value == 0 else _above_zero(value) or 0
+
+
+def _option(about: str, **more: Any) -> Any:
+    return typer.Option(help=about, **more)
+
+
+def _seconds(about: str, panel: str | None = "Limits") -> Any:
+    return _option(about, metavar="SECONDS", callback=_above_zero, rich_help_panel=panel)
+
+
+def _limit(about: str, panel: str = "Limits") -> Any:
+    return _option(about, metavar="N", callback=_above_zero, rich_help_panel=panel)
+
+
+@app.command(context_settings={"auto_envvar_prefix": "EVERYTOKEN"})
+def serve(
+    engine: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[MODEL [-- VLLM FLAGS]]", help="Start vLLM with this model."),
+    ] = None,
+    upstream: Annotated[
+        str | None, _option("The URL of an engine that runs already.", metavar="URL")
+    ] = None,
+    profile: Annotated[
+        str | None, _option("Flags to start MODEL with.", metavar="bench|dev")
+    ] = None,
+    host: Annotated[str, _option("The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, _option("0 picks a free port.", min=0, max=65535)] = 8000,
+    admin_host: Annotated[str, _option("The inspector's address.")] = "127.0.0.1",
+    admin_port: Annotated[
+        int | None, _option("The inspector's port.", min=0, max=65535, show_default="8090")
+    ] = None,
+    token_ids: Annotated[_TokenIds, _option("Which clients get token ids.")] = _TokenIds.asked,
+    slo_ttft: Annotated[float | None, _seconds("Limit on time to first token.", None)] = None,
+    slo_tpot: Annotated[float | None, _seconds("Limit on time per output token.", None)] = None,
+    forward: Annotated[
+        list[str] | None, _option("Forward this path too. /x/* covers all below.", metavar="PATH")
+    ] = None,
+    request_log: Annotated[bool, _option("Log a JSON line per request on stderr.")] = True,
+    trace_dir: Annotated[
+        Path | None, _option("Write a trace per request here.", rich_help_panel="Traces")
+    ] = None,
+    trace_ids: Annotated[
+        bool, _option("Keep the output's token ids in traces.", rich_help_panel="Traces")
+    ] = True,
+    trace_max_bytes: Annotated[
+        int, _limit("Delete the oldest traces past this size.", "Traces")
+    ] = DEFAULT_MAX_BYTES,
+    max_body_bytes: Annotated[int, _limit("A request's body.")] = _DEFAULT.max_body_bytes,
+    max_event_bytes: Annotated[
+        int, _limit("One event, or an answer that is not streamed.")
+    ] = _DEFAULT.max_event_bytes,
+    max_json_depth: Annotated[int, _limit("A request's nesting.")] = _DEFAULT.max_json_depth,
+    max_streams: Annotated[int, _limit("Requests open at once.")] = _DEFAULT.max_streams,
+    connect_timeout: Annotated[
+        float, _seconds("Connecting to the engine.")
+    ] = _DEFAULT.connect_timeout_s,
+    upload_timeout: Annotated[
+        float, _seconds("A client's sending its request.")
+    ] = _DEFAULT.upload_timeout_s,
+    engine_timeout: Annotated[float, _seconds("The engine's silence.")] = _DEFAULT.engine_timeout_s,
+    stall_timeout: Annotated[
+        float, _seconds("A client's reading nothing.")
+    ] = _DEFAULT.stall_timeout_s,
+    drain_timeout: Annotated[
+        float,
+        _option(
+            "Open requests' finishing after SIGTERM.",
+            metavar="SECONDS",
+            callback=_not_negative,
+            rich_help_panel="Limits",
+        ),
+    ] = _DEFAULT.drain_timeout_s,
+) -> None:
+    """Run the proxy before the engine at --upstream, or start vLLM with MODEL behind it."""
+    model, *flags = engine or [""]
+    if upstream and engine:
+        raise UserError("give MODEL and its flags or --upstream (EVERYTOKEN_UPSTREAM), not both")
+    if not upstream and (not model or model.startswith("-")):
+        raise UserError("give a MODEL to start, or --upstream URL of an engine that runs already")
+    if upstream and profile:
+        raise UserError("--profile sets the flags of an engine started here, so it needs a MODEL")
+    settings = Settings(
+        always_ids=token_ids is _TokenIds.always,
+        hash_prompts=trace_dir is not None,
+        forward=tuple(forward or ()),
+        max_body_bytes=max_body_bytes,
+        max_event_bytes=max_event_bytes,
+        max_json_depth=max_json_depth,
+        max_streams=max_streams,
+        connect_timeout_s=connect_timeout,
+        upload_timeout_s=upload_timeout,
+        engine_timeout_s=engine_timeout,
+        stall_timeout_s=stall_timeout,
+        drain_timeout_s=drain_timeout,
+    )
+    logging.basicConfig(format="everytoken: %(message)s")
+    run(
+        Service(
+            settings=settings,
+            upstream=upstream,
+            model=model,
+            flags=flags,
+            profile=profile,
+            host=host,
+            port=port,
+            admin_host=admin_host,
+            admin_port=admin_port,
+            slo_ttft_s=slo_ttft,
+            slo_tpot_s=slo_tpot,
+            log_requests=request_log,
+            trace_dir=trace_dir,
+            trace_ids=trace_ids,
+            trace_max_bytes=trace_max_bytes,
+        )
+    )

@@ -1,0 +1,152 @@
+"""The life of `everytoken serve`: the engine, then the proxy, until a signal or a crash."""
+
+import asyncio
+import json
+import shlex
+import signal
+import sys
+from collections.abc import Coroutine
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import uvloop
+from prometheus_client import CollectorRegistry
+
+from everytoken.errors import UserError
+from everytoken.export import otel
+from everytoken.export.prometheus import Metrics
+from everytoken.export.traces import TraceWriter
+from everytoken.launch.engine import Engine
+from everytoken.meter.observer import Observer
+from everytoken.relay.listener import Port
+from everytoken.relay.proxy import Proxy
+from everytoken.relay.routes import Routes
+from everytoken.relay.settings import Settings, parse_upstream
+
+_DEFAULT_ADMIN_PORT = 8090
+
+
+@dataclass(frozen=True)
+class Service:
+    settings: Settings
+    upstream: str | None
+    model: str
+    flags: list[str]
+    profile: str | None
+    host: str
+    port: int
+    admin_host: str
+    admin_port: int | None
+    slo_ttft_s: float | None
+    slo_tpot_s: float | None
+    log_requests: bool
+    trace_dir: Path | None
+    trace_ids: bool
+    trace_max_bytes: int
+
+
+def _say(message: str) -> None:
+    print(f"everytoken: {message}", file=sys.stderr, flush=True)
+
+
+def _admin_port(service: Service, main: Port) -> Port:
+    """A second proxy on a machine, or a stranger on 8090, is no reason not to start."""
+    options = "--admin-host and --admin-port"
+    if service.admin_port == main.number:
+        raise UserError("--port and --admin-port must differ")
+    if service.admin_port is not None:
+        return Port(service.admin_host, service.admin_port, options)
+    try:
+        wanted = 0 if main.number == _DEFAULT_ADMIN_PORT else _DEFAULT_ADMIN_PORT
+        port = Port(service.admin_host, wanted, options)
+        port.listen()  # claims it against another proxy that is starting now
+    except UserError:
+        port = Port(service.admin_host, 0, options)
+    return port
+
+
+def _observers(service: Service, registry: CollectorRegistry) -> list[Observer]:
+    observers = [spans] if (spans := otel.from_environment()) else []
+    if service.trace_dir:
+        keep_ids, max_bytes = service.trace_ids, service.trace_max_bytes
+        observers.append(
+            TraceWriter(
+                service.trace_dir, keep_ids=keep_ids, max_bytes=max_bytes, registry=registry
+            )
+        )
+    return observers
+
+
+def _banner(url: str, admin_url: str, model: str) -> str:
+    request = {"model": model, "stream": True, "max_tokens": 64}
+    body = json.dumps({**request, "messages": [{"role": "user", "content": "Say hi."}]})
+    return (
+        f"everytoken is ready at {url}/v1\n"
+        f"  metrics    {url}/metrics\n"
+        f"  inspector  {admin_url}\n"
+        f"Try:\n  curl -N {url}/v1/chat/completions -H 'Content-Type: application/json' \\\n"
+        f"    -d {shlex.quote(body)}"
+    )
+
+
+async def _first_of(*jobs: Coroutine[Any, Any, object]) -> None:
+    """Run until one job ends, cancel the rest, and raise its error if it has one."""
+    tasks = [asyncio.create_task(job) for job in jobs]
+    done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    for task in pending:
+        task.cancel()
+    await asyncio.gather(*pending, return_exceptions=True)
+    for task in done:
+        task.result()
+
+
+async def _serve(service: Service) -> None:
+    asked_to_stop, asked_twice = asyncio.Event(), asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(
+            number, lambda: (asked_twice if asked_to_stop.is_set() else asked_to_stop).set()
+        )
+    async with AsyncExitStack() as stack:
+        # Every setting is checked before the engine's long load.
+        engine = None if service.upstream else Engine(service.model, service.flags, service.profile)
+        upstream = parse_upstream(engine.url if engine else service.upstream or "")
+        routes = Routes(service.settings.forward)
+        port = Port(service.host, service.port, "--host and --port")
+        admin_port = _admin_port(service, port)
+        if port.is_at(upstream.host, upstream.port):
+            raise UserError(f"--upstream {upstream.url} is the proxy itself: change --port")
+        registry = CollectorRegistry()
+        observers = _observers(service, registry)
+        if engine:
+            stack.push_async_callback(engine.stop)
+            await _first_of(engine.start(), asked_to_stop.wait())
+        if asked_to_stop.is_set():
+            return
+        proxy = Proxy(
+            upstream,
+            service.settings,
+            routes,
+            port,
+            admin_port,
+            metrics=Metrics(service.slo_ttft_s, service.slo_tpot_s),
+            registry=registry,
+            observers=observers,
+            log_requests=service.log_requests,
+        )
+        stack.push_async_callback(proxy.stop)
+        await proxy.start()
+        if not proxy.engine.is_up:
+            _say(f"{proxy.engine.trouble}; the proxy will use the engine once it is up")
+        model = engine.served_name if engine else min(proxy.engine.models, default="MODEL")
+        print(_banner(port.url, admin_port.url, model), flush=True)
+        await _first_of(asked_to_stop.wait(), *([engine.wait()] if engine else []))
+        if proxy.open_requests:
+            limit_s = service.settings.drain_timeout_s
+            _say(f"waiting up to {limit_s:g} s for open requests; Ctrl-C again ends them now")
+        await _first_of(proxy.drain(), asked_twice.wait())
+
+
+def run(service: Service) -> None:
+    uvloop.run(_serve(service))

@@ -1,0 +1,112 @@
+"""`everytoken sweep`"""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from everytoken.errors import UserError
+from everytoken.judge.accuracy.plan import DEFAULT_LENGTH
+from everytoken.judge.gate import CONTEST
+from everytoken.judge.render.terminal import print_json
+from everytoken.judge.sweep.plan import AccuracyCheck, Load, Plan, gate_with_tiers
+from everytoken.judge.sweep.prompts import read_prompts
+from everytoken.judge.sweep.run import sweep
+from everytoken.judge.sweep.table import print_ranking
+from everytoken.judge.sweep.variants import BASELINE, make_variants, read_variant
+from everytoken.launch.display import display_for
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+
+def _variants(about: str, metavar: str) -> Any:
+    return typer.Option(help=about, metavar=metavar, rich_help_panel="Variants")
+
+
+def _load(about: str, metavar: str = "N", **limits: Any) -> Any:
+    return typer.Option(help=about, metavar=metavar, rich_help_panel="Load", **limits)
+
+
+def _accuracy(about: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=about, rich_help_panel="Accuracy", **more)
+
+
+@app.command("sweep")
+def command(
+    engine: Annotated[
+        list[str],
+        typer.Argument(metavar="MODEL [-- VLLM FLAGS]", help="The flags apply to every variant."),
+    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where results go. Resumes there.")],
+    profile: Annotated[
+        str | None, typer.Option(metavar="bench|dev", help="Flags to start MODEL with.")
+    ] = None,
+    gate: Annotated[
+        str, typer.Option(metavar="FILE", help="Limits, tiers and weights, in TOML.")
+    ] = CONTEST,
+    rules: Annotated[
+        bool, typer.Option(help="Refuse a variant that `everytoken check` would fail.")
+    ] = True,
+    control: Annotated[
+        bool, typer.Option(help="Repeat the baseline's shortest tier at the end, to find drift.")
+    ] = True,
+    timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="For an engine's start, and for a request.")
+    ] = Plan.timeout_s,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    block_size: Annotated[str, _variants("With no variant given: 16,32,64.", "N,N")] = "",
+    kv_cache: Annotated[str, _variants("Such as auto,fp8,int8.", "TYPE,TYPE")] = "",
+    kernels: Annotated[str, _variants("Such as auto,all,linear+fusions.", "SET,SET")] = "",
+    variant: Annotated[
+        list[str] | None, _variants("As 'NAME: VARIABLE=VALUE --flag'. Repeatable.", "TEXT")
+    ] = None,
+    baseline: Annotated[str, _variants("Variables and flags for the baseline alone.", "TEXT")] = "",
+    prompts: Annotated[
+        list[Path] | None, _load("JSON Lines with a `prompt`. Default: random ones.", "PATH")
+    ] = None,
+    tier: Annotated[list[str] | None, _load("Run only this tier. Repeatable.", "NAME")] = None,
+    requests: Annotated[int, _load("In each tier.", min=1)] = Load.requests,
+    output_tokens: Annotated[int, _load("The most in an answer.", min=1)] = Load.output_tokens,
+    concurrency: Annotated[int, _load("Requests at once.", min=1, max=1024)] = Load.concurrency,
+    warmups: Annotated[int, _load("Before each tier, not counted.", min=0)] = Load.warmups,
+    seed: Annotated[int, _load("Of random prompts.", min=0, max=2**31)] = Load.seed,
+    accuracy: Annotated[bool, _accuracy("Run the accuracy tasks too.", "--accuracy")] = False,
+    accuracy_data: Annotated[
+        list[Path] | None, _accuracy("A LongBench or RULER file, or a folder.", metavar="PATH")
+    ] = None,
+    accuracy_samples: Annotated[int | None, _accuracy("Per task.", metavar="N", min=1)] = None,
+    accuracy_length: Annotated[
+        int, _accuracy("Of generated prompts and perplexity's windows.", metavar="TOKENS")
+    ] = DEFAULT_LENGTH,
+    perplexity: Annotated[
+        Path | None, _accuracy("Compare perplexity on this text.", metavar="FILE")
+    ] = None,
+) -> int:
+    """Benchmark variants of an engine, and rank them against the baseline.
+
+    Exits with 0 if some variant passes the gate or all are the baseline, and otherwise with 1.
+    """
+    if not 0 < timeout < float("inf"):
+        raise UserError("--timeout must be a number of seconds above 0")
+    has_tasks = bool(accuracy or accuracy_data or accuracy_samples)
+    check = AccuracyCheck(
+        accuracy_data or (), perplexity, accuracy_length, accuracy_samples, seed, has_tasks
+    )
+    plan = Plan(
+        model=engine[0],
+        flags=engine[1:],
+        profile=profile,
+        baseline=read_variant(BASELINE, baseline),
+        variants=make_variants(block_size, kv_cache, kernels, variant or ()),
+        gate=gate_with_tiers(gate, tier or (), bool(prompts)),
+        load=Load(requests, output_tokens, concurrency, warmups, seed),
+        prompts=read_prompts(prompts or ()),
+        accuracy=check if has_tasks or perplexity else None,
+        keeps_rules=rules,
+        has_control=control,
+        timeout_s=timeout,
+    )
+    ranking = sweep(plan, out, display_for(sys.stderr))
+    (print_json if as_json else print_ranking)(ranking)
+    return 0 if ranking.verdict == "pass" else 1
