@@ -1,0 +1,125 @@
+"""Paged prefill attention for any card.
+
+The query heads that share a KV head are packed along a tile's rows, so each key is read once for
+all of them.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from everytoken_kernels.attention.batch import LOG2_E, Batch, check_layout, gate_strides
+from everytoken_kernels.attention.tiles import attend_keys
+from everytoken_kernels.card import Settings, speaks_ptx
+from everytoken_kernels.int8_cache.kernel import expand_cache, shape_of
+from everytoken_kernels.primitives import find_tile, sigmoid, tile_count
+
+# An INT8 cache is expanded for the Hopper kernel while that takes no more than this.
+_EXPANDED_BYTES = 320 << 20
+HOPPER_PORTABLE: Settings = {"BLOCK_M": 128, "BLOCK_N": 64, "num_warps": 8, "num_stages": 2}
+
+
+@triton.jit(do_not_specialize=["rows", "shortest", "offset_stride"])
+def _prefill_attention(
+    query: tl.tensor,
+    cache: tl.tensor,
+    out: tl.tensor,
+    gate: tl.tensor,
+    kv_offsets: tl.tensor,
+    lengths: tl.tensor,
+    query_starts: tl.tensor,
+    rows: tl.tensor,
+    shortest: tl.tensor,
+    scale: tl.tensor,
+    offset_stride: tl.tensor,
+    query_stride: tl.tensor,
+    gate_stride: tl.tensor,
+    gate_head_stride: tl.tensor,
+    PAGE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    PTX: tl.constexpr,
+) -> None:
+    # Late tiles see the most keys, so they start first.
+    index = tl.num_programs(0) - 1 - tl.program_id(0)
+    kv_head = index % KV_HEADS
+    row, tile = find_tile(query_starts, rows, index // KV_HEADS, GROUP, BLOCK_M)
+    first_token = tl.load(query_starts + row)
+    new = tl.load(query_starts + row + 1) - first_token
+    length = tl.load(lengths + row)
+    if (tile * BLOCK_M >= new * GROUP) | (new < shortest) | (length < new):
+        return
+
+    packed = tile * BLOCK_M + tl.arange(0, BLOCK_M)
+    token = tl.minimum(packed // GROUP, new - 1)
+    positions = length - new + token
+    token = (first_token + token).to(tl.int64)[:, None]
+    head = (kv_head * GROUP + packed % GROUP)[:, None]
+    dims = tl.arange(0, HEAD)[None, :]
+    q = tl.load(query + token * query_stride + head * HEAD + dims)
+
+    seen_by_all = (length - new + tile * BLOCK_M // GROUP + 1) // BLOCK_N * BLOCK_N
+    end = tl.minimum(length - new + (tile * BLOCK_M + BLOCK_M - 1) // GROUP + 1, length)
+    acc = tl.zeros([BLOCK_M, HEAD], tl.float32)
+    peak = tl.full([BLOCK_M], float("-inf"), tl.float32)
+    total = tl.zeros([BLOCK_M], tl.float32)
+    kv_offsets += row * offset_stride
+    acc, peak, total = attend_keys(
+        q, acc, peak, total, cache, kv_head, kv_offsets, 0, seen_by_all, None, scale,
+        (PAGE, KV_HEADS, HEAD), BLOCK_N, PTX,
+    )  # fmt: skip
+    acc, peak, total = attend_keys(
+        q, acc, peak, total, cache, kv_head, kv_offsets, seen_by_all, end, positions, scale,
+        (PAGE, KV_HEADS, HEAD), BLOCK_N, PTX,
+    )  # fmt: skip
+
+    acc *= (1.0 / total)[:, None]
+    if gate is not None:
+        acc *= sigmoid(tl.load(gate + token * gate_stride + head * gate_head_stride + dims))
+    at = out + (token * KV_HEADS * GROUP + head) * HEAD + dims
+    tl.store(at, acc.to(out.dtype.element_ty), (packed < new * GROUP)[:, None])
+
+
+def prefill_attention(
+    query: torch.Tensor,  # (tokens, heads, head)
+    cache: torch.Tensor,  # (blocks, 2, page, kv_heads, head), the new tokens already in it
+    out: torch.Tensor,
+    batch: Batch,
+    scale: float,
+    settings: Settings,
+    gate: torch.Tensor | None = None,  # the output is multiplied by its sigmoid
+    skip_decodes: bool = False,  # leave rows of one new token to decode attention
+) -> None:
+    check_layout(query, cache, out, gate)
+    tokens, heads, head = query.shape
+    page, kv_heads = cache.shape[2:4]
+    rows, group = len(batch.lengths), heads // kv_heads
+    kv_offsets, shape = batch.kv_offsets, {**shape_of(cache), "GROUP": group}
+    if "BUFFERS" in settings and cache.dtype == torch.int8:
+        first = batch.first_prefill if skip_decodes else 0
+        size = torch.Size([rows - first, triton.cdiv(batch.longest, page), 2, page, kv_heads, head])
+        if size.numel() * query.element_size() > _EXPANDED_BYTES:
+            settings = HOPPER_PORTABLE
+        else:
+            plain = query.new_empty(size)
+            kv_offsets = expand_cache(cache, plain, kv_offsets, batch.lengths, first)
+            cache = plain.flatten(0, 1)
+    arguments = (
+        *(out, gate, kv_offsets, batch.lengths, batch.query_starts, rows, 1 + skip_decodes),
+        *(scale * LOG2_E, kv_offsets.stride(0), query.stride(0), *gate_strides(gate)),
+    )
+    if "BUFFERS" in settings:
+        # Imported here because it needs a newer Triton than the rest.
+        from everytoken_kernels.attention import prefill_hopper
+
+        grid = (tile_count(tokens * group, rows, prefill_hopper.BLOCK_M.value) * kv_heads,)
+        views = prefill_hopper.describe(cache, settings["BLOCK_N"])
+        prefill_hopper.prefill_attention_hopper[grid](
+            query, *views, *arguments, **shape, **settings, num_warps=4, maxnreg=168
+        )
+    else:
+        grid = (tile_count(tokens * group, rows, settings["BLOCK_M"]) * kv_heads,)
+        _prefill_attention[grid](query, cache, *arguments, **shape, PTX=speaks_ptx(), **settings)

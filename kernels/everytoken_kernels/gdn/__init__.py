@@ -1,0 +1,1 @@
+"""Gated DeltaNet: a short convolution, then a gated delta-rule recurrence."""

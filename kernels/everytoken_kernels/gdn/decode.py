@@ -1,0 +1,119 @@
+"""One decode step of Gated DeltaNet: convolution, recurrence and gated norm in one launch."""
+
+import torch
+import triton
+import triton.language as tl
+
+from everytoken_kernels.card import Settings, overlap
+from everytoken_kernels.gdn.gates import load_taps, log_decay, unit_length
+from everytoken_kernels.gdn.reference import State, Weights
+from everytoken_kernels.norm.reference import Norm
+from everytoken_kernels.primitives import await_previous, prefetch, release_next, sigmoid, silu
+
+
+@triton.jit(do_not_specialize=["slot_stride"])
+def _gdn_decode(
+    qkvz: tl.tensor,
+    ba: tl.tensor,
+    conv: tl.tensor,
+    a_log: tl.tensor,
+    dt_bias: tl.tensor,
+    norm: tl.tensor,
+    history: tl.tensor,
+    memory: tl.tensor,
+    slots: tl.tensor,
+    readers: tl.tensor,
+    out: tl.tensor,
+    eps: tl.tensor,
+    history_stride: tl.tensor,
+    memory_stride: tl.tensor,
+    slot_stride: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    GROUP: tl.constexpr = HEADS // KEY_HEADS
+    CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * SIZE
+    head, row = tl.program_id(0), tl.program_id(1)
+    across, down = tl.arange(0, SIZE)[None, :], tl.arange(0, SIZE)[:, None]
+    release_next(OVERLAP)
+    # The slots are set before the forward pass begins, so they need no wait.
+    slot = tl.load(slots + row * slot_stride).to(tl.int64)
+    history += slot * history_stride
+    memory += slot * memory_stride + head * SIZE * SIZE
+    if OVERLAP:
+        BYTES: tl.constexpr = SIZE * SIZE // 4 * memory.dtype.element_ty.primitive_bitwidth // 8
+        prefetch(memory, SIZE * SIZE // 4, tl.where(slot < 0, 0, 4), BYTES)
+    # The query, key, value and gate are the rows of one tile, so that no thread repeats another.
+    part = tl.arange(0, 4)[:, None]
+    key_part = part * KEY_HEADS + head // GROUP
+    channels = tl.where(part < 2, key_part, 2 * KEY_HEADS + (part - 2) * HEADS + head) * SIZE
+    channels += across
+    history += channels
+    w0, w1, w2, w3 = load_taps(conv, tl.where(part < 3, channels, across))
+    scale, rate, bias = tl.load(norm + down), tl.load(a_log + head), tl.load(dt_bias + head)
+    await_previous(OVERLAP)
+    out += (row * HEADS + head) * SIZE
+    if slot < 0:
+        tl.store(out + down, tl.zeros([SIZE, 1], out.dtype.element_ty))
+    else:
+        x0 = tl.load(history, part < 3, 0.0)
+        x1 = tl.load(history + CHANNELS, part < 3, 0.0)
+        x2 = tl.load(history + 2 * CHANNELS, part < 3, 0.0)
+        x3 = tl.load(qkvz + row * (CHANNELS + HEADS * SIZE) + channels)
+        b, a = tl.load(ba + 2 * row * HEADS + head), tl.load(ba + (2 * row + 1) * HEADS + head)
+        state = tl.load(memory + down * SIZE + across).to(tl.float32)
+        mixed = silu(tl.where(part < 3, w0 * x0 + w1 * x1 + w2 * x2 + w3 * x3, x3))
+        even, odd = tl.split(tl.reshape(tl.trans(mixed), [SIZE, 2, 2]))
+        q, v = tl.split(even)
+        k, opening = tl.split(odd)
+
+        q, k = unit_length(q[None, :]) * SIZE**-0.5, unit_length(k[None, :])
+        state *= tl.exp(log_decay(a, rate, bias))
+        state += sigmoid(b) * (v[:, None] - tl.sum(state * k, 1)[:, None]) * k
+        tl.store(memory + down * SIZE + across, state.to(memory.dtype.element_ty))
+        result = tl.sum(state * q, 1)
+        result *= tl.rsqrt(tl.sum(result * result) / SIZE + eps)
+        tl.store(out + down, ((result * opening)[:, None] * scale).to(out.dtype.element_ty))
+
+        # Several programs read one key head's history. The last to have read it replaces it.
+        tl.debug_barrier()
+        readers += row * KEY_HEADS + head // GROUP
+        last = tl.atomic_add(readers, 1, sem="relaxed") == GROUP - 1
+        tl.store(readers, 0, last)
+        ours = (part == 2) | ((part < 2) & last)
+        tl.store(history, x1, ours)
+        tl.store(history + CHANNELS, x2, ours)
+        tl.store(history + 2 * CHANNELS, x3.to(x2.dtype), ours)
+
+
+def gdn_decode(
+    qkvz: torch.Tensor,  # (rows, channels + heads * size): the convolution's input, then the gate
+    ba: torch.Tensor,  # (rows, 2 * heads)
+    weights: Weights,
+    norm: Norm,
+    state: State,
+    slots: torch.Tensor,  # (rows,), -1 for padding
+    readers: torch.Tensor,  # (rows, key heads) or more of int32 zeros, which it leaves as zeros
+    out: torch.Tensor,  # (rows, heads, size)
+    settings: Settings,
+) -> None:
+    """Advance `state` by one token a row. Padding rows get zeros."""
+    key_heads, heads, size = state.heads()
+    rows = len(qkvz)
+    if qkvz.shape[1] != 2 * (key_heads + heads) * size or ba.shape != (rows, 2 * heads):
+        raise ValueError(f"projections of {qkvz.shape} and {ba.shape} do not fit the state")
+    if not (qkvz.is_contiguous() and ba.is_contiguous() and out.is_contiguous()):
+        raise ValueError("the projections and the output must be contiguous")
+    if len(slots) < rows or readers.numel() < rows * key_heads:
+        raise ValueError(f"too few slots or counters for {rows} rows")
+    _gdn_decode[heads, rows](
+        *(qkvz, ba, *weights, norm.weight, *state, slots, readers, out, norm.eps),
+        *(state.conv.stride(0), state.memory.stride(0), slots.stride(0)),
+        KEY_HEADS=key_heads,
+        HEADS=heads,
+        SIZE=size,
+        **settings,
+        **overlap(),
+    )

@@ -1,0 +1,1 @@
+"""One launch that refreshes the inputs of a captured graph."""

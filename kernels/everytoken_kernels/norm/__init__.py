@@ -1,0 +1,1 @@
+"""Norms and gates, for the batches in which no neighbour absorbs them."""

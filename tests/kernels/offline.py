@@ -1,0 +1,58 @@
+"""Compile the real launches for a card that is not there, and print what each kernel needs.
+
+Usage: python -m tests.kernels.offline gfx90a|sm90
+"""
+
+import json
+import sys
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from tests.kernels import shapes
+
+TARGETS = {"gfx90a": GPUTarget("hip", "gfx90a", 64), "sm90": GPUTarget("cuda", 90, 32)}
+
+
+class AbsentCard:
+    def __init__(self, target):
+        self.target = target
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def compile_only(target):
+    """From now on a launch compiles and does not run. Returns the list that gets the kernels."""
+    compiled = []
+    launch = JITFunction.run
+
+    def run(self, *args, warmup, **kwargs):
+        compiled.append(launch(self, *args, warmup=True, **kwargs))
+
+    triton.runtime.driver.set_active(AbsentCard(TARGETS[target]))
+    JITFunction.run = run
+    return compiled
+
+
+def main(target):
+    compiled = compile_only(target)
+    for case in shapes.qwen(kinds=["int8"]):
+        for settings in case.candidates():
+            case.run(case.inputs("meta"), settings)
+            for kernel in compiled:
+                needs = {"kernel": kernel.name, "shared": kernel.metadata.shared}
+                where = {"case": shapes.name(case), "settings": settings}
+                print(json.dumps({"triton": triton.__version__, **needs, **where}), flush=True)
+            compiled.clear()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

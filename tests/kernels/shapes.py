@@ -1,0 +1,89 @@
+"""The cases that the tests run: Qwen3.5-27B's own on a card, and small ones in the interpreter."""
+
+from dataclasses import replace
+
+import torch
+
+from everytoken_kernels.attention.cases import DecodeCase, PrefillCase
+from everytoken_kernels.eight_bit.cases import EightBitCase
+from everytoken_kernels.gdn.cases import GdnDecodeCase, GdnPrefillCase
+from everytoken_kernels.int8_cache.cases import WriteCase
+from everytoken_kernels.linear.cases import LinearCase
+from everytoken_kernels.norm.cases import GatedNormCase
+from everytoken_kernels.rotary.cases import RotaryCase
+
+ON_CARD = torch.cuda.is_available()
+DEVICE = "cuda" if ON_CARD else "cpu"
+DTYPE = "bfloat16" if ON_CARD else "float16"  # the interpreter has no bf16 arithmetic
+
+QWEN = {"heads": 24, "kv_heads": 4, "head": 256, "page": 784}
+HALF_QWEN = {"heads": 12, "kv_heads": 2, "head": 256, "page": 784}  # each of two cards
+SECTIONS = (11, 11, 10)
+
+
+def _decodes(*lengths):
+    return tuple((1, length) for length in lengths)
+
+
+def _attention_edges():
+    """Pages smaller than a tile, rows that end on and around a page's edge, and padding rows."""
+    for int8 in (False, True):
+        for heads, kv_heads, head, page in [(6, 2, 64, 16), (2, 2, 128, 48), (7, 1, 64, 80)]:
+            shape = {"heads": heads, "kv_heads": kv_heads, "head": head, "page": page, "int8": int8}
+            mixed = ((1, 2 * page), (40, 40), (2, page + 1), (1, 1), (33, 3 * page - 1), (0, 0))
+            yield PrefillCase(**shape, rows=mixed, gated=head == 64)
+            yield DecodeCase(**shape, rows=_decodes(1, page, page + 1, 0, 5 * page - 1, 0))
+        yield DecodeCase(**shape, rows=_decodes(1300, 3))  # more splits than one pass merges
+        yield PrefillCase(**HALF_QWEN, rows=((30, 800), (3, 784)), gated=True, int8=int8)
+        yield DecodeCase(**HALF_QWEN, rows=_decodes(785, 0), gated=True, int8=int8)
+
+
+def _projections(hidden, inner, wide):
+    yield {"n": wide, "k": hidden, "normed": True, "side": 96}
+    yield {"n": 2 * inner, "k": hidden, "normed": True, "gated": True}
+    yield {"n": hidden, "k": inner, "residual": True}
+    yield {"n": wide + 6, "k": hidden}
+
+
+def _others(projections, gdn, tokens, attention, kinds):
+    for shape in projections:
+        yield from (LinearCase(rows=rows, **shape) for rows in (1, 5, 17))
+        if "side" not in shape:
+            yield from (EightBitCase(rows=tokens, kind=kind, **shape) for kind in kinds)
+    rows = ((1, True), (tokens, True), (2, False), (64, False), (0, None))
+    yield GdnPrefillCase(**gdn, rows=rows)
+    yield GdnDecodeCase(**gdn, rows=((1, True), (1, None), (1, True)))
+    yield GatedNormCase(tokens=5, heads=gdn["heads"], size=gdn["size"])
+    for int8 in (False, True):
+        yield RotaryCase(tokens=9, **attention, sections=SECTIONS, int8=int8)
+    yield WriteCase(tokens=9, **{name: attention[name] for name in ("kv_heads", "head", "page")})
+
+
+def small():
+    gdn = {"key_heads": 2, "heads": 6, "size": 32}
+    # The interpreter's rounding to FP8 is not a card's.
+    others = _others(_projections(192, 1088, 40), gdn, 70, HALF_QWEN | {"page": 16}, ["int8"])
+    return [replace(case, dtype=DTYPE) for case in (*_attention_edges(), *others)]
+
+
+def qwen(cards=1, kinds=("int8", "fp8")):
+    attention = QWEN if cards == 1 else HALF_QWEN
+    for shape in (attention, attention | {"page": 1552, "int8": True}):
+        mixed = (*_decodes(21562, 784), (3000, 19384), (1094, 1094))
+        yield PrefillCase(**shape, rows=mixed, gated=True)
+        yield DecodeCase(**shape, rows=_decodes(21562), gated=True)
+        yield DecodeCase(**shape, rows=_decodes(*range(0, 3840, 30)), gated=True)
+    gdn = {"key_heads": 16 // cards, "heads": 48 // cards, "size": 128}
+    projections = _projections(5120, 17408 // cards, 16384 // cards)
+    yield from _others(projections, gdn, 1000, attention, kinds)
+
+
+def full():
+    return [*_attention_edges(), *qwen(), *qwen(cards=2)]
+
+
+def name(case):
+    fields = {key: value for key, value in vars(case).items() if value and key != "dtype"}
+    if isinstance(fields.get("rows"), tuple):
+        fields["rows"] = len(case.rows)
+    return "-".join([type(case).__name__, *(f"{key}={value}" for key, value in fields.items())])

@@ -1,0 +1,34 @@
+"""Every kernel, in every setting that this card may choose, against its PyTorch reference."""
+
+import pytest
+import torch
+
+from everytoken_kernels.case import error
+from everytoken_kernels.linear.cases import LinearCase
+from everytoken_kernels.linear.kernel import LIBRARY
+from tests.kernels import shapes
+
+CASES = shapes.full() if shapes.ON_CARD else shapes.small()
+
+
+@pytest.mark.parametrize("case", CASES, ids=shapes.name)
+def test_kernel_matches_its_reference(case):
+    check = case.checker(shapes.DEVICE)
+    for settings in case.candidates():
+        assert check(settings) < case.tolerance, settings
+
+
+@pytest.mark.parametrize("rows", [3, 20])
+@pytest.mark.parametrize("fused", [{"gated": True}, {"residual": True}, {"side": 8}])
+def test_library_product_with_our_norms_and_gates(rows, fused):
+    case = LinearCase(rows=rows, n=48, k=80, normed=True, dtype=shapes.DTYPE, **fused)
+    assert case.checker(shapes.DEVICE)(LIBRARY) < case.tolerance
+
+
+def test_error_is_the_worst_row_and_nan_never_passes():
+    expected = torch.ones(1000, 4)
+    result = expected.clone()
+    result[7] = 1.5
+    assert error(result, expected) == pytest.approx(0.5)
+    result[3, 0] = float("nan")
+    assert error(result, expected) == error(expected[1:], expected) == float("inf")
