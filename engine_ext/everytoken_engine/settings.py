@@ -1,0 +1,55 @@
+"""What the user asked of the plugin, from the environment."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+# The kernels that give up no precision.
+EXACT = ("prefill_attention", "decode_attention", "linear", "gdn_prefill", "fusions")
+ATTENTION = EXACT[:2]
+EIGHT_BIT = "low_precision_prefill"
+
+
+@dataclass(frozen=True)
+class Request:
+    kernels: tuple[str, ...] = ()
+    timed: bool = False  # whether a kernel must also beat the stock operation
+    int8_cache: bool = False
+    prefill: str | None = None  # the 8-bit format of large products
+
+    def __bool__(self) -> bool:
+        return bool(self.kernels)
+
+    def __str__(self) -> str:
+        parts = ["timed" if self.timed else "not timed"]
+        parts += ["INT8 cache"] if self.int8_cache else []
+        parts += [f"{self.prefill} prefill"] if self.prefill else []
+        return ", ".join(parts)
+
+
+def read_request(env: Mapping[str, str]) -> Request:
+    words = [word.strip() for word in env.get("EVERYTOKEN_KERNELS", "").lower().split(",")]
+    words = [] if words in (["off"], ["none"], ["0"]) else [word for word in words if word]
+    for word in words:
+        if word not in ("auto", "all") and word.removeprefix("-") not in EXACT:
+            raise ValueError(
+                f"EVERYTOKEN_KERNELS has {word!r}. It takes off, auto, all, or names from "
+                f"{', '.join(EXACT)}, with commas; -NAME leaves one out, as in auto,-fusions"
+            )
+    wanted = {*EXACT} if {"auto", "all"} & {*words} else {*words}
+    if words and all(word.startswith("-") for word in words):
+        raise ValueError("EVERYTOKEN_KERNELS only leaves kernels out: begin it with auto or all")
+    int8_cache = _choice(env, "EVERYTOKEN_KV_CACHE", "int8") is not None
+    prefill = _choice(env, "EVERYTOKEN_PREFILL", "int8", "fp8")
+    if int8_cache:
+        if any(f"-{name}" in words for name in ATTENTION):
+            raise ValueError("EVERYTOKEN_KV_CACHE=int8 needs both of our attention kernels")
+        wanted |= {*ATTENTION}
+    kernels = [name for name in EXACT if name in wanted and f"-{name}" not in words]
+    return Request((*kernels, *[EIGHT_BIT] * bool(prefill)), "auto" in words, int8_cache, prefill)
+
+
+def _choice(env: Mapping[str, str], name: str, *values: str) -> str | None:
+    value = env.get(name, "").strip().lower()
+    if value not in ("", "off", *values):
+        raise ValueError(f"{name} takes {' or '.join(['off', *values])}, not {value!r}")
+    return value if value in values else None
