@@ -1,0 +1,78 @@
+"""Records, and an engine with a small byte-level vocabulary."""
+
+import json
+
+import httpx
+from msgspec.structs import replace
+
+from everytoken.meter.record import Choice, Record
+
+MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script>'
+WORDS = ["<think>", "</think>", "<|im_end|>", " hmm", " Hello", " world", "\n", MARKUP, "\u202e"]
+VOCABULARY = [bytes([byte]) for byte in range(256)] + [word.encode() for word in WORDS]
+
+
+def token(word):
+    return VOCABULARY.index(word.encode())
+
+
+class Engine:
+    def __init__(self):
+        self.calls = []
+        self.reply = None
+        self.client = httpx.AsyncClient(
+            transport=httpx.MockTransport(self.answer), base_url="http://engine"
+        )
+
+    def answer(self, request):
+        assert request.url.path == "/detokenize"
+        ids = json.loads(request.content)["tokens"]
+        self.calls.append(ids)
+        if isinstance(self.reply, Exception):
+            raise self.reply
+        text = b"".join(VOCABULARY[each] for each in ids).decode(errors="replace")
+        return self.reply or httpx.Response(200, json={"prompt": text})
+
+
+def choice(ids, kinds=None, at_ms=None, index=0, tpot_s=0.02):
+    return Choice(
+        index=index,
+        output_tokens=len(ids),
+        finish_reason="stop",
+        tpot_s=tpot_s,
+        chunk_at_us=[1000 * ms for ms in at_ms or range(100, 100 + 20 * len(ids), 20)],
+        chunk_tokens=[1] * len(ids),
+        chunk_kinds=kinds or "c" * len(ids),
+        token_ids=ids,
+    )
+
+
+def record(name, *timed, **fields):
+    choices = list(timed) or [choice([token(" Hello"), token(" world")])]
+    base = Record(
+        id=str(name),
+        started_at=1_700_000_000.0,
+        endpoint="/v1/chat/completions",
+        model="m",
+        stream=True,
+        outcome="ok",
+        status=200,
+        duration_s=max(each.chunk_at_us[-1] for each in choices) / 1e6 + 0.01,
+        ttft_s=0.1,
+        prompt_tokens=10,
+        tier="0-4K",
+        output_tokens=sum(each.output_tokens for each in choices),
+        choices=choices,
+    )
+    return replace(base, **fields)
+
+
+class Open:
+    def __init__(self, so_far):
+        self.id = so_far.id
+        self.so_far = so_far
+        self.snapshots = []
+
+    def snapshot(self, *, chunks=True):
+        self.snapshots.append(chunks)
+        return replace(self.so_far, outcome=None)

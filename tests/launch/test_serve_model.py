@@ -1,0 +1,119 @@
+"""`everytoken serve MODEL` as a process: each way that it ends, and real vLLM behind it."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import openai
+import pytest
+
+from tests.launch.fake_vllm import descendants, is_running, wait_until
+from tests.support.proxy import BANNER, RunningProxy
+from tests.support.real_engine import MODEL, START_LIMIT_S, engine_environment
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Starts the command as a shell does, at the head of a process group."""
+    log_file = tmp_path / "serve.log"
+
+    def start(*words, env):
+        command = [sys.executable, "-m", "everytoken", "serve", "--port=0", "--admin-port=0"]
+        with log_file.open("w") as log:
+            process = subprocess.Popen(
+                [*command, *words],
+                stdout=log,
+                stderr=log,
+                cwd=tmp_path,
+                env=env,
+                start_new_session=True,
+            )
+        stack.callback(process.wait)
+        stack.callback(process.kill)
+        return process, log_file
+
+    with contextlib.ExitStack() as stack:
+        yield start
+
+
+@pytest.mark.parametrize("stage", ["loading", "serving"])
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGKILL"])
+def test_no_signal_leaves_a_process(fake_vllm, serve, stage, name):
+    env = fake_vllm.environment(FAKE_START="hang" if stage == "loading" else "")
+    process, log = serve("m", env=env)
+    if stage == "serving":
+        RunningProxy(process, log)
+    wait_until(lambda: fake_vllm.events("serve"))
+    os.killpg(process.pid, signal.Signals[name])
+    status = process.wait(60)
+    if name in ("SIGINT", "SIGTERM"):
+        assert (status, fake_vllm.survivors()) == (0, [])
+    wait_until(lambda: not fake_vllm.survivors())
+    assert "Traceback" not in log.read_text()
+
+
+def test_the_engines_death_ends_the_proxy(fake_vllm, serve):
+    process, log = serve("m", env=fake_vllm.environment())
+    RunningProxy(process, log)
+    os.kill(fake_vllm.events("serve")[0]["pid"], signal.SIGKILL)
+    assert process.wait(60) == 2
+    assert "everytoken: the engine died: it was killed by SIGKILL" in log.read_text()
+    assert not fake_vllm.survivors()
+
+
+def test_the_bench_profile_starts_with_the_locked_flags_and_refuses_others(fake_vllm, serve):
+    env = fake_vllm.environment()
+    process, log = serve("m", "--profile", "bench", "--", "--max_num_seqs=4", env=env)
+    assert process.wait(60) == 2
+    assert "--max-num-seqs 4 is locked" in log.read_text()
+    RunningProxy(*serve("m", "--profile", "bench", "--", "--block-size", "32", env=env))
+    [start] = fake_vllm.events("serve")
+    assert {"--max-num-seqs=128", "--block-size=32"} <= set(start["argv"])
+
+
+def listening_addresses(pids):
+    sockets = set()
+    for descriptor in (link for pid in pids for link in Path(f"/proc/{pid}/fd").glob("*")):
+        with contextlib.suppress(OSError):
+            sockets.add(os.readlink(descriptor))
+    tables = (table.read_text() for table in Path("/proc/net").glob("tcp*"))
+    rows = (line.split() for table in tables for line in table.splitlines()[1:])
+    return {row[1][:-5] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets}
+
+
+@pytest.mark.engine
+def test_real_vllm_serves_on_loopback_and_its_cores_death_is_reported(serve):
+    process, log = serve(MODEL, "--profile", "dev", env=engine_environment())
+    wait_until(lambda: process.poll() is not None or BANNER.search(log.read_text()), START_LIMIT_S)
+    proxy = RunningProxy(process, log)
+    assert "everytoken: fetching and loading the weights" in proxy.log()
+    client = openai.OpenAI(
+        base_url=f"{proxy.url}/v1", api_key="none", http_client=httpx.Client(trust_env=False)
+    )
+    stream = client.completions.create(
+        model=MODEL, prompt="The capital of France is", max_tokens=3, temperature=0, stream=True
+    )
+    assert "Paris" in "".join(chunk.choices[0].text for chunk in stream)
+    assert proxy.metric("output_tokens_total") == 3
+
+    family = descendants(process.pid)
+    assert listening_addresses([process.pid, *family]) == {"0100007F"}
+    [core] = [pid for pid in family if b"EngineCore" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+    os.kill(core, signal.SIGKILL)
+    assert process.wait(120) == 2
+    assert proxy.log().splitlines()[-1].startswith("everytoken: the engine died: ")
+    assert "EngineCore" in proxy.log().splitlines()[-1]
+    assert not any(map(is_running, family))
+
+
+@pytest.mark.engine
+def test_real_vllms_own_error_is_the_last_line(serve):
+    process, log = serve(MODEL, "--", "--max-model-len", "99999", env=engine_environment())
+    assert process.wait(START_LIMIT_S) == 2
+    last_line = log.read_text().splitlines()[-1]
+    assert last_line.startswith("everytoken: the engine did not start: ")
+    assert "max_model_len (99999) is greater than the derived" in last_line

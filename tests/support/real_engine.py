@@ -1,0 +1,133 @@
+"""Real vLLM on the CPU, started as a plain `vllm serve`, with scripted tokens."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ALIAS = "m"  # the model's name in the recorded requests
+START_LIMIT_S = 600
+_PARSER_TOKENS = {13: "<think>", 14: "</think>", 15: "<tool_call>", 16: "</tool_call>"}
+
+
+@dataclass(frozen=True)
+class RealEngine:
+    url: str  # without /v1
+    model: str
+    log_path: Path
+
+    def log(self):
+        return self.log_path.read_text(errors="replace")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def model_folder():
+    """The model's files, downloaded once."""
+    from huggingface_hub import snapshot_download
+
+    patterns = ["*.json", "*.txt", "model.safetensors"]
+    with contextlib.suppress(OSError):
+        folder = Path(snapshot_download(MODEL, allow_patterns=patterns, local_files_only=True))
+        if (folder / "model.safetensors").exists():
+            return folder
+    return Path(snapshot_download(MODEL, allow_patterns=patterns))
+
+
+def engine_environment(**extra):
+    """The environment for any process that starts a CPU engine."""
+    # Threads that spin while they wait make a loaded machine many times slower.
+    quiet = {"VLLM_NO_USAGE_STATS": "1", "OMP_WAIT_POLICY": "PASSIVE"}
+    env = {**os.environ, "EVERYTOKEN_CPU": "1", **quiet, **extra}
+    env.pop("PYTHONDONTWRITEBYTECODE", None)  # vLLM takes minutes to import without bytecode
+    return env
+
+
+@contextlib.contextmanager
+def running_engine(folder, *flags, env=None, names=(MODEL, ALIAS)):
+    """Serve the model under `names`, of which replies carry the first. The log goes in `folder`."""
+    port = free_port()
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model_folder())]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--served-model-name", *names]
+    paths = [str(_install_scripted_tokens(folder)), os.environ.get("PYTHONPATH")]
+    environment = engine_environment(PYTHONPATH=os.pathsep.join(filter(None, paths)), **env or {})
+    engine = RealEngine(f"http://127.0.0.1:{port}", names[0], folder / "engine.log")
+    with engine.log_path.open("wb") as log:
+        process = subprocess.Popen(
+            [*command, *flags],
+            cwd=folder,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    try:
+        _wait_until_ready(engine, process)
+        yield engine
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def parser_flags(folder):
+    """Flags for Qwen's parsers, with a tokenizer and a chat template that speak their markup."""
+    source, target = model_folder(), folder / "tokenizer"
+    target.mkdir()
+    tokenizer = json.loads((source / "tokenizer.json").read_text())
+    config = json.loads((source / "tokenizer_config.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    for token in tokenizer["added_tokens"]:
+        if name := _PARSER_TOKENS.get(token["id"]):
+            vocabulary[name] = vocabulary.pop(token["content"])
+            # As in Qwen's tokenizer they are not special, so the parsers see their text.
+            token.update(content=name, special=False)
+            config["added_tokens_decoder"][str(token["id"])].update(content=name, special=False)
+    config["chat_template"] += (
+        "{% if add_generation_prompt %}{{ '<think>\\n' }}"
+        "{% if enable_thinking is false %}{{ '\\n</think>\\n\\n' }}{% endif %}{% endif %}"
+    )
+    (target / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (target / "tokenizer_config.json").write_text(json.dumps(config))
+    shutil.copy(source / "config.json", target)
+    return [
+        *("--tokenizer", str(target), "--reasoning-parser", "qwen3"),
+        *("--enable-auto-tool-choice", "--tool-call-parser", "qwen3_coder"),
+    ]
+
+
+def _install_scripted_tokens(folder):
+    site = folder / "site"
+    info = site / "scripted_tokens-0.dist-info"
+    info.mkdir(parents=True)
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: scripted-tokens\nVersion: 0\n")
+    (info / "entry_points.txt").write_text(
+        "[vllm.general_plugins]\nscripted_tokens = scripted_tokens:register\n"
+    )
+    shutil.copy(Path(__file__).with_name("scripted_tokens.py"), site)
+    return site
+
+
+def _wait_until_ready(engine, process):
+    deadline = time.monotonic() + START_LIMIT_S
+    with httpx.Client(trust_env=False) as client:
+        while process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(httpx.TransportError):
+                if client.get(f"{engine.url}/health").is_success:
+                    return
+            time.sleep(0.25)
+    raise RuntimeError(f"vLLM did not start:\n{engine.log()[-8000:]}")
