@@ -1,0 +1,1 @@
+"""The proxy beside nginx and vllm-router. The soak and the scaling benchmark share its rig."""
