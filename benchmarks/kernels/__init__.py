@@ -1,0 +1,1 @@
+"""The kernels' benchmarks: `operations`, `server` and `precision`, each run with `python -m`."""

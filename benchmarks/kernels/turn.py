@@ -1,0 +1,66 @@
+"""A vLLM worker that compiles beside other servers, then waits until it has the card to itself.
+
+Compiling is most of a start. Until its turn, a worker's layers share one weight of each shape.
+"""
+
+import fcntl
+import os
+import time
+from pathlib import Path
+from unittest import mock
+
+import torch
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.model_loader.weight_utils import initialize_single_dummy_weight
+from vllm.utils.mem_utils import MemorySnapshot
+from vllm.v1.worker import gpu_worker
+
+LARGE = 2**24  # elements
+
+
+class WaitingWorker(gpu_worker.Worker):
+    def init_device(self):
+        with mock.patch.object(gpu_worker, "request_memory", return_value=0):
+            super().init_device()
+
+    def load_model(self):
+        create, shared = UnquantizedLinearMethod.create_weights, {}
+
+        def share(method, layer, *args, **kwargs):
+            create(method, layer, *args, **kwargs)
+            if layer.weight.numel() >= LARGE:
+                layer.weight.data = shared.setdefault(layer.weight.shape, layer.weight.data)
+
+        with mock.patch.object(UnquantizedLinearMethod, "create_weights", share):
+            super().load_model()
+        shared.clear()
+
+    def determine_available_memory(self):
+        runner, model = self.model_runner, self.get_model()
+        with torch.inference_mode():
+            runner.profile_run()
+        large = [(each, each.shape) for each in model.parameters() if each.numel() >= LARGE]
+        runner.model_memory_usage -= sum({w.data_ptr(): w.nbytes for w, _ in large}.values())
+        for weight, _ in large:
+            weight.data = weight.data.new_empty(0)
+        torch.cuda.empty_cache()
+
+        wait_for_turn(Path(os.environ["BENCHMARK_TURN_FILE"]))
+        self.init_snapshot = MemorySnapshot(device=self.device)
+        self.requested_memory = gpu_worker.request_memory(self.init_snapshot, self.cache_config)
+        for weight, shape in large:
+            weight.data = weight.data.new_empty(shape)
+            initialize_single_dummy_weight(weight.data)
+            runner.model_memory_usage += weight.nbytes
+        return super().determine_available_memory()
+
+
+def wait_for_turn(path):
+    path.with_suffix(".waiting").touch()
+    with path.open() as turn:
+        fcntl.flock(turn, fcntl.LOCK_SH)  # the benchmark holds it until then
+    # The driver may still be freeing the last server's memory.
+    before = None
+    while (free := torch.cuda.mem_get_info()[0]) != before:
+        before = free
+        time.sleep(1)

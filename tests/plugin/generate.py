@@ -1,0 +1,126 @@
+"""Run real vLLM in this process, and save its logprobs and the names of the kernels that ran.
+
+Usage: python -m tests.plugin.generate MODEL_FOLDER RESULT_FILE [ENGINE_ARGUMENTS_AS_JSON]
+"""
+
+import contextlib
+import json
+import os
+import random
+import sys
+from pathlib import Path
+from unittest import mock
+
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+os.environ["TORCHDYNAMO_DISABLE"] = "0"
+
+import torch
+import triton
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+if INTERPRETED:
+    ENGINE = {"dtype": "float16", "max_model_len": 128, "max_num_batched_tokens": 64}
+    ENGINE |= {"max_num_seqs": 4, "block_size": 16}
+    ALONE, MIXED, NEW_TOKENS = [100], [5, 47, 70], 3
+else:
+    ENGINE = {"dtype": "bfloat16", "max_model_len": 8192, "max_num_batched_tokens": 2048}
+    ENGINE |= {"max_num_seqs": 32, "gpu_memory_utilization": 0.1, "kv_cache_memory_bytes": 2 << 30}
+    ENGINE |= {"additional_config": {"gdn_prefill_backend": "triton"}}
+    # Prompts end on and around pages and chunks. Nineteen rows leave padding in a graph.
+    ALONE, MIXED, NEW_TOKENS = [4700], [2, 783, 784, 1552, 3000, *range(17, 700, 50)], 48
+
+
+def allow_hybrid_on_cpu():
+    """The CPU engine refuses Qwen3.5 for want of kernels, which the interpreter supplies."""
+    from vllm.config import CompilationMode, CUDAGraphMode
+    from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+    from vllm.platforms.cpu import CpuPlatform
+    from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
+    from vllm.v1.worker.gpu_model_runner import GPUModelRunner
+
+    from everytoken_engine import survey, worker
+    from everytoken_engine.cpu.device import TorchCpuPlatform
+    from everytoken_engine.cpu.worker import TorchCpuWorker
+    from everytoken_kernels.int8_cache.reference import write_cache
+
+    def configure(config):
+        config.parallel_config.worker_cls = "everytoken_engine.cpu.worker.TorchCpuWorker"
+        CpuPlatform.check_and_update_config(config)
+        config.parallel_config.distributed_executor_backend = "uni"
+        # Traced and split as on a card, but with no code generated.
+        compilation = config.compilation_config
+        compilation.mode, compilation.backend = CompilationMode.VLLM_COMPILE, "eager"
+        compilation.cudagraph_mode, compilation.compile_sizes = CUDAGraphMode.NONE, []
+
+    # Without a card, vLLM's own Triton kernels are placeholders.
+    TritonAttentionImpl.do_kv_cache_update = lambda self, layer, *tensors: write_cache(*tensors)
+    TorchCpuPlatform.check_and_update_config = staticmethod(configure)
+    TorchCpuPlatform.simple_compile_backend = "eager"
+    TorchCpuPlatform.current_device = staticmethod(lambda: "cpu")
+    TorchCpuWorker.compile_or_warm_up_model = lambda self: worker.warm_up(self) or 0.0
+    GPUModelRunner._init_kv_zero_meta = lambda self: None
+    UnquantizedLinearMethod.process_weights_after_loading = lambda self, layer: None
+    survey._FUSABLE_BACKENDS += ("CPU_ATTN",)
+
+
+@contextlib.contextmanager
+def watching(launched, compiled):
+    """Kernels replayed from a graph are seen by the card's profiler alone."""
+    if INTERPRETED:
+        from triton.runtime.interpreter import GridExecutor
+
+        launch = GridExecutor.__call__
+
+        def noting(self, *args, **kwargs):
+            launched.add(self.fn.__name__)
+            return launch(self, *args, **kwargs)
+
+        with mock.patch.object(GridExecutor, "__call__", noting):
+            yield
+        return
+    triton.knobs.runtime.jit_post_compile_hook = lambda fn, **_: compiled.append(fn.name)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        yield
+    launched.update(event.name for event in profile.events())
+
+
+def generate(llm, lengths):
+    from vllm import SamplingParams
+
+    vocabulary = llm.llm_engine.model_config.get_vocab_size()
+    prompts = [random.Random(n).choices(range(8, vocabulary), k=n) for n in lengths]
+    # Rows end at different steps, so the batch shrinks through several graphs.
+    counts = [NEW_TOKENS - row % 20 * (not INTERPRETED) * 2 for row in range(len(lengths))]
+    sampling = [
+        SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, logprobs=vocabulary)
+        for count in counts
+    ]
+    replies = llm.generate([{"prompt_token_ids": p} for p in prompts], sampling, use_tqdm=False)
+    return [
+        {
+            "prompt": prompt,
+            "tokens": list(reply.outputs[0].token_ids),
+            "logprobs": [
+                [step[token].logprob for token in range(vocabulary)]
+                for step in reply.outputs[0].logprobs
+            ],
+        }
+        for prompt, reply in zip(prompts, replies, strict=True)
+    ]
+
+
+def main(model, result_file, more="{}"):
+    if INTERPRETED:
+        allow_hybrid_on_cpu()
+    from vllm import LLM
+
+    llm = LLM(model, language_model_only=True, max_logprobs=-1, **ENGINE | json.loads(more))
+    launched, compiled = set(), []
+    with watching(launched, compiled):
+        result = {"alone": generate(llm, ALONE), "mixed": generate(llm, MIXED)}
+    result |= {"launched": sorted(launched), "compiled": compiled}
+    Path(result_file).write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

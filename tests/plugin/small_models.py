@@ -1,0 +1,125 @@
+"""Small models with random weights, and their fp32 logprobs from transformers.
+
+The transformers that vLLM 0.18.1 takes has no Qwen3.5. On text, Qwen3-Next without experts is the
+same network, with GDN's input projections stored in another order.
+"""
+
+from unittest import mock
+
+import torch
+from safetensors.torch import save_file
+from transformers import LlamaConfig, LlamaForCausalLM, Qwen3NextConfig, Qwen3NextForCausalLM
+from transformers.models.qwen3_next import modeling_qwen3_next
+
+from benchmarks.kernels.model import QWEN_27B, ROTARY, layer_types, write_model
+
+# The 27B model's heads, on a narrow stream.
+FOR_A_CARD = QWEN_27B | {
+    "vocab_size": 1024,
+    "num_hidden_layers": 8,
+    "hidden_size": 1024,
+    "intermediate_size": 2560,
+    "max_position_embeddings": 8192,
+}
+FOR_THE_INTERPRETER = FOR_A_CARD | {
+    "vocab_size": 64,
+    "num_hidden_layers": 2,
+    "full_attention_interval": 2,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+
+
+def _randomise(model, dtype):
+    """Unit gain throughout, so that every part moves the logits."""
+    torch.manual_seed(0)
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            weight.copy_(torch.linspace(-6, 0, len(weight)))
+        elif name.endswith("linear_attn.norm.weight"):
+            weight.normal_(1, 0.2)
+        elif weight.dim() == 1:
+            weight.normal_(0.3 if "self_attn" in name else 0, 0.2)
+        else:
+            weight.normal_(0, 1 if "embed" in name else weight.shape[-1] ** -0.5)
+        weight.copy_(weight.to(dtype))
+
+
+def _checkpoint(model, shape):
+    keys, size = shape["linear_num_key_heads"], shape["linear_key_head_dim"]
+    group = shape["linear_num_value_heads"] // keys
+    for name, weight in model.state_dict().items():
+        name = name.replace("model.", "model.language_model.")
+        if "in_proj_qkvz" in name:
+            parts = weight.unflatten(0, (keys, -1)).split([size] * 2 + [group * size] * 2, dim=1)
+            *qkv, z = (part.flatten(0, 1) for part in parts)
+            yield name.replace("qkvz", "qkv"), torch.cat(qkv)
+            yield name.replace("qkvz", "z"), z
+        elif "in_proj_ba" in name:
+            for letter, part in zip("ba", weight.unflatten(0, (keys, -1)).chunk(2, 1), strict=True):
+                yield name.replace("proj_ba", f"proj_{letter}"), part.flatten(0, 1)
+        else:
+            yield name, weight
+
+
+class _SmallModel:
+    @torch.no_grad()
+    def error(self, replies):
+        """The root mean square error of all the logprobs of all the replies' tokens."""
+        errors = []
+        for reply in replies:
+            tokens = torch.tensor(
+                [reply["prompt"] + reply["tokens"][:-1]], device=self.model.device
+            )
+            logits = self.model(tokens, use_cache=False).logits[0, -len(reply["tokens"]) :]
+            errors.append(logits.log_softmax(-1).cpu() - torch.tensor(reply["logprobs"]))
+        return torch.cat(errors).square().mean().sqrt().item()
+
+
+class SmallQwen(_SmallModel):
+    @torch.no_grad()
+    def __init__(self, folder, shape, dtype, device):
+        self.folder = folder
+        dense = {"num_experts": 0, "layer_types": layer_types(shape), "tie_word_embeddings": False}
+        # Where other packages' kernels are installed, transformers would take them.
+        plain = dict.fromkeys(["FusedRMSNormGated", "chunk_gated_delta_rule", "causal_conv1d_fn"])
+        with torch.device(device), mock.patch.multiple(modeling_qwen3_next, **plain):
+            self.model = Qwen3NextForCausalLM(Qwen3NextConfig(**shape, **ROTARY, **dense)).eval()
+        narrow = getattr(torch, dtype)
+        _randomise(self.model, narrow)
+        write_model(folder, shape, dtype)
+        weights = {name: each.to("cpu", narrow) for name, each in _checkpoint(self.model, shape)}
+        save_file(weights, folder / "model.safetensors")
+
+
+class SmallLlama(_SmallModel):
+    """Two layers of SmolLM2-135M's shape, which `make run` serves with the kernels on a card."""
+
+    @torch.no_grad()
+    def __init__(self, folder, dtype, device):
+        self.folder = folder
+        shape = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 2}
+        shape |= {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 64}
+        if device == "cpu":  # the interpreter would take minutes
+            shape |= {"hidden_size": 192, "intermediate_size": 64, "num_hidden_layers": 1}
+            shape |= {"num_attention_heads": 3, "num_key_value_heads": 1}
+        # A tied head has the embedding's weights, so those are scaled as a head's.
+        config = LlamaConfig(
+            **shape,
+            max_position_embeddings=8192,
+            tie_word_embeddings=True,
+            initializer_range=shape["hidden_size"] ** -0.5,
+        )
+        torch.manual_seed(0)
+        model = LlamaForCausalLM(config).eval()
+        for weight in model.parameters():
+            weight.copy_(weight.to(getattr(torch, dtype)))
+        model.save_pretrained(folder)
+        self.model = model.to(device)

@@ -1,0 +1,81 @@
+"""The plugin under vLLM's real platform classes, with the 27B model on the meta device."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.kernels.model import QWEN_27B, write_model
+
+pytestmark = pytest.mark.slow
+ALL = {"EVERYTOKEN_KERNELS": "all"}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("platforms")
+    write_model(folder / "model", QWEN_27B | {"num_hidden_layers": 4, "vocab_size": 1024})
+    return folder
+
+
+def probe(folder, platform, env, **arguments):
+    paths = os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
+    env = os.environ | env | {"VLLM_CACHE_ROOT": str(folder), "PYTHONPATH": paths}
+    env |= {"VLLM_NO_USAGE_STATS": "1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
+    env.pop("PYTHONDONTWRITEBYTECODE", None)
+    command = [sys.executable, "-m", "tests.plugin.platform_probe", platform, "model"]
+    done = subprocess.run(
+        [*command, json.dumps(arguments)], env=env, cwd=folder, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    return json.loads(done.stdout.splitlines()[-1]) | {"log": done.stdout}
+
+
+def test_installed_alone_it_changes_nothing(folder):
+    found = probe(folder, "rocm", {})
+    assert found["attention"] == "vllm.v1.attention.backends.triton_attn"
+    assert (found["layer"], found["compile_key"]) == ("Qwen3_5DecoderLayer", None)
+    assert "everytoken:" not in found["log"]
+
+
+@pytest.mark.parametrize(
+    ("platform", "cache", "page"),
+    [("rocm", "off", 784), ("rocm", "int8", 1552), ("cuda", "int8", 1552)],
+)
+def test_it_takes_effect(folder, platform, cache, page):
+    found = probe(folder, platform, ALL | {"EVERYTOKEN_KV_CACHE": cache})
+    assert found["attention"] == "everytoken_engine.attention"
+    assert (found["layer"], found["head"]) == ("FusedLayer", "HeadMethod")
+    assert (found["spec"], found["page"]) == ("FullAttentionSpec", page)
+    assert found["tried_pages"] == [page]
+    assert "fusions" in found["compile_key"]
+
+
+def test_an_unsupported_feature_gets_stock_and_a_line(folder):
+    found = probe(folder, "rocm", ALL, kv_cache_dtype="fp8")
+    assert found["attention"] == "vllm.v1.attention.backends.triton_attn"
+    assert found["log"].count("prefill_attention: stock, because --kv-cache-dtype fp8") == 1
+    assert "kernels in use: linear, gdn_prefill\n" in found["log"]
+
+
+@pytest.mark.parametrize(
+    ("version", "installed"), [("0.18.1+das.opt1", True), ("0.18.1rc2", True), ("0.19.0", False)]
+)
+def test_only_its_own_vllm_is_patched(monkeypatch, version, installed):
+    import everytoken_engine
+    from everytoken_engine import patches
+
+    requests, lines = [], []
+    monkeypatch.setattr(patches, "install", requests.append)
+    monkeypatch.setattr(everytoken_engine.logger, "warning", lambda *line: lines.append(line))
+    monkeypatch.setattr("vllm.__version__", version)
+    monkeypatch.setenv("EVERYTOKEN_KERNELS", "auto")
+    everytoken_engine.register()
+    assert (len(requests), len(lines)) == (installed, not installed)
+    if not installed:
+        monkeypatch.setenv("EVERYTOKEN_KV_CACHE", "int8")
+        with pytest.raises(ValueError, match="int8 cannot be served"):
+            everytoken_engine.register()
