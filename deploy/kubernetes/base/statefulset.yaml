@@ -1,0 +1,121 @@
+# Each pod keeps its own volume, so a restart neither downloads the model nor tunes kernels again.
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: everytoken
+spec:
+  replicas: 2
+  serviceName: everytoken-pods
+  podManagementPolicy: Parallel
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: everytoken
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: everytoken
+    spec:
+      # Otherwise the Service sets EVERYTOKEN_PORT=tcp://..., which is also a setting of the proxy.
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 60
+      containers:
+        # It needs no probe: vLLM exits when its engine dies, and the proxy's readiness follows it.
+        - name: engine
+          image: everytoken-engine:cpu
+          args:
+            - HuggingFaceTB/SmolLM2-135M-Instruct
+            # On the pod's loopback, since vLLM's control routes take no key.
+            - --host=127.0.0.1
+            - --port=8001
+          env:
+            - name: HF_HOME
+              value: /root/.cache/huggingface
+            - name: TRITON_CACHE_DIR
+              value: /root/.cache/triton
+            - name: VLLM_NO_USAGE_STATS
+              value: "1"
+          envFrom:
+            - secretRef:
+                name: everytoken-engine
+                optional: true
+          resources:
+            requests:
+              cpu: "2"
+              memory: 6Gi
+          volumeMounts:
+            - name: cache
+              mountPath: /root/.cache
+            - name: shm
+              mountPath: /dev/shm
+          lifecycle:
+            # Both containers are stopped at once, and the engine must outlive the proxy's drain.
+            preStop:
+              exec:
+                command: [sleep, "40"]
+
+        - name: proxy
+          image: everytoken-proxy:local
+          args: [serve]
+          env:
+            - name: EVERYTOKEN_UPSTREAM
+              value: http://127.0.0.1:8001
+            - name: EVERYTOKEN_DRAIN_TIMEOUT
+              value: "30"
+            - name: EVERYTOKEN_TRACE_DIR
+              value: /traces
+            - name: EVERYTOKEN_SLO_TTFT
+              value: "5"
+            - name: EVERYTOKEN_SLO_TPOT
+              value: "0.5"
+          ports:
+            - name: http
+              containerPort: 8000
+          readinessProbe:
+            httpGet:
+              path: /readyz
+              port: http
+            periodSeconds: 5
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet:
+              path: /livez
+              port: http
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          # No CPU limit: throttling would delay tokens, and be measured as the engine's slowness.
+          resources:
+            requests:
+              cpu: 500m
+              memory: 256Mi
+            limits:
+              memory: 1Gi
+          securityContext:
+            runAsNonRoot: true
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop: [ALL]
+          volumeMounts:
+            - name: traces
+              mountPath: /traces
+          lifecycle:
+            # Time for the Service to stop sending requests here, before the drain refuses them.
+            preStop:
+              exec:
+                command: [sleep, "5"]
+      volumes:
+        - name: traces
+          emptyDir: {}
+        - name: shm
+          emptyDir:
+            medium: Memory
+  volumeClaimTemplates:
+    - metadata:
+        name: cache
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests:
+            storage: 10Gi

@@ -1,0 +1,157 @@
+# Cases for `promtool test rules`. Series have a sample a minute.
+rule_files:
+  - ../../deploy/prometheus/rules.yml
+evaluation_interval: 1m
+
+tests:
+  - name: a fifth of requests miss for an hour, all on one replica, and then none do
+    interval: 1m
+    input_series:
+      - series: everytoken_slo_requests_total{instance="a", model="m", result="met"}
+        values: 0+80x120
+      - series: everytoken_slo_requests_total{instance="b", model="m", result="missed"}
+        values: 0+20x60 1200x60
+      - series: everytoken_slo_requests_total{instance="c", model="other", result="met"}
+        values: 0+1000x120
+    alert_rule_test:
+      - alertname: EverytokenSloBurnFast
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {model: m, severity: critical}
+            exp_annotations: {summary: 20% of requests to m missed the SLO in the last 1h}
+      - {alertname: EverytokenSloBurnFast, eval_time: 66m}
+
+  - name: a tenth of requests miss
+    interval: 1m
+    input_series:
+      - series: everytoken_slo_requests_total{instance="a", model="m", result="met"}
+        values: 0+90x420
+      - series: everytoken_slo_requests_total{instance="a", model="m", result="missed"}
+        values: 0+10x360 3600x60
+    alert_rule_test:
+      - alertname: EverytokenSloBurnSlow
+        eval_time: 6h
+        exp_alerts:
+          - exp_labels: {model: m, severity: warning}
+            exp_annotations: {summary: 10% of requests to m missed the SLO in the last 6h}
+      - {alertname: EverytokenSloBurnFast, eval_time: 6h}
+      - {alertname: EverytokenSloBurnSlow, eval_time: 6h31m}
+
+  - name: a short spike in a healthy hour
+    interval: 1m
+    input_series:
+      - series: everytoken_slo_requests_total{instance="a", model="m", result="met"}
+        values: 0+100x120
+      - series: everytoken_slo_requests_total{instance="a", model="m", result="missed"}
+        values: 0x100 50+50x5 300x14
+    alert_rule_test:
+      - {alertname: EverytokenSloBurnFast, eval_time: 106m}
+      - {alertname: EverytokenSloBurnSlow, eval_time: 120m}
+
+  - name: the only request to an idle service fails
+    interval: 1m
+    input_series:
+      - series: everytoken_slo_requests_total{instance="a", model="m", result="missed"}
+        values: 0x9 1x50
+      - series: everytoken_requests_total{instance="a", model="m", outcome="engine_error"}
+        values: 0x9 1x50
+    alert_rule_test:
+      - {alertname: EverytokenSloBurnFast, eval_time: 13m}
+      - {alertname: EverytokenSloBurnSlow, eval_time: 30m}
+      - {alertname: EverytokenErrors, eval_time: 13m}
+
+  - name: a fails, b fails rarely, and c has careless clients
+    interval: 1m
+    input_series:
+      - series: everytoken_requests_total{instance="a", outcome="ok"}
+        values: 0+94x20
+      - series: everytoken_requests_total{instance="a", outcome="engine_error"}
+        values: 0+1x20
+      - series: everytoken_requests_total{instance="a", outcome="timeout"}
+        values: 0+2x20
+      - series: everytoken_requests_total{instance="a", outcome="rejected"}
+        values: 0+3x20
+      - series: everytoken_requests_total{instance="b", outcome="ok"}
+        values: 0+199x20
+      - series: everytoken_requests_total{instance="b", outcome="engine_error"}
+        values: 0+1x20
+      - series: everytoken_requests_total{instance="c", outcome="client_error"}
+        values: 0+50x20
+      - series: everytoken_requests_total{instance="c", outcome="cancelled"}
+        values: 0+50x20
+    alert_rule_test:
+      - alertname: EverytokenErrors
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: critical}
+            exp_annotations: {summary: 6% of requests to a failed}
+      - {alertname: EverytokenCutStreams, eval_time: 15m}
+
+  - name: a stream is cut, and later the proxy restarts
+    interval: 1m
+    input_series:
+      - series: everytoken_requests_total{instance="a", outcome="truncated"}
+        values: 0x4 1x20 0x10
+    alert_rule_test:
+      - alertname: EverytokenCutStreams
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations: {summary: The engine behind a cut streams off before their end}
+      - {alertname: EverytokenCutStreams, eval_time: 20m}
+      - {alertname: EverytokenCutStreams, eval_time: 30m}
+
+  - name: a's engine dies and returns, and b's never loads
+    interval: 1m
+    input_series:
+      - series: everytoken_engine_up{instance="a"}
+        values: 1x4 0x4 1x40
+      - series: everytoken_engine_up{instance="b"}
+        values: 0x50
+      - series: process_start_time_seconds{instance="a"}
+        values: 0x50
+      - series: process_start_time_seconds{instance="b"}
+        values: 0x50
+    alert_rule_test:
+      - {alertname: EverytokenEngineDown, eval_time: 5m}
+      - alertname: EverytokenEngineDown
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: critical}
+            exp_annotations: {summary: The proxy at a cannot reach its engine}
+      - {alertname: EverytokenEngineDown, eval_time: 25m}
+      - alertname: EverytokenEngineDown
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {instance: b, severity: critical}
+            exp_annotations: {summary: The proxy at b cannot reach its engine}
+
+  - name: a proxy goes away, and another has an engine without metrics
+    interval: 1m
+    input_series:
+      - series: up{job="everytoken", instance="a"}
+        values: 1x4 0x4
+      - series: up{job="everytoken-engine", instance="b"}
+        values: 0x9
+    alert_rule_test:
+      - {alertname: EverytokenProxyDown, eval_time: 4m}
+      - alertname: EverytokenProxyDown
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {job: everytoken, instance: a, severity: critical}
+            exp_annotations: {summary: Prometheus cannot scrape the proxy at a}
+
+  - name: a keeps missing events, and b once did
+    interval: 1m
+    input_series:
+      - series: everytoken_measuring_misses_total{instance="a"}
+        values: 0+3x20
+      - series: everytoken_measuring_misses_total{instance="b"}
+        values: 7x20
+    alert_rule_test:
+      - {alertname: EverytokenMeasuringMisses, eval_time: 3m}
+      - alertname: EverytokenMeasuringMisses
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations: {summary: The proxy at a forwards events that it cannot measure}

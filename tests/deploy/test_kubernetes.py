@@ -1,0 +1,132 @@
+import re
+import shutil
+
+import httpx
+import kubernetes_validate
+import pytest
+import yaml
+
+from tests.deploy.programs import (
+    ROOT,
+    VENV_BIN,
+    compose_services,
+    eventually,
+    output,
+    program,
+    server,
+)
+from tests.support.fake_engine import FakeEngine
+from tests.support.real_engine import free_port
+
+FOLDER = ROOT / "deploy/kubernetes"
+
+
+@pytest.fixture(scope="module", params=["base", "nvidia", "dcu"])
+def variant(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def resources(variant):
+    return list(yaml.safe_load_all(output(program("kubectl"), "kustomize", FOLDER / variant)))
+
+
+@pytest.fixture
+def template(resources):
+    (pods,) = (each for each in resources if each["kind"] == "StatefulSet")
+    return pods["spec"]["template"]
+
+
+@pytest.fixture
+def containers(template):
+    return {each["name"]: each for each in template["spec"]["containers"]}
+
+
+def variables(container):
+    return {each["name"]: each["value"] for each in container["env"]}
+
+
+def test_manifests_match_the_kubernetes_schema(resources):
+    assert len(resources) == 4
+    for resource in resources:
+        kubernetes_validate.validate(resource, "1.33", strict=True)
+
+
+def test_the_engine_is_reached_through_its_sidecar_alone(resources, template, containers):
+    flags = dict(flag.split("=", 1) for flag in containers["engine"]["args"] if "=" in flag)
+    upstream = variables(containers["proxy"])["EVERYTOKEN_UPSTREAM"]
+    assert upstream == f"http://{flags['--host']}:{flags['--port']}" == "http://127.0.0.1:8001"
+    (port,) = containers["proxy"]["ports"]
+    for service in (each["spec"] for each in resources if each["kind"] == "Service"):
+        assert service["selector"] == template["metadata"]["labels"]
+        assert [each["targetPort"] for each in service["ports"]] == [port["name"]]
+
+
+def test_the_service_sets_none_of_the_proxys_variables(template):
+    assert template["spec"]["enableServiceLinks"] is False
+
+
+def test_the_engine_outlives_the_drain(template, containers):
+    wait_s = {
+        name: int(each["lifecycle"]["preStop"]["exec"]["command"][1])
+        for name, each in containers.items()
+    }
+    drained_s = wait_s["proxy"] + int(variables(containers["proxy"])["EVERYTOKEN_DRAIN_TIMEOUT"])
+    assert drained_s < wait_s["engine"] < template["spec"]["terminationGracePeriodSeconds"]
+
+
+def test_each_variant_serves_what_its_compose_twin_does(variant, containers):
+    services = compose_services(None if variant == "base" else variant, DCU_IMAGE="vendor")
+    model, _, _, _, _, *flags = services["engine"]["command"]
+    ours, _, _, *our_flags = containers["engine"]["args"]
+    assert [ours, *(part for flag in our_flags for part in flag.split("=", 1))] == [model, *flags]
+    for name, container in containers.items():
+        assert container["image"] == services[name]["image"]
+        for variable in ("EVERYTOKEN_KERNELS", "EVERYTOKEN_SLO_TTFT", "EVERYTOKEN_SLO_TPOT"):
+            assert variables(container).get(variable) == services[name]["environment"].get(variable)
+
+
+def test_the_pod_monitor_has_the_jobs_of_the_prometheus_config(template):
+    monitor = yaml.safe_load((FOLDER / "podmonitor.yaml").read_text())["spec"]
+    config = yaml.safe_load((ROOT / "deploy/prometheus/prometheus.yml").read_text())
+    assert monitor["selector"]["matchLabels"] == template["metadata"]["labels"]
+    assert {
+        each["relabelings"][0]["replacement"]: each["path"]
+        for each in monitor["podMetricsEndpoints"]
+    } == {job["job_name"]: job.get("metrics_path", "/metrics") for job in config["scrape_configs"]}
+
+
+@pytest.mark.slow
+def test_the_sidecar_is_alive_before_its_engine_and_ready_with_it(containers, tmp_path):
+    sidecar, port = containers["proxy"], free_port()
+    live, ready = (
+        f"http://127.0.0.1:{port}{sidecar[probe]['httpGet']['path']}"
+        for probe in ("livenessProbe", "readinessProbe")
+    )
+    with FakeEngine() as engine, httpx.Client(trust_env=False, timeout=60) as client:
+        engine.stop()
+        env = variables(sidecar) | {
+            "EVERYTOKEN_UPSTREAM": engine.url,
+            "EVERYTOKEN_TRACE_DIR": str(tmp_path / "traces"),
+            "EVERYTOKEN_PORT": str(port),
+            "EVERYTOKEN_ADMIN_PORT": "0",
+        }
+        with server([VENV_BIN / "everytoken", *sidecar["args"]], live, tmp_path / "log", env=env):
+            assert client.get(ready).status_code == 503
+            engine.start()
+            eventually(lambda: client.get(ready).is_success, "readiness")
+            limit = f'{{metric="tpot"}} {env["EVERYTOKEN_SLO_TPOT"]}'
+            assert limit in client.get(f"http://127.0.0.1:{port}/metrics").text
+
+
+def test_the_manuals_example_names_the_images_and_the_replicas(tmp_path):
+    manual = (ROOT / "docs/scaling.md").read_text()
+    (example,) = re.findall(r"```yaml\n(resources:.*?)```", manual, re.S)
+    shutil.copytree(FOLDER, tmp_path / "deploy/kubernetes")
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/kustomization.yaml").write_text(example)
+    built = yaml.safe_load_all(output(program("kubectl"), "kustomize", tmp_path / "mine"))
+    (pods,) = (each["spec"] for each in built if each["kind"] == "StatefulSet")
+    images = {each["image"] for each in pods["template"]["spec"]["containers"]}
+    assert images == set(re.findall(r"docker push (\S+)", manual))
+    assert pods["replicas"] == 4
