@@ -34,13 +34,17 @@ def layer_types(shape):
     ]
 
 
-def write_model(folder, shape=QWEN_27B, dtype="bfloat16"):
-    words = _SPECIAL + [f"t{token}" for token in range(len(_SPECIAL), shape["vocab_size"])]
+def write_tokenizer(folder, size):
+    words = _SPECIAL + [f"t{token}" for token in range(len(_SPECIAL), size)]
     tokenizer = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, words[-1]))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token=_SPECIAL[0], additional_special_tokens=_SPECIAL
     ).save_pretrained(folder)
+
+
+def write_model(folder, shape=QWEN_27B, dtype="bfloat16"):
+    write_tokenizer(folder, shape["vocab_size"])
     frequencies = shape["head_dim"] // 8
     sections = [(frequencies + 2 - axis) // 3 for axis in range(3)]
     rope = {"rope_type": "default", "mrope_interleaved": True, "mrope_section": sections, **ROTARY}

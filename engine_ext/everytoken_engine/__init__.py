@@ -3,6 +3,7 @@
 import logging
 import os
 
+from everytoken_engine.loopback import confine_store
 from everytoken_engine.settings import read_request
 
 _SUPPORTED_VLLM = "0.18.1"
@@ -12,6 +13,8 @@ logger = logging.getLogger("vllm.everytoken")  # under vLLM's, for its format an
 
 def register() -> None:
     """vLLM's general plugin entry point. It runs in every process, so it touches no card."""
+    if os.environ.get("_EVERYTOKEN_LOOPBACK") == "1":  # private: `everytoken serve` sets it
+        confine_store()
     request = read_request(os.environ)
     if not request:
         return

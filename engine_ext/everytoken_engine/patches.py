@@ -1,4 +1,4 @@
-"""Every change that the plugin makes to vLLM.
+"""Every change that the kernels make to vLLM.
 
 On classes, in every process:
 

@@ -100,7 +100,9 @@ def test_the_users_own_choices_stand():
     launch = plan("m", "--served-model-name", "a", "b", EVERYTOKEN_KERNELS="")
     assert (launch.served_name, launch.env["EVERYTOKEN_KERNELS"]) == ("a", "")
     assert plan("m").env["VLLM_HOST_IP"] == "127.0.0.1"
-    assert "VLLM_HOST_IP" not in plan("m", "--nnodes", "2").env
+    assert plan("m", NCCL_SOCKET_IFNAME="ib0").env["NCCL_SOCKET_IFNAME"] == "ib0"
+    one_machine = {"VLLM_HOST_IP", "NCCL_SOCKET_IFNAME", "_EVERYTOKEN_LOOPBACK"}
+    assert one_machine <= {*plan("m").env} and not one_machine & {*plan("m", "--nnodes", "2").env}
 
 
 def machine(root, *files, pci=()):

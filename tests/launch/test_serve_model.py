@@ -1,6 +1,7 @@
 """`everytoken serve MODEL` as a process: each way that it ends, and real vLLM behind it."""
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -14,6 +15,7 @@ import pytest
 from tests.launch.fake_vllm import descendants, is_running, wait_until
 from tests.support.proxy import BANNER, RunningProxy
 from tests.support.real_engine import MODEL, START_LIMIT_S, engine_environment
+from tests.support.sockets import LOOPBACK, listening_addresses
 
 
 @pytest.fixture
@@ -75,16 +77,6 @@ def test_the_bench_profile_starts_with_the_locked_flags_and_refuses_others(fake_
     assert {"--max-num-seqs=128", "--block-size=32"} <= set(start["argv"])
 
 
-def listening_addresses(pids):
-    sockets = set()
-    for descriptor in (link for pid in pids for link in Path(f"/proc/{pid}/fd").glob("*")):
-        with contextlib.suppress(OSError):
-            sockets.add(os.readlink(descriptor))
-    tables = (table.read_text() for table in Path("/proc/net").glob("tcp*"))
-    rows = (line.split() for table in tables for line in table.splitlines()[1:])
-    return {row[1][:-5] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets}
-
-
 @pytest.mark.engine
 def test_real_vllm_serves_on_loopback_and_its_cores_death_is_reported(serve):
     process, log = serve(MODEL, "--profile", "dev", env=engine_environment())
@@ -101,12 +93,48 @@ def test_real_vllm_serves_on_loopback_and_its_cores_death_is_reported(serve):
     assert proxy.metric("output_tokens_total") == 3
 
     family = descendants(process.pid)
-    assert listening_addresses([process.pid, *family]) == {"0100007F"}
+    assert listening_addresses([process.pid, *family]) == {LOOPBACK}
     [core] = [pid for pid in family if b"EngineCore" in Path(f"/proc/{pid}/cmdline").read_bytes()]
     os.kill(core, signal.SIGKILL)
     assert process.wait(120) == 2
     assert proxy.log().splitlines()[-1].startswith("everytoken: the engine died: ")
     assert "EngineCore" in proxy.log().splitlines()[-1]
+    assert not any(map(is_running, family))
+
+
+@pytest.mark.engine
+def test_the_defaults_use_a_card_if_there_is_one_and_stop_cleanly(serve, tmp_path):
+    """It downloads nothing, so it runs on an offline machine with a card too."""
+    import torch
+
+    from tests.plugin.small_models import SmallLlama
+
+    on_card = torch.cuda.is_available()
+    model = SmallLlama(tmp_path / "llama", "bfloat16", "cuda" if on_card else "cpu")
+    env = engine_environment(VLLM_CACHE_ROOT=str(tmp_path / "cache"))
+    env = {name: value for name, value in env.items() if not name.startswith("EVERYTOKEN_")}
+    # Other tests' engines may share the card.
+    process, log = serve("llama", "--", "--gpu-memory-utilization=0.1", env=env)
+    wait_until(lambda: process.poll() is not None or BANNER.search(log.read_text()), START_LIMIT_S)
+    proxy = RunningProxy(process, log)
+    assert ("this machine has no GPU" in proxy.log()) != on_card
+    assert bool(list(tmp_path.glob("cache/everytoken/choice-*.json"))) == on_card
+
+    prompt = [8 + token * 7 % 50 for token in range(300)]
+    body = {"prompt": prompt, "max_tokens": 20, "temperature": 0, "ignore_eos": True}
+    body |= {"stream": True, "return_token_ids": True, "logprobs": 0}
+    reply = httpx.post(f"{proxy.url}/v1/completions", json=body, timeout=300, trust_env=False)
+    events = [line[6:] for line in reply.raise_for_status().text.splitlines() if line]
+    choices = [json.loads(event)["choices"][0] for event in events[:-1]]
+    tokens = [token for choice in choices for token in choice["token_ids"]]
+    logprobs = [each for choice in choices for each in choice["logprobs"]["token_logprobs"]]
+    assert logprobs == pytest.approx(model.logprobs(prompt, tokens), abs=0.1)
+    assert len(tokens) == proxy.metric("output_tokens_total") == 20
+
+    family = descendants(process.pid)
+    assert listening_addresses([process.pid, *family]) == {LOOPBACK}
+    os.killpg(process.pid, signal.SIGINT)
+    assert process.wait(120) == 0
     assert not any(map(is_running, family))
 
 

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from transformers import LlamaConfig, LlamaForCausalLM, Qwen3NextConfig, Qwen3NextForCausalLM
 from transformers.models.qwen3_next import modeling_qwen3_next
 
-from benchmarks.kernels.model import QWEN_27B, ROTARY, layer_types, write_model
+from benchmarks.kernels.model import QWEN_27B, ROTARY, layer_types, write_model, write_tokenizer
 
 # The 27B model's heads, on a narrow stream.
 FOR_A_CARD = QWEN_27B | {
@@ -26,7 +26,7 @@ FOR_THE_INTERPRETER = FOR_A_CARD | {
     "num_hidden_layers": 2,
     "full_attention_interval": 2,
     "hidden_size": 64,
-    "intermediate_size": 64,
+    "intermediate_size": 128,  # the least that is multiplied in 8 bits
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
     "head_dim": 64,
@@ -71,15 +71,20 @@ def _checkpoint(model, shape):
 
 class _SmallModel:
     @torch.no_grad()
+    def _steps(self, prompt, tokens):
+        """The whole vocabulary's logprobs, before each of `tokens`."""
+        ids = torch.tensor([prompt + tokens[:-1]], device=self.model.device)
+        return self.model(ids, use_cache=False).logits[0, -len(tokens) :].log_softmax(-1).cpu()
+
+    def logprobs(self, prompt, tokens):
+        return self._steps(prompt, tokens)[range(len(tokens)), tokens].tolist()
+
     def error(self, replies):
         """The root mean square error of all the logprobs of all the replies' tokens."""
-        errors = []
-        for reply in replies:
-            tokens = torch.tensor(
-                [reply["prompt"] + reply["tokens"][:-1]], device=self.model.device
-            )
-            logits = self.model(tokens, use_cache=False).logits[0, -len(reply["tokens"]) :]
-            errors.append(logits.log_softmax(-1).cpu() - torch.tensor(reply["logprobs"]))
+        errors = [
+            self._steps(reply["prompt"], reply["tokens"]) - torch.tensor(reply["logprobs"])
+            for reply in replies
+        ]
         return torch.cat(errors).square().mean().sqrt().item()
 
 
@@ -122,4 +127,5 @@ class SmallLlama(_SmallModel):
         for weight in model.parameters():
             weight.copy_(weight.to(getattr(torch, dtype)))
         model.save_pretrained(folder)
+        write_tokenizer(folder, shape["vocab_size"])
         self.model = model.to(device)

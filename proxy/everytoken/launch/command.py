@@ -98,4 +98,6 @@ def _engine_environment(env: Mapping[str, str], flags: Flags, hardware: Hardware
     if not uses_ray and not any(name in flags.settings for name in _MULTI_NODE):
         result.setdefault("VLLM_HOST_IP", "127.0.0.1")
         result.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        result.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        result["_EVERYTOKEN_LOOPBACK"] = "1"  # the plugin then binds PyTorch's store to it too
     return result
