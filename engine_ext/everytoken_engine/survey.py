@@ -15,6 +15,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbed
 from everytoken_engine.settings import ATTENTION
 from everytoken_kernels.attention.batch import HEAD_SIZES
 from everytoken_kernels.case import DTYPES
+from everytoken_kernels.eight_bit.reference import fits
 from everytoken_kernels.gdn.reference import TAPS
 
 _FUSABLE_BACKENDS = ("TRITON_ATTN", "FLASH_ATTN")
@@ -46,6 +47,7 @@ class Survey:
     heads: tuple[Projection, ...] = ()  # output heads
     plain: tuple[Projection, ...] = ()  # the other projections
     fused: tuple[Projection, ...] = ()  # what those become under fusions
+    fp8: tuple[Projection, ...] = ()  # those of `plain` that may multiply in FP8
     obstacles: dict[str, str] = field(default_factory=dict)  # by kernel
 
 
@@ -79,6 +81,16 @@ def linear_layers(model: Any) -> list[Any]:
         and module.weight.is_contiguous()
         and module.weight.shape[1] % 8 == 0
     ]
+
+
+def eight_bit_layers(model: torch.nn.Module, kind: str) -> list[Any]:
+    """FP8 takes an MLP's gate and up alone: with all the others, perplexity rises by nearly 2%."""
+    layers = [layer for layer in linear_layers(model) if fits(*layer.weight.shape)]
+    if kind != "fp8":
+        return layers
+    # Kernels are chosen by shape, so a shape that another projection has too is left out.
+    others = {_shape(layer) for layer in layers if not layer.prefix.endswith("gate_up_proj")}
+    return [layer for layer in layers if _shape(layer) not in others]
 
 
 def head_layers(model: torch.nn.Module) -> list[Any]:
@@ -138,8 +150,8 @@ def _gdn_obstacle(layers: list[Any]) -> str | None:
         return "the model has no Gated DeltaNet"
     gdn = layers[0]
     sizes = gdn.head_k_dim == gdn.head_v_dim and gdn.head_k_dim in (32, 64, 128)
-    fits = sizes and gdn.conv_kernel_size == TAPS and gdn.activation == "silu"
-    return _first({"this shape of Gated DeltaNet": not fits})
+    served = sizes and gdn.conv_kernel_size == TAPS and gdn.activation == "silu"
+    return _first({"this shape of Gated DeltaNet": not served})
 
 
 def _fusion_obstacle(model: torch.nn.Module, config: Any) -> str | None:
@@ -244,6 +256,7 @@ def survey(model: torch.nn.Module, config: Any) -> Survey:
         eight_bit_rows=eight_bit_rows(config),
         heads=_shapes(head_layers(model)),
         plain=_shapes(linear_layers(model)),
+        fp8=_shapes(eight_bit_layers(model, "fp8")),
         obstacles={kernel: reason for kernel, reason in obstacles.items() if reason},
         **found,
     )
@@ -269,4 +282,5 @@ def qwen_27b(stock_attention: str) -> Survey:
         heads=(Projection(248320, 5120),),
         plain=(Projection(96, 5120), *(Projection(*each[:2]) for each in fused)),
         fused=fused,
+        fp8=(Projection(34816, 5120),),
     )

@@ -84,6 +84,17 @@ def _fusions(survey: Survey, request: Request) -> Iterator[Trial]:
     yield Trial("norm and silu", LinearCase(**mlp._asdict(), dtype=dtype, rows=MAX_ROWS + 1))
 
 
+def _eight_bit(projections: tuple[Projection, ...], survey: Survey, kind: str) -> Iterator[Trial]:
+    for shape in projections:
+        bare = Projection(shape.n, shape.k)
+        if fits(shape.n, shape.k) and (kind != "fp8" or bare in survey.fp8):
+            # A side weight stays in 16 bits, and so needs the normed input written out.
+            main = bare if shape.side else shape
+            checked = EightBitCase(**main._asdict(), dtype=survey.dtype, kind=kind, rows=131)
+            timed = replace(checked, rows=min(survey.chunk, _CHUNK))
+            yield Trial(projection_name(shape, "large"), checked, timed, stock.projection)
+
+
 def trials(kernel: str, survey: Survey, request: Request, fused: bool) -> Iterator[Trial]:
     projections = survey.fused if fused else survey.plain
     if kernel == "linear":
@@ -94,14 +105,7 @@ def trials(kernel: str, survey: Survey, request: Request, fused: bool) -> Iterat
                 yield Trial(projection_name(shape, limit), case, case, stock.projection)
     elif kernel == EIGHT_BIT:
         assert request.prefill
-        for shape in projections:
-            if fits(shape.n, shape.k):
-                # A side weight stays in 16 bits, and so needs the normed input written out.
-                main = Projection(shape.n, shape.k) if shape.side else shape
-                fields = {**main._asdict(), "dtype": survey.dtype, "kind": request.prefill}
-                checked = EightBitCase(**fields, rows=131)
-                timed = EightBitCase(**fields, rows=min(survey.chunk, _CHUNK))
-                yield Trial(projection_name(shape, "large"), checked, timed, stock.projection)
+        yield from _eight_bit(projections, survey, request.prefill)
     elif kernel == "gdn_prefill":
         yield from _gdn_prefill(survey)
     elif kernel == "fusions":

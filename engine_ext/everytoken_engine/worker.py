@@ -52,9 +52,13 @@ def _attach_references(model: Any, config: Any, request: Request) -> None:
     logger.info("everytoken: kernels in use: none, because there is no card")
     if request.prefill:
         rows = survey.eight_bit_rows(config)
-        for layer in survey.linear_layers(model):
+        layers = survey.eight_bit_layers(model, request.prefill)
+        for layer in layers:
             patches.use_products(layer, EightBitMethod(request.prefill, rows))
-        logger.info("everytoken: steps of %d tokens or more multiply in %s", rows, request.prefill)
+        logger.info(
+            "everytoken: in steps of %d tokens or more, %d projections multiply in %s",
+            *(rows, len(layers), request.prefill),
+        )
 
 
 def _attach_kernels(model: Any, config: Any, request: Request, device: str) -> None:

@@ -7,6 +7,8 @@ from unittest import mock
 import pytest
 import torch
 
+from tests.kernels.fp8_rounding import round_as_a_card_does
+
 if not torch.cuda.is_available():
     assert "triton" not in sys.modules, "Triton chooses its interpreter when it is first imported"
     with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
@@ -14,6 +16,7 @@ if not torch.cuda.is_available():
 
         # The knob outlives the variable, which other tests' processes must not inherit.
         triton.knobs.runtime.interpret = True
+        round_as_a_card_does()
 
 
 @pytest.fixture(autouse=True)

@@ -19,6 +19,7 @@ DTYPE = "bfloat16" if ON_CARD else "float16"  # the interpreter has no bf16 arit
 QWEN = {"heads": 24, "kv_heads": 4, "head": 256, "page": 784}
 HALF_QWEN = {"heads": 12, "kv_heads": 2, "head": 256, "page": 784}  # each of two cards
 SECTIONS = (11, 11, 10)
+KINDS = ("int8", "fp8")
 
 
 def _decodes(*lengths):
@@ -61,12 +62,11 @@ def _others(projections, gdn, tokens, attention, kinds):
 
 def small():
     gdn = {"key_heads": 2, "heads": 6, "size": 32}
-    # The interpreter's rounding to FP8 is not a card's.
-    others = _others(_projections(192, 1088, 40), gdn, 70, HALF_QWEN | {"page": 16}, ["int8"])
+    others = _others(_projections(192, 1088, 40), gdn, 70, HALF_QWEN | {"page": 16}, KINDS)
     return [replace(case, dtype=DTYPE) for case in (*_attention_edges(), *others)]
 
 
-def qwen(cards=1, kinds=("int8", "fp8")):
+def qwen(cards=1, kinds=KINDS):
     attention = QWEN if cards == 1 else HALF_QWEN
     for shape in (attention, attention | {"page": 1552, "int8": True}):
         mixed = (*_decodes(21562, 784), (3000, 19384), (1094, 1094))

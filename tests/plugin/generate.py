@@ -1,6 +1,6 @@
 """Run real vLLM in this process, and save its logprobs and the names of the kernels that ran.
 
-Usage: python -m tests.plugin.generate MODEL_FOLDER RESULT_FILE [ENGINE_ARGUMENTS_AS_JSON]
+Usage: python -m tests.plugin.generate MODEL_FOLDER RESULT_FILE
 """
 
 import contextlib
@@ -16,6 +16,8 @@ os.environ["TORCHDYNAMO_DISABLE"] = "0"
 
 import torch
 import triton
+
+from tests.kernels.fp8_rounding import round_as_a_card_does
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 if INTERPRETED:
@@ -61,6 +63,7 @@ def allow_hybrid_on_cpu():
     GPUModelRunner._init_kv_zero_meta = lambda self: None
     UnquantizedLinearMethod.process_weights_after_loading = lambda self, layer: None
     survey._FUSABLE_BACKENDS += ("CPU_ATTN",)
+    survey._LEAST_EIGHT_BIT_ROWS = 48
 
 
 @contextlib.contextmanager
@@ -109,12 +112,13 @@ def generate(llm, lengths):
     ]
 
 
-def main(model, result_file, more="{}"):
+def main(model, result_file):
     if INTERPRETED:
         allow_hybrid_on_cpu()
+        round_as_a_card_does()
     from vllm import LLM
 
-    llm = LLM(model, language_model_only=True, max_logprobs=-1, **ENGINE | json.loads(more))
+    llm = LLM(model, language_model_only=True, max_logprobs=-1, **ENGINE)
     launched, compiled = set(), []
     with watching(launched, compiled):
         result = {"alone": generate(llm, ALONE), "mixed": generate(llm, MIXED)}

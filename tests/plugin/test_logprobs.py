@@ -35,6 +35,7 @@ VARIANTS = {
     "auto": ({"EVERYTOKEN_KERNELS": "auto"}, set()),
     "int8-cache-alone": (INT8_CACHE, ATTENTION | {"_write_cache"}),
     "int8-prefill": (ALL | {"EVERYTOKEN_PREFILL": "int8"}, UNFUSED | FUSIONS | EIGHT_BIT),
+    "fp8-prefill": (ALL | {"EVERYTOKEN_PREFILL": "fp8"}, UNFUSED | FUSIONS | EIGHT_BIT),
     "llama": (ALL, ATTENTION | {"_linear"}),
 }
 
@@ -62,8 +63,8 @@ class Engines:
         env = {key: value for key, value in env.items() if not key.startswith("EVERYTOKEN_")}
         env |= VARIANTS[name][0] | {"VLLM_CACHE_ROOT": str(self.folder / "cache")}
         env |= {} if ON_CARD else {"EVERYTOKEN_CPU": "1", "TRITON_INTERPRET": "1"}
-        command = [sys.executable, "-m", "tests.plugin.generate", self._model(name).folder]
-        command += [f"{name}.json", json.dumps({"skip_tokenizer_init": name == "llama"})]
+        arguments = [self._model(name).folder, f"{name}.json"]
+        command = [sys.executable, "-m", "tests.plugin.generate", *arguments]
         with (self.folder / f"{name}.log").open("wb") as log:
             self.processes[name] = subprocess.Popen(
                 command, cwd=self.folder, env=env, stdout=log, stderr=log
@@ -123,6 +124,16 @@ def test_eight_bits_stay_near_stock(engines, name):
     stock = engines.errors("stock")
     for batch, error in engines.errors(name).items():
         assert error <= (4 if name == "int8-prefill" else 1.5) * stock[batch]
+
+
+@pytest.mark.skipif(ON_CARD and torch.cuda.get_device_capability() < (8, 9), reason="needs FP8")
+@pytest.mark.parametrize("name", ["fp8-prefill"])
+def test_fp8_multiplies_the_gate_and_up_alone(engines, name):
+    assert max(engines.errors(name).values()) < 0.15
+    choices = (json.loads(path.read_text()) for path in engines.folder.glob("cache/everytoken/*"))
+    [results] = [each["results"] for each in choices if "fp8" in each["request"]]
+    [product] = [each for each in results if each["kernel"] == "low_precision_prefill"]
+    assert "+silu" in product["trial"] and not product["off"]
 
 
 @pytest.mark.parametrize("name", ["llama"])

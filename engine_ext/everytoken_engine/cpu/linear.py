@@ -15,7 +15,7 @@ class EightBitMethod(UnquantizedLinearMethod):
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         rows = x.reshape(-1, x.shape[-1])
-        if len(rows) < self._least_rows or not reference.fits(*layer.weight.shape):
+        if len(rows) < self._least_rows:
             exact: torch.Tensor = super().apply(layer, x, bias)
             return exact
         out = reference.linear(rows, layer.weight, self._kind).to(x.dtype).view(*x.shape[:-1], -1)
