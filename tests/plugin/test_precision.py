@@ -33,3 +33,12 @@ def test_the_int8_cache_holds_more_tokens(real_engine, in_int8):
         for engine in (real_engine, in_int8)
     )
     assert rounded / exact == pytest.approx(4 * 64 / (64 + 4), rel=0.01)  # from fp32, at head 64
+
+
+def test_fp8_prefill_stays_within_one_percent(real_engine, tmp_path):
+    with running_engine(tmp_path, env=SETTINGS["FP8 prefill"]) as engine:
+        rounded = read(engine, "compound", 2000)
+        assert "30 projections multiply in fp8" in engine.log()  # one in each layer
+    exact = read(real_engine, "compound", 2000)
+    assert perplexity(rounded) == pytest.approx(perplexity(exact), rel=0.01)
+    assert 0.93 <= agreement(rounded, exact) <= 0.99
