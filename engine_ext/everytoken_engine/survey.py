@@ -15,7 +15,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbed
 from everytoken_engine.settings import ATTENTION
 from everytoken_kernels.attention.batch import HEAD_SIZES
 from everytoken_kernels.case import DTYPES
-from everytoken_kernels.eight_bit.reference import fits
+from everytoken_kernels.eight_bit.reference import FORMATS, fits
 from everytoken_kernels.gdn.reference import TAPS
 
 _FUSABLE_BACKENDS = ("TRITON_ATTN", "FLASH_ATTN")
@@ -47,7 +47,8 @@ class Survey:
     heads: tuple[Projection, ...] = ()  # output heads
     plain: tuple[Projection, ...] = ()  # the other projections
     fused: tuple[Projection, ...] = ()  # what those become under fusions
-    fp8: tuple[Projection, ...] = ()  # those of `plain` that may multiply in FP8
+    # By format, those of `plain` that may multiply in it.
+    eight_bit: dict[str, tuple[Projection, ...]] = field(default_factory=dict)
     obstacles: dict[str, str] = field(default_factory=dict)  # by kernel
 
 
@@ -256,7 +257,7 @@ def survey(model: torch.nn.Module, config: Any) -> Survey:
         eight_bit_rows=eight_bit_rows(config),
         heads=_shapes(head_layers(model)),
         plain=_shapes(linear_layers(model)),
-        fp8=_shapes(eight_bit_layers(model, "fp8")),
+        eight_bit={kind: _shapes(eight_bit_layers(model, kind)) for kind in FORMATS},
         obstacles={kernel: reason for kernel, reason in obstacles.items() if reason},
         **found,
     )
@@ -271,6 +272,7 @@ def qwen_27b(stock_attention: str) -> Survey:
         Projection(34816, 5120, normed=True, gated=True),
         Projection(5120, 17408, residual=True),
     )
+    large = tuple(Projection(each.n, each.k) for each in fused)
     return Survey(
         dtype="bfloat16",
         context=32768,
@@ -280,7 +282,7 @@ def qwen_27b(stock_attention: str) -> Survey:
         gdn={"key_heads": 16, "heads": 48, "size": 128},
         sections=(11, 11, 10),
         heads=(Projection(248320, 5120),),
-        plain=(Projection(96, 5120), *(Projection(*each[:2]) for each in fused)),
+        plain=(Projection(96, 5120), *large),
         fused=fused,
-        fp8=(Projection(34816, 5120),),
+        eight_bit={"int8": large, "fp8": (Projection(34816, 5120),)},
     )

@@ -11,7 +11,6 @@ from everytoken_engine.survey import Projection, Survey
 from everytoken_kernels.attention.cases import DecodeCase, PrefillCase
 from everytoken_kernels.case import Case
 from everytoken_kernels.eight_bit.cases import EightBitCase
-from everytoken_kernels.eight_bit.reference import fits
 from everytoken_kernels.gdn.cases import GdnDecodeCase, GdnPrefillCase
 from everytoken_kernels.int8_cache.cases import WriteCase
 from everytoken_kernels.linear.cases import LinearCase
@@ -87,7 +86,7 @@ def _fusions(survey: Survey, request: Request) -> Iterator[Trial]:
 def _eight_bit(projections: tuple[Projection, ...], survey: Survey, kind: str) -> Iterator[Trial]:
     for shape in projections:
         bare = Projection(shape.n, shape.k)
-        if fits(shape.n, shape.k) and (kind != "fp8" or bare in survey.fp8):
+        if bare in survey.eight_bit[kind]:
             # A side weight stays in 16 bits, and so needs the normed input written out.
             main = bare if shape.side else shape
             checked = EightBitCase(**main._asdict(), dtype=survey.dtype, kind=kind, rows=131)
