@@ -24,8 +24,7 @@ def register() -> None:
     # Vendors add a suffix.
     if Version(vllm.__version__.partition("+")[0]).base_version != _SUPPORTED_VLLM:
         reason = f"the plugin is made for vLLM {_SUPPORTED_VLLM}, and this is {vllm.__version__}"
-        if request.int8_cache:
-            raise ValueError(f"EVERYTOKEN_KV_CACHE=int8 cannot be served: {reason}")
+        request.refuse_int8_cache(reason)
         logger.warning("everytoken: kernels in use: none, because %s", reason)
         return
     from everytoken_engine import patches

@@ -25,6 +25,11 @@ class Request:
         parts += [f"{self.prefill} prefill"] if self.prefill else []
         return ", ".join(parts)
 
+    def refuse_int8_cache(self, reason: str) -> None:
+        """Kernels can fall back to stock. A user who counts on this cache's room must be told."""
+        if self.int8_cache:
+            raise ValueError(f"EVERYTOKEN_KV_CACHE=int8 cannot be served: {reason}")
+
 
 def read_request(env: Mapping[str, str]) -> Request:
     words = [word.strip() for word in env.get("EVERYTOKEN_KERNELS", "").lower().split(",")]

@@ -15,12 +15,6 @@ from everytoken_engine.plan import PLAN
 from everytoken_engine.settings import ATTENTION, EIGHT_BIT, Request
 
 
-def _refuse(request: Request, reason: str) -> None:
-    """The pages are already sized for INT8, and a user who counts on its room must know."""
-    if request.int8_cache:
-        raise ValueError(f"EVERYTOKEN_KV_CACHE=int8 cannot be served: {reason}")
-
-
 def attach(worker: Any, request: Request) -> None:
     config, model = worker.vllm_config, worker.get_model()
     if hasattr(model, "get_language_model"):
@@ -29,13 +23,13 @@ def attach(worker: Any, request: Request) -> None:
     references = device == "cpu" and os.environ.get("TRITON_INTERPRET") != "1"
     obstacle = survey.engine_obstacle(config) or (not references and survey.dtype_obstacle(config))
     if obstacle:
-        _refuse(request, obstacle)
+        request.refuse_int8_cache(obstacle)
         logger.warning("everytoken: kernels in use: none, because %s", obstacle)
         return
     if request.int8_cache:
         layers = survey.attention_layers(model)
         if obstacle := survey.attention_obstacle(layers, config):
-            _refuse(request, obstacle)
+            request.refuse_int8_cache(obstacle)
         for layer in layers:
             patches.use_int8_cache(layer)
         logger.info("everytoken: the KV cache is INT8")
@@ -75,7 +69,7 @@ def _attach_kernels(model: Any, config: Any, request: Request, device: str) -> N
     choice = ranks.broadcast_object(choice)
     for each in choice.results:
         if each.kernel in ATTENTION and each.off:
-            _refuse(request, f"{each.kernel}: {each.off}")
+            request.refuse_int8_cache(f"{each.kernel}: {each.off}")
     for kernel in request.kernels:
         logger.info("everytoken: %s: %s", kernel, choice.describe(kernel))
 
