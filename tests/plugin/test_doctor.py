@@ -44,6 +44,11 @@ def test_without_a_saved_choice_it_tries_the_card_if_there_is_one(tmp_path):
     assert len(report["choices"]) == torch.cuda.is_available()
 
 
+def test_a_relative_cache_is_where_a_server_would_put_it(tmp_path):
+    done = doctor(tmp_path, "--json", VLLM_CACHE_ROOT="./cache")
+    assert json.loads(done.stdout)["folder"] == str(tmp_path / "cache" / "everytoken")
+
+
 def test_a_mistyped_variable_is_named(tmp_path):
     done = doctor(tmp_path, EVERYTOKEN_KERNELS="fast")
     assert done.returncode == 2 and "EVERYTOKEN_KERNELS has 'fast'" in done.stderr

@@ -1,6 +1,5 @@
 """`everytoken doctor`: the card, the versions, and each kernel's error, speed and state."""
 
-import importlib.util
 import json
 import os
 import subprocess
@@ -16,6 +15,7 @@ from rich.table import Table
 
 from everytoken import __version__
 from everytoken.errors import UserError
+from everytoken.launch.command import require_vllm, vllm_environment
 
 app = typer.Typer(add_completion=False)
 
@@ -41,8 +41,7 @@ def doctor(
 
 
 def _ask_engine(fresh: bool) -> dict[str, Any]:
-    if importlib.util.find_spec("vllm") is None:
-        raise UserError("vLLM is not installed here. Get it with: pip install 'everytoken[engine]'")
+    require_vllm()
     print("everytoken: asking the engine, which is slow to import", file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "report.json")
@@ -50,7 +49,7 @@ def _ask_engine(fresh: bool) -> dict[str, Any]:
         done = subprocess.run(
             [*command, "fresh" if fresh else "saved"],
             cwd=folder,
-            env={**os.environ, "VLLM_NO_USAGE_STATS": "1"},
+            env=vllm_environment({**os.environ, "VLLM_NO_USAGE_STATS": "1"}),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
