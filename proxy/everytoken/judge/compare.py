@@ -15,7 +15,7 @@ from everytoken.judge.bootstrap import Change, interval_of, latency_changes, thr
 from everytoken.judge.gate import TOLERANCE, Gate, Tier
 from everytoken.judge.outputs import Outputs, compare_outputs
 from everytoken.judge.render.units import seconds
-from everytoken.judge.report import Figures, by_tier, few_for_p99, figures_of
+from everytoken.judge.report import Figures, by_tier, few_for_p99, figures_of, outcomes_of
 from everytoken.judge.runs.run import Run
 from everytoken.judge.stats import Floats
 from everytoken.meter.formulas import UNKNOWN
@@ -160,7 +160,7 @@ def _judge_tpot(runs: tuple[Run, Run], gate: Gate, warnings: list[str]) -> tuple
 
 def prepare(baseline: Run, candidate: Run, gate: Gate) -> tuple[tuple[Run, Run], Gate, list[str]]:
     """The runs with their failures placed, the gate with its tiers settled, and the doubts."""
-    if not figures_of(baseline).completed:
+    if not outcomes_of(baseline)["ok"]:
         raise UserError(f"{baseline.path}: no request completed, so it cannot be a baseline")
     warnings = list(dict.fromkeys([*baseline.warnings, *candidate.warnings]))
     placed = []
@@ -182,13 +182,14 @@ def prepare(baseline: Run, candidate: Run, gate: Gate) -> tuple[tuple[Run, Run],
 
 def _outside_gate(runs: tuple[Run, Run], gate: Gate, warnings: list[str]) -> list[str]:
     """Warn of requests that no tier judges. Returns the reason, if they hide failures."""
-    outside = figures_of(runs[1]).requests - figures_of(runs[1].within(*gate.ranges)).requests
+    outside = outcomes_of(runs[1]).total() - outcomes_of(runs[1].within(*gate.ranges)).total()
     if outside:
         warnings.append(
             f"{outside:,} of the candidate's requests are in no tier of the gate `{gate.name}`, "
             "and are not judged; --gate FILE sets other tiers"
         )
-    before, after = (f.requests - f.completed for f in (figures_of(run.within()) for run in runs))
+    untiered = (outcomes_of(run.within()) for run in runs)
+    before, after = (outcomes.total() - outcomes["ok"] for outcomes in untiered)
     return [f"{after:,} requests of no known tier failed"] if after > before else []
 
 

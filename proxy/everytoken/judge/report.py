@@ -79,18 +79,22 @@ def _latencies(run: Run) -> dict[str, Spread]:
     }
 
 
-def figures_of(run: Run) -> Figures:
-    requests = run.requests
+def outcomes_of(run: Run) -> Counter[str]:
     if run.source == "bench":
         completed = sum(batch.completed for batch in run.batches)
         failed = sum(batch.requests for batch in run.batches) - completed
-        outcomes = +Counter(ok=completed, failed=failed)
+        return +Counter(ok=completed, failed=failed)
+    counts = np.bincount(run.requests["outcome"]).tolist()
+    return +Counter(dict(zip(OUTCOMES, counts, strict=False)))
+
+
+def figures_of(run: Run) -> Figures:
+    requests, outcomes = run.requests, outcomes_of(run)
+    if run.source == "bench":
         prompt_tokens = sum(batch.prompt_tokens for batch in run.batches)
         output_tokens = sum(batch.output_tokens for batch in run.batches)
         busy_s = sum(batch.busy_s for batch in run.batches)
     else:
-        counts = np.bincount(requests["outcome"]).tolist()
-        outcomes = +Counter(dict(zip(OUTCOMES, counts, strict=False)))
         ok = requests["outcome"] == OK
         prompt_tokens = int(np.nansum(requests["prompt_tokens"][ok]))
         output_tokens = int(requests["output_tokens"][ok].sum())

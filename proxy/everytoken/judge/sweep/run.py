@@ -12,7 +12,7 @@ from everytoken.judge.accuracy.result import AccuracyResult, load_accuracy
 from everytoken.judge.compare import Comparison, compare
 from everytoken.judge.gate import CONTEST
 from everytoken.judge.render import units
-from everytoken.judge.report import figures_of
+from everytoken.judge.report import outcomes_of
 from everytoken.judge.runs.bench import read_bench
 from everytoken.judge.runs.run import Run, Slo
 from everytoken.judge.sweep.folder import SweepFolder, VariantFolder, save
@@ -142,7 +142,7 @@ class _Sweep:
             self._display.say(warning)
         for tier in workload.tiers:
             await trial.benchmark(tier, workload)
-            if not figures_of(trial.run_of([tier])).completed:
+            if not outcomes_of(trial.run_of([tier]))["ok"]:
                 trial.folder.result(tier).unlink()  # so that the same command tries again
                 raise UserError(f"no request completed in tier {tier} (see {trial.folder.path})")
         await trial.measure_accuracy()
