@@ -17,13 +17,13 @@ class EightBitCase(LinearCase):
 
     @property
     def tolerance(self) -> float:
-        # A value on the edge of a step may round either way, and FP8's steps are wide.
-        return 3e-2 if self.kind == "fp8" else 2e-2
+        return 2e-2  # in fp16 too: a value on the edge of a step may round either way
 
     def candidates(self) -> list[Settings]:
         def tile(m: int, n: int, k: int, warps: int, stages: int, hopper: int = 0) -> Settings:
             shape = {"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": k, "BAND": 16}
-            shape |= {"DESCRIBED": hopper, "PERSISTENT": 0, "quantise_warps": 4 - 2 * hopper}
+            quantisers = 2 if hopper and self.kind == "int8" else 4
+            shape |= {"DESCRIBED": hopper, "PERSISTENT": 0, "quantise_warps": quantisers}
             return {**shape, "num_warps": warps, "num_stages": stages}
 
         if family() == "hopper":

@@ -29,7 +29,12 @@ def _turn(
     wide = values.to(tl.float32)
     if norm is not None:
         values = (wide * (1.0 + tl.load(norm + at, at < K, 0.0).to(tl.float32))).to(values.dtype)
-    return at, tl.dot(values, matrix), tl.sum(wide * wide)
+    if matrix is None:
+        turned = values.to(tl.float32)
+    else:
+        side = tl.arange(0, _SPREAD)
+        turned = tl.dot(values, tl.load(matrix + side[:, None] * _SPREAD + side[None, :]))
+    return at, turned, tl.sum(wide * wide)
 
 
 @triton.jit
@@ -56,16 +61,16 @@ def _quantise_rows(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     x += (row // 2 + row % 2 * (tl.num_programs(0) // 2) if PAIRED else row) * K
-    side = tl.arange(0, _SPREAD)
-    turn = tl.load(matrix + side[:, None] * _SPREAD + side[None, :])
-    main_at, main, squares = _turn(x, norm, turn, 0, MAIN, K)
+    main_at, main, squares = _turn(x, norm, matrix, 0, MAIN, K)
     peak = tl.maximum(tl.max(tl.abs(main)), _LEAST_PEAK)
     if REST:
-        rest_at, rest, more = _turn(x, norm, turn, MAIN, REST, K)
+        rest_at, rest, more = _turn(x, norm, matrix, MAIN, REST, K)
         peak = tl.maximum(peak, tl.max(tl.abs(rest)))
         squares += more
-        _store_steps(out + row * K + rest_at, rest * (LARGEST / peak), rest_at < K)
-    _store_steps(out + row * K + main_at, main * (LARGEST / peak), main_at < K)
+    gain = tl.div_rn(tl.full([], LARGEST, tl.float32), peak)  # to the last bit, as the reference
+    if REST:
+        _store_steps(out + row * K + rest_at, rest * gain, rest_at < K)
+    _store_steps(out + row * K + main_at, main * gain, main_at < K)
     if norm is not None:
         peak *= tl.rsqrt(squares / K + eps)
     tl.store(scales + row, peak / LARGEST)

@@ -21,10 +21,10 @@ def fits(n: int, k: int) -> bool:
 
 
 @functools.cache
-def rotation(kind: str, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+def rotation(kind: str, device: torch.device, dtype: torch.dtype) -> torch.Tensor | None:
     """Orthonormal, and exact in every type, as Hadamard's entries are 1/8 and -1/8."""
     if kind == "fp8":
-        return torch.eye(SPREAD, dtype=dtype, device=device)
+        return None
     matrix = torch.full((1, 1), SPREAD**-0.5, dtype=dtype)
     while len(matrix) < SPREAD:
         matrix = torch.kron(matrix.new_tensor([[1, 1], [1, -1]]), matrix)
@@ -35,10 +35,14 @@ def quantise(x: torch.Tensor, kind: str) -> tuple[torch.Tensor, torch.Tensor]:
     """The turned rows in the format's steps, as fp32, and their scales."""
     dtype, largest = FORMATS[kind]
     matrix = rotation(kind, x.device, torch.float32)
-    turned = (x.float().unflatten(1, (-1, SPREAD)) @ matrix).flatten(1)
-    scales = turned.abs().amax(1, keepdim=True).clamp_min(LEAST_PEAK) / largest
-    steps = turned / scales
-    return steps.round() if kind == "int8" else steps.to(dtype).float(), scales
+    turned = x.float()
+    if matrix is not None:
+        turned = (turned.unflatten(1, (-1, SPREAD)) @ matrix).flatten(1)
+    peaks = turned.abs().amax(1, keepdim=True).clamp_min(LEAST_PEAK)
+    # Many 16-bit values fall midway between two steps of FP8, where the last bit decides. So this
+    # is the kernel's arithmetic: `largest / peaks` would multiply by a rounded reciprocal.
+    steps = turned * torch.div(torch.full_like(peaks, largest), peaks)
+    return steps.round() if kind == "int8" else steps.to(dtype).float(), peaks / largest
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, kind: str) -> torch.Tensor:
