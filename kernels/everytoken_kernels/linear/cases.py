@@ -42,8 +42,8 @@ class LinearCase(Case):
                 return [tile(32, 128, 2, 2), tile(64, 128, 4, 2)]
             return [tile(4, 1024, 2, 1), tile(8, 512, 1, 2), tile(2, 2048, 4, 1)]
         if self.rows > 1:
-            narrow, wide = tile(16, 256, 1, 4 if self.gated else 5), tile(64, 128, 4, 5)
-            return [wide, narrow] if self.side else [narrow, wide]
+            narrow, wide = tile(16, 256, 1, 4 if self.gated else 5), tile(32, 128, 2, 5)
+            return [wide, narrow] if self.normed and not self.gated else [narrow, wide]
         # Kernels overlap here, so the first was tuned inside a whole layer and not alone.
         if self.k > 8192:
             first = tile(2, 1024, 4, 7)
