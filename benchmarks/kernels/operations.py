@@ -4,6 +4,7 @@ Usage: python -m benchmarks.kernels.operations [attention] [linear] [gdn] [eight
 """
 
 import importlib.util
+import itertools
 import sys
 from dataclasses import replace
 from functools import partial
@@ -13,7 +14,7 @@ from vllm.platforms import current_platform
 
 from everytoken_engine import stock
 from everytoken_engine.choice import machine
-from everytoken_engine.survey import qwen_27b
+from everytoken_engine.survey import Projection, qwen_27b
 from everytoken_engine.trials import projection_name
 from everytoken_kernels.attention.cases import DecodeCase, PrefillCase
 from everytoken_kernels.case import microseconds
@@ -78,11 +79,12 @@ def gdn():
 
 
 def eight_bit():
-    for shape in QWEN.fused:
-        for kind in ["int8", *["fp8"] * current_platform.supports_fp8()]:
-            case = EightBitCase(**shape._replace(side=0)._asdict(), rows=4096, kind=kind)
-            peers = {"bf16": stock.projection} if kind == "int8" else {}
-            report(projection_name(shape, kind), case, peers, 2 * 4096 * shape.n * shape.k)
+    kinds = ["int8", *["fp8"] * current_platform.supports_fp8()]
+    for kind, rows, shape in itertools.product(kinds, (QWEN.eight_bit_rows, 4096), QWEN.fused):
+        if Projection(shape.n, shape.k) in QWEN.eight_bit[kind]:
+            case = EightBitCase(**shape._replace(side=0)._asdict(), rows=rows, kind=kind)
+            title = projection_name(shape, f"by {rows} in {kind}")
+            report(title, case, {"bf16": stock.projection}, 2 * rows * shape.n * shape.k)
 
 
 if __name__ == "__main__":

@@ -53,12 +53,14 @@ def main():
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--tokens", type=int, default=3000, help="of each chapter")
     arguments = parser.parse_args()
+    # A chapter is one step, so that no short last chunk escapes 8 bits.
+    flags = ["--dtype", arguments.dtype, "--max-num-batched-tokens", str(arguments.tokens)]
     baseline = None
     print("| Setting | Perplexity | Change | Same first choice |")
     for name, variables in SETTINGS.items():
         with (
             tempfile.TemporaryDirectory() as folder,
-            running_engine(Path(folder), "--dtype", arguments.dtype, env=variables) as engine,
+            running_engine(Path(folder), *flags, env=variables) as engine,
         ):
             reading = [pair for each in CHAPTERS for pair in read(engine, each, arguments.tokens)]
         baseline = baseline or reading

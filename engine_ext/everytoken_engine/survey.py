@@ -12,14 +12,14 @@ from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
-from everytoken_engine.settings import ATTENTION
+from everytoken_engine.settings import ATTENTION, EIGHT_BIT
 from everytoken_kernels.attention.batch import HEAD_SIZES
 from everytoken_kernels.case import DTYPES
 from everytoken_kernels.eight_bit.reference import FORMATS, fits
 from everytoken_kernels.gdn.reference import TAPS
 
 _FUSABLE_BACKENDS = ("TRITON_ATTN", "FLASH_ATTN")
-_LEAST_EIGHT_BIT_ROWS = 768  # below this, quantising a weight costs more than it saves
+_LEAST_EIGHT_BIT_ROWS = 2048  # below this, quantising the weights can cost more than it saves
 
 
 class Projection(NamedTuple):
@@ -226,10 +226,18 @@ def eight_bit_rows(config: Any) -> int:
     return int(max(_LEAST_EIGHT_BIT_ROWS, decodes + 1, captured + 1))
 
 
+def eight_bit_obstacle(config: Any) -> str | None:
+    chunk, least = config.scheduler_config.max_num_batched_tokens, eight_bit_rows(config)
+    if chunk >= least:
+        return None
+    return f"it takes steps of {least} tokens or more, and --max-num-batched-tokens is {chunk}"
+
+
 def survey(model: torch.nn.Module, config: Any) -> Survey:
     full, gdn = attention_layers(model), gdn_layers(model)
     obstacles = dict.fromkeys(ATTENTION, attention_obstacle(full, config))
     obstacles |= {"gdn_prefill": _gdn_obstacle(gdn), "fusions": _fusion_obstacle(model, config)}
+    obstacles[EIGHT_BIT] = eight_bit_obstacle(config)
     found: dict[str, Any] = {}
     if full and type(full[0]) is Attention:
         found["stock_attention"] = full[0].attn_backend.get_name()

@@ -1,4 +1,6 @@
-"""Which projections each 8-bit format takes."""
+"""Which projections and which steps take 8 bits."""
+
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -32,3 +34,21 @@ def test_fp8_leaves_a_shape_that_another_projection_shares(qkv_rows, expected):
         model[-1].prefix, model[-1].quant_method = prefix, UnquantizedLinearMethod()
     assert [layer.prefix for layer in eight_bit_layers(model, "fp8")] == expected
     assert eight_bit_layers(model, "int8") == list(model[:2])
+
+
+@pytest.mark.parametrize(
+    ("chunk", "rows", "reason"),
+    [
+        (2048, 128, None),
+        (1024, 128, "it takes steps of 2048 tokens or more, and --max-num-batched-tokens is 1024"),
+        (2048, 2048, "it takes steps of 2049 tokens or more, and --max-num-batched-tokens is 2048"),
+    ],
+)
+def test_a_server_whose_steps_are_all_too_small_says_so(chunk, rows, reason):
+    from everytoken_engine.survey import eight_bit_obstacle
+
+    config = SimpleNamespace(
+        scheduler_config=SimpleNamespace(max_num_batched_tokens=chunk, max_num_seqs=rows),
+        compilation_config=SimpleNamespace(max_cudagraph_capture_size=512),
+    )
+    assert eight_bit_obstacle(config) == reason

@@ -17,7 +17,7 @@ def in_int8(tmp_path_factory):
 # A short prompt is no large chunk, so it meets the INT8 cache alone.
 @pytest.mark.parametrize(
     ("chapter", "tokens", "change", "least", "most"),
-    [("types", 700, 0.005, 0.97, 1.0), ("compound", 2000, 0.01, 0.93, 0.985)],
+    [("types", 700, 0.005, 0.97, 1.0), ("compound", 2048, 0.01, 0.93, 0.985)],
     ids=["cache", "cache-and-prefill"],
 )
 def test_perplexity_stays_near(real_engine, in_int8, chapter, tokens, change, least, most):
@@ -37,8 +37,8 @@ def test_the_int8_cache_holds_more_tokens(real_engine, in_int8):
 
 def test_fp8_prefill_stays_within_one_percent(real_engine, tmp_path):
     with running_engine(tmp_path, env=SETTINGS["FP8 prefill"]) as engine:
-        rounded = read(engine, "compound", 2000)
+        rounded = read(engine, "compound", 2048)
         assert "30 projections multiply in fp8" in engine.log()  # one in each layer
-    exact = read(real_engine, "compound", 2000)
+    exact = read(real_engine, "compound", 2048)
     assert perplexity(rounded) == pytest.approx(perplexity(exact), rel=0.01)
     assert 0.93 <= agreement(rounded, exact) <= 0.99
