@@ -32,6 +32,7 @@ from tests.support.proxy import running_proxy
 from tests.support.real_engine import free_port
 
 TIERS = (6315, 13295, 21562)  # mean prompt tokens
+SHORT = (2048, 3072)  # one chunk each, from the least that takes 8 bits
 TEN_AT_ONCE = [TIERS[0]] * 2 + [TIERS[1]] * 5 + [TIERS[2]] * 3  # by the tiers' weights
 OUTPUT_TOKENS = 250
 PROFILED_STEPS = 10
@@ -45,12 +46,15 @@ FLAGS = """
 ALL = {"EVERYTOKEN_KERNELS": "all"}
 VARIANTS = {
     "ours": (ALL, []),
+    "auto": ({"EVERYTOKEN_KERNELS": "auto"}, []),
     "flash": ({}, ["--attention-backend", "FLASH_ATTN"]),
     "triton": ({}, ["--attention-backend", "TRITON_ATTN"]),
     "int8-cache": (ALL | {"EVERYTOKEN_KV_CACHE": "int8"}, []),
     "int8-prefill": (ALL | {"EVERYTOKEN_PREFILL": "int8"}, []),
     "fp8-prefill": (ALL | {"EVERYTOKEN_PREFILL": "fp8"}, []),
 }
+COLUMNS = ["Variant", "TTFT ms", "TPOT ms", "tok/s", "10 at once", "First TTFT", "Short TTFT"]
+COLUMNS += ["Cache", "Requests"]
 client = httpx.Client(timeout=600, trust_env=False)
 
 
@@ -83,6 +87,10 @@ class Engine:
                 stderr=log,
                 start_new_session=True,
             )
+
+    def wait_until_chosen(self):
+        while self.process.poll() is None and "kernels in use" not in self.log.read_text():
+            time.sleep(0.2)
 
     def wait_until_compiled(self):
         waiting = Path(self.turn.name).with_suffix(".waiting")
@@ -158,6 +166,10 @@ def measure(engine, repeats, profiled):
             )
             rate = 1e3 * OUTPUT_TOKENS / (ttft + tpot * (OUTPUT_TOKENS - 1))
             result["tiers"].append({"ttft_ms": ttft, "tpot_ms": tpot, "tok_s": rate})
+        result["short_ttft_ms"] = [
+            statistics.median(generate(proxy.url, length, 2)[0] for _ in range(repeats))
+            for length in SHORT
+        ]
         start = time.perf_counter()
         with ThreadPoolExecutor(len(TEN_AT_ONCE)) as pool:
             list(pool.map(lambda length: generate(proxy.url, length, OUTPUT_TOKENS), TEN_AT_ONCE))
@@ -176,6 +188,7 @@ def row(name, result):
 
     cells = [name, tiers("ttft_ms", 0), tiers("tpot_ms", 2), tiers("tok_s", 1)]
     cells += [f"{result['ten_tok_s']:.1f}", f"{result['first_ttft_ms']:,.0f}"]
+    cells += [" / ".join(f"{ttft:,.0f}" for ttft in result["short_ttft_ms"])]
     cells += [f"{result['cache_tokens']:,}", " / ".join(map(str, result["requests_held"]))]
     return f"| {' | '.join(cells)} |"
 
@@ -184,9 +197,11 @@ def measure_in_turn(names, arguments):
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         write_model(model := Path(folder, "model"))
         engines = {}
-        for name in names:
+        for name in sorted(names, key=lambda name: name != "auto"):
             engines[name] = Engine(name, model, arguments.out.resolve())
             stack.callback(engines[name].stop)
+            if name == "auto":  # its trials are timed, so they need the card to themselves
+                engines[name].wait_until_chosen()
         for engine in engines.values():
             engine.wait_until_compiled()
         for name, engine in engines.items():
@@ -211,7 +226,7 @@ def main():
     arguments.out.mkdir(parents=True, exist_ok=True)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(2))
     results = {}
-    print("| Variant | TTFT ms | TPOT ms | tok/s | 10 at once | First TTFT | Cache | Requests |")
+    print(f"| {' | '.join(COLUMNS)} |")
     for first in range(0, len(names), SIDE_BY_SIDE):
         for name, result in measure_in_turn(names[first : first + SIDE_BY_SIDE], arguments):
             results[name] = result

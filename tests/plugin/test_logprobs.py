@@ -6,6 +6,7 @@ On a card it runs with graphs, beside stock. Without one, it runs in Triton's in
 import functools
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -24,6 +25,9 @@ ATTENTION = {"_prepare", "prefill_attention", "_decode_attention", "_merge_split
 UNFUSED = ATTENTION | {"_linear", "_gdn_convolve", "_gdn_chunks", "_gdn_recur"}
 FUSIONS = {"_gdn_decode", "_rotate_and_cache", "_gated_norm", "_rms_norm", "_silu_and_mul"}
 EIGHT_BIT = {"_quantise_rows", "_multiply_8bit"}
+# A launch that only this kernel makes.
+LAUNCHES = {"prefill_attention": "prefill_attention", "decode_attention": "_decode_attention"}
+LAUNCHES |= {"gdn_prefill": "_gdn_chunks", "fusions": "_gdn_decode"}
 ALL, INT8_CACHE = {"EVERYTOKEN_KERNELS": "all"}, {"EVERYTOKEN_KV_CACHE": "int8"}
 # Each variant's variables, and the kernels that it must launch.
 VARIANTS = {
@@ -111,6 +115,16 @@ def test_exact_kernels_are_as_close_to_fp32_as_stock(engines, name):
     assert max(stock.values()) < 0.1, "the reference is not this model"
     for batch, error in engines.errors(name).items():
         assert error <= 1.25 * stock[batch]
+
+
+@pytest.mark.parametrize("name", [pytest.param("auto", marks=on_card)])
+def test_auto_runs_what_won_its_timed_trials(engines, name):
+    result = engines.result(name)
+    used = re.search(r"kernels in use: (.*)", result["log"])[1].split(", ")
+    assert used != ["none"] and "x stock" in result["log"]
+    assert not re.search("is wrong here|does not run here|could not be timed", result["log"])
+    for kernel, launch in LAUNCHES.items():
+        assert any(launch in each for each in result["launched"]) == (kernel in used), kernel
 
 
 @pytest.mark.parametrize(
