@@ -23,7 +23,7 @@ def serve(tmp_path):
     """Starts the command as a shell does, at the head of a process group."""
     log_file = tmp_path / "serve.log"
 
-    def start(*words, env):
+    def start(*words, env, hangup=signal.SIG_DFL):
         command = [sys.executable, "-m", "everytoken", "serve", "--port=0", "--admin-port=0"]
         with log_file.open("w") as log:
             process = subprocess.Popen(
@@ -33,6 +33,8 @@ def serve(tmp_path):
                 cwd=tmp_path,
                 env=env,
                 start_new_session=True,
+                # An ignored signal is inherited, as when the tests run under nohup.
+                preexec_fn=lambda: signal.signal(signal.SIGHUP, hangup),
             )
         stack.callback(process.wait)
         stack.callback(process.kill)
@@ -56,6 +58,18 @@ def test_no_signal_leaves_a_process(fake_vllm, serve, stage, name):
         assert (status, fake_vllm.survivors()) == (0, [])
     wait_until(lambda: not fake_vllm.survivors())
     assert "Traceback" not in log.read_text()
+
+
+def test_under_nohup_the_proxy_and_the_engine_outlive_the_terminal(fake_vllm, serve):
+    process, log = serve("m", env=fake_vllm.environment(), hangup=signal.SIG_IGN)
+    RunningProxy(process, log)
+    running = fake_vllm.survivors()
+    os.killpg(process.pid, signal.SIGHUP)
+    with pytest.raises(subprocess.TimeoutExpired):
+        process.wait(2)
+    assert running and fake_vllm.survivors() == running
+    process.terminate()
+    assert (process.wait(60), fake_vllm.survivors()) == (0, [])
 
 
 def test_the_engines_death_ends_the_proxy(fake_vllm, serve):
@@ -112,9 +126,11 @@ def test_the_defaults_use_a_card_if_there_is_one_and_stop_cleanly(serve, tmp_pat
     on_card = torch.cuda.is_available()
     model = SmallLlama(tmp_path / "llama", "bfloat16", "cuda" if on_card else "cpu")
     env = engine_environment(VLLM_CACHE_ROOT=str(tmp_path / "cache"))
-    env = {name: value for name, value in env.items() if not name.startswith("EVERYTOKEN_")}
-    # Other tests' engines may share the card.
-    process, log = serve("llama", "--", "--gpu-memory-utilization=0.1", env=env)
+    defaulted = ("EVERYTOKEN_", "VLLM_HOST_IP", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+    env = {name: value for name, value in env.items() if not name.startswith(defaulted)}
+    # Other tests' engines may share the card, and would spoil vLLM's measure of its own memory.
+    room = ["--gpu-memory-utilization=0.1", *[f"--kv-cache-memory-bytes={1 << 30}"] * on_card]
+    process, log = serve("llama", "--", *room, env=env)
     wait_until(lambda: process.poll() is not None or BANNER.search(log.read_text()), START_LIMIT_S)
     proxy = RunningProxy(process, log)
     assert ("this machine has no GPU" in proxy.log()) != on_card
