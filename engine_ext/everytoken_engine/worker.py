@@ -44,7 +44,9 @@ def _attach_references(model: Any, config: Any, request: Request) -> None:
     from everytoken_engine.cpu.linear import EightBitMethod
 
     logger.info("everytoken: kernels in use: none, because there is no card")
-    if request.prefill:
+    if request.prefill and (obstacle := survey.eight_bit_obstacle(config)):
+        logger.info("everytoken: %s: stock, because %s", EIGHT_BIT, obstacle)
+    elif request.prefill:
         rows = survey.eight_bit_rows(config)
         layers = survey.eight_bit_layers(model, request.prefill)
         for layer in layers:

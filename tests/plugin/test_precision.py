@@ -42,3 +42,11 @@ def test_fp8_prefill_stays_within_one_percent(real_engine, tmp_path):
     exact = read(real_engine, "compound", 2048)
     assert perplexity(rounded) == pytest.approx(perplexity(exact), rel=0.01)
     assert 0.93 <= agreement(rounded, exact) <= 0.99
+
+
+def test_an_engine_whose_steps_are_too_small_for_8_bits_says_so(tmp_path):
+    flag, env = "--max-num-batched-tokens=1024", SETTINGS["INT8 prefill"]
+    with running_engine(tmp_path, flag, env=env) as engine:
+        log = engine.log()
+    assert "low_precision_prefill: stock, because it takes steps of 2048 tokens or more" in log
+    assert "projections multiply in" not in log
