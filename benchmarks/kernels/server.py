@@ -88,23 +88,25 @@ class Engine:
                 start_new_session=True,
             )
 
-    def wait_until_chosen(self):
-        while self.process.poll() is None and "kernels in use" not in self.log.read_text():
+    def _wait(self, condition):
+        """Whether it came to hold before the process ended."""
+        while self.process.poll() is None:
+            with contextlib.suppress(httpx.TransportError):
+                if condition():
+                    return True
             time.sleep(0.2)
+        return False
+
+    def wait_until_chosen(self):
+        self._wait(lambda: "kernels in use" in self.log.read_text())
 
     def wait_until_compiled(self):
-        waiting = Path(self.turn.name).with_suffix(".waiting")
-        while self.process.poll() is None and not waiting.exists():
-            time.sleep(0.2)
+        self._wait(Path(self.turn.name).with_suffix(".waiting").exists)
 
     def wait_until_ready(self):
         self.turn.close()
-        while self.process.poll() is None:
-            with contextlib.suppress(httpx.TransportError):
-                if client.get(f"{self.url}/health").is_success:
-                    return
-            time.sleep(0.2)
-        raise RuntimeError(f"vLLM did not start:\n{self.log.read_text()[-3000:]}")
+        if not self._wait(lambda: client.get(f"{self.url}/health").is_success):
+            raise RuntimeError(f"vLLM did not start:\n{self.log.read_text()[-3000:]}")
 
     def stop(self):
         with contextlib.suppress(ProcessLookupError):
