@@ -11,7 +11,7 @@ from collections import Counter
 import pytest
 from pytest import approx
 
-from everytoken.judge.accuracy import endpoint
+from everytoken.drive.accuracy import endpoint
 from tests.judge.command import everytoken
 from tests.judge.runs import trace, write
 from tests.support.fake_engine import FakeEngine

@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 from pytest import approx
 
-from everytoken.judge.accuracy.generate import generate
-from everytoken.judge.accuracy.metrics import rouge_l, same_multiset, token_f1
+from everytoken.drive.accuracy.generate import generate
+from everytoken.drive.accuracy.metrics import rouge_l, same_multiset, token_f1
 from tests.judge.command import PUBLISHED, everytoken, needs_published
 from tests.judge.runs import write
 

@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
-from everytoken.judge.sweep.bench import bench_command
-from everytoken.judge.sweep.plan import Load
-from everytoken.judge.sweep.prompts import TierPrompts
+from everytoken.drive.sweep.bench import bench_command
+from everytoken.drive.sweep.plan import Load
+from everytoken.drive.sweep.prompts import TierPrompts
 from everytoken.launch.command import plan_launch
 from tests.support.real_engine import MODEL, engine_environment
 

@@ -6,10 +6,10 @@ import sys
 import pytest
 
 from everytoken.cli.main import main
-from everytoken.judge.sweep.configuration import read_configuration
-from everytoken.judge.sweep.plan import Load, Plan, gate_with_tiers
-from everytoken.judge.sweep.prompts import make_workload
-from everytoken.judge.sweep.variants import Variant, make_variants
+from everytoken.drive.sweep.configuration import read_configuration
+from everytoken.drive.sweep.plan import Load, Plan, gate_with_tiers
+from everytoken.drive.sweep.prompts import make_workload
+from everytoken.drive.sweep.variants import Variant, make_variants
 from everytoken.launch.command import plan_launch
 
 METRIC = 'vllm:cache_config_info{block_size="16",cache_dtype="auto",engine="0"} 1.0\n'

@@ -7,12 +7,12 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
+from everytoken.drive.accuracy.endpoint import Endpoint
+from everytoken.drive.accuracy.measure import measure, save_result
+from everytoken.drive.accuracy.plan import DEFAULT_GENERATED, DEFAULT_LENGTH, make_plan, score_saved
+from everytoken.drive.accuracy.progress import ProgressDisplay
+from everytoken.drive.accuracy.tasks import TASKS
 from everytoken.errors import UserError
-from everytoken.judge.accuracy.endpoint import Endpoint
-from everytoken.judge.accuracy.measure import measure, save_result
-from everytoken.judge.accuracy.plan import DEFAULT_GENERATED, DEFAULT_LENGTH, make_plan, score_saved
-from everytoken.judge.accuracy.progress import ProgressDisplay
-from everytoken.judge.accuracy.tasks import TASKS
 from everytoken.judge.render.terminal import print_accuracy, print_json
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)

@@ -6,15 +6,15 @@ from typing import Annotated, Any
 
 import typer
 
+from everytoken.drive.accuracy.plan import DEFAULT_LENGTH
+from everytoken.drive.sweep.plan import AccuracyCheck, Load, Plan, gate_with_tiers
+from everytoken.drive.sweep.prompts import read_prompts
+from everytoken.drive.sweep.run import sweep
+from everytoken.drive.sweep.table import print_ranking
+from everytoken.drive.sweep.variants import BASELINE, make_variants, read_variant
 from everytoken.errors import UserError
-from everytoken.judge.accuracy.plan import DEFAULT_LENGTH
 from everytoken.judge.gate import CONTEST
 from everytoken.judge.render.terminal import print_json
-from everytoken.judge.sweep.plan import AccuracyCheck, Load, Plan, gate_with_tiers
-from everytoken.judge.sweep.prompts import read_prompts
-from everytoken.judge.sweep.run import sweep
-from everytoken.judge.sweep.table import print_ranking
-from everytoken.judge.sweep.variants import BASELINE, make_variants, read_variant
 from everytoken.launch.display import display_for
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Meta
 
 from everytoken.errors import UserError
-from everytoken.judge.files import read_text
+from everytoken.files import read_text
 from everytoken.judge.runs.run import TIER_RANGES, Tiers
 
 if sys.version_info >= (3, 11):

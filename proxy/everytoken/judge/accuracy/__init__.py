@@ -1,1 +1,1 @@
-"""The accuracy tasks: their inputs, their scores, and what two results add up to."""
+"""Reads the results of `everytoken accuracy`, and judges one against another."""

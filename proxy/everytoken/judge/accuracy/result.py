@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from everytoken.errors import UserError
-from everytoken.judge.files import read_json_values, read_start
+from everytoken.files import read_json_values, read_start
 
 SCHEMA = 1
 FILE_NAME = "accuracy.json"

@@ -9,8 +9,8 @@ import jinja2
 
 from everytoken import __version__
 from everytoken.errors import UserError
+from everytoken.files import is_json_name, write_file
 from everytoken.judge.compare import Comparison, prepare
-from everytoken.judge.files import is_json_name, write_file
 from everytoken.judge.gate import Gate
 from everytoken.judge.render import plots, tables, units
 from everytoken.judge.report import Report, by_tier

@@ -9,9 +9,9 @@ from rich import table as rich_table
 from rich.console import Console
 from rich.text import Text
 
+from everytoken.files import indented_json
 from everytoken.judge.accuracy.result import AccuracyResult
 from everytoken.judge.compare import Comparison
-from everytoken.judge.files import indented_json
 from everytoken.judge.render import tables
 from everytoken.judge.report import Report
 

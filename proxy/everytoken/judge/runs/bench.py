@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from everytoken.errors import UserError
-from everytoken.judge.files import read_json_values
+from everytoken.files import read_json_values
 from everytoken.judge.runs.run import (
     FAILED,
     OK,

@@ -4,23 +4,22 @@ import re
 from pathlib import Path
 
 from everytoken.errors import UserError
+from everytoken.files import json_files, read_start, subfolders
 from everytoken.judge.accuracy.result import find_accuracy, is_accuracy_file
-from everytoken.judge.files import json_files, read_start, subfolders
 from everytoken.judge.runs.bench import read_bench
 from everytoken.judge.runs.run import TIER_RANGES, Run, Slo, Tiers
 from everytoken.judge.runs.traces import read_traces
+from everytoken.traces._files import MAX_DEPTH, starts_a_trace
 
 _KEY = re.compile(r'"(\w+)"\s*:')
-_TRACE_START = re.compile(r'\s*\{"schema": ?\d+, ?"id"')
-_MAX_DEPTH = 3
 _ACCURACY_HINT = "; to judge accuracy alone, give `compare` two accuracy.json files"
 
 
 def _kind(file: Path) -> str | None:
     start = read_start(file)
-    keys = set(_KEY.findall(start))
-    if keys >= {"started_at", "duration_s", "outcome"} or _TRACE_START.match(start):
+    if starts_a_trace(start):
         return "traces"
+    keys = set(_KEY.findall(start))
     if keys >= {"duration", "completed"} or keys >= {"date", "endpoint_type"}:
         return "bench"
     return None
@@ -31,7 +30,7 @@ def _find(folder: Path, depth: int = 0) -> dict[Path, str]:
     # The benchmark can write each result a second time, in the form of PyTorch's dashboard.
     files = (file for file in json_files(folder) if not file.name.endswith(".pytorch.json"))
     found = {file: kind for file in files if (kind := _kind(file))}
-    if not found and depth < _MAX_DEPTH:
+    if not found and depth < MAX_DEPTH:
         for subfolder in subfolders(folder):
             found |= _find(subfolder, depth + 1)
     return found

@@ -4,7 +4,6 @@ import heapq
 import struct
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from math import isfinite, isnan, nan
 from pathlib import Path
 
@@ -12,7 +11,6 @@ import msgspec
 import numpy as np
 
 from everytoken.errors import UserError
-from everytoken.judge.files import read_lines
 from everytoken.judge.runs.gaps import Gaps
 from everytoken.judge.runs.run import (
     ACCURACY_ID_PREFIX,
@@ -29,12 +27,12 @@ from everytoken.judge.runs.run import (
     tier_name,
 )
 from everytoken.meter import formulas
-from everytoken.meter.record import SCHEMA, Choice, Record
+from everytoken.meter.record import Choice, Record
+from everytoken.traces._lines import read_records
 
 _OUTCOME_CODES = {name: code for code, name in enumerate(OUTCOMES)}
 _KEPT_OUTPUT_BYTES = 128 << 20
 _OUTPUT_OVERHEAD_BYTES = 400
-_ONE_A_LINE = "; a trace is one JSON object a line, as `jq -c` writes it"
 
 
 class _Choice(Choice, kw_only=True, gc=False):
@@ -44,10 +42,6 @@ class _Choice(Choice, kw_only=True, gc=False):
 
 class _Record(Record, kw_only=True, gc=False):
     choices: list[_Choice] = []  # type: ignore[assignment]  # noqa: RUF012
-
-
-class _Version(msgspec.Struct):
-    schema: int = SCHEMA
 
 
 # Not strict: a trace that went through a data frame has counts such as 6000.0.
@@ -153,47 +147,6 @@ class _Collector:
         self.outputs[prompt] = output
 
 
-def _records(path: Path, warnings: list[str]) -> Iterator[tuple[int, _Record]]:
-    for number, line in read_lines(path):
-        try:
-            record = _decode_record(line)
-            schema = record.schema
-        except (msgspec.DecodeError, RecursionError) as error:
-            # A kill or a full disk cuts a line. Any other damage is not ours to guess at.
-            if _is_cut(line):
-                warnings.append(f"{path}, line {number}: the line is cut short, and is left out")
-                continue
-            schema = _schema_of(line)
-            if schema == SCHEMA:
-                hint = _ONE_A_LINE if line.startswith(("[", '"')) else ""
-                raise UserError(
-                    f"{path}, line {number}: not a trace record: {error}{hint}"
-                ) from None
-        if schema != SCHEMA:
-            raise UserError(
-                f"{path}, line {number}: schema {schema} is unknown to this version; "
-                "upgrade everytoken"
-            )
-        yield number, record
-
-
-def _is_cut(line: str) -> bool:
-    for ending in ("", "0"):  # half a number, such as `1.`, lacks a digit
-        try:
-            msgspec.json.decode(line + ending, type=msgspec.Raw)
-        except (msgspec.DecodeError, RecursionError) as error:
-            if "truncated" in str(error):
-                return line.startswith("{")
-    return False
-
-
-def _schema_of(line: str) -> int:
-    try:
-        return msgspec.json.decode(line, type=_Version).schema
-    except (msgspec.DecodeError, RecursionError):
-        return SCHEMA
-
-
 def read_traces(
     path: Path,
     files: list[Path],
@@ -209,7 +162,7 @@ def read_traces(
     # Lines are in order of ending, so each tier's earliest arrivals are known only at the end.
     earliest: dict[str, list[tuple[float, int, Path, int, _Record]]] = defaultdict(list)
     for file in files:
-        for number, record in _records(file, warnings):
+        for number, record in read_records(file, decode=_decode_record, warnings=warnings):
             if record.id.startswith(ACCURACY_ID_PREFIX):
                 continue
             identity = hash((record.id, record.started_at))

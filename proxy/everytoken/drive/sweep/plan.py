@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from everytoken.drive.accuracy.plan import Plan as AccuracyPlan
+from everytoken.drive.accuracy.plan import make_plan
+from everytoken.drive.sweep.variants import KERNELS, Variant
 from everytoken.errors import UserError
-from everytoken.judge.accuracy.plan import Plan as AccuracyPlan
-from everytoken.judge.accuracy.plan import make_plan
 from everytoken.judge.gate import CONTEST, Gate, load_gate
 from everytoken.judge.runs.run import TIER_RANGES
-from everytoken.judge.sweep.variants import KERNELS, Variant
 from everytoken.launch.command import Launch, plan_launch
 from everytoken.launch.flags import read_flags
 from everytoken.launch.rules import Finding, breaches

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
-from everytoken.judge.accuracy.tasks import digest
-from everytoken.judge.sweep.variants import KERNELS
+from everytoken.drive.accuracy.tasks import digest
+from everytoken.drive.sweep.variants import KERNELS
 from everytoken.launch.command import Launch
 
 _CACHE_METRIC = "vllm:cache_config_info"

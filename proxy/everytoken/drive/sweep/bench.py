@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from everytoken.judge.sweep.plan import Load
-from everytoken.judge.sweep.prompts import TierPrompts
+from everytoken.drive.sweep.plan import Load
+from everytoken.drive.sweep.prompts import TierPrompts
 from everytoken.launch.command import VLLM, Launch
 
 

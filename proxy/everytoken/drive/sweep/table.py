@@ -1,10 +1,10 @@
 """A ranking on the terminal."""
 
+from everytoken.drive.sweep.ranking import Entry, Ranking
 from everytoken.judge.render import units
 from everytoken.judge.render.tables import TONES, Cell, Table
 from everytoken.judge.render.terminal import _Page, _text
 from everytoken.judge.render.units import MISSING
-from everytoken.judge.sweep.ranking import Entry, Ranking
 
 _TONES = {**TONES, "dropped": "bad", "refused": "bad", "error": "bad", "identical": "quiet"}
 

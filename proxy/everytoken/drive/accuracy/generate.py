@@ -7,7 +7,7 @@ generated here: a change to it needs a new option, not an edit.
 from collections.abc import Callable
 from random import Random
 
-from everytoken.judge.accuracy.tasks import Sample
+from everytoken.drive.accuracy.tasks import Sample
 
 SHORTEST = 512
 

@@ -4,9 +4,9 @@ from typing import Literal
 
 import msgspec
 
+from everytoken.drive.sweep.configuration import Configuration
 from everytoken.judge.compare import Comparison
 from everytoken.judge.gate import TOLERANCE, Gate
-from everytoken.judge.sweep.configuration import Configuration
 
 # `dropped` failed in the shortest tier, `refused` breaks a rule, `error` could not be measured.
 Status = Literal["baseline", "pass", "fail", "dropped", "identical", "refused", "error"]

@@ -8,7 +8,7 @@ from statistics import fmean
 
 import msgspec
 
-from everytoken.judge.accuracy import metrics
+from everytoken.drive.accuracy import metrics
 from everytoken.judge.accuracy.result import TaskResult
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from everytoken.judge.accuracy.endpoint import (
+from everytoken.drive.accuracy.endpoint import (
     CHAT,
     COMPLETIONS,
     Client,
@@ -18,11 +18,11 @@ from everytoken.judge.accuracy.endpoint import (
     Reply,
     RequestFailed,
 )
-from everytoken.judge.accuracy.journal import Journal
-from everytoken.judge.accuracy.plan import Plan
+from everytoken.drive.accuracy.journal import Journal
+from everytoken.drive.accuracy.plan import Plan
+from everytoken.drive.accuracy.tasks import TASKS, Answer, Sample, digest, score_answers
+from everytoken.files import indented_json, write_file
 from everytoken.judge.accuracy.result import FILE_NAME, AccuracyResult, Perplexity
-from everytoken.judge.accuracy.tasks import TASKS, Answer, Sample, digest, score_answers
-from everytoken.judge.files import indented_json, write_file
 
 _PERPLEXITY = "perplexity"
 _LARGEST_EXPONENT = 700  # of a float

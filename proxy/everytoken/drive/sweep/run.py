@@ -7,6 +7,12 @@ from pathlib import Path
 
 import msgspec
 
+from everytoken.drive.sweep.folder import SweepFolder, VariantFolder, save
+from everytoken.drive.sweep.plan import Plan
+from everytoken.drive.sweep.prompts import Workload
+from everytoken.drive.sweep.ranking import Entry, Ranking, judged, rank
+from everytoken.drive.sweep.station import Station
+from everytoken.drive.sweep.variants import CONTROL, Variant
 from everytoken.errors import UserError
 from everytoken.judge.accuracy.result import AccuracyResult, load_accuracy
 from everytoken.judge.compare import Comparison, compare
@@ -15,12 +21,6 @@ from everytoken.judge.render import units
 from everytoken.judge.report import outcomes_of
 from everytoken.judge.runs.bench import read_bench
 from everytoken.judge.runs.run import Run, Slo
-from everytoken.judge.sweep.folder import SweepFolder, VariantFolder, save
-from everytoken.judge.sweep.plan import Plan
-from everytoken.judge.sweep.prompts import Workload
-from everytoken.judge.sweep.ranking import Entry, Ranking, judged, rank
-from everytoken.judge.sweep.station import Station
-from everytoken.judge.sweep.variants import CONTROL, Variant
 from everytoken.launch.display import LogDisplay
 from everytoken.launch.profiles import NOTICES
 

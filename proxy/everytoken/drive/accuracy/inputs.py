@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
+from everytoken.drive.accuracy.metrics import listed_items
+from everytoken.drive.accuracy.tasks import TASKS, Answer, Sample, Task
 from everytoken.errors import UserError
-from everytoken.judge.accuracy.metrics import listed_items
-from everytoken.judge.accuracy.tasks import TASKS, Answer, Sample, Task
-from everytoken.judge.files import json_files, read_json_values
+from everytoken.files import json_files, read_json_values
 
 _NAMES = ", ".join(TASKS)
 

@@ -12,13 +12,13 @@ from typing import Any, TextIO
 
 import httpx
 
+from everytoken.drive.sweep.bench import bench_command
+from everytoken.drive.sweep.configuration import Configuration, is_telling, read_configuration
+from everytoken.drive.sweep.folder import DRAFT, VariantFolder
+from everytoken.drive.sweep.plan import Plan
+from everytoken.drive.sweep.prompts import TierPrompts, Workload, make_workload
+from everytoken.drive.sweep.variants import Variant
 from everytoken.errors import UserError
-from everytoken.judge.sweep.bench import bench_command
-from everytoken.judge.sweep.configuration import Configuration, is_telling, read_configuration
-from everytoken.judge.sweep.folder import DRAFT, VariantFolder
-from everytoken.judge.sweep.plan import Plan
-from everytoken.judge.sweep.prompts import TierPrompts, Workload, make_workload
-from everytoken.judge.sweep.variants import Variant
 from everytoken.launch.child import Child, reserve_port
 from everytoken.launch.command import Launch
 from everytoken.launch.display import LogDisplay

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from everytoken.drive.accuracy.generate import GENERATORS, SHORTEST, generate
+from everytoken.drive.accuracy.inputs import read_answers, read_samples, task_files
+from everytoken.drive.accuracy.tasks import TASKS, Sample, score_answers
 from everytoken.errors import UserError
-from everytoken.judge.accuracy.generate import GENERATORS, SHORTEST, generate
-from everytoken.judge.accuracy.inputs import read_answers, read_samples, task_files
+from everytoken.files import read_text
 from everytoken.judge.accuracy.result import AccuracyResult
-from everytoken.judge.accuracy.tasks import TASKS, Sample, score_answers
-from everytoken.judge.files import read_text
 
 DEFAULT_LENGTH, DEFAULT_GENERATED = 8192, 30
 _CHARACTERS_PER_TOKEN = 4

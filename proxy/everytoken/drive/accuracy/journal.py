@@ -4,8 +4,8 @@ from pathlib import Path
 
 import msgspec
 
+from everytoken.drive.accuracy.endpoint import Reply
 from everytoken.errors import UserError
-from everytoken.judge.accuracy.endpoint import Reply
 
 
 class _Entry(msgspec.Struct):

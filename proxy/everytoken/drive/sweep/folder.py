@@ -12,14 +12,14 @@ from urllib.parse import quote
 
 import msgspec
 
+from everytoken.drive.accuracy.tasks import digest
+from everytoken.drive.sweep.configuration import Configuration
+from everytoken.drive.sweep.plan import Plan
+from everytoken.drive.sweep.prompts import Workload
+from everytoken.drive.sweep.variants import Variant
 from everytoken.errors import UserError
+from everytoken.files import indented_json, read_text, write_file
 from everytoken.judge.accuracy.result import FILE_NAME as ACCURACY_FILE
-from everytoken.judge.accuracy.tasks import digest
-from everytoken.judge.files import indented_json, read_text, write_file
-from everytoken.judge.sweep.configuration import Configuration
-from everytoken.judge.sweep.plan import Plan
-from everytoken.judge.sweep.prompts import Workload
-from everytoken.judge.sweep.variants import Variant
 
 DRAFT = ".draft-"
 

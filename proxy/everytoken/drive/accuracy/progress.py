@@ -15,7 +15,7 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
-from everytoken.judge.accuracy.measure import Watcher
+from everytoken.drive.accuracy.measure import Watcher
 
 _LINE_EVERY_S = 10
 

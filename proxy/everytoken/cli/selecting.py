@@ -1,0 +1,21 @@
+"""The options of every command that reads runs. `everytoken.selection.select` reads them."""
+
+from typing import Annotated
+
+import typer
+
+Since = Annotated[
+    str | None,
+    typer.Option(
+        metavar="TIME",
+        help="Only requests that arrived from then on: 2026-03-01T14:00, 14:00, or an age such "
+        "as 2h. Local time, unless it names a zone.",
+    ),
+]
+Until = Annotated[
+    str | None, typer.Option(metavar="TIME", help="Only requests that arrived before then.")
+]
+Tenants = Annotated[
+    list[str] | None,
+    typer.Option("--tenant", metavar="NAME", help="Only this tenant's requests. Repeat for more."),
+]

@@ -1,0 +1,1 @@
+"""Whatever sends load or starts engines: replay, accuracy and sweep."""

@@ -1,0 +1,1 @@
+"""Asks an endpoint the accuracy tasks, and scores its answers."""
