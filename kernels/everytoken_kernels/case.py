@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from everytoken_kernels.card import Settings
 from everytoken_kernels.int8_cache.reference import dequantise
@@ -21,6 +22,18 @@ DTYPES = tuple(_TOLERANCES)
 _BEYOND_CACHE_BYTES = 400 << 20
 _MOST_COPIES = 48
 _BUDGET_MS = 30
+
+
+class _Poisoned(TorchFunctionMode):
+    """New tensors hold NaN or -1. The allocator would hand out the last candidate's answer."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        made = func(*args, **kwargs or {})
+        if func in (torch.empty, torch.empty_like, torch.Tensor.new_empty):
+            made.fill_(float("nan") if made.is_floating_point() else -1)
+        return made
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +76,9 @@ class Case(abc.ABC):
         expected = self.expect(self.fresh(inputs))
 
         def check(settings: Settings) -> float:
-            results = self.run(self.fresh(inputs), settings)
+            given = self.fresh(inputs)
+            with _Poisoned():
+                results = self.run(given, settings)
             return max(error(*pair) for pair in zip(results, expected, strict=True))
 
         return check

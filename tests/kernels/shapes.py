@@ -1,10 +1,12 @@
 """The cases that the tests run: Qwen3.5-27B's own on a card, and small ones in the interpreter."""
 
+import itertools
 from dataclasses import replace
 
 import torch
 
 from everytoken_kernels.attention.cases import DecodeCase, PrefillCase
+from everytoken_kernels.cache_layout import ORDERS
 from everytoken_kernels.eight_bit.cases import EightBitCase
 from everytoken_kernels.gdn.cases import GdnDecodeCase, GdnPrefillCase
 from everytoken_kernels.int8_cache.cases import WriteCase
@@ -39,6 +41,22 @@ def _attention_edges():
         yield DecodeCase(**HALF_QWEN, rows=_decodes(785, 0), gated=True, int8=int8)
 
 
+def _other_layouts(attention, gdn):
+    """vLLM 0.35's caches and states."""
+    for index, (order, int8) in enumerate(itertools.product(ORDERS, (False, True))):
+        page = attention["page"] + (0, 16, 48)[index % 3]
+        shape = attention | {"page": page, "order": order, "int8": int8}
+        yield PrefillCase(**shape, rows=((19, page + 70), (2, page)))
+        yield DecodeCase(**shape, rows=_decodes(page + 70, 0))
+        yield RotaryCase(**shape, tokens=4, sections=SECTIONS)
+        del shape["heads"]
+        yield WriteCase(**shape, tokens=4)
+    for channels_first in (False, True):
+        shape = gdn | {"drafts": 3, "channels_first": channels_first}
+        yield GdnPrefillCase(**shape, rows=((1, True), (5, False), (4, True)))
+        yield GdnDecodeCase(**shape, rows=((1, True), (1, None)))
+
+
 def _projections(hidden, inner, wide):
     yield {"n": wide, "k": hidden, "normed": True, "side": 96}
     yield {"n": 2 * inner, "k": hidden, "normed": True, "gated": True}
@@ -63,7 +81,8 @@ def _others(projections, gdn, tokens, attention, kinds):
 def small():
     gdn = {"key_heads": 2, "heads": 6, "size": 32}
     others = _others(_projections(192, 1088, 40), gdn, 70, HALF_QWEN | {"page": 16}, KINDS)
-    return [replace(case, dtype=DTYPE) for case in (*_attention_edges(), *others)]
+    layouts = _other_layouts({"heads": 4, "kv_heads": 2, "head": 64, "page": 32}, gdn)
+    return [replace(case, dtype=DTYPE) for case in (*_attention_edges(), *layouts, *others)]
 
 
 def qwen(cards=1, kinds=KINDS):
@@ -79,7 +98,8 @@ def qwen(cards=1, kinds=KINDS):
 
 
 def full():
-    return [*_attention_edges(), *qwen(), *qwen(cards=2)]
+    layouts = _other_layouts(QWEN, {"key_heads": 16, "heads": 48, "size": 128})
+    return [*_attention_edges(), *layouts, *qwen(), *qwen(cards=2)]
 
 
 def name(case):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from everytoken_kernels.int8_cache.reference import head_size
+from everytoken_kernels.cache_layout import Layout, layout_of
 
 HEAD_SIZES = (64, 128, 256)
 LOG2_E = 1.4426950408889634
@@ -23,9 +23,10 @@ def check_layout(
     cache: torch.Tensor,  # (blocks, 2, page, kv_heads, head)
     out: torch.Tensor,
     gate: torch.Tensor | None,
-) -> None:
-    _, halves, page, kv_heads, head = *cache.shape[:4], head_size(cache)
-    if halves != 2 or page % 16 or head not in HEAD_SIZES or not cache.is_contiguous():
+) -> Layout:
+    layout = layout_of(cache)
+    kv_heads, head = layout.KV_HEADS, layout.HEAD
+    if layout.PAGE % 16 or head not in HEAD_SIZES:
         raise ValueError(f"unsupported KV cache: shape {cache.shape}, strides {cache.stride()}")
     alike = cache.dtype in (query.dtype, torch.int8)
     if query.shape[1] % kv_heads or query.stride()[1:] != (head, 1) or not alike:
@@ -34,7 +35,9 @@ def check_layout(
         raise ValueError("the output must be contiguous and have the query's shape")
     if gate is not None and (gate.shape != query.shape or gate.stride(2) != 1):
         raise ValueError("the gate must have the query's shape and contiguous heads")
+    return layout
 
 
-def gate_strides(gate: torch.Tensor | None) -> tuple[int, ...]:
-    return (0, 0) if gate is None else gate.stride()[:2]
+def gate_arguments(gate: torch.Tensor | None) -> dict[str, object]:
+    token, head = (0, 0) if gate is None else gate.stride()[:2]
+    return {"gate": gate, "gate_stride": token, "gate_head_stride": head}

@@ -14,7 +14,7 @@ from everytoken_kernels.attention.reference import paged_attention
 from everytoken_kernels.card import Settings, family
 from everytoken_kernels.case import Case, Outputs
 from everytoken_kernels.graph_prepare.kernel import prepare_decode
-from everytoken_kernels.int8_cache.reference import dequantise, pack
+from everytoken_kernels.int8_cache.reference import as_cache, dequantise
 
 _AMD_MATRIX = {"waves_per_eu": 1, "matrix_instr_nonkdim": 16, "kpack": 2}
 
@@ -37,6 +37,7 @@ class AttentionCase(Case):
     rows: tuple[tuple[int, int], ...]  # each row's new tokens, and its length with them
     gated: bool = False
     int8: bool = False
+    order: str | None = None  # of `cache_layout.ORDERS`, or else contiguous
 
     @property
     def scale(self) -> float:
@@ -54,7 +55,7 @@ class AttentionCase(Case):
             block_ids[row, : len(ids)] = ids
             if length % self.page:
                 cache[int(ids[-1]), :, length % self.page :] = float("nan")
-        cache = pack(cache) if self.int8 else cache
+        cache = as_cache(cache, self.int8, self.order)
         block_ids = block_ids.to(device)
         batch = Batch(
             block_ids.new_empty((len(pages), 2, block_ids.shape[1])),

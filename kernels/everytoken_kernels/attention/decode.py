@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from everytoken_kernels.attention.batch import LOG2_E, Batch, check_layout, gate_strides
+from everytoken_kernels.attention.batch import LOG2_E, Batch, check_layout, gate_arguments
 from everytoken_kernels.attention.tiles import attend_keys
 from everytoken_kernels.card import Settings, overlap, speaks_ptx
 from everytoken_kernels.primitives import await_previous, release_next, sigmoid
@@ -45,15 +45,15 @@ def _decode_attention(
     scale: tl.tensor,
     offset_stride: tl.tensor,
     query_stride: tl.tensor,
-    PAGE: tl.constexpr,
-    KV_HEADS: tl.constexpr,
+    LAYOUT: tl.constexpr,
     GROUP: tl.constexpr,
-    HEAD: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     PTX: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    KV_HEADS: tl.constexpr = LAYOUT.KV_HEADS
+    HEAD: tl.constexpr = LAYOUT.HEAD
     kv_head, split, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     release_next(OVERLAP)
     await_previous(OVERLAP)
@@ -77,7 +77,7 @@ def _decode_attention(
             end,
             tl.zeros([BLOCK_M], tl.int32) + end - 1,
             scale,
-            (PAGE, KV_HEADS, HEAD), BLOCK_N, PTX,
+            LAYOUT, BLOCK_N, PTX,
         )  # fmt: skip
         at = (row * KV_HEADS * GROUP + head) * splits + split
         tl.store(partial + at[:, None] * HEAD + dims, acc * (1.0 / total)[:, None], real)
@@ -134,9 +134,9 @@ def decode_attention(
     mixed: bool = False,  # serve only the rows of one new token; otherwise row i is token i
 ) -> None:
     """Rows of length 0 get zeros."""
-    check_layout(query, cache, out, gate)
+    layout = check_layout(query, cache, out, gate)
     _, heads, head = query.shape
-    page, kv_heads = cache.shape[2:4]
+    kv_heads = layout.KV_HEADS
     rows, group = len(batch.lengths), heads // kv_heads
     if not mixed and rows > len(query):
         raise ValueError(f"{rows} rows need as many queries, not {len(query)}")
@@ -148,10 +148,8 @@ def decode_attention(
     _decode_attention[kv_heads, splits, rows](
         *(query, cache, partial, log_totals, batch.kv_offsets, batch.lengths, starts, splits),
         *(scale * LOG2_E, batch.kv_offsets.stride(0), query.stride(0)),
-        PAGE=page,
-        KV_HEADS=kv_heads,
+        LAYOUT=layout,
         GROUP=group,
-        HEAD=head,
         BLOCK_M=max(16, triton.next_power_of_2(group)),
         PTX=speaks_ptx(),
         **options,
@@ -160,7 +158,13 @@ def decode_attention(
     # One row has many splits and few programs to merge them. Several rows have the opposite.
     at_once, dims = (triton.next_power_of_2(splits), 64) if rows == 1 else (16, head)
     _merge_splits[head // dims, heads, rows](
-        *(partial, log_totals, out, gate, batch.lengths, starts, splits, *gate_strides(gate)),
+        partial=partial,
+        log_totals=log_totals,
+        out=out,
+        lengths=batch.lengths,
+        query_starts=starts,
+        splits=splits,
+        **gate_arguments(gate),
         HEAD=head,
         SPLITS=at_once,
         DIMS=dims,

@@ -8,10 +8,11 @@ import torch
 import triton
 import triton.language as tl
 
-from everytoken_kernels.attention.batch import LOG2_E, Batch, check_layout, gate_strides
+from everytoken_kernels.attention.batch import LOG2_E, Batch, check_layout, gate_arguments
 from everytoken_kernels.attention.tiles import attend_keys
+from everytoken_kernels.cache_layout import Layout, layout_of
 from everytoken_kernels.card import Settings, speaks_ptx
-from everytoken_kernels.int8_cache.kernel import expand_cache, shape_of
+from everytoken_kernels.int8_cache.kernel import expand_cache
 from everytoken_kernels.primitives import find_tile, sigmoid, tile_count
 
 # An INT8 cache is expanded for the Hopper kernel while that takes no more than this.
@@ -35,14 +36,14 @@ def _prefill_attention(
     query_stride: tl.tensor,
     gate_stride: tl.tensor,
     gate_head_stride: tl.tensor,
-    PAGE: tl.constexpr,
-    KV_HEADS: tl.constexpr,
+    LAYOUT: tl.constexpr,
     GROUP: tl.constexpr,
-    HEAD: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
+    KV_HEADS: tl.constexpr = LAYOUT.KV_HEADS
+    HEAD: tl.constexpr = LAYOUT.HEAD
     # Late tiles see the most keys, so they start first.
     index = tl.num_programs(0) - 1 - tl.program_id(0)
     kv_head = index % KV_HEADS
@@ -69,11 +70,11 @@ def _prefill_attention(
     kv_offsets += row * offset_stride
     acc, peak, total = attend_keys(
         q, acc, peak, total, cache, kv_head, kv_offsets, 0, seen_by_all, None, scale,
-        (PAGE, KV_HEADS, HEAD), BLOCK_N, PTX,
+        LAYOUT, BLOCK_N, PTX,
     )  # fmt: skip
     acc, peak, total = attend_keys(
         q, acc, peak, total, cache, kv_head, kv_offsets, seen_by_all, end, positions, scale,
-        (PAGE, KV_HEADS, HEAD), BLOCK_N, PTX,
+        LAYOUT, BLOCK_N, PTX,
     )  # fmt: skip
 
     acc *= (1.0 / total)[:, None]
@@ -81,6 +82,13 @@ def _prefill_attention(
         acc *= sigmoid(tl.load(gate + token * gate_stride + head * gate_head_stride + dims))
     at = out + (token * KV_HEADS * GROUP + head) * HEAD + dims
     tl.store(at, acc.to(out.dtype.element_ty), (packed < new * GROUP)[:, None])
+
+
+def _is_a_matrix(layout: Layout) -> bool:
+    """Whether the copy engine can see the cache as rows one token apart, each head inside a row."""
+    width = layout.TOKEN_STRIDE
+    last = layout.VALUE_STRIDE % width + (layout.KV_HEADS - 1) * (layout.HEAD_STRIDE % width)
+    return layout.BLOCK_STRIDE % width == 0 and last + layout.HEAD <= width
 
 
 def prefill_attention(
@@ -93,11 +101,11 @@ def prefill_attention(
     gate: torch.Tensor | None = None,  # the output is multiplied by its sigmoid
     skip_decodes: bool = False,  # leave rows of one new token to decode attention
 ) -> None:
-    check_layout(query, cache, out, gate)
+    layout = check_layout(query, cache, out, gate)
     tokens, heads, head = query.shape
-    page, kv_heads = cache.shape[2:4]
+    page, kv_heads = layout.PAGE, layout.KV_HEADS
     rows, group = len(batch.lengths), heads // kv_heads
-    kv_offsets, shape = batch.kv_offsets, {**shape_of(cache), "GROUP": group}
+    kv_offsets = batch.kv_offsets
     if "BUFFERS" in settings and cache.dtype == torch.int8:
         first = batch.first_prefill if skip_decodes else 0
         size = torch.Size([rows - first, triton.cdiv(batch.longest, page), 2, page, kv_heads, head])
@@ -107,19 +115,34 @@ def prefill_attention(
             plain = query.new_empty(size)
             kv_offsets = expand_cache(cache, plain, kv_offsets, batch.lengths, first)
             cache = plain.flatten(0, 1)
-    arguments = (
-        *(out, gate, kv_offsets, batch.lengths, batch.query_starts, rows, 1 + skip_decodes),
-        *(scale * LOG2_E, kv_offsets.stride(0), query.stride(0), *gate_strides(gate)),
-    )
+            layout = layout_of(cache)
+    if "BUFFERS" in settings and not _is_a_matrix(layout):
+        settings = HOPPER_PORTABLE
+    arguments = {
+        "query": query,
+        "out": out,
+        "kv_offsets": kv_offsets,
+        "lengths": batch.lengths,
+        "query_starts": batch.query_starts,
+        "rows": rows,
+        "shortest": 1 + skip_decodes,
+        "scale": scale * LOG2_E,
+        "offset_stride": kv_offsets.stride(0),
+        "query_stride": query.stride(0),
+        "LAYOUT": layout,
+        "GROUP": group,
+        **gate_arguments(gate),
+        **settings,
+    }
     if "BUFFERS" in settings:
         # Imported here because it needs a newer Triton than the rest.
         from everytoken_kernels.attention import prefill_hopper
 
         grid = (tile_count(tokens * group, rows, prefill_hopper.BLOCK_M.value) * kv_heads,)
-        views = prefill_hopper.describe(cache, settings["BLOCK_N"])
+        whole, pieces = prefill_hopper.describe(cache, settings["BLOCK_N"])
         prefill_hopper.prefill_attention_hopper[grid](
-            query, *views, *arguments, **shape, **settings, num_warps=4, maxnreg=168
+            whole=whole, pieces=pieces, **arguments, num_warps=4, maxnreg=168
         )
     else:
         grid = (tile_count(tokens * group, rows, settings["BLOCK_M"]) * kv_heads,)
-        _prefill_attention[grid](query, cache, *arguments, **shape, PTX=speaks_ptx(), **settings)
+        _prefill_attention[grid](cache=cache, **arguments, PTX=speaks_ptx())

@@ -11,6 +11,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from everytoken_kernels.cache_layout import layout_of
 from everytoken_kernels.primitives import find_tile, sigmoid
 
 BLOCK_M = gl.constexpr(128)
@@ -28,8 +29,10 @@ def describe(cache: torch.Tensor, block_n: int) -> tuple[TensorDescriptor, Tenso
     The second is a window of 16 keys at every key. A copy that starts n keys into a window runs
     n keys past its edge, and those arrive as zeros: that is how unused cache is kept out.
     """
-    blocks, _, page, kv_heads, head = cache.shape
-    keys, width = blocks * 2 * page, kv_heads * head
+    layout = layout_of(cache)
+    head, width = layout.HEAD, layout.TOKEN_STRIDE
+    last = sum((size - 1) * step for size, step in zip(cache.shape, cache.stride(), strict=True))
+    keys = last // width + 1
     piece = [1, _PIECE_KEYS.value, _PIECE_DIMS.value]
     return (
         TensorDescriptor(cache, [keys, width], [width, 1], [block_n, head], _TILE_LAYOUT.value),
@@ -41,9 +44,16 @@ def describe(cache: torch.Tensor, block_n: int) -> tuple[TensorDescriptor, Tenso
 
 @gluon.jit
 def _copy_tile(
-    source: gl.tuple, ring: gl.tuple, tile: gl.tensor, VALUES: gl.constexpr, PAGE: gl.constexpr
+    source: gl.tuple, ring: gl.tuple, tile: gl.tensor, VALUES: gl.constexpr, LAYOUT: gl.constexpr
 ) -> None:
-    whole, pieces, k_offsets, column, length = source
+    PAGE: gl.constexpr = LAYOUT.PAGE
+    BLOCK_ROWS: gl.constexpr = LAYOUT.BLOCK_STRIDE // LAYOUT.TOKEN_STRIDE
+    whole, pieces, k_offsets, kv_head, length = source
+    # Each stride is so many whole rows of the copy engine's matrix, and so many columns.
+    top = kv_head * (LAYOUT.HEAD_STRIDE // LAYOUT.TOKEN_STRIDE)
+    top += VALUES * (LAYOUT.VALUE_STRIDE // LAYOUT.TOKEN_STRIDE)
+    column = kv_head * (LAYOUT.HEAD_STRIDE % LAYOUT.TOKEN_STRIDE)
+    column += VALUES * (LAYOUT.VALUE_STRIDE % LAYOUT.TOKEN_STRIDE)
     buffers, filled, drained = ring
     BUFFERS: gl.constexpr = buffers.shape[0]
     BLOCK_N: gl.constexpr = buffers.shape[1]
@@ -51,7 +61,7 @@ def _copy_tile(
     DOWN: gl.constexpr = BLOCK_N // _PIECE_KEYS
     ACROSS: gl.constexpr = HEAD // _PIECE_DIMS
     start = tile * BLOCK_N
-    slot = (gl.load(k_offsets + start // PAGE) + VALUES) * PAGE + start % PAGE
+    slot = top + (gl.load(k_offsets + start // PAGE) >> 1) * BLOCK_ROWS + start % PAGE
     buffer = buffers.index(tile % BUFFERS)
     arrived = filled.index(tile % BUFFERS)
     mbarrier.wait(drained.index(tile % BUFFERS), (tile // BUFFERS & 1) ^ 1)
@@ -65,7 +75,7 @@ def _copy_tile(
         for down in range(DOWN):
             key = start + down * _PIECE_KEYS
             page = gl.minimum(key, length - 1) // PAGE
-            at = (gl.load(k_offsets + page) + VALUES) * PAGE + key % PAGE
+            at = top + (gl.load(k_offsets + page) >> 1) * BLOCK_ROWS + key % PAGE
             # Scores of unused keys are masked later. Unused values must be zeros.
             unused = gl.minimum(gl.maximum(key + _PIECE_KEYS - length, 0), _PIECE_KEYS) * VALUES
             for across in gl.static_range(ACROSS):
@@ -79,13 +89,13 @@ def _copy_tile(
 
 @gluon.jit
 def _feed(
-    source: gl.tuple, k_ring: gl.tuple, v_ring: gl.tuple, tiles: gl.tensor, PAGE: gl.constexpr
+    source: gl.tuple, k_ring: gl.tuple, v_ring: gl.tuple, tiles: gl.tensor, LAYOUT: gl.constexpr
 ) -> None:
-    _copy_tile(source, k_ring, tiles * 0, 0, PAGE)
+    _copy_tile(source, k_ring, tiles * 0, 0, LAYOUT)
     for tile in range(1, tiles):
-        _copy_tile(source, k_ring, tile, 0, PAGE)
-        _copy_tile(source, v_ring, tile - 1, 1, PAGE)
-    _copy_tile(source, v_ring, tiles - 1, 1, PAGE)
+        _copy_tile(source, k_ring, tile, 0, LAYOUT)
+        _copy_tile(source, v_ring, tile - 1, 1, LAYOUT)
+    _copy_tile(source, v_ring, tiles - 1, 1, LAYOUT)
 
 
 @gluon.jit
@@ -242,13 +252,13 @@ def prefill_attention_hopper(
     query_stride: gl.tensor,
     gate_stride: gl.tensor,
     gate_head_stride: gl.tensor,
-    PAGE: gl.constexpr,
-    KV_HEADS: gl.constexpr,
+    LAYOUT: gl.constexpr,
     GROUP: gl.constexpr,
-    HEAD: gl.constexpr,
     BLOCK_N: gl.constexpr,
     BUFFERS: gl.constexpr,
 ) -> None:
+    KV_HEADS: gl.constexpr = LAYOUT.KV_HEADS
+    HEAD: gl.constexpr = LAYOUT.HEAD
     index = gl.num_programs(0) - 1 - gl.program_id(0)
     kv_head = index % KV_HEADS
     row, tile = find_tile(query_starts, rows, index // KV_HEADS, GROUP, BLOCK_M)
@@ -264,7 +274,7 @@ def prefill_attention_hopper(
         k_ring = _ring(whole.dtype, BUFFERS, BLOCK_N, HEAD)
         v_ring = _ring(whole.dtype, BUFFERS, BLOCK_N, HEAD)
         hopper.fence_async_shared()
-        source = (whole, pieces, kv_offsets + row * offset_stride, kv_head * HEAD, length)
+        source = (whole, pieces, kv_offsets + row * offset_stride, kv_head, length)
         tensors = (query, out, query_stride, gate_stride, gate_head_stride, scale)
         span = (first_token, new, length, kv_head, tiles)
         second = first + _HALF
@@ -272,7 +282,7 @@ def prefill_attention_hopper(
             [
                 (_attend, (tensors, gate, span, upper, k_ring, v_ring, first, KV_HEADS, GROUP)),
                 (_attend, (tensors, gate, span, lower, k_ring, v_ring, second, KV_HEADS, GROUP)),
-                (_feed, (source, k_ring, v_ring, tiles, PAGE)),
+                (_feed, (source, k_ring, v_ring, tiles, LAYOUT)),
             ],
             [4, 1],
             [240, 24],

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from everytoken_kernels.int8_cache.kernel import head_at, scale_at
+from everytoken_kernels.int8_cache.kernel import key_at, scale_at
 
 
 def _widening(first: str, second: str) -> tl.constexpr:
@@ -30,27 +30,26 @@ def _find_keys(
     k_offsets: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
-    SHAPE: tl.constexpr,
-    ROOM: tl.constexpr,  # the elements of half a block
+    LAYOUT: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Pointers to keys start .. start + BLOCK_N, and to their scales if they have any."""
-    PAGE: tl.constexpr = SHAPE[0]
+    PAGE: tl.constexpr = LAYOUT.PAGE
     steps = tl.arange(0, BLOCK_N)
     if PAGE < BLOCK_N:
-        half = tl.load(k_offsets + (start + steps) // PAGE, start + steps < end, 0)
-        keys = head_at(cache, half, (start + steps) % PAGE, kv_head, SHAPE)
-        scales = scale_at(cache, half, (start + steps) % PAGE, kv_head, SHAPE)
+        pages = tl.load(k_offsets + (start + steps) // PAGE, start + steps < end, 0)
+        keys = key_at(cache, pages, (start + steps) % PAGE, kv_head, LAYOUT)
+        scales = scale_at(cache, pages, (start + steps) % PAGE, kv_head, LAYOUT)
     else:
         # The tile touches two pages at most, so two scalar loads find it.
         here = tl.load(k_offsets + start // PAGE)
         there = tl.load(k_offsets + tl.minimum(start // PAGE + 1, (end - 1) // PAGE))
         offset = start % PAGE
-        keys = head_at(cache, here, offset, kv_head, SHAPE) + steps * (SHAPE[1] * SHAPE[2])
-        scales = scale_at(cache, here, offset, kv_head, SHAPE) + steps
-        crossed, blocks = steps >= PAGE - offset, (there - here).to(tl.int64)
-        keys += tl.where(crossed, blocks * ROOM - PAGE * SHAPE[1] * SHAPE[2], 0)
-        scales += tl.where(crossed, blocks * (ROOM // 4) - PAGE, 0)
+        keys = key_at(cache, here, offset, kv_head, LAYOUT) + steps * LAYOUT.TOKEN_STRIDE
+        scales = scale_at(cache, here, offset, kv_head, LAYOUT) + steps
+        crossed, blocks = steps >= PAGE - offset, ((there - here) >> 1).to(tl.int64)
+        keys += tl.where(crossed, blocks * LAYOUT.BLOCK_STRIDE - PAGE * LAYOUT.TOKEN_STRIDE, 0)
+        scales += tl.where(crossed, blocks * (LAYOUT.BLOCK_STRIDE // 4) - PAGE, 0)
     return keys, scales
 
 
@@ -74,14 +73,14 @@ def attend_keys(
     end: tl.tensor,
     positions: tl.tensor,  # (rows,): each query's last key. None where all keys are whole and seen
     scale: tl.tensor,  # in base 2
-    SHAPE: tl.constexpr,  # page, KV heads, head
+    LAYOUT: tl.constexpr,
     BLOCK_N: tl.constexpr,
     PTX: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Fold keys first .. end into the running output, maximum score and sum of weights."""
-    HEAD: tl.constexpr = SHAPE[2]
+    HEAD: tl.constexpr = LAYOUT.HEAD
     INT8: tl.constexpr = cache.dtype.element_ty == tl.int8
-    ROOM: tl.constexpr = SHAPE[0] * SHAPE[1] * (HEAD + 4 * INT8)
+    TO_VALUE: tl.constexpr = LAYOUT.VALUE_STRIDE
     # Taller tiles use Hopper's wide products, where ptxas 12.8 can miscompile the paired form.
     PAIRED: tl.constexpr = INT8 and PTX and q.shape[0] < 64
     if INT8:
@@ -89,7 +88,7 @@ def attend_keys(
     if PAIRED:
         even, odd = tl.split(tl.reshape(acc, [acc.shape[0], HEAD // 2, 2]))
     for start in range(first, end, BLOCK_N):
-        k_at, scales = _find_keys(cache, kv_head, k_offsets, start, end, SHAPE, ROOM, BLOCK_N)
+        k_at, scales = _find_keys(cache, kv_head, k_offsets, start, end, LAYOUT, BLOCK_N)
         steps = tl.arange(0, BLOCK_N)
         real = None if positions is None else steps < end - start
         k = _load_tile(k_at, real, HEAD)
@@ -98,7 +97,7 @@ def attend_keys(
         scores = tl.dot(q, tl.trans(k.to(q.dtype)))
         if INT8:
             scores *= tl.load(scales, steps < end - start, 0.0)
-            v_scale = tl.load(scales + ROOM // 4, steps < end - start, 0.0)
+            v_scale = tl.load(scales + TO_VALUE // 4, steps < end - start, 0.0)
         if positions is not None:
             scores = tl.where(steps[None, :] <= (positions - start)[:, None], scores, float("-inf"))
         if INT8:
@@ -116,14 +115,14 @@ def attend_keys(
             weights *= v_scale
         if PAIRED:
             # Shared memory transposes 16-bit values only, so the bytes travel in pairs.
-            pairs = _load_tile((k_at + ROOM).to(tl.pointer_type(tl.int16)), real, HEAD // 2)
+            pairs = _load_tile((k_at + TO_VALUE).to(tl.pointer_type(tl.int16)), real, HEAD // 2)
             low, high = tl.inline_asm_elementwise(
                 _EVEN_AND_ODD, "=r,=r,r", [pairs], (tl.float16, tl.float16), True, 2
             )
             even = tl.dot(weights.to(q.dtype), low, even * fade[:, None])
             odd = tl.dot(weights.to(q.dtype), high, odd * fade[:, None])
         else:
-            v = _load_tile(k_at + ROOM, real, HEAD)
+            v = _load_tile(k_at + TO_VALUE, real, HEAD)
             if INT8 and PTX:
                 v = tl.inline_asm_elementwise(_IN_ORDER, "=r,=r,r", [v], tl.float16, True, 4)
             acc = tl.dot(weights.to(q.dtype), v.to(q.dtype), acc * fade[:, None])

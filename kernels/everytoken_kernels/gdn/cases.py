@@ -39,6 +39,8 @@ class GdnCase(Case):
     # Each row's tokens, and whether it resumes a state. None is a padding row, of slot -1.
     rows: tuple[tuple[int, bool | None], ...]
     state_dtype: str = "float32"
+    drafts: int = 0  # each lengthens the convolution's state by one input
+    channels_first: bool = False  # that state's order in memory
 
     def inputs(self, device: str) -> Inputs:
         """Slots are shuffled and spaced out. Those of rows that start afresh hold NaN."""
@@ -46,16 +48,16 @@ class GdnCase(Case):
         tokens, rows, heads = sum(counts), len(counts), self.heads
         channels = (2 * self.key_heads + heads) * self.size
         memory = self.random(device, rows + 1, 2, heads, self.size, self.size, scale=0.1)
-        state = State(
-            self.random(device, rows + 1, 2, TAPS - 1, channels)[:, 0],
-            memory.to(getattr(torch, self.state_dtype))[:, 0],
-        )
+        history = self.random(device, rows + 1, 2, TAPS - 1 + self.drafts, channels)
+        if self.channels_first:
+            history = history.mT.contiguous().mT
+        state = State(history[:, 0], memory.to(getattr(torch, self.state_dtype))[:, 0])
         slots = torch.randperm(rows + 1)[:rows].tolist()
         for row, resumed in enumerate(resumes):
             if resumed is None:
                 slots[row] = -1
             elif not resumed:
-                state.conv[slots[row]] = state.memory[slots[row]] = float("nan")
+                state.conv[slots[row], : TAPS - 1] = state.memory[slots[row]] = float("nan")
         # From heads that remember for thousands of tokens to heads that forget at once.
         a_log = torch.linspace(-7, 2, heads).to(device=device, dtype=memory.dtype)
         conv = self.random(device, channels, TAPS, scale=0.5)

@@ -11,7 +11,7 @@ from everytoken_kernels.norm.reference import Norm
 from everytoken_kernels.primitives import await_previous, prefetch, release_next, sigmoid, silu
 
 
-@triton.jit(do_not_specialize=["slot_stride"])
+@triton.jit(do_not_specialize=["slot_stride", "least_slot"])
 def _gdn_decode(
     qkvz: tl.tensor,
     ba: tl.tensor,
@@ -28,6 +28,9 @@ def _gdn_decode(
     history_stride: tl.tensor,
     memory_stride: tl.tensor,
     slot_stride: tl.tensor,
+    least_slot: tl.tensor,
+    AGE_STRIDE: tl.constexpr,
+    CHANNEL_STRIDE: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -44,23 +47,23 @@ def _gdn_decode(
     memory += slot * memory_stride + head * SIZE * SIZE
     if OVERLAP:
         BYTES: tl.constexpr = SIZE * SIZE // 4 * memory.dtype.element_ty.primitive_bitwidth // 8
-        prefetch(memory, SIZE * SIZE // 4, tl.where(slot < 0, 0, 4), BYTES)
+        prefetch(memory, SIZE * SIZE // 4, tl.where(slot < least_slot, 0, 4), BYTES)
     # The query, key, value and gate are the rows of one tile, so that no thread repeats another.
     part = tl.arange(0, 4)[:, None]
     key_part = part * KEY_HEADS + head // GROUP
     channels = tl.where(part < 2, key_part, 2 * KEY_HEADS + (part - 2) * HEADS + head) * SIZE
     channels += across
-    history += channels
+    history += channels * CHANNEL_STRIDE
     w0, w1, w2, w3 = load_taps(conv, tl.where(part < 3, channels, across))
     scale, rate, bias = tl.load(norm + down), tl.load(a_log + head), tl.load(dt_bias + head)
     await_previous(OVERLAP)
     out += (row * HEADS + head) * SIZE
-    if slot < 0:
+    if slot < least_slot:
         tl.store(out + down, tl.zeros([SIZE, 1], out.dtype.element_ty))
     else:
         x0 = tl.load(history, part < 3, 0.0)
-        x1 = tl.load(history + CHANNELS, part < 3, 0.0)
-        x2 = tl.load(history + 2 * CHANNELS, part < 3, 0.0)
+        x1 = tl.load(history + AGE_STRIDE, part < 3, 0.0)
+        x2 = tl.load(history + 2 * AGE_STRIDE, part < 3, 0.0)
         x3 = tl.load(qkvz + row * (CHANNELS + HEADS * SIZE) + channels)
         b, a = tl.load(ba + 2 * row * HEADS + head), tl.load(ba + (2 * row + 1) * HEADS + head)
         state = tl.load(memory + down * SIZE + across).to(tl.float32)
@@ -84,8 +87,8 @@ def _gdn_decode(
         tl.store(readers, 0, last)
         ours = (part == 2) | ((part < 2) & last)
         tl.store(history, x1, ours)
-        tl.store(history + CHANNELS, x2, ours)
-        tl.store(history + 2 * CHANNELS, x3.to(x2.dtype), ours)
+        tl.store(history + AGE_STRIDE, x2, ours)
+        tl.store(history + 2 * AGE_STRIDE, x3.to(x2.dtype), ours)
 
 
 def gdn_decode(
@@ -98,6 +101,7 @@ def gdn_decode(
     readers: torch.Tensor,  # (rows, key heads) or more of int32 zeros, which it leaves as zeros
     out: torch.Tensor,  # (rows, heads, size)
     settings: Settings,
+    least_slot: int = 0,  # lower slots are padding: vLLM 0.35 pads with 0
 ) -> None:
     """Advance `state` by one token a row. Padding rows get zeros."""
     key_heads, heads, size = state.heads()
@@ -109,8 +113,20 @@ def gdn_decode(
     if len(slots) < rows or readers.numel() < rows * key_heads:
         raise ValueError(f"too few slots or counters for {rows} rows")
     _gdn_decode[heads, rows](
-        *(qkvz, ba, *weights, norm.weight, *state, slots, readers, out, norm.eps),
-        *(state.conv.stride(0), state.memory.stride(0), slots.stride(0)),
+        qkvz=qkvz,
+        ba=ba,
+        **weights._asdict(),
+        norm=norm.weight,
+        history=state.conv,
+        memory=state.memory,
+        slots=slots,
+        readers=readers,
+        out=out,
+        eps=norm.eps,
+        memory_stride=state.memory.stride(0),
+        slot_stride=slots.stride(0),
+        least_slot=least_slot,
+        **state.conv_strides(),
         KEY_HEADS=key_heads,
         HEADS=heads,
         SIZE=size,

@@ -27,15 +27,15 @@ def _inputs_at(
     count: tl.tensor,
     resumes: tl.tensor,
     x_stride: tl.tensor,
-    CHANNELS: tl.constexpr,
+    AGE_STRIDE: tl.constexpr,
 ) -> tl.tensor:
     """The row's inputs at `token`, where -3 .. -1 are the history."""
     new = tl.load(x + token * x_stride, (token >= 0) & (token < count), 0.0)
-    old = tl.load(history + (token + 3) * CHANNELS, (token < 0) & resumes, 0.0)
+    old = tl.load(history + (token + 3) * AGE_STRIDE, (token < 0) & resumes, 0.0)
     return tl.where(token < 0, old.to(new.dtype), new)
 
 
-@triton.jit(do_not_specialize=["rows", "slot_stride"])
+@triton.jit(do_not_specialize=["rows", "slot_stride", "least_slot"])
 def _gdn_convolve(
     x: tl.tensor,
     conv: tl.tensor,
@@ -46,8 +46,11 @@ def _gdn_convolve(
     resumes: tl.tensor,
     rows: tl.tensor,
     slot_stride: tl.tensor,
+    least_slot: tl.tensor,
     x_stride: tl.tensor,
     history_stride: tl.tensor,
+    AGE_STRIDE: tl.constexpr,
+    CHANNEL_STRIDE: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -60,11 +63,11 @@ def _gdn_convolve(
     first = tl.load(starts + row).to(tl.int64)
     count = tl.load(starts + row + 1) - tl.load(starts + row)
     slot = tl.load(slots + row * slot_stride).to(tl.int64)
-    if (tile * _CHUNK < count) & (slot >= 0):
+    if (tile * _CHUNK < count) & (slot >= least_slot):
         channels = part * SIZE + tl.arange(0, SIZE)[None, :]
         taps = load_taps(conv, channels)
         new = x + first * x_stride + channels
-        old = history + slot * history_stride + channels
+        old = history + slot * history_stride + channels * CHANNEL_STRIDE
         resumed = tl.load(resumes + row) != 0
         for start in range(tile * _CHUNK, tl.minimum(tile * _CHUNK + _CHUNK, count), BLOCK):
             token = (start + tl.arange(0, BLOCK)[:, None]).to(tl.int64)
@@ -72,7 +75,9 @@ def _gdn_convolve(
             if start == 0:
                 for tap in tl.static_range(4):
                     at = token + tap - 3
-                    acc += taps[tap] * _inputs_at(new, old, at, count, resumed, x_stride, CHANNELS)
+                    acc += taps[tap] * _inputs_at(
+                        new, old, at, count, resumed, x_stride, AGE_STRIDE
+                    )
             else:
                 for tap in tl.static_range(4):
                     at = token + tap - 3
@@ -86,9 +91,9 @@ def _gdn_convolve(
         if tile == 0:
             age = tl.arange(0, 4)[:, None]
             last = (count - 3 + age).to(tl.int64)
-            latest = _inputs_at(new, old, last, count, resumed, x_stride, CHANNELS)
+            latest = _inputs_at(new, old, last, count, resumed, x_stride, AGE_STRIDE)
             tl.debug_barrier()
-            tl.store(old + age * CHANNELS, latest.to(history.dtype.element_ty), age < 3)
+            tl.store(old + age * AGE_STRIDE, latest.to(history.dtype.element_ty), age < 3)
 
 
 @triton.jit
@@ -151,7 +156,7 @@ def _gdn_chunks(
         tl.store(writes + square, (_invert_unit_lower(below, i, j) * strength[None, :]).to(k.dtype))
 
 
-@triton.jit(do_not_specialize=["slot_stride"])
+@triton.jit(do_not_specialize=["slot_stride", "least_slot"])
 def _gdn_recur(
     mixed: tl.tensor,
     writes: tl.tensor,
@@ -163,6 +168,7 @@ def _gdn_recur(
     starts: tl.tensor,
     resumes: tl.tensor,
     slot_stride: tl.tensor,
+    least_slot: tl.tensor,
     memory_stride: tl.tensor,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -173,7 +179,7 @@ def _gdn_recur(
     head, row = tl.program_id(1), tl.program_id(2)
     first, end = tl.load(starts + row), tl.load(starts + row + 1)
     slot = tl.load(slots + row * slot_stride).to(tl.int64)
-    if (first < end) & (slot >= 0):
+    if (first < end) & (slot >= least_slot):
         # Tokens run across the columns here, so that the state is always the left operand.
         values = head * SIZE + tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)[:, None]
         dims = tl.arange(0, SIZE)[None, :]
@@ -219,6 +225,7 @@ def gdn_prefill(
     resumes: torch.Tensor,  # (rows,): whether the slot holds this request's state
     out: torch.Tensor,  # (tokens, heads, size); padding is left as it is
     settings: Settings,
+    least_slot: int = 0,  # lower slots are padding: vLLM 0.35 pads with 0
 ) -> None:
     """Advance `state` over each row's tokens."""
     key_heads, heads, size = state.heads()
@@ -232,21 +239,45 @@ def gdn_prefill(
     writes, reads = qkv.new_empty((2, chunks, heads, chunk, chunk))
     decays = qkv.new_empty((chunks, heads, chunk), dtype=torch.float32)
     shape = {"KEY_HEADS": key_heads, "HEADS": heads, "SIZE": size}
+    places = {
+        "slots": slots,
+        "slot_stride": slots.stride(0),
+        "least_slot": least_slot,
+        "starts": starts,
+        "resumes": resumes,
+    }
+    by_chunk = {"mixed": mixed, "writes": writes, "reads": reads, "decays": decays}
     _gdn_convolve[(chunks * (2 * key_heads + heads),)](
-        *(qkv, weights.conv, state.conv, mixed, slots, starts, resumes),
-        *(rows, slots.stride(0), qkv.stride(0), state.conv.stride(0)),
+        x=qkv,
+        conv=weights.conv,
+        history=state.conv,
+        mixed=mixed,
+        rows=rows,
+        x_stride=qkv.stride(0),
+        **state.conv_strides(),
+        **places,
         **shape,
         BLOCK=16,
         num_warps=2,
     )
     _gdn_chunks[(chunks * heads,)](
-        *(mixed, b, a, weights.a_log, weights.dt_bias, writes, reads, decays, starts),
-        *(rows, b.stride(0), a.stride(0)),
+        b=b,
+        a=a,
+        a_log=weights.a_log,
+        dt_bias=weights.dt_bias,
+        starts=starts,
+        rows=rows,
+        b_stride=b.stride(0),
+        a_stride=a.stride(0),
+        **by_chunk,
         **shape,
     )
     _gdn_recur[size // settings["BLOCK_V"], heads, rows](
-        *(mixed, writes, reads, decays, state.memory, out, slots, starts, resumes),
-        *(slots.stride(0), state.memory.stride(0)),
+        memory=state.memory,
+        out=out,
+        memory_stride=state.memory.stride(0),
+        **by_chunk,
+        **places,
         **shape,
         **settings,
     )

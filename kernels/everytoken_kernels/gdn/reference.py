@@ -16,9 +16,9 @@ class Weights(NamedTuple):
 
 
 class State(NamedTuple):
-    """Every request's state. Each slot is contiguous; the slots need not be."""
+    """Every request's state. Each slot's memory is contiguous; nothing else need be."""
 
-    conv: torch.Tensor  # (slots, TAPS - 1, channels): the latest inputs, oldest first
+    conv: torch.Tensor  # (slots, TAPS - 1 or more, channels): the latest inputs, oldest first
     memory: torch.Tensor  # (slots, value heads, value size, key size)
 
     def heads(self) -> tuple[int, int, int]:
@@ -27,9 +27,13 @@ class State(NamedTuple):
         channels = self.conv.shape[2]
         if key_size != size or self.memory.stride()[1:] != (size * size, size, 1):
             raise ValueError(f"unsupported recurrent state: {self.memory.shape}")
-        if self.conv.shape[1] != TAPS - 1 or self.conv.stride()[1:] != (channels, 1):
+        if self.conv.shape[1] < TAPS - 1:
             raise ValueError(f"unsupported convolution state: {self.conv.shape}")
         return (channels // size - value_heads) // 2, value_heads, size
+
+    def conv_strides(self) -> dict[str, int]:
+        slot, age, channel = self.conv.stride()
+        return {"history_stride": slot, "AGE_STRIDE": age, "CHANNEL_STRIDE": channel}
 
 
 def gated_delta_net(
@@ -52,7 +56,7 @@ def gated_delta_net(
         first, end = edges[row : row + 2]
         if slot < 0 or first == end:
             continue
-        history, memory = state.conv[slot].float(), state.memory[slot].float()
+        history, memory = state.conv[slot, : TAPS - 1].float(), state.memory[slot].float()
         if not resumes[row]:
             history, memory = torch.zeros_like(history), torch.zeros_like(memory)
         inputs = torch.cat([history, qkv[first:end].float()])
@@ -65,6 +69,6 @@ def gated_delta_net(
             correction = strength[token] * (v[step] - (memory * k[step]).sum(-1))
             memory = memory + correction[..., None] * k[step]
             out[token] = (memory * q[step]).sum(-1) * size**-0.5
-        state.conv[slot] = inputs[1 - TAPS :]
+        state.conv[slot, : TAPS - 1] = inputs[1 - TAPS :]
         state.memory[slot] = memory
     return out

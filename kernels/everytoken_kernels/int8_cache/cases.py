@@ -23,6 +23,8 @@ class WriteCase(Case):
     kv_heads: int
     head: int
     page: int
+    int8: bool = True
+    order: str | None = None  # of `cache_layout.ORDERS`, or else contiguous
 
     @property
     def tolerance(self) -> float:
@@ -37,7 +39,8 @@ class WriteCase(Case):
         blocks = self.tokens // self.page + 2
         slots = torch.randperm(blocks * self.page)[: self.tokens - 1]
         slots[0] = -1
-        cache = reference.pack(self.random(device, blocks, 2, self.page, self.kv_heads, self.head))
+        plain = self.random(device, blocks, 2, self.page, self.kv_heads, self.head)
+        cache = reference.as_cache(plain, self.int8, self.order)
         return Inputs(key, value, cache, slots.to(device))
 
     def run(self, inputs: Inputs, settings: Settings) -> Outputs:

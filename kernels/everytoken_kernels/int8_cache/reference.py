@@ -1,27 +1,25 @@
-"""The INT8 cache's layout and rounding in plain PyTorch.
-
-The cache is an int8 tensor of (blocks, 2, page, kv_heads, head + 4), but only its size follows
-that shape. Each half block holds its (page, kv_heads, head) values, then (kv_heads, page) scales
-in fp32. So the values stay aligned and a tile's scales lie side by side.
-"""
+"""The INT8 cache's rounding in plain PyTorch. `cache_layout` describes its format."""
 
 import torch
 
-SCALE_BYTES = 4
+from everytoken_kernels.cache_layout import SCALE_BYTES as SCALE_BYTES
+from everytoken_kernels.cache_layout import empty_in_order, layout_of
+from everytoken_kernels.cache_layout import head_size as head_size
+
 LEAST_PEAK = 1e-12  # keeps a scale's logarithm finite
-
-
-def head_size(cache: torch.Tensor) -> int:
-    """Of either kind of cache."""
-    return cache.shape[4] - SCALE_BYTES * (cache.dtype == torch.int8)
 
 
 def split(cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Views of the values, (blocks, 2, page, kv_heads, head), and the scales, (..., 1)."""
-    page, kv_heads, head = *cache.shape[2:4], head_size(cache)
-    values, scales = cache.flatten(2).tensor_split([page * kv_heads * head], dim=2)
-    scales = scales.view(torch.float32).unflatten(2, (kv_heads, page, 1)).transpose(2, 3)
-    return values.unflatten(2, (page, kv_heads, head)), scales
+    layout = layout_of(cache)
+    page, head = layout.PAGE, layout.HEAD
+    slabs = cache.as_strided(
+        (len(cache), 2, layout.KV_HEADS, page * (head + SCALE_BYTES)),
+        (layout.BLOCK_STRIDE, layout.VALUE_STRIDE, layout.HEAD_STRIDE, 1),
+    )
+    values, scales = slabs.tensor_split([page * head], dim=3)
+    scales = scales.view(torch.float32)[..., None]
+    return values.unflatten(3, (page, head)).transpose(2, 3), scales.transpose(2, 3)
 
 
 def quantise(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -37,12 +35,20 @@ def dequantise(cache: torch.Tensor) -> torch.Tensor:
     return values * scales
 
 
-def pack(plain: torch.Tensor) -> torch.Tensor:
+def pack(plain: torch.Tensor, order: str | None = None) -> torch.Tensor:
     """A whole cache in INT8. A NaN becomes a NaN scale."""
     cache = plain.new_empty((*plain.shape[:4], plain.shape[4] + SCALE_BYTES), dtype=torch.int8)
+    cache = empty_in_order(cache, order) if order else cache
     for part, content in zip(split(cache), quantise(plain), strict=True):
         part.copy_(content)
     return cache
+
+
+def as_cache(plain: torch.Tensor, int8: bool, order: str | None) -> torch.Tensor:
+    """These keys and values in either kind of cache: contiguous, or in one of vLLM's orders."""
+    if int8:
+        return pack(plain, order)
+    return empty_in_order(plain, order).copy_(plain) if order else plain
 
 
 def write_cache(

@@ -40,10 +40,15 @@ class LinearCase(Case):
         if family() != "hopper":
             if self.rows > 1:
                 return [tile(32, 128, 2, 2), tile(64, 128, 4, 2)]
-            return [tile(4, 1024, 2, 1), tile(8, 512, 1, 2), tile(2, 2048, 4, 1)]
+            narrow = [tile(4, 1024, 2, 1), tile(8, 512, 1, 2), tile(2, 2048, 4, 1)]
+            # The fastest known on a DCU: 16 warps, and a thread for each 8 weights of a short row.
+            wide = [tile(4, 2048, 16, 1), tile(8, 2048, 16, 1)]
+            if 4096 < self.k <= 8192:
+                wide = [tile(2, 8192, 16, 1), tile(4, 8192, 16, 1), wide[0]]
+            return narrow if family() == "cuda" else [*wide, *narrow]
         if self.rows > 1:
-            narrow, wide = tile(16, 256, 1, 4 if self.gated else 5), tile(32, 128, 2, 5)
-            return [wide, narrow] if self.normed and not self.gated else [narrow, wide]
+            thin, thick = tile(16, 256, 1, 4 if self.gated else 5), tile(32, 128, 2, 5)
+            return [thick, thin] if self.normed and not self.gated else [thin, thick]
         # Kernels overlap here, so the first was tuned inside a whole layer and not alone.
         if self.k > 8192:
             first = tile(2, 1024, 4, 7)

@@ -7,7 +7,7 @@ import torch
 
 from everytoken_kernels.card import Settings
 from everytoken_kernels.case import Case, Outputs
-from everytoken_kernels.int8_cache.reference import pack
+from everytoken_kernels.int8_cache.reference import as_cache
 from everytoken_kernels.norm.reference import Norm
 from everytoken_kernels.rotary import kernel, reference
 
@@ -31,6 +31,7 @@ class RotaryCase(Case):
     page: int
     sections: tuple[int, ...]
     int8: bool = False
+    order: str | None = None  # of `cache_layout.ORDERS`, or else contiguous
 
     @property
     def tolerance(self) -> float:
@@ -54,7 +55,7 @@ class RotaryCase(Case):
             qkv,
             torch.randint(_POSITIONS, (3, self.tokens + 1)).to(device)[:, : self.tokens],
             reference.Rotary(q_norm, k_norm, cos_sin, self.sections),
-            pack(cache) if self.int8 else cache,
+            as_cache(cache, self.int8, self.order),
             slots.to(device),
         )
 

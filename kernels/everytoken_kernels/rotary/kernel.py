@@ -4,8 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
+from everytoken_kernels.cache_layout import layout_of
 from everytoken_kernels.card import overlap
-from everytoken_kernels.int8_cache.kernel import shape_of, store_head
+from everytoken_kernels.int8_cache.kernel import store_head
 from everytoken_kernels.primitives import await_previous, release_next
 from everytoken_kernels.rotary.reference import Rotary
 
@@ -44,16 +45,16 @@ def _rotate_and_cache(
     eps: tl.tensor,
     axis_stride: tl.tensor,
     live_tokens: tl.tensor,
-    PAGE: tl.constexpr,
-    KV_HEADS: tl.constexpr,
+    LAYOUT: tl.constexpr,
     GROUP: tl.constexpr,
-    HEAD: tl.constexpr,
     HALF: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    KV_HEADS: tl.constexpr = LAYOUT.KV_HEADS
+    HEAD: tl.constexpr = LAYOUT.HEAD
     token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     release_next(OVERLAP)
     await_previous(OVERLAP)
@@ -81,8 +82,8 @@ def _rotate_and_cache(
     key = qkv + (2 * KV_HEADS * GROUP + kv_head) * HEAD + tl.zeros([1, 1], tl.int32)
     k = _norm_and_rotate(key, k_weight, eps, cos, sin, HEAD, HALF)
     v = tl.load(key + KV_HEADS * HEAD + dims)
-    store_head(cache, slot, kv_head, k, 0, (PAGE, KV_HEADS, HEAD))
-    store_head(cache, slot, kv_head, v, 1, (PAGE, KV_HEADS, HEAD))
+    store_head(cache, slot, kv_head, k, 0, LAYOUT)
+    store_head(cache, slot, kv_head, v, 1, LAYOUT)
 
 
 def rotate_and_cache(
@@ -93,22 +94,29 @@ def rotate_and_cache(
     slots: torch.Tensor,  # block * page + offset. Tokens of -1, or past its end, are not stored
 ) -> torch.Tensor:
     """Write the keys and values to the cache, and return the queries."""
-    page, kv_heads, head = shape_of(cache).values()
+    layout = layout_of(cache)
+    kv_heads, head = layout.KV_HEADS, layout.HEAD
     group = qkv.shape[1] // (2 * kv_heads * head) - 1
     half = rotary.cos_sin.shape[1] // 2
-    if not (qkv.is_contiguous() and cache.is_contiguous() and positions.stride(-1) == 1):
-        raise ValueError("the projection, the cache and the positions must be contiguous")
+    if not (qkv.is_contiguous() and positions.stride(-1) == 1):
+        raise ValueError("the projection and the positions must be contiguous")
     if half % 8 or rotary.q_norm.eps != rotary.k_norm.eps:
         raise ValueError("rotary needs a multiple of 16 dimensions, and one epsilon for Q and K")
     query = qkv.new_empty((len(qkv), kv_heads * group, head))
     _rotate_and_cache[len(qkv), kv_heads](
-        *(qkv, positions, rotary.q_norm.weight, rotary.k_norm.weight, rotary.cos_sin),
-        *(query, cache, slots, rotary.q_norm.eps),
-        *(positions.stride(0) if positions.dim() == 2 else 0, len(slots)),
-        PAGE=page,
-        KV_HEADS=kv_heads,
+        qkv=qkv,
+        positions=positions,
+        q_weight=rotary.q_norm.weight,
+        k_weight=rotary.k_norm.weight,
+        cos_sin=rotary.cos_sin,
+        query=query,
+        cache=cache,
+        slots=slots,
+        eps=rotary.q_norm.eps,
+        axis_stride=positions.stride(0) if positions.dim() == 2 else 0,
+        live_tokens=len(slots),
+        LAYOUT=layout,
         GROUP=group,
-        HEAD=head,
         HALF=half,
         HEIGHT=rotary.sections[1],
         WIDTH=rotary.sections[2],

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from everytoken_kernels.int8_cache.reference import head_size, write_cache
+from everytoken_kernels.cache_layout import head_size
+from everytoken_kernels.int8_cache.reference import write_cache
 from everytoken_kernels.norm.reference import Norm, rms_norm
 
 
