@@ -8,6 +8,7 @@ import os
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -15,14 +16,26 @@ import msgspec
 
 from everytoken.errors import UserError
 
+MAX_FILE_BYTES = 512 << 20  # of a file that is read whole, once unzipped
+MAX_LINE_BYTES = 64 << 20  # of a file that is read by line, which may have any size
+MAX_NESTING = 100
+
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 # A crash can leave zeros at a file's end, and `cat` leaves a byte order mark inside one.
 _PADDING = " \t\r\n\0\x1a\ufeff"
 _STRAY_BYTES = bytes(range(128, 256)).decode("ascii", "surrogateescape")
 
 
+def _size(count: int) -> str:
+    return f"{count >> 20} MiB" if count >> 20 else f"{count >> 10} KiB"
+
+
+def _too_large(path: Path, max_bytes: int) -> UserError:
+    return UserError(f"{path} is larger than the limit of {_size(max_bytes)}")
+
+
 @contextmanager
-def _open(path: Path) -> Iterator[IO[str]]:
+def _open(path: Path, *, max_bytes: int | None = None) -> Iterator[IO[str]]:
     try:
         with ExitStack() as stack:
             raw = stack.enter_context(path.open("rb"))
@@ -31,6 +44,11 @@ def _open(path: Path) -> Iterator[IO[str]]:
             if start == b"\x1f\x8b":
                 unzipped = stack.enter_context(gzip.GzipFile(fileobj=raw))
                 start, stream = unzipped.peek(2)[:2], cast(IO[bytes], unzipped)
+            if max_bytes is not None and raw.seekable():
+                stream.seek(max_bytes)  # which keeps nothing of what it unzips
+                if stream.read(1):
+                    raise _too_large(path, max_bytes)
+                stream.seek(0)
             wide = start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
             # Bytes that are not UTF-8 survive as surrogates, so that their line can be named.
             errors = "replace" if wide else "surrogateescape"
@@ -49,9 +67,15 @@ def _check_encoding(path: Path, text: str, first_line: int = 1) -> None:
         raise UserError(f"{path}, line {line}: not UTF-8; save the file as UTF-8") from None
 
 
-def read_text(path: Path) -> str:
-    with _open(path) as stream:
-        text = stream.read()
+def read_text(path: Path, *, max_bytes: int = MAX_FILE_BYTES) -> str:
+    pieces: list[str] = []
+    with _open(path, max_bytes=max_bytes) as stream:
+        size = 0
+        while piece := stream.read(1 << 20):
+            pieces.append(piece)
+            if (size := size + len(piece)) > max_bytes:  # a pipe's size shows only now
+                raise _too_large(path, max_bytes)
+    text = "".join(pieces)
     _check_encoding(path, text)
     return text
 
@@ -65,13 +89,31 @@ def read_start(path: Path) -> str:
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, each with its number."""
     with _open(path) as stream:
-        for number, line in enumerate(stream, 1):
-            if not line.endswith("\n"):  # a cut may fall within a character
-                line = line.rstrip(_STRAY_BYTES)
+        for number, line in enumerate(iter(partial(stream.readline, MAX_LINE_BYTES), ""), 1):
+            if not line.endswith("\n"):
+                if len(line) == MAX_LINE_BYTES:
+                    raise UserError(
+                        f"{path}, line {number}: longer than the limit of {_size(MAX_LINE_BYTES)}"
+                    )
+                line = line.rstrip(_STRAY_BYTES)  # a cut may fall within a character
             if line := line.strip(_PADDING):
                 if not line.isascii():
                     _check_encoding(path, line, number)
                 yield number, line
+
+
+def _too_deep(path: Path, line: int) -> UserError:
+    return UserError(f"{path}, line {line}: nested deeper than the limit of {MAX_NESTING} levels")
+
+
+def _nests_too_deeply(value: object) -> bool:
+    level: list[Any] = [[value]]
+    for _ in range(MAX_NESTING + 1):
+        inside = (one.values() if type(one) is dict else one for one in level)
+        level = [item for items in inside for item in items if type(item) in (dict, list)]
+        if not level:
+            return False
+    return True
 
 
 def read_json_values(path: Path) -> Iterator[tuple[int, Any]]:
@@ -88,8 +130,12 @@ def read_json_values(path: Path) -> Iterator[tuple[int, Any]]:
                 cut = error.pos >= len(text) or error.msg.startswith("Unterminated")
                 cause = "the file is cut short" if cut else f"not JSON ({error.msg})"
                 raise UserError(f"{path}, line {error.lineno}: {cause}") from None
-            except (RecursionError, ValueError) as error:
+            except ValueError as error:
                 raise UserError(f"{path}, line {line}: not usable JSON ({error})") from None
+            except RecursionError:
+                raise _too_deep(path, line) from None
+            if _nests_too_deeply(value):
+                raise _too_deep(path, line)
             yield line, value
         line += text.count("\n", at, end)
         at = end

@@ -108,3 +108,10 @@ def write_bench(folder, changes=None, **settings):
         result = bench(size, **{**settings, **(changes or {}).get(name, {})})
         write(folder / f"{name}.json", [result])
     return folder
+
+
+def write_tokenizer(folder):
+    """A tokenizer.json in which id 7 is the word `w7`."""
+    vocabulary = {f"w{number}": number for number in range(1000)}
+    model = {"type": "WordLevel", "vocab": vocabulary, "unk_token": "w0"}
+    return write(folder / "tokenizer.json", [{"version": "1.0", "model": model}])

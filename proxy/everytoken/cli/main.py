@@ -1,12 +1,16 @@
 """The `everytoken` command. Each subcommand's module holds a Typer `app` with one command."""
 
 import argparse
+import contextlib
 import importlib
 import sys
+import traceback
+from pathlib import Path
 from typing import NoReturn
 
 from everytoken import __version__
-from everytoken.errors import UserError
+from everytoken.cli.streams import guard_streams
+from everytoken.errors import UserError, printable
 
 # Imported on use, so that the proxy's process holds none of the judge's libraries.
 _COMMANDS = {
@@ -33,22 +37,49 @@ def _choose(arguments: list[str]) -> str:
     return str(parser.parse_args(arguments[:1] or ["--help"]).command)
 
 
-def _fail(message: str) -> NoReturn:
-    print(f"everytoken: {message}", file=sys.stderr)
+def _fail(error: Exception) -> NoReturn:
+    with contextlib.suppress(UserError, OSError):
+        if sys.stdout:
+            sys.stdout.flush()
+    details = error.details if isinstance(error, UserError) else ()
+    with contextlib.suppress(OSError):
+        for line in (f"everytoken: {_cause(error)}", *details):
+            print(printable(line), file=sys.stderr, flush=True)
     sys.exit(2)
 
 
-def main() -> None:
-    """Exit with 0 when done or passed, 1 when judged and failed, 2 when it could not run."""
-    name = _choose(sys.argv[1:])
+def _cause(error: Exception) -> str:
+    if isinstance(error, UserError):
+        return str(error)
+    # Usage errors are Click's class or Typer's own copy of it, by Typer's version.
+    if hasattr(error, "format_message"):
+        return str(error.format_message())
+    if isinstance(error, MemoryError):
+        return "out of memory"
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return (
+        f"a fault of everytoken's own, at {Path(place.filename).name}:{place.lineno}: "
+        f"{type(error).__name__}: {str(error)[:300]}"
+    )
+
+
+def _run(name: str) -> int:
+    if name != "serve":  # which must never wait for its output, and has its own way
+        guard_streams()
     app = importlib.import_module(f"everytoken.cli.{name}").app
+    code = app(sys.argv[2:], prog_name=f"everytoken {name}", standalone_mode=False)
+    if name != "serve":
+        sys.stdout.flush()
+    return code if isinstance(code, int) else 0
+
+
+def main() -> None:
+    """Exit with 0 when done or passed, 1 when judged and failed, and 2 for any other trouble."""
+    name = _choose(sys.argv[1:])
     try:
-        code = app(sys.argv[2:], prog_name=f"everytoken {name}", standalone_mode=False)
-    except UserError as error:
-        _fail(str(error))
+        code = _run(name)
     except Exception as error:
-        # Usage errors are Click's class or Typer's own copy of it, by Typer's version.
-        if not hasattr(error, "format_message"):
-            raise
-        _fail(error.format_message())
-    sys.exit(code if isinstance(code, int) else 0)
+        _fail(error)
+    sys.exit(code)

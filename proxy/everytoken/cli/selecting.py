@@ -19,3 +19,11 @@ Tenants = Annotated[
     list[str] | None,
     typer.Option("--tenant", metavar="NAME", help="Only this tenant's requests. Repeat for more."),
 ]
+TokenizerSource = Annotated[
+    str | None,
+    typer.Option(
+        "--tokenizer",
+        metavar="SOURCE",
+        help="Show tokens as text: a tokenizer.json, a model's name or an engine's URL.",
+    ),
+]
