@@ -1,1 +1,14 @@
-"""The trace format and its reader."""
+"""Read the traces that `everytoken serve --trace-dir` writes.
+
+from everytoken import traces
+
+for trace in traces.read("runs/prod"):
+    print(trace.id, trace.ttft_s)
+"""
+
+from everytoken.errors import UserError as ReadError
+from everytoken.meter.record import Choice
+from everytoken.meter.record import Record as Trace
+from everytoken.traces._reader import ReadWarning, read
+
+__all__ = ["Choice", "ReadError", "ReadWarning", "Trace", "read"]
