@@ -53,8 +53,8 @@ def _other_layouts(attention, gdn):
         yield WriteCase(**shape, tokens=4)
     for channels_first in (False, True):
         shape = gdn | {"drafts": 3, "channels_first": channels_first}
-        yield GdnPrefillCase(**shape, rows=((1, True), (5, False), (4, True)))
-        yield GdnDecodeCase(**shape, rows=((1, True), (1, None)))
+        yield GdnPrefillCase(**shape, rows=((1, True), (131, False), (66, True)), checkpoints=True)
+        yield GdnDecodeCase(**shape, rows=((1, None), (1, True)))
 
 
 def _projections(hidden, inner, wide):
@@ -81,7 +81,9 @@ def _others(projections, gdn, tokens, attention, kinds):
 def small():
     gdn = {"key_heads": 2, "heads": 6, "size": 32}
     others = _others(_projections(192, 1088, 40), gdn, 70, HALF_QWEN | {"page": 16}, KINDS)
-    layouts = _other_layouts({"heads": 4, "kv_heads": 2, "head": 64, "page": 32}, gdn)
+    layouts = _other_layouts(
+        {"heads": 4, "kv_heads": 2, "head": 64, "page": 32}, gdn | {"key_heads": 1, "heads": 2}
+    )
     return [replace(case, dtype=DTYPE) for case in (*_attention_edges(), *layouts, *others)]
 
 

@@ -32,7 +32,10 @@ def _row_span(
     return token.to(tl.int64), ours, length, share
 
 
-@triton.jit(do_not_specialize=["splits", "offset_stride"])
+@triton.jit(
+    do_not_specialize=["splits", "offset_stride"],
+    do_not_specialize_on_alignment=["lengths", "query_starts"],
+)
 def _decode_attention(
     query: tl.tensor,
     cache: tl.tensor,
@@ -84,7 +87,9 @@ def _decode_attention(
         tl.store(log_totals + at, peak + tl.log2(total), member < GROUP)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(
+    do_not_specialize=["splits"], do_not_specialize_on_alignment=["lengths", "query_starts"]
+)
 def _merge_splits(
     partial: tl.tensor,
     log_totals: tl.tensor,

@@ -20,7 +20,10 @@ _EXPANDED_BYTES = 320 << 20
 HOPPER_PORTABLE: Settings = {"BLOCK_M": 128, "BLOCK_N": 64, "num_warps": 8, "num_stages": 2}
 
 
-@triton.jit(do_not_specialize=["rows", "shortest", "offset_stride"])
+@triton.jit(
+    do_not_specialize=["rows", "shortest", "offset_stride"],
+    do_not_specialize_on_alignment=["lengths", "query_starts"],
+)
 def _prefill_attention(
     query: tl.tensor,
     cache: tl.tensor,

@@ -235,7 +235,10 @@ def _ring(
     return buffers, filled, drained
 
 
-@gluon.jit(do_not_specialize=["rows", "shortest", "offset_stride"])
+@gluon.jit(
+    do_not_specialize=["rows", "shortest", "offset_stride"],
+    do_not_specialize_on_alignment=["lengths", "query_starts"],
+)
 def prefill_attention_hopper(
     query: gl.tensor,
     whole: gl.tensor,

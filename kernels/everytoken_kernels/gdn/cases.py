@@ -10,7 +10,7 @@ from everytoken_kernels.card import Settings, family
 from everytoken_kernels.case import Case, Outputs
 from everytoken_kernels.gdn.decode import gdn_decode
 from everytoken_kernels.gdn.prefill import gdn_prefill
-from everytoken_kernels.gdn.reference import TAPS, State, Weights, gated_delta_net
+from everytoken_kernels.gdn.reference import TAPS, Checkpoints, State, Weights, gated_delta_net
 from everytoken_kernels.norm.reference import Norm, gated_norm
 
 
@@ -31,31 +31,42 @@ class Inputs(NamedTuple):
         return self.qkvz[:, : self.state.conv.shape[2]], b, a
 
 
+def _advance(inputs: Inputs, checkpoints: Checkpoints | None = None) -> Outputs:
+    _, _, weights, _, state, slots, starts, resumes, _, _ = inputs
+    projections = inputs.projections()
+    out = gated_delta_net(*projections, weights, state, slots, starts, resumes, checkpoints)
+    return out, *state
+
+
 @dataclass(frozen=True, kw_only=True)
 class GdnCase(Case):
     key_heads: int
     heads: int
     size: int
-    # Each row's tokens, and whether it resumes a state. None is a padding row, of slot -1.
+    # Each row's tokens, and whether it resumes a state. None is a padding row, of slot 0 or -1.
     rows: tuple[tuple[int, bool | None], ...]
     state_dtype: str = "float32"
     drafts: int = 0  # each lengthens the convolution's state by one input
     channels_first: bool = False  # that state's order in memory
+
+    @property
+    def slot_count(self) -> int:
+        return len(self.rows) + 2
 
     def inputs(self, device: str) -> Inputs:
         """Slots are shuffled and spaced out. Those of rows that start afresh hold NaN."""
         counts, resumes = zip(*self.rows, strict=True)
         tokens, rows, heads = sum(counts), len(counts), self.heads
         channels = (2 * self.key_heads + heads) * self.size
-        memory = self.random(device, rows + 1, 2, heads, self.size, self.size, scale=0.1)
-        history = self.random(device, rows + 1, 2, TAPS - 1 + self.drafts, channels)
+        memory = self.random(device, self.slot_count, 2, heads, self.size, self.size, scale=0.1)
+        history = self.random(device, self.slot_count, 2, TAPS - 1 + self.drafts, channels)
         if self.channels_first:
             history = history.mT.contiguous().mT
         state = State(history[:, 0], memory.to(getattr(torch, self.state_dtype))[:, 0])
-        slots = torch.randperm(rows + 1)[:rows].tolist()
+        slots = (1 + torch.randperm(rows + 1))[:rows].tolist()
         for row, resumed in enumerate(resumes):
             if resumed is None:
-                slots[row] = -1
+                slots[row] = -(row % 2)
             elif not resumed:
                 state.conv[slots[row], : TAPS - 1] = state.memory[slots[row]] = float("nan")
         # From heads that remember for thousands of tokens to heads that forget at once.
@@ -74,11 +85,6 @@ class GdnCase(Case):
             memory.new_full((tokens, heads, self.size), float("nan")),
         )
 
-    def expect(self, inputs: Inputs) -> Outputs:
-        _, _, weights, _, state, slots, starts, resumes, _, _ = inputs
-        out = gated_delta_net(*inputs.projections(), weights, state, slots, starts, resumes)
-        return out, *state
-
     def bytes_read(self) -> int:
         tokens = sum(count for count, _ in self.rows)
         channels = (2 * self.key_heads + self.heads) * self.size
@@ -87,7 +93,22 @@ class GdnCase(Case):
 
 @dataclass(frozen=True, kw_only=True)
 class GdnPrefillCase(GdnCase):
+    checkpoints: bool = False  # each row of over 64 tokens saves its state after its first chunk
     graphed = False
+
+    @property
+    def slot_count(self) -> int:
+        return super().slot_count + self.checkpoints * len(self.rows)
+
+    def _checkpoints(self, inputs: Inputs) -> Checkpoints | None:
+        if not self.checkpoints:
+            return None
+        offsets = torch.where(inputs.starts.diff() > 64, 64, 0).int()
+        slots = torch.arange(super().slot_count, self.slot_count, device=offsets.device)
+        return offsets, slots.int()
+
+    def expect(self, inputs: Inputs) -> Outputs:
+        return _advance(inputs, self._checkpoints(inputs))
 
     def candidates(self) -> list[Settings]:
         def tile(values: int, warps: int, stages: int) -> Settings:
@@ -99,7 +120,17 @@ class GdnPrefillCase(GdnCase):
 
     def run(self, inputs: Inputs, settings: Settings) -> Outputs:
         _, _, weights, _, state, slots, starts, resumes, _, out = inputs
-        gdn_prefill(*inputs.projections(), weights, state, slots, starts, resumes, out, settings)
+        gdn_prefill(
+            *inputs.projections(),
+            weights,
+            state,
+            slots,
+            starts,
+            resumes,
+            out,
+            settings,
+            self._checkpoints(inputs),
+        )
         return out, *state
 
 
@@ -114,6 +145,6 @@ class GdnDecodeCase(GdnCase):
         return out, *state, readers
 
     def expect(self, inputs: Inputs) -> Outputs:
-        out, *state = super().expect(inputs)
+        out, *state = _advance(inputs)
         gate = inputs.qkvz[:, -self.heads * self.size :].view(out.shape)
         return gated_norm(out, gate, inputs.norm), *state, inputs.readers

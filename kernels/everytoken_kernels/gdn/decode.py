@@ -11,7 +11,7 @@ from everytoken_kernels.norm.reference import Norm
 from everytoken_kernels.primitives import await_previous, prefetch, release_next, sigmoid, silu
 
 
-@triton.jit(do_not_specialize=["slot_stride", "least_slot"])
+@triton.jit(do_not_specialize=["slot_stride"], do_not_specialize_on_alignment=["slots"])
 def _gdn_decode(
     qkvz: tl.tensor,
     ba: tl.tensor,
@@ -28,7 +28,6 @@ def _gdn_decode(
     history_stride: tl.tensor,
     memory_stride: tl.tensor,
     slot_stride: tl.tensor,
-    least_slot: tl.tensor,
     AGE_STRIDE: tl.constexpr,
     CHANNEL_STRIDE: tl.constexpr,
     KEY_HEADS: tl.constexpr,
@@ -47,7 +46,7 @@ def _gdn_decode(
     memory += slot * memory_stride + head * SIZE * SIZE
     if OVERLAP:
         BYTES: tl.constexpr = SIZE * SIZE // 4 * memory.dtype.element_ty.primitive_bitwidth // 8
-        prefetch(memory, SIZE * SIZE // 4, tl.where(slot < least_slot, 0, 4), BYTES)
+        prefetch(memory, SIZE * SIZE // 4, tl.where(slot <= 0, 0, 4), BYTES)
     # The query, key, value and gate are the rows of one tile, so that no thread repeats another.
     part = tl.arange(0, 4)[:, None]
     key_part = part * KEY_HEADS + head // GROUP
@@ -58,7 +57,7 @@ def _gdn_decode(
     scale, rate, bias = tl.load(norm + down), tl.load(a_log + head), tl.load(dt_bias + head)
     await_previous(OVERLAP)
     out += (row * HEADS + head) * SIZE
-    if slot < least_slot:
+    if slot <= 0:
         tl.store(out + down, tl.zeros([SIZE, 1], out.dtype.element_ty))
     else:
         x0 = tl.load(history, part < 3, 0.0)
@@ -97,11 +96,10 @@ def gdn_decode(
     weights: Weights,
     norm: Norm,
     state: State,
-    slots: torch.Tensor,  # (rows,), -1 for padding
+    slots: torch.Tensor,  # (rows,), 0 or -1 for padding
     readers: torch.Tensor,  # (rows, key heads) or more of int32 zeros, which it leaves as zeros
     out: torch.Tensor,  # (rows, heads, size)
     settings: Settings,
-    least_slot: int = 0,  # lower slots are padding: vLLM 0.35 pads with 0
 ) -> None:
     """Advance `state` by one token a row. Padding rows get zeros."""
     key_heads, heads, size = state.heads()
@@ -125,7 +123,6 @@ def gdn_decode(
         eps=norm.eps,
         memory_stride=state.memory.stride(0),
         slot_stride=slots.stride(0),
-        least_slot=least_slot,
         **state.conv_strides(),
         KEY_HEADS=key_heads,
         HEADS=heads,

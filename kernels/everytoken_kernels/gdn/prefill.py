@@ -12,11 +12,21 @@ import triton.language as tl
 
 from everytoken_kernels.card import Settings
 from everytoken_kernels.gdn.gates import load_taps, log_decay, unit_length
-from everytoken_kernels.gdn.reference import State, Weights
+from everytoken_kernels.gdn.reference import Checkpoints, State, Weights
 from everytoken_kernels.primitives import find_tile, sigmoid, silu, tile_count
 
 _LEVELS = tl.constexpr(6)
 _CHUNK = tl.constexpr(2**_LEVELS.value)
+_INDICES = ["slots", "starts", "resumes", "checkpoint_offsets", "checkpoint_slots"]  # may be slices
+
+
+@triton.jit
+def _checkpoint(
+    offsets: tl.tensor, slots: tl.tensor, row: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """After how many tokens the row's state is saved, with 0 for never, and in which slot."""
+    slot = tl.load(slots + row).to(tl.int64)
+    return tl.where(slot > 0, tl.maximum(tl.load(offsets + row), 0), 0).to(tl.int32), slot
 
 
 @triton.jit
@@ -35,7 +45,7 @@ def _inputs_at(
     return tl.where(token < 0, old.to(new.dtype), new)
 
 
-@triton.jit(do_not_specialize=["rows", "slot_stride", "least_slot"])
+@triton.jit(do_not_specialize=["rows", "slot_stride"], do_not_specialize_on_alignment=_INDICES)
 def _gdn_convolve(
     x: tl.tensor,
     conv: tl.tensor,
@@ -44,9 +54,10 @@ def _gdn_convolve(
     slots: tl.tensor,
     starts: tl.tensor,
     resumes: tl.tensor,
+    checkpoint_offsets: tl.tensor,
+    checkpoint_slots: tl.tensor,
     rows: tl.tensor,
     slot_stride: tl.tensor,
-    least_slot: tl.tensor,
     x_stride: tl.tensor,
     history_stride: tl.tensor,
     AGE_STRIDE: tl.constexpr,
@@ -63,7 +74,7 @@ def _gdn_convolve(
     first = tl.load(starts + row).to(tl.int64)
     count = tl.load(starts + row + 1) - tl.load(starts + row)
     slot = tl.load(slots + row * slot_stride).to(tl.int64)
-    if (tile * _CHUNK < count) & (slot >= least_slot):
+    if (tile * _CHUNK < count) & (slot > 0):
         channels = part * SIZE + tl.arange(0, SIZE)[None, :]
         taps = load_taps(conv, channels)
         new = x + first * x_stride + channels
@@ -94,6 +105,13 @@ def _gdn_convolve(
             latest = _inputs_at(new, old, last, count, resumed, x_stride, AGE_STRIDE)
             tl.debug_barrier()
             tl.store(old + age * AGE_STRIDE, latest.to(history.dtype.element_ty), age < 3)
+            if checkpoint_slots is not None:
+                offset, saved = _checkpoint(checkpoint_offsets, checkpoint_slots, row)
+                window = tl.load(
+                    new + (offset - 3 + age).to(tl.int64) * x_stride, (age < 3) & (offset > 0)
+                )
+                copy = old + (saved - slot) * history_stride + age * AGE_STRIDE
+                tl.store(copy, window.to(history.dtype.element_ty), (age < 3) & (offset > 0))
 
 
 @triton.jit
@@ -111,7 +129,10 @@ def _invert_unit_lower(below: tl.tensor, i: tl.tensor, j: tl.tensor) -> tl.tenso
     return inverse
 
 
-@triton.jit(do_not_specialize=["rows", "b_stride", "a_stride"])
+@triton.jit(
+    do_not_specialize=["rows", "b_stride", "a_stride"],
+    do_not_specialize_on_alignment=["starts", "b", "a"],
+)
 def _gdn_chunks(
     mixed: tl.tensor,
     b: tl.tensor,
@@ -156,7 +177,7 @@ def _gdn_chunks(
         tl.store(writes + square, (_invert_unit_lower(below, i, j) * strength[None, :]).to(k.dtype))
 
 
-@triton.jit(do_not_specialize=["slot_stride", "least_slot"])
+@triton.jit(do_not_specialize=["slot_stride"], do_not_specialize_on_alignment=_INDICES)
 def _gdn_recur(
     mixed: tl.tensor,
     writes: tl.tensor,
@@ -167,8 +188,9 @@ def _gdn_recur(
     slots: tl.tensor,
     starts: tl.tensor,
     resumes: tl.tensor,
+    checkpoint_offsets: tl.tensor,
+    checkpoint_slots: tl.tensor,
     slot_stride: tl.tensor,
-    least_slot: tl.tensor,
     memory_stride: tl.tensor,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -179,7 +201,7 @@ def _gdn_recur(
     head, row = tl.program_id(1), tl.program_id(2)
     first, end = tl.load(starts + row), tl.load(starts + row + 1)
     slot = tl.load(slots + row * slot_stride).to(tl.int64)
-    if (first < end) & (slot >= least_slot):
+    if (first < end) & (slot > 0):
         # Tokens run across the columns here, so that the state is always the left operand.
         values = head * SIZE + tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)[:, None]
         dims = tl.arange(0, SIZE)[None, :]
@@ -190,28 +212,37 @@ def _gdn_recur(
         q_at = steps[:, None] * CHANNELS + head // (HEADS // KEY_HEADS) * SIZE + dims
         v_at = steps[None, :] * CHANNELS + 2 * KEY_HEADS * SIZE + values
         square = steps[:, None] * _CHUNK + steps[None, :]
-        for tile in range(tl.cdiv(end - first, _CHUNK)):
-            token = (first + tile * _CHUNK).to(tl.int64)
-            real = steps < end - first - tile * _CHUNK
-            chunk = ((first // _CHUNK + row + tile).to(tl.int64) * HEADS + head) * _CHUNK
-            inputs = mixed + token * CHANNELS
-            k = tl.load(inputs + KEY_HEADS * SIZE + q_at, real[:, None], 0.0)
-            v = tl.load(inputs + v_at, real[None, :], 0.0)
-            logs = tl.load(decays + chunk + steps)[None, :]
-            whole = tl.min(logs)  # they only fall
-            known = state.to(k.dtype)
-            surprise = v - tl.dot(known, tl.trans(k)) * tl.exp(logs)
-            write = tl.load(writes + chunk * _CHUNK + square)
-            written = tl.dot(surprise.to(k.dtype), tl.trans(write))
-            q = tl.load(inputs + q_at, real[:, None], 0.0)
-            result = tl.dot(known, tl.trans(q)) * tl.exp(logs)
-            read = tl.load(reads + chunk * _CHUNK + square)
-            result = tl.dot(written.to(k.dtype), tl.trans(read), result) * SIZE**-0.5
-            to = out + token * HEADS * SIZE + (steps[None, :] * HEADS * SIZE + values)
-            tl.store(to, result.to(k.dtype), real[None, :])
-            lasting = (written * tl.exp(whole - logs)).to(k.dtype)
-            state = tl.dot(lasting, k, state * tl.exp(whole))
-        tl.store(memory + values * SIZE + dims, state.to(memory.dtype.element_ty))
+        tiles = tl.cdiv(end - first, _CHUNK)
+        pause, saved = tiles * 0, slot
+        if checkpoint_slots is not None:
+            pause, saved = _checkpoint(checkpoint_offsets, checkpoint_slots, row)
+            pause //= _CHUNK
+        # Up to the checkpoint, then to the end. A store inside the inner loop would stall it.
+        for leg in range(1 if checkpoint_slots is None else 0, 2):
+            stop = tl.where(leg == 0, pause, tiles)
+            for tile in range(leg * pause, stop):
+                token = (first + tile * _CHUNK).to(tl.int64)
+                real = steps < end - first - tile * _CHUNK
+                chunk = ((first // _CHUNK + row + tile).to(tl.int64) * HEADS + head) * _CHUNK
+                inputs = mixed + token * CHANNELS
+                k = tl.load(inputs + KEY_HEADS * SIZE + q_at, real[:, None], 0.0)
+                v = tl.load(inputs + v_at, real[None, :], 0.0)
+                logs = tl.load(decays + chunk + steps)[None, :]
+                whole = tl.min(logs)  # they only fall
+                known = state.to(k.dtype)
+                surprise = v - tl.dot(known, tl.trans(k)) * tl.exp(logs)
+                write = tl.load(writes + chunk * _CHUNK + square)
+                written = tl.dot(surprise.to(k.dtype), tl.trans(write))
+                q = tl.load(inputs + q_at, real[:, None], 0.0)
+                result = tl.dot(known, tl.trans(q)) * tl.exp(logs)
+                read = tl.load(reads + chunk * _CHUNK + square)
+                result = tl.dot(written.to(k.dtype), tl.trans(read), result) * SIZE**-0.5
+                to = out + token * HEADS * SIZE + (steps[None, :] * HEADS * SIZE + values)
+                tl.store(to, result.to(k.dtype), real[None, :])
+                lasting = (written * tl.exp(whole - logs)).to(k.dtype)
+                state = tl.dot(lasting, k, state * tl.exp(whole))
+            to_slot = memory + tl.where(leg == 0, saved - slot, 0) * memory_stride
+            tl.store(to_slot + values * SIZE + dims, state.to(memory.dtype.element_ty), stop > 0)
 
 
 def gdn_prefill(
@@ -220,12 +251,12 @@ def gdn_prefill(
     a: torch.Tensor,
     weights: Weights,
     state: State,
-    slots: torch.Tensor,  # (rows,), -1 for padding
+    slots: torch.Tensor,  # (rows,), 0 or -1 for padding
     starts: torch.Tensor,  # (rows + 1,)
     resumes: torch.Tensor,  # (rows,): whether the slot holds this request's state
     out: torch.Tensor,  # (tokens, heads, size); padding is left as it is
     settings: Settings,
-    least_slot: int = 0,  # lower slots are padding: vLLM 0.35 pads with 0
+    checkpoints: Checkpoints | None = None,
 ) -> None:
     """Advance `state` over each row's tokens."""
     key_heads, heads, size = state.heads()
@@ -234,6 +265,9 @@ def gdn_prefill(
         raise ValueError(f"an input of {qkv.shape} and output of {out.shape} do not fit the state")
     if any(x.stride(-1) != 1 for x in (qkv, b, a, starts, resumes)) or not out.is_contiguous():
         raise ValueError("the inputs' rows and the output must be contiguous")
+    offsets, saved = checkpoints or (None, None)
+    if any(len(each) < rows or each.stride(0) != 1 for each in checkpoints or ()):
+        raise ValueError(f"checkpoints need a contiguous offset and slot for each of {rows} rows")
     chunks = tile_count(tokens, rows, chunk)
     mixed = qkv.new_empty(qkv.shape)
     writes, reads = qkv.new_empty((2, chunks, heads, chunk, chunk))
@@ -242,9 +276,10 @@ def gdn_prefill(
     places = {
         "slots": slots,
         "slot_stride": slots.stride(0),
-        "least_slot": least_slot,
         "starts": starts,
         "resumes": resumes,
+        "checkpoint_offsets": offsets,
+        "checkpoint_slots": saved,
     }
     by_chunk = {"mixed": mixed, "writes": writes, "reads": reads, "decays": decays}
     _gdn_convolve[(chunks * (2 * key_heads + heads),)](

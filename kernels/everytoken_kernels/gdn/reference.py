@@ -8,6 +8,10 @@ from torch.nn.functional import silu, softplus
 TAPS = 4
 L2_EPS = 1e-6
 
+# Each row's offset and slot. Where both are above 0, that slot also gets the row's state as it is
+# after `offset` tokens, a multiple of 64.
+Checkpoints = tuple[torch.Tensor, torch.Tensor]
+
 
 class Weights(NamedTuple):
     conv: torch.Tensor  # (channels, TAPS); the channels are the queries, the keys, the values
@@ -42,9 +46,10 @@ def gated_delta_net(
     a: torch.Tensor,  # and how much it forgets
     weights: Weights,
     state: State,
-    slots: torch.Tensor,  # (rows,), -1 for padding
+    slots: torch.Tensor,  # (rows,), 0 or -1 for padding
     starts: torch.Tensor,  # (rows + 1,)
     resumes: torch.Tensor,  # (rows,): whether the slot holds this request's state
+    checkpoints: Checkpoints | None = None,
 ) -> torch.Tensor:
     """Advance `state`, and return (tokens, value heads, size), with zeros for padding."""
     key_heads, value_heads, size = state.heads()
@@ -54,7 +59,7 @@ def gated_delta_net(
     edges = starts.tolist()
     for row, slot in enumerate(slots.tolist()):
         first, end = edges[row : row + 2]
-        if slot < 0 or first == end:
+        if slot <= 0 or first == end:
             continue
         history, memory = state.conv[slot, : TAPS - 1].float(), state.memory[slot].float()
         if not resumes[row]:
@@ -64,11 +69,15 @@ def gated_delta_net(
         q, k, v = mixed.unflatten(1, (-1, size)).split([key_heads, key_heads, value_heads], dim=1)
         q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + L2_EPS) for x in (q, k))
         q, k = (x.repeat_interleave(value_heads // key_heads, dim=1)[:, :, None] for x in (q, k))
+        offset, saved = (int(each[row]) for each in checkpoints) if checkpoints else (0, 0)
         for step, token in enumerate(range(first, end)):
             memory = memory * decay[token, :, None, None]
             correction = strength[token] * (v[step] - (memory * k[step]).sum(-1))
             memory = memory + correction[..., None] * k[step]
             out[token] = (memory * q[step]).sum(-1) * size**-0.5
+            if step + 1 == offset and saved > 0:
+                state.conv[saved, : TAPS - 1] = inputs[offset : offset + TAPS - 1]
+                state.memory[saved] = memory
         state.conv[slot, : TAPS - 1] = inputs[1 - TAPS :]
         state.memory[slot] = memory
     return out

@@ -10,7 +10,10 @@ import triton.language as tl
 _BLOCK = 256
 
 
-@triton.jit(do_not_specialize=["pages", "id_stride", "offset_stride", "page"])
+@triton.jit(
+    do_not_specialize=["pages", "id_stride", "offset_stride", "page"],
+    do_not_specialize_on_alignment=["block_ids", "first", "second"],
+)
 def _prepare(
     block_ids: tl.tensor,
     first: tl.tensor,

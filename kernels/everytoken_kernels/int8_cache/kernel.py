@@ -64,7 +64,7 @@ def store_head(
     tl.store(at, stored, slot >= 0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["slots"])
 def _write_cache(
     key: tl.tensor,
     value: tl.tensor,
@@ -103,7 +103,10 @@ def write_cache(
     )
 
 
-@triton.jit(do_not_specialize=["first_row", "pages", "offset_stride"])
+@triton.jit(
+    do_not_specialize=["first_row", "pages", "offset_stride"],
+    do_not_specialize_on_alignment=["lengths"],
+)
 def _expand_cache(
     cache: tl.tensor,
     plain: tl.tensor,

@@ -32,7 +32,10 @@ def _norm_and_rotate(
     return (x * cos + other * signed_sin) * factor
 
 
-@triton.jit(do_not_specialize=["axis_stride", "live_tokens"])
+@triton.jit(
+    do_not_specialize=["axis_stride", "live_tokens"],
+    do_not_specialize_on_alignment=["positions", "slots"],
+)
 def _rotate_and_cache(
     qkv: tl.tensor,
     positions: tl.tensor,
