@@ -3,7 +3,7 @@
 from everytoken.drive.sweep.ranking import Entry, Ranking
 from everytoken.judge.render import units
 from everytoken.judge.render.tables import TONES, Cell, Table
-from everytoken.judge.render.terminal import _Page, _text
+from everytoken.judge.render.terminal import Page, _text
 from everytoken.judge.render.units import MISSING
 
 _TONES = {**TONES, "dropped": "bad", "refused": "bad", "error": "bad", "identical": "quiet"}
@@ -70,7 +70,7 @@ def _conclusion(ranking: Ranking) -> str:
 
 
 def print_ranking(ranking: Ranking) -> None:
-    page = _Page()
+    page = Page()
     page.table(_table(ranking))
     for entry in ranking.variants:
         for reason in entry.reasons:

@@ -30,7 +30,7 @@ class _Bar(NamedTuple):
     tone: str
 
 
-def _render(template: str, **values: object) -> bytes:
+def render(template: str, **values: object) -> bytes:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("everytoken.judge.render"),
         autoescape=True,
@@ -59,7 +59,7 @@ def report_page(report: Report, run: Run) -> bytes:
         plots.ttft_over_time(run, tiers),
         plots.throughput_over_time(run),
     ]
-    return _render(
+    return render(
         "report.html",
         report=report,
         plots=_drawn(drawn),
@@ -111,7 +111,7 @@ def _comparison_plots(
 def comparison_page(comparison: Comparison, gate: Gate, runs: tuple[Run, Run] | None) -> bytes:
     """Without the runs, the page has its tables and no plots."""
     accuracy, outputs = comparison.accuracy, comparison.outputs
-    return _render(
+    return render(
         "comparison.html",
         comparison=comparison,
         score=tables.headline(comparison),

@@ -107,6 +107,13 @@ def _plot(
     return plot
 
 
+def rates(
+    title: str, x_label: str, series: Sequence[Series], *, limit: float | None = None
+) -> Plot | None:
+    """Plain numbers on both axes."""
+    return _plot(title, x_label, series, (_count, _count), limit)
+
+
 def _curve(label: str, colour: str, run: Run, column: str) -> Series:
     tally = Tally()
     if column == "itl_s":
@@ -195,4 +202,4 @@ def throughput_over_time(run: Run) -> Plot | None:
     made = [(tokens * np.clip((edge - begins_s) / lengths_s, 0, 1)).sum() for edge in edges_s]
     rates = np.diff(made) / np.diff(edges_s)
     steps = Series("all tiers", "ink", np.repeat(edges_s / unit_s, 2)[1:-1], np.repeat(rates, 2))
-    return _plot("Output tokens per second", label, [steps], (_count, _count))
+    return rates("Output tokens per second", label, [steps])

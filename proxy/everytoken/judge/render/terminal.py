@@ -9,6 +9,7 @@ from rich import table as rich_table
 from rich.console import Console
 from rich.text import Text
 
+from everytoken.errors import printable
 from everytoken.files import indented_json
 from everytoken.judge.accuracy.result import AccuracyResult
 from everytoken.judge.compare import Comparison
@@ -21,18 +22,21 @@ _DIFFERENCES_SHOWN = 5
 
 def _text(words: str, style: str = "") -> Text:
     """Request ids, model names and errors come from outside: none may steer the terminal."""
-    words = "".join(c if c.isprintable() else repr(c)[1:-1] for c in words)
+    words = printable(words)
     encoding = sys.stdout.encoding or "utf-8"
     return Text(words.encode(encoding, "backslashreplace").decode(encoding), style)
 
 
-class _Page:
+class Page:
     def __init__(self) -> None:
         # Wide enough that no figure is ever cut; a narrow terminal wraps the line itself.
         self._console = Console(width=400, highlight=False)
 
     def line(self, *parts: Text) -> None:
         self._console.print(*parts, soft_wrap=True)
+
+    def say(self, words: str, style: str = "") -> None:
+        self.line(_text(words, style))
 
     def table(self, table: tables.Table) -> None:
         self.line(_text(table.title, "bold"))
@@ -62,7 +66,7 @@ def print_json(result: msgspec.Struct) -> None:
 
 
 def print_report(report: Report) -> None:
-    page = _Page()
+    page = Page()
     facts = [f"{report.total.requests:,} requests", *report.models[:3]]
     if report.skipped:
         facts.append(f"{report.skipped:,} warm-ups skipped")
@@ -75,7 +79,7 @@ def print_report(report: Report) -> None:
 
 
 def print_comparison(comparison: Comparison) -> None:
-    page = _Page()
+    page = Page()
     names = f"{comparison.candidate} against {comparison.baseline}"
     page.line(_text(f"{names},", "bold"), _text(f"gate {comparison.gate}"))
     page.line()
@@ -98,7 +102,7 @@ def print_comparison(comparison: Comparison) -> None:
 
 
 def print_accuracy(result: AccuracyResult) -> None:
-    page = _Page()
+    page = Page()
     page.table(tables.task_table(result))
     errors = {name: task.errors for name, task in result.tasks.items()}
     if result.perplexity:
