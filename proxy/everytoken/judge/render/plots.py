@@ -200,6 +200,6 @@ def throughput_over_time(run: Run) -> Plot | None:
     lengths_s, tokens = np.maximum(ends_s - begins_s, 1e-9), rows["output_tokens"][kept]
     edges_s = np.linspace(0, max(ends_s.max(), 1e-3), _SLICES + 1)
     made = [(tokens * np.clip((edge - begins_s) / lengths_s, 0, 1)).sum() for edge in edges_s]
-    rates = np.diff(made) / np.diff(edges_s)
-    steps = Series("all tiers", "ink", np.repeat(edges_s / unit_s, 2)[1:-1], np.repeat(rates, 2))
+    per_s = np.diff(made) / np.diff(edges_s)
+    steps = Series("all tiers", "ink", np.repeat(edges_s / unit_s, 2)[1:-1], np.repeat(per_s, 2))
     return rates("Output tokens per second", label, [steps])
