@@ -4,6 +4,8 @@ from typing import Literal
 
 import msgspec
 
+from everytoken.meter.outcome import Error as Error
+from everytoken.meter.outcome import Outcome as Outcome
 from everytoken.wire.reading import CONTENT as CONTENT
 from everytoken.wire.reading import REASONING as REASONING
 from everytoken.wire.reading import SILENT as SILENT
@@ -11,9 +13,6 @@ from everytoken.wire.reading import TOOL_CALL as TOOL_CALL
 
 SCHEMA = 1
 
-Outcome = Literal[
-    "ok", "client_error", "engine_error", "truncated", "cancelled", "timeout", "rejected"
-]
 # `chunks` is the last resort, a lower bound: one token for each chunk that showed something.
 CountSource = Literal["ids", "usage", "chunks"]
 
@@ -32,6 +31,15 @@ class Choice(msgspec.Struct, kw_only=True, gc=False):
     chunk_tokens: list[int] = []
     chunk_kinds: str = ""  # a letter each: CONTENT, REASONING, TOOL_CALL or SILENT
     token_ids: list[int] | None = None
+    # False if tokens went unseen, so that the gaps between chunks are not those between tokens.
+    gaps_observed: bool = True
+
+
+class Engine(msgspec.Struct, frozen=True, gc=False):
+    """The engine that answered, by its own word."""
+
+    name: str | None = None
+    version: str | None = None
 
 
 class Record(msgspec.Struct, kw_only=True, gc=False):
@@ -57,4 +65,16 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     ids_complete: bool = False
     prompt_hash: str | None = None
     misses: int = 0  # events that were forwarded but could not be measured
+    error: str | None = None  # why it did not end ok: one of `Error`, which later releases extend
+    output_unknown: bool = False  # the engine may have made tokens that it never showed
+    cached_tokens: int | None = None
+    queue_s: float | None = None
+    fingerprint: str | None = None
+    tenant: str | None = None
+    session: str | None = None
+    labels: dict[str, str] | None = None
+    instance: str | None = None
+    engine: Engine | None = None
+    capture: str | None = None
+    replay_of: str | None = None
     choices: list[Choice] = []
