@@ -1,42 +1,64 @@
-# `make run` and `make test` do all the set-up, in .venv. They need Python 3.10 or later.
+# Each target makes the environments that it needs, in .venv*. They need Python 3.10 or later.
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+# The vLLM of `make run`: 0.18, which a DCU has, or 0.35.
+VLLM ?= 0.18
 # More arguments for `everytoken serve` or for pytest, as in: make run ARGS='--port 9000'
 ARGS ?=
 
-BIN := .venv/bin
-INSTALL := $(BIN)/uv pip install --python $(BIN)/python
+VENV_0.18 := .venv
+VENV_0.18.1 := .venv
+VENV_0.35 := .venv-latest
+VENV_0.35.0 := .venv-latest
+VENV := $(or $(VENV_$(VLLM)),$(error VLLM must be 0.18 or 0.35, not $(VLLM)))
+
+# What each environment holds, and the Python versions that it takes. .venv-plain has no torch.
+.venv/%: ENGINE := engine,
+.venv-latest/%: ENGINE := engine-latest,
+.venv/%: PYTHONS := 10 13
+.venv-latest/%: PYTHONS := 11 14
+.venv-plain/%: PYTHONS := 10 99
+
+INSTALL = $(@D)/bin/uv pip install --python $(@D)/bin/python
 # Without cached bytecode, vLLM takes minutes to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint format
+.PHONY: run test test-0.18 test-0.35 lint format
+.PRECIOUS: %/bin/uv
 
-run: .venv/.engine
-	@exec $(BIN)/everytoken serve $(MODEL) $(ARGS)
+run: $(VENV)/.engine
+	@exec $(VENV)/bin/everytoken serve $(MODEL) $(ARGS)
 
-test: .venv/.dev
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest $(ARGS)
+test: test-0.18 test-0.35
+
+test-0.18: .venv/.dev
+	PATH="$(CURDIR)/.venv/bin:$$PATH" pytest $(ARGS)
+
+test-0.35: .venv-latest/.dev
+	PATH="$(CURDIR)/.venv-latest/bin:$$PATH" pytest -m both_vllms $(ARGS)
 
 lint: .venv/.dev
-	$(BIN)/ruff check
-	$(BIN)/ruff format --check
-	$(BIN)/mypy
-	$(BIN)/lint-imports
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/lint-imports
 
 format: .venv/.dev
-	$(BIN)/ruff check --fix
-	$(BIN)/ruff format
+	.venv/bin/ruff check --fix
+	.venv/bin/ruff format
 
-$(BIN)/uv:
-	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 10) <= sys.version_info < (3, 14) else \
-		"vLLM 0.18.1 needs Python 3.10 to 3.13. Name one, as in: make PYTHON=python3.12 run")'
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet 'uv>=0.8,<1'
+%/bin/uv:
+	@$(PYTHON) -c 'import sys; low, high = map(int, sys.argv[1:]); \
+		sys.exit(0 if (3, low) <= sys.version_info[:2] <= (3, high) else \
+		f"$* needs a Python from 3.{low} to 3.{high}. Name one, as in: make PYTHON=python3.12")' \
+		$(PYTHONS)
+	$(PYTHON) -m venv $*
+	$*/bin/python -m pip install --quiet 'uv>=0.8,<1'
 
-.venv/.engine: pyproject.toml | $(BIN)/uv
-	$(INSTALL) --editable '.[engine]'
+%/.engine: pyproject.toml | %/bin/uv
+	$(INSTALL) --editable '.[$(ENGINE:,=)]'
 	@touch $@
 
-.venv/.dev: pyproject.toml | $(BIN)/uv
-	$(INSTALL) --editable '.[engine,otel]' --group dev
-	@touch $@ .venv/.engine
+%/.dev: pyproject.toml | %/bin/uv
+	$(INSTALL) --editable '.[$(ENGINE)otel]' --group dev
+	@touch $@ $*/.engine

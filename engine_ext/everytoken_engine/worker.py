@@ -41,7 +41,7 @@ def attach(worker: Any, request: Request) -> None:
 
 def _attach_references(model: Any, config: Any, request: Request) -> None:
     """Without a card only the settings that change precision mean anything."""
-    from everytoken_engine.cpu.linear import EightBitMethod
+    from everytoken_engine.compat.cpu.linear import EightBitMethod
 
     logger.info("everytoken: kernels in use: none, because there is no card")
     if request.prefill and (obstacle := survey.eight_bit_obstacle(config)):

@@ -32,23 +32,20 @@ else:
     ALONE, MIXED, NEW_TOKENS = [4700], [2, 783, 784, 1552, 3000, *range(17, 700, 50)], 48
 
 
-def allow_hybrid_on_cpu():
-    """The CPU engine refuses Qwen3.5 for want of kernels, which the interpreter supplies."""
+def run_as_on_a_card():
+    """Trace the model, warm it up and fuse it, none of which the CPU engine does."""
     from vllm.config import CompilationMode, CUDAGraphMode
-    from vllm.model_executor.layers.linear import UnquantizedLinearMethod
-    from vllm.platforms.cpu import CpuPlatform
     from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
-    from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
     from everytoken_engine import survey, worker
-    from everytoken_engine.cpu.device import TorchCpuPlatform
-    from everytoken_engine.cpu.worker import TorchCpuWorker
+    from everytoken_engine.compat.cpu.device import TorchCpuPlatform
+    from everytoken_engine.compat.cpu.worker import TorchCpuWorker
     from everytoken_kernels.int8_cache.reference import write_cache
 
-    def configure(config):
-        config.parallel_config.worker_cls = "everytoken_engine.cpu.worker.TorchCpuWorker"
-        CpuPlatform.check_and_update_config(config)
-        config.parallel_config.distributed_executor_backend = "uni"
+    configure_cpu = TorchCpuPlatform.check_and_update_config.__func__
+
+    def configure(platform, config):
+        configure_cpu(platform, config)
         # Traced and split as on a card, but with no code generated.
         compilation = config.compilation_config
         compilation.mode, compilation.backend = CompilationMode.VLLM_COMPILE, "eager"
@@ -56,12 +53,9 @@ def allow_hybrid_on_cpu():
 
     # Without a card, vLLM's own Triton kernels are placeholders.
     TritonAttentionImpl.do_kv_cache_update = lambda self, layer, *tensors: write_cache(*tensors)
-    TorchCpuPlatform.check_and_update_config = staticmethod(configure)
+    TorchCpuPlatform.check_and_update_config = classmethod(configure)
     TorchCpuPlatform.simple_compile_backend = "eager"
-    TorchCpuPlatform.current_device = staticmethod(lambda: "cpu")
     TorchCpuWorker.compile_or_warm_up_model = lambda self: worker.warm_up(self) or 0.0
-    GPUModelRunner._init_kv_zero_meta = lambda self: None
-    UnquantizedLinearMethod.process_weights_after_loading = lambda self, layer: None
     survey._FUSABLE_BACKENDS += ("CPU_ATTN",)
     survey._LEAST_EIGHT_BIT_ROWS = 48
 
@@ -114,7 +108,7 @@ def generate(llm, lengths):
 
 def main(model, result_file):
     if INTERPRETED:
-        allow_hybrid_on_cpu()
+        run_as_on_a_card()
         round_as_a_card_does()
     from vllm import LLM
 

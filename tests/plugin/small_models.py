@@ -95,7 +95,9 @@ class SmallQwen(_SmallModel):
         dense = {"num_experts": 0, "layer_types": layer_types(shape), "tie_word_embeddings": False}
         # Where other packages' kernels are installed, transformers would take them.
         plain = dict.fromkeys(["FusedRMSNormGated", "chunk_gated_delta_rule", "causal_conv1d_fn"])
-        with torch.device(device), mock.patch.multiple(modeling_qwen3_next, **plain):
+        # From transformers 5 on, these names are its own PyTorch functions.
+        plain = plain if hasattr(modeling_qwen3_next, "FusedRMSNormGated") else {}
+        with torch.device(device), mock.patch.dict(vars(modeling_qwen3_next), plain):
             self.model = Qwen3NextForCausalLM(Qwen3NextConfig(**shape, **ROTARY, **dense)).eval()
         narrow = getattr(torch, dtype)
         _randomise(self.model, narrow)

@@ -1,6 +1,7 @@
 """Real vLLM on the CPU, started as a plain `vllm serve`, with scripted tokens."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -17,6 +18,14 @@ import httpx
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ALIAS = "m"  # the model's name in the recorded requests
 START_LIMIT_S = 600
+_MODEL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+]
 _PARSER_TOKENS = {13: "<think>", 14: "</think>", 15: "<tool_call>", 16: "</tool_call>"}
 
 
@@ -35,16 +44,14 @@ def free_port():
         return listener.getsockname()[1]
 
 
+@functools.cache
 def model_folder():
-    """The model's files, downloaded once."""
-    from huggingface_hub import snapshot_download
+    """The model's files, downloaded once. They go by name, since not every mirror lists them."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    patterns = ["*.json", "*.txt", "model.safetensors"]
-    with contextlib.suppress(OSError):
-        folder = Path(snapshot_download(MODEL, allow_patterns=patterns, local_files_only=True))
-        if (folder / "model.safetensors").exists():
-            return folder
-    return Path(snapshot_download(MODEL, allow_patterns=patterns))
+    for name in _MODEL_FILES:
+        path = try_to_load_from_cache(MODEL, name) or hf_hub_download(MODEL, name)
+    return Path(path).parent
 
 
 def engine_environment(**extra):

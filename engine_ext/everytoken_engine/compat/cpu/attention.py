@@ -1,4 +1,4 @@
-"""Paged attention for the CPU engine, on the cache layout that the GPU kernels use."""
+"""Paged attention for the CPU engine, in PyTorch."""
 
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -123,13 +123,17 @@ class TorchAttention(AttentionImpl):
         self._window = sliding_window
         self._owns_cache = kv_sharing_target_layer_name is None
 
+    def pages(self, kv_cache: torch.Tensor) -> torch.Tensor:
+        """A view of vLLM's cache as (blocks, 2, page, kv_heads, head)."""
+        return kv_cache
+
     def forward(
         self,
         layer: torch.nn.Module,
         query: torch.Tensor,  # (tokens, heads, head)
         key: torch.Tensor,  # (tokens, kv_heads, head)
         value: torch.Tensor,
-        kv_cache: torch.Tensor,  # (blocks, 2, page, kv_heads, head)
+        kv_cache: torch.Tensor,
         attn_metadata: Batch | None,
         output: torch.Tensor,
         output_scale: torch.Tensor | None = None,
@@ -137,6 +141,7 @@ class TorchAttention(AttentionImpl):
     ) -> torch.Tensor:
         if attn_metadata is None:  # the warm-up pass, which has no cache
             return output.zero_()
+        kv_cache = self.pages(kv_cache)
         if self._owns_cache:
             write_cache(key, value, kv_cache, attn_metadata.slots)
         for row in attn_metadata.rows(self._window):
@@ -149,7 +154,6 @@ class TorchAttention(AttentionImpl):
 
 
 class TorchAttentionBackend(AttentionBackend):
-    accept_output_buffer = True
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float32, torch.bfloat16, torch.float16]
 
     @staticmethod
@@ -157,19 +161,5 @@ class TorchAttentionBackend(AttentionBackend):
         return "CPU_ATTN"  # vLLM looks the name up in an enum of its own
 
     @staticmethod
-    def get_impl_cls() -> type[TorchAttention]:
-        return TorchAttention
-
-    @staticmethod
     def get_builder_cls() -> type[BatchBuilder]:
         return BatchBuilder
-
-    @staticmethod
-    def get_kv_cache_shape(
-        num_blocks: int,
-        block_size: int,
-        num_kv_heads: int,
-        head_size: int,
-        cache_dtype_str: str = "auto",
-    ) -> tuple[int, ...]:
-        return num_blocks, 2, block_size, num_kv_heads, head_size

@@ -1,0 +1,1 @@
+"""The only code that imports vLLM, with a part for each version."""

@@ -1,0 +1,54 @@
+"""The worker and its model runner."""
+
+import ctypes
+from typing import Any
+
+import torch
+from vllm import envs
+from vllm.forward_context import get_forward_context
+from vllm.v1.worker import mamba_utils
+from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+
+from everytoken_engine.compat.cpu import gdn
+from everytoken_engine.compat.cpu.worker import TorchCpuWorker, cache_bytes
+from everytoken_kernels.gdn.reference import State
+
+
+class Runner(CPUModelRunner):
+    def _init_kv_zero_meta(self) -> None:
+        """Zeroing takes a Triton kernel, and our attention reads no slot before it is written."""
+
+
+class Worker(TorchCpuWorker):
+    def make_runner(self) -> Runner:
+        if self.model_config.is_hybrid:
+            from vllm.model_executor.models.qwen3_next import Qwen3NextGatedDeltaNet
+
+            Qwen3NextGatedDeltaNet._forward_core = _gated_delta_net
+            mamba_utils.batch_memcpy = _copy_states
+        return Runner(self.vllm_config, self.device)
+
+    def determine_available_memory(self) -> int:
+        if envs.VLLM_CPU_KVCACHE_SPACE:
+            return int(super().determine_available_memory())
+        return cache_bytes(
+            spec.max_memory_usage_bytes(self.vllm_config) + spec.page_size_bytes  # a null block
+            for spec in self.get_kv_cache_spec().values()
+        )
+
+
+def _gated_delta_net(
+    layer: Any, mixed_qkv: torch.Tensor, b: torch.Tensor, a: torch.Tensor, core_attn_out: Any
+) -> None:
+    context = get_forward_context()
+    if context.attn_metadata is not None:  # the warm-up pass has no cache
+        state = State(*layer.kv_cache[context.virtual_engine])
+        gdn.advance(layer, state, qkv=mixed_qkv, b=b, a=a, out=core_attn_out)
+
+
+def _copy_states(sources: torch.Tensor, targets: torch.Tensor, sizes: torch.Tensor) -> None:
+    """Prefix caching moves states between blocks by their addresses, with a Triton kernel."""
+    for source, target, size in zip(
+        sources.tolist(), targets.tolist(), sizes.tolist(), strict=True
+    ):
+        ctypes.memmove(target, source, size)

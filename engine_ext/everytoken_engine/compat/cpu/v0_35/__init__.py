@@ -1,0 +1,1 @@
+"""The CPU engine on vLLM 0.35."""
