@@ -13,7 +13,8 @@ LINES = RELEASED.read_text().splitlines(keepends=True)
 
 
 def test_the_public_names():
-    assert sorted(traces.__all__) == ["Choice", "ReadError", "ReadWarning", "Trace", "read"]
+    names = ["Choice", "Episode", "ReadError", "ReadWarning", "Trace", "episodes", "read"]
+    assert sorted(traces.__all__) == names
     assert {name for name in vars(traces) if not name.startswith("_")} == set(traces.__all__)
 
 

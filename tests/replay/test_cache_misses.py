@@ -1,0 +1,106 @@
+import pytest
+
+from everytoken.judge import cache_misses
+from tests.replay.recordings import request, write
+
+SYSTEM = list(range(1000, 1320))
+PACE_S = 0.001
+both_modes = pytest.mark.parametrize("mode", ["shape", "full"])
+
+
+def words(first, count):
+    return list(range(first, first + count))
+
+
+def reuses(run, mode, *requests):
+    """Each request is a name, a prompt, an answer, its cached tokens and more of its entry."""
+    written = []
+    for at, (name, prompt, output, cached, more) in enumerate(requests):
+        ttft_s = PACE_S * (len(prompt) - (cached or 0))
+        fields = {"mode": mode, "at": at, "cached_tokens": cached, "ttft_s": ttft_s, **more}
+        written.append(request(name, prompt, output, **fields))
+    return cache_misses.find([write(run, written)])
+
+
+@both_modes
+def test_cold_hit_and_evicted(tmp_path, mode):
+    first, answer = SYSTEM + words(5000, 80), words(6000, 48)
+    found = reuses(
+        tmp_path,
+        mode,
+        ("cold", first, answer, None, {}),  # 0.18.1 leaves a count of 0 out
+        ("other", SYSTEM + words(7000, 80), [9], 320, {}),
+        ("next", first + answer + words(8000, 50), [9], 448, {}),
+        ("late", first + answer + words(9000, 50), [9], 336, {}),
+        ("elsewhere", first, [9], 0, {"instance": "b"}),
+    )
+    causes = {name: reuse.cause for name, reuse in found.items()}
+    assert causes == {
+        "cold": "cold",
+        "other": "hit",
+        "next": "hit",
+        "late": "evicted",
+        "elsewhere": "cold",
+    }
+    late = found["late"]
+    assert (late.reusable_tokens, late.missed_tokens, late.earlier) == (448, 112, "next")
+    assert late.seconds == pytest.approx(112 * PACE_S)
+    assert "112 were evicted (about 112.0 ms)" in late.sentence()
+    assert found["cold"].seconds == pytest.approx(400 * PACE_S)
+    assert any("112 tokens of 1 request" in line for line in cache_misses.summary(found.values()))
+
+
+@pytest.mark.parametrize(
+    ("mode", "session", "at", "said"),
+    [
+        ("shape", "s", 32, "in tokens 32 to 47 since a"),
+        ("full", "s", 37, "at token 37 since a"),
+        ("full", None, 37, "at token 37 since a"),
+    ],
+)
+def test_a_clock_in_the_system_prompt(tmp_path, mode, session, at, said):
+    def prompt(clock):
+        return SYSTEM[:37] + clock + SYSTEM[37:] + words(5000, 80)
+
+    found = reuses(
+        tmp_path,
+        mode,
+        ("a", prompt([1, 2]), words(6000, 46), 0, {"session": session}),
+        ("b", prompt([3, 4, 5]) + words(6000, 100), [9], 32, {"session": session}),
+    )["b"]
+    missed = 416 if mode == "full" else 352  # a shape cannot show that the answer was quoted
+    assert (found.cause, found.changed_at_token, found.missed_tokens) == ("changed", at, missed)
+    assert found.seconds == pytest.approx(missed * PACE_S)
+    assert said in found.sentence()
+
+
+@both_modes
+def test_dropped_reasoning_is_no_loss_beyond_what_is_quoted(tmp_path, mode):
+    first = SYSTEM + words(5000, 80)
+    found = reuses(
+        tmp_path,
+        mode,
+        ("a", first, words(20_000, 2000) + words(6000, 5), 0, {"session": "s"}),
+        ("b", first + words(6000, 5) + words(7000, 5), [9], 400, {"session": "s"}),
+    )
+    assert found["b"].cause == "hit"
+
+
+@both_modes
+def test_an_engines_large_blocks_are_no_eviction(tmp_path, mode):
+    prompts = [words(1000, count) + [7] * 20 for count in (700, 1500, 1700, 2400)]
+    cached = (0, 0, 784, 1568)
+    requests = [(n, p, [9], c, {}) for n, (p, c) in enumerate(zip(prompts, cached, strict=True))]
+    found = reuses(tmp_path, mode, *requests)
+    assert [reuse.cause for reuse in found.values()] == ["cold", "cold", "hit", "hit"]
+
+
+def test_an_engine_that_reports_nothing_is_not_blamed(tmp_path):
+    found = reuses(tmp_path, "shape", ("a", SYSTEM, [9], None, {}), ("b", SYSTEM, [9], None, {}))
+    assert (found["b"].cause, found["b"].reusable_tokens) == ("unknown", 304)
+    assert "--enable-prompt-tokens-details" in cache_misses.summary(found.values())[0]
+
+
+def test_a_run_without_capture_has_nothing_to_say(tmp_path):
+    assert cache_misses.find([tmp_path]) == {}
+    assert cache_misses.summary([]) == []
