@@ -15,6 +15,7 @@ from everytoken.errors import UserError, printable
 # Imported on use, so that the proxy's process holds none of the judge's libraries.
 _COMMANDS = {
     "serve": "Run the proxy, alone or before a vLLM engine that it starts.",
+    "explain": "Say why requests were slow, and whose requests held them up.",
     "report": "Show a run's percentiles, throughput and outcomes by tier.",
     "compare": "Judge a candidate run against a baseline.",
     "check": "Name the locked or forbidden settings among vLLM flags.",

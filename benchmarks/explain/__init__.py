@@ -1,0 +1,1 @@
+"""Checks `everytoken explain` against what vLLM's scheduler really ran."""

@@ -1,0 +1,70 @@
+"""`everytoken explain`"""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from everytoken.cli.selecting import Since, Tenants, Until
+from everytoken.errors import UserError
+from everytoken.files import indented_json
+from everytoken.judge.explain import terminal
+from everytoken.judge.explain.explanation import explain as explain_chosen
+from everytoken.judge.explain.load import load
+from everytoken.selection import select
+from everytoken.traces._files import find_files
+
+_SHOWN, _SHOWN_IN_JSON = 5, 1000
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.command()
+def explain(
+    runs: Annotated[
+        list[Path],
+        typer.Argument(metavar="RUN...", help="Files or folders of traces, one for each replica."),
+    ],
+    request: Annotated[
+        str | None, typer.Option(metavar="ID", help="Explain this request alone.")
+    ] = None,
+    slowest: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="N",
+            help=f"List so many requests: {_SHOWN} by default, or {_SHOWN_IN_JSON:,} with --json.",
+        ),
+    ] = None,
+    since: Since = None,
+    until: Until = None,
+    tenants: Tenants = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not text.")] = False,
+) -> None:
+    """Say where requests' time went, and whose requests held them up."""
+    if request is not None and slowest is not None:
+        raise UserError("give --request or --slowest, not both")
+    selection = select(since=since, until=until, tenants=tenants)
+    files = find_files(runs)
+    evidence, chosen = load(files, selection)
+    if request is not None:
+        chosen &= np.array([each == request for each in evidence.ids])
+        if not chosen.any():
+            raise UserError(
+                f"none of the {selection.describe() or 'requests'} has the id {request!r}. An id "
+                "is a response's x-request-id, and a request is traced when it ends"
+            )
+    explanation = explain_chosen(
+        evidence,
+        chosen,
+        slowest=slowest or (_SHOWN_IN_JSON if as_json else _SHOWN),
+        selection=selection.describe(),
+    )
+    if as_json:
+        sys.stdout.buffer.write(indented_json(explanation))
+    elif request is None:
+        terminal.print_run(explanation)
+    else:
+        terminal.print_requests(explanation)

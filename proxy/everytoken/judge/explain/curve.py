@@ -1,0 +1,58 @@
+"""Step functions of time, which turn sums over overlapping intervals into look-ups."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Bools = NDArray[np.bool_]
+
+
+class Curve:
+    """`levels[i]` holds from `knots[i]` until the next knot. Outside the knots it is 0."""
+
+    def __init__(self, knots: Floats, levels: Floats) -> None:
+        self.knots = knots if len(knots) else np.zeros(1)
+        self.levels = levels if len(knots) else np.zeros(1)
+        self._areas = np.append(0.0, np.cumsum(self.levels[:-1] * np.diff(self.knots)))
+
+    @classmethod
+    def of(cls, starts: Floats, ends: Floats, weights: Floats | float = 1.0) -> "Curve":
+        """At each time, the sum of the weights of the intervals that hold it."""
+        rises = np.broadcast_to(weights, len(starts))
+        times = np.append(starts, ends)
+        order = np.argsort(times, kind="stable")
+        levels = np.cumsum(np.append(rises, -rises)[order])
+        return cls(times[order], np.where(np.abs(levels) < 1e-7, 0.0, levels))
+
+    @classmethod
+    def combining(cls, formula: Callable[..., Floats], *curves: "Curve") -> "Curve":
+        knots = np.sort(np.concatenate([curve.knots for curve in curves]), kind="stable")
+        return cls(knots, formula(*(curve.at(knots) for curve in curves)))
+
+    def at(self, times: Floats) -> Floats:
+        return np.append(0.0, self.levels)[np.searchsorted(self.knots, times, side="right")]
+
+    def area(self, starts: Floats, ends: Floats) -> Floats:
+        until_end = np.interp(ends, self.knots, self._areas)
+        areas: Floats = np.maximum(0.0, until_end - np.interp(starts, self.knots, self._areas))
+        return areas
+
+    def last_above_zero(self, times: Floats) -> Floats:
+        """The latest moment, up to each time, at which the curve was above 0."""
+        ends = np.append(self.knots[1:], self.knots[-1])
+        held = (self.levels > 0) & (ends > self.knots)
+        latest = np.append(-np.inf, np.maximum.accumulate(np.where(held, ends, -np.inf)))
+        return np.minimum(times, latest[np.searchsorted(self.knots, times)])
+
+
+def ratio(above: Floats, below: Floats) -> Floats:
+    """0 where `below` is 0."""
+    quotients: Floats = np.divide(above, below, out=np.zeros(len(below)), where=below > 0)
+    return quotients
+
+
+def sum_by(keys: Ints, values: Floats, size: int) -> Floats:
+    return np.bincount(keys, values, size).astype(np.float64)
