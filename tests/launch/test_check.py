@@ -38,6 +38,8 @@ def check(monkeypatch, capsys, tmp_path):
         "--block-size 32 --kv-cache-dtype fp8 -tp 2 -O3 -cc.cudagraph_mode=FULL",
         "--max-model-len 32K --max-num-batched-tokens=4K",
         "--max-num-seqs 256 --max-num-seqs 128",
+        "--device-memory-utilization 0.9 --disable-prefix-caching --disable-lora",
+        "vllm serve awq-lab/print4-27B",
         "--enable-lora --no-enable-lora --quantization None --scheduling-policy fcfs",
     ],
 )
@@ -62,6 +64,14 @@ def test_what_the_rules_allow_passes(check, flags):
         ("--override-generation-config.max_new_tokens 9", "override-generation-config", "locked"),
         ('--speculative-config \'{"method": "mtp"}\'', "speculative-config", "forbidden"),
         ("--speculative_config.method=ngram", "speculative-config", "forbidden"),
+        ("""-sc '{"method":"mtp"}'""", "speculative-config", "forbidden"),
+        ("-sc.method mtp --calculate-kv-scales", "speculative-config", "forbidden"),
+        ("--spec-method mtp", "spec-method", "forbidden"),
+        ("--disable-chunked-prefill", "enable-chunked-prefill", "locked"),
+        ("--max-num-scheduled-tokens 512", "max-num-scheduled-tokens", "locked"),
+        ("--quantization-config.linear fp8", "quantization-config", "forbidden"),
+        ("vllm serve Qwen/Qwen3.5-27B-FP8", "model", "forbidden"),
+        ("vllm serve org/model.w8a8", "model", "forbidden"),
         ("--num-speculative-tokens 3", "num-speculative-tokens", "forbidden"),
         ("-qfp8", "quantization", "forbidden"),
         ("--dtype float16", "dtype", "forbidden"),
@@ -112,13 +122,56 @@ def test_unknown_and_missing_flags_are_noted(check):
         ("-- --spec.method ngram", "ambiguous option"),
         ("-- --config bad.yaml", "bad.yaml, line 2:"),
         ("-- --config list.yaml", "expected lines of `option: value`"),
+        ("-- --config date.yaml", "date.yaml: day is out of range"),
+        ("-- --config aliases.yaml", "aliases make more than"),
+        ("-- --config merges.yaml", "aliases make more than"),
+        ("-- --config loop.yaml", "aliases make more than"),
+        ("-- --config deep.yaml", "nested too deeply"),
+        ("--vllm 0.20 -- --seed 1", "--vllm must be 0.18.1 or 0.35.0"),
+        ("-- missing.sh", "cannot read missing.sh"),
+        ("-- bench.sh", "no command that starts vLLM"),
+        ("-- doubling.sh", "variables make more than"),
+        ("""-- "vllm serve m --seed '1" """, "no closing quotation"),
         ("-- --config c.json", "only a .yaml or .yml file"),
     ],
 )
 def test_what_cannot_be_read_is_an_error_and_never_a_pass(check, tmp_path, flags, message):
     (tmp_path / "bad.yaml").write_text("a: 1\nb: c: d\n")
     (tmp_path / "list.yaml").write_text("- a\n")
+    (tmp_path / "date.yaml").write_text("revision: 2026-02-30\n")
+    for name, value in {"aliases": "[{0}, {0}]", "merges": "{{<<: [{0}, {0}]}}"}.items():
+        lines = [f"a{n}: &a{n} " + value.format(f"*a{n - 1}") for n in range(1, 40)]
+        (tmp_path / f"{name}.yaml").write_text("\n".join(["a0: &a0 {b: c}", *lines]))
+    (tmp_path / "loop.yaml").write_text("a: &a [*a]\n")
+    (tmp_path / "deep.yaml").write_text("a: " + "[" * 2000 + "]" * 2000)
+    (tmp_path / "bench.sh").write_text("vllm bench serve --model m\n")
+    (tmp_path / "doubling.sh").write_text("A=a\n" + "A=$A$A\n" * 60)
     code, output = check(flags)
     assert code == 2
     assert message in output
     assert len(output.splitlines()) == 1
+
+
+def test_it_says_whose_rules_they_are_and_the_way_round(check):
+    notes = json.loads(check("--json -- --max-num-seqs 256")[1])["notes"]
+    assert "contest" in notes[-1] and "without --profile bench" in notes[-1]
+
+
+def test_a_checkpoint_that_was_not_seen_is_noted(check, tmp_path):
+    (tmp_path / "named-fp8").mkdir()
+    (tmp_path / "named-fp8/config.json").write_text('{"model_type": "qwen3_5"}')
+    assert "config.json was not seen" in check("-- vllm serve Qwen/Qwen3.5-27B")[1]
+    code, output = check("-- vllm serve named-fp8")
+    assert code == 0 and "not seen" not in output
+
+
+def test_where_the_versions_differ_it_says_so(check, tmp_path):
+    (tmp_path / "c.yaml").write_text("enable-chunked-prefill: false\n")
+    code, output = check("-- c.yaml")
+    assert code == 0
+    assert "as vLLM 0.35.0 reads this, --no-enable-chunked-prefill (in c.yaml) is locked" in output
+    assert check("--vllm 0.35 -- --config c.yaml")[0] == 1
+
+
+def test_control_characters_stay_text(check):
+    assert "\\x1b[2J" in check("-- --chat-template \x1b[2J")[1]

@@ -14,11 +14,13 @@ from everytoken.launch.flags import read_flags, write_flags
 from everytoken.launch.profiles import NOTICES, apply_profile
 from tests.support.real_engine import engine_environment
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.both_vllms]
+OPTIONS = vllm_options.installed_options()
 
 CONFIG = """\
 max_num_seqs: 256
 max-model-len: 1024
+enable_lora: false
 enforce-eager: true
 enable-chunked-prefill: false
 served-model-name: [a, b]
@@ -27,13 +29,13 @@ compilation-config.mode: 0
 """
 ACCEPTED = [
     "--max-num-seqs 256 --max_model_len=4K --max-num-batched_tokens 1.5k",
-    "--max-num-s 1 --max-num-seqs=2 --gpu-mem=0.5 --max_num_b 3",
+    "--max-num-se 1 --max-num-seqs=2 --gpu-mem=0.5 --max_num_b 3",
+    "--hf-overrides.a 4k --hf-overrides.b=2.5m --hf-overrides.c+ 4K --hf-overrides.d 1.5K",
     "--max-model-len -1 --seed -5",
     "-q fp8 -tp 2 -pp=2",
     "-qfp8 -O3",
     "-q=fp8 -O=1",
-    "--quant fp8 -O 2",
-    "--enable-chunked-prefill --no-enable_chunked_prefill --no-async --async-sch",
+    "--enable-chunked-prefill --no-enable_chunked_prefill --no-enforce --enforce-e",
     "--speculative-config.method ngram --speculative_config.num_speculative_tokens=3",
     '--speculative-config.method=mtp --speculative-config \'{"model": "x"}\'',
     "--speculative-c.method ngram",
@@ -49,6 +51,14 @@ ACCEPTED = [
     "--config CONFIG --compilation-config.backend eager",
     "--config CONFIG -cc '{\"mode\": 3}'",
 ]
+if OPTIONS is vllm_options.LATEST:
+    ACCEPTED += [
+        """-sc '{"method": "mtp"}' --device-memory-utilization 0.5 --spec-tokens 3""",
+        "-sc.method mtp --disable-prefix-caching --enable-custom-all-reduce",
+        "--disable-lora --enable-lora --no-disable-sliding-window --disable-chunked-prefill",
+    ]
+else:
+    ACCEPTED += ["--quant fp8 -O 2 --max-num-s 1 --async-sch"]
 REFUSED = ["--max-num 1", "--max-num-seqs", "--enforce-eager=1", "--served-model-name=a b"]
 # Touched by a rule, and broken exactly if vLLM reads another number than the locked one.
 SIZES = ["32768", "32K", "32k", "32.768k", "+32768", "32_768", "' 32768'", "auto", "032768"]
@@ -89,21 +99,22 @@ def long_name(option):
 
 def test_our_table_of_options_is_vllms(vllm):
     shapes = {
-        "switch": vllm_options.SWITCHES,
-        "0": vllm_options.BARE,
-        "+": vllm_options.LISTS,
-        "?": vllm_options.OPTIONAL,
-        "None": vllm_options.VALUES,
+        "switch": OPTIONS.switches,
+        "0": OPTIONS.bare,
+        "+": OPTIONS.lists,
+        "?": OPTIONS.optional,
+        "None": OPTIONS.values,
     }
     known = {name: shape for shape, names in shapes.items() for name in names}
     assert known == {long_name(option): option["shape"] for option in vllm["options"]}
     short = {long_name(o): s for o in vllm["options"] for s in o["spellings"] if s[1] != "-"}
-    assert short == vllm_options.SHORT
+    assert short == OPTIONS.short
 
 
 def test_the_rules_name_real_options_and_every_scheduler_setting(vllm):
     scheduler = {long_name(o) for o in vllm["options"] if o["group"] == "SchedulerConfig"}
-    assert scheduler and scheduler <= set(rules._RULES) <= set(map(long_name, vllm["options"]))
+    known = [o.switches | o.bare | o.lists | o.values for o in vllm_options.KNOWN]
+    assert scheduler and scheduler <= set(rules._RULES) <= set().union(*known)
 
 
 @pytest.mark.parametrize("text", ACCEPTED)

@@ -1,79 +1,86 @@
-"""`everytoken check`: name the locked or forbidden settings in a `vllm serve` command."""
+"""`everytoken check`: name what the contest's rules lock or forbid in a `vllm serve` command."""
 
 import json
-import shlex
-from collections.abc import Sequence
+import os
+from pathlib import Path
 
 import typer
 
-from everytoken.errors import UserError
-from everytoken.launch.flags import Flags, read_flags
-from everytoken.launch.rules import LOCKED_SIZES, Finding, review
+from everytoken.errors import UserError, printable
+from everytoken.files import read_text
+from everytoken.launch.review import review_script
+from everytoken.launch.rules import Finding
+from everytoken.launch.start_script import Script, read_script, read_words
+from everytoken.launch.vllm_options import KNOWN, Options
 
 app = typer.Typer(add_completion=False)
+
+_MAX_SCRIPT_BYTES = 256 << 10
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
 def check(
     words: list[str] | None = typer.Argument(
-        None, metavar="-- FLAGS", help="vLLM flags, or a whole `vllm serve` command."
+        None,
+        metavar="-- FLAGS",
+        help="vLLM flags, a whole `vllm serve` command, or the file of a start script.",
+    ),
+    vllm: str | None = typer.Option(
+        None,
+        "--vllm",
+        metavar="VERSION",
+        help="Read the flags as 0.18 or as 0.35 does. By default, as the one that knows them.",
     ),
     as_json: bool = typer.Option(False, "--json", help="Print the findings as JSON."),
 ) -> int:
-    """Name each locked or forbidden setting among vLLM flags. Exits with 1 if a rule is broken."""
-    flags = read_flags(_arguments(words or []))
-    findings = review(flags)
-    notes = _notes(flags, findings)
-    broken = sum(finding.broken for finding in findings)
+    """Check vLLM flags against the contest's rules. Exits with 1 if a rule is broken.
+
+    The rules are those of one public inference contest. A live service need not keep them.
+    """
+    review = review_script(_script(words or []), _versions(vllm))
+    broken = sum(finding.broken for finding in review.findings)
     if as_json:
-        listed = [
+        findings = [
             {"name": f.name, "kind": f.kind, "broken": f.broken, "message": _line(f)}
-            for f in findings
+            for f in review.findings
         ]
         verdict = "fail" if broken else "pass"
-        print(json.dumps({"schema": 1, "verdict": verdict, "findings": listed, "notes": notes}))
+        report = {"schema": 1, "verdict": verdict, "findings": findings, "notes": review.notes}
+        print(json.dumps(report))
     else:
-        for finding in findings:
-            print(f"{'BROKEN' if finding.broken else 'kept':<7} {_line(finding)}")
-        for note in notes:
-            print(f"note    {note}")
+        for finding in review.findings:
+            print(f"{'BROKEN' if finding.broken else 'kept':<7} {printable(_line(finding))}")
+        for note in review.notes:
+            print(f"note    {printable(note)}")
         count = "1 setting breaks" if broken == 1 else f"{broken} settings break"
         print(f"fail: {count} the rules" if broken else "pass: no rule is broken")
     return 1 if broken else 0
 
 
-def _arguments(words: list[str]) -> Sequence[str]:
-    """The part of a pasted command that follows `vllm serve`."""
-    if len(words) == 1 and " " in words[0] and "=" not in words[0].split()[0].partition("--")[2]:
-        try:  # the whole command in one pair of quotes
-            words = shlex.split(words[0].replace("\\\n", " "))
-        except ValueError as error:
-            raise UserError(f"the command cannot be read: {error}") from None
-    if not words:
+def _script(words: list[str]) -> Script:
+    if not "".join(words).strip():
         raise UserError("nothing to check. Try: everytoken check -- --max-num-seqs 256")
-    for index, word in enumerate(words):
-        if word.startswith("--"):
-            break
-        if word in ("serve", "vllm.entrypoints.openai.api_server"):
-            return words[index + 1 :]
-    return words
+    first, *others = words
+    if others or os.path.isdir(first):
+        return read_words(words)
+    if first.endswith((".yaml", ".yml")) and os.path.exists(first):
+        return read_words(["--config", first])
+    is_one_word = len(first.split()) == 1
+    if os.path.exists(first) or (is_one_word and first.endswith(".sh")):
+        return read_script(read_text(Path(first), max_bytes=_MAX_SCRIPT_BYTES), flags_alone=False)
+    if is_one_word or "=" in first.split()[0].partition("--")[2]:
+        return read_words(words)
+    return read_script(first, flags_alone=True)  # the whole command in one pair of quotes
+
+
+def _versions(asked: str | None) -> list[Options]:
+    named = [
+        each for each in KNOWN if asked in (None, each.version, each.version.rpartition(".")[0])
+    ]
+    if not named:
+        raise UserError(f"--vllm must be {' or '.join(o.version for o in KNOWN)}, not {asked}")
+    return named
 
 
 def _line(finding: Finding) -> str:
     return str(finding) if finding.broken else finding.spelled
-
-
-def _notes(flags: Flags, findings: list[Finding]) -> list[str]:
-    judged = {f"--{finding.name}" for finding in findings}
-    options = [word.partition("=")[0] for word in flags.unknown if word.startswith("-")]
-    notes = [
-        f"{option} is not an option of vLLM 0.18.1, and was not judged"
-        for option in options
-        if option not in judged
-    ]
-    unset = [
-        f"--{name} {size}" for name, size in LOCKED_SIZES.items() if name not in flags.settings
-    ]
-    if unset:
-        notes.append(f"a benchmark also needs {' '.join(unset)}, which --profile bench sets")
-    return notes + flags.notes

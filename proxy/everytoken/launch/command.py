@@ -11,6 +11,7 @@ from everytoken.launch import paths
 from everytoken.launch.flags import Flags, Value, read_flags, write_flags
 from everytoken.launch.hardware import Hardware, choose_hardware
 from everytoken.launch.profiles import apply_profile
+from everytoken.launch.vllm_options import LATEST, OLDEST
 
 # Not the `vllm` script: this is the vLLM beside our plugin, even when PYTHONPATH provides it.
 VLLM = (sys.executable, "-m", "vllm.entrypoints.cli.main")
@@ -18,7 +19,7 @@ VLLM = (sys.executable, "-m", "vllm.entrypoints.cli.main")
 _ADDRESS = "the engine stays on loopback: give --host and --port to everytoken, before the --"
 _PLAIN_HTTP = "the proxy reaches its own engine by plain HTTP on loopback"
 _REFUSED = {
-    **dict.fromkeys(("host", "port"), _ADDRESS),
+    **dict.fromkeys(("host", "port", "data-parallel-multi-port-external-lb"), _ADDRESS),
     **dict.fromkeys(("uds", "grpc", "headless", "ssl-keyfile", "ssl-certfile"), _PLAIN_HTTP),
     "help": "`vllm serve --help` lists the engine's flags",
 }
@@ -62,15 +63,22 @@ def plan_launch(
     assert isinstance(names, list)
     unknown = paths.anchored_unknown(flags.unknown)
     engine_env = _engine_environment(env, flags, hardware)
-    return Launch(model_path, settings, unknown, engine_env, hardware, names[0])
+    return Launch(
+        model=model_path,
+        settings=settings,
+        unknown=unknown,
+        env=engine_env,
+        hardware=hardware,
+        served_name=names[0],
+    )
 
 
 def require_vllm() -> None:
     spec = importlib.util.find_spec("vllm")
     if spec is None or spec.origin is None:  # no origin: a mere folder of that name
         raise UserError(
-            "vLLM is not installed. Run `pip install vllm==0.18.1` in this environment (or "
-            "`pip install '.[engine]'` in everytoken's checkout), or use `serve --upstream URL`"
+            f"vLLM is not installed. Run `pip install vllm=={LATEST.version}` or `pip install "
+            f"vllm=={OLDEST.version}` in this environment, or use `serve --upstream URL`"
         )
 
 

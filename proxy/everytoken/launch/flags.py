@@ -5,20 +5,21 @@ Every spelling comes to one form, so the rules see the settings that the engine 
 
 import argparse
 import json
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NoReturn
 
-import yaml
-
 from everytoken.errors import UserError
-from everytoken.launch import vllm_options
+from everytoken.launch.config_file import config_arguments
+from everytoken.launch.vllm_options import Options, installed_options
 
 # A switch is a bool, an option with several values a list, and anything else its text.
 Value = bool | str | list[str]
 
 _REPEATABLE = "middleware"  # the one option whose repeats add up
+_INVERSES = {"enable": "disable", "disable": "enable"}
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d+(?=[kmgt]))?)([kmgtKMGT])")
 
 
 @dataclass(frozen=True)
@@ -32,19 +33,30 @@ class Flags:
     notes: list[str] = field(default_factory=list)
 
 
-def read_flags(arguments: Sequence[str]) -> Flags:
-    """Read what follows `vllm serve`, with or without a model."""
-    settings, rest = _parse(arguments, "vLLM flags")
+def read_flags(
+    arguments: Sequence[str], *, options: Options | None = None, unseen: Collection[str] = ()
+) -> Flags:
+    """Read what follows `vllm serve`, with or without a model, as the installed vLLM would.
+
+    A word of `unseen` is a shell variable of unknown value, so it may stand anywhere.
+    """
+    options = options or installed_options()
+    settings, rest = _parse(arguments, options, origin="vLLM flags")
     model = rest.pop(0) if rest and not rest[0].startswith("-") else None
+    rest = [word for word in rest if word not in unseen]
+    if model in unseen and ("model" in settings or (rest and not rest[0].startswith("-"))):
+        model = None if "model" in settings else rest.pop(0)
     if rest and not rest[0].startswith("-"):
         raise UserError(f"vLLM flags: {rest[0]!r} belongs to no option")
     sources, notes = {}, []
-    if (path := settings.pop("config", None)) is not None:
-        stored_arguments = _config_arguments(str(path))
-        stored, stored_rest = _parse(stored_arguments, str(path))
+    if (path := settings.pop("config", None)) is not None and path not in unseen:
+        stored_arguments = config_arguments(str(path), options)
+        stored, stored_rest = _parse(stored_arguments, options, origin=str(path))
         # Read again as one line, since dotted keys merge across the file and the command. The
         # option between the two ends any list that closes the file.
-        merged, _ = _parse([*stored_arguments, "--config=", *arguments], "vLLM flags")
+        merged, _ = _parse(
+            [*stored_arguments, "--config=", *arguments], options, origin="vLLM flags"
+        )
         del merged["config"]
         sources = {name: str(path) for name in stored if merged.get(name) != settings.get(name)}
         settings, rest = merged, stored_rest + rest
@@ -53,7 +65,8 @@ def read_flags(arguments: Sequence[str]) -> Flags:
     named = settings.pop("model", None)
     if model and named and "model" not in sources:
         raise UserError(f"vLLM flags: two models, {model} and {named}")
-    return Flags(settings, model or (str(named) if named else None), rest, sources, notes)
+    model = model or (str(named) if named else None)
+    return Flags(settings=settings, model=model, unknown=rest, sources=sources, notes=notes)
 
 
 def write_flags(settings: Mapping[str, Value]) -> list[str]:
@@ -79,29 +92,44 @@ def decoded(text: str) -> Any:
         return text
 
 
+def size_of(text: str) -> int | None:
+    """To vLLM, 32K is 32,768 and 32k is 32,000. Only the small letters take a fraction."""
+    if not (size := _SIZE.fullmatch(text.strip())):
+        return None
+    base: int = 1024 if size[2].isupper() else 1000
+    return int(float(size[1]) * base ** ("kmgt".index(size[2].lower()) + 1))
+
+
 class _Parser(argparse.ArgumentParser):
     """argparse, as in vLLM, so that prefixes and short options resolve alike."""
 
-    def __init__(self, origin: str) -> None:
+    def __init__(self, options: Options, origin: str) -> None:
         super().__init__(prog=origin, add_help=False, argument_default=argparse.SUPPRESS)
-        self._add(vllm_options.SWITCHES, action=argparse.BooleanOptionalAction)
-        self._add(vllm_options.BARE, action="store_true")
-        self._add(vllm_options.LISTS, nargs="+")
-        self._add(vllm_options.OPTIONAL, nargs="?", const=True)
-        self._add(vllm_options.VALUES - {_REPEATABLE})
+        self._options = options
+        self._add(options.switches, action=argparse.BooleanOptionalAction)
+        self._add(options.bare, action="store_true")
+        self._add(options.lists, nargs="+")
+        self._add(options.optional, nargs="?", const=True)
+        self._add(options.values - {_REPEATABLE})
         self._add([_REPEATABLE], action="append")
+        for name in options.switches if options.has_inverses else ():
+            verb, _, subject = name.partition("-")
+            if verb in _INVERSES:
+                self.add_argument(f"--{_INVERSES[verb]}-{subject}", dest=name, action="store_false")
 
     def _add(self, names: Iterable[str], **shape: Any) -> None:
         for name in sorted(names):
-            short = [vllm_options.SHORT[name]] if name in vllm_options.SHORT else []
-            self.add_argument(f"--{name}", *short, dest=name, **shape)
+            others = filter(None, (self._options.short.get(name), self._options.aliases.get(name)))
+            self.add_argument(f"--{name}", *others, dest=name, **shape)
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{self.prog}: {message}")
 
 
-def _parse(arguments: Sequence[str], origin: str) -> tuple[dict[str, Value], list[str]]:
-    parser = _Parser(origin)
+def _parse(
+    arguments: Sequence[str], options: Options, *, origin: str
+) -> tuple[dict[str, Value], list[str]]:
+    parser = _Parser(options, origin)
     plain: list[str] = []
     objects: dict[str, dict[str, Any]] = {}
     remaining = iter(arguments)
@@ -121,7 +149,9 @@ def _parse(arguments: Sequence[str], origin: str) -> tuple[dict[str, Value], lis
         elif (text := value if equals else next(remaining, None)) is None:
             parser.error(f"argument {option}: expected one argument")
         else:
-            _set_key(objects.setdefault(name, {}), keys, text)
+            is_size = options.has_dotted_sizes and not option.endswith("+")
+            size = size_of(text) if is_size else None
+            _set_key(objects.setdefault(name, {}), keys, text if size is None else str(size))
     # vLLM puts an option's dotted keys last, where they replace any whole object given for it.
     plain += [f"{name}={json.dumps(members)}" for name, members in objects.items()]
     namespace, rest = parser.parse_known_args(plain)
@@ -146,31 +176,3 @@ def _set_key(members: dict[str, Any], keys: list[str], text: str) -> None:
     elif isinstance(value, dict) and isinstance(earlier, dict):
         value = earlier | value
     members[key] = value
-
-
-def _config_arguments(path: str) -> list[str]:
-    if not path.endswith((".yaml", ".yml")):
-        raise UserError(f"{path}: vLLM takes only a .yaml or .yml file for --config")
-    try:
-        config = yaml.safe_load(Path(path).read_bytes())
-    except OSError as error:
-        raise UserError(f"{path}: {error.strerror}") from None
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f"{path}, line {mark.line + 1}" if mark else path
-        cause = getattr(error, "problem", None) or str(error).splitlines()[0]
-        raise UserError(f"{where}: {cause}") from None
-    if not isinstance(config, dict):
-        raise UserError(f"{path}: expected lines of `option: value`")
-    arguments = []
-    for name, value in config.items():
-        if value is False or value == []:  # vLLM drops these; `false` does not mean --no-NAME
-            continue
-        arguments.append(f"--{name}")
-        if isinstance(value, list):
-            arguments += map(str, value)
-        elif isinstance(value, dict):
-            arguments.append(json.dumps(value, default=str))
-        elif value is not True:
-            arguments.append(str(value))
-    return arguments

@@ -7,7 +7,7 @@ from everytoken.launch.flags import Flags, Value
 from everytoken.launch.rules import LOCKED_SIZES, breaches, model_config
 
 NOTICES = {
-    "bench": "profile bench: the locked flags are set",
+    "bench": "profile bench: the contest's locked flags are set",
     "dev": "profile dev: no compilation and no graphs, for a quick start; its figures do not count",
 }
 
@@ -34,7 +34,11 @@ def apply_profile(profile: str | None, flags: Flags) -> Flags:
     if profile == "dev":
         return replace(flags, settings=_DEV | flags.settings)
     if broken := breaches(flags):
-        raise UserError("profile bench refuses: " + "; ".join(map(str, broken)))
+        reasons = "; ".join(map(str, broken))
+        raise UserError(
+            f"profile bench refuses: {reasons}. These are the contest's rules: "
+            "without --profile bench, none applies"
+        )
     # Qwen's parsers fail every request to a model whose tokenizer lacks their tags.
     family = str(model_config(flags.model).get("model_type", flags.model))
     service = _QWEN_SERVICE if "qwen3" in family.lower() else {}

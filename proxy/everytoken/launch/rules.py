@@ -1,4 +1,4 @@
-"""The settings that a benchmark must leave alone, and those that it must not use at all."""
+"""The contest's rules: settings that must be left alone, and those that must not be used."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any, Literal
 
-from everytoken.launch.flags import Flags, Value, decoded, write_flags
+from everytoken.launch.flags import Flags, Value, decoded, size_of, write_flags
 
 Kind = Literal["locked", "forbidden"]
 
@@ -69,6 +69,21 @@ _RULES: dict[str, _Rule] = {
             "scheduling-policy": ("fcfs",),
             "disable-chunked-mm-input": _OFF,
             "stream-interval": (1,),
+            "long-prefill-token-threshold-adaptive": _OFF,
+            "max-num-scheduled-tokens": _UNSET,
+            "max-num-active-seqs": _UNSET,
+            "max-num-inflight-kv-loads": _UNSET,
+            "max-async-kv-loads-per-step": _UNSET,
+            "max-num-queued-reqs": _UNSET,
+            "max-num-queued-tokens": _UNSET,
+            "encoder-cache-size": _UNSET,
+            "pp-microbatch-min-tokens": (4096,),
+            "scheduler-reserve-full-isl": (True,),
+            "watermark": (0,),
+            "prefill-schedule-interval": (1,),
+            "cache-aware-admission-window": (0,),
+            "cache-aware-admission-threshold": (0.5,),
+            "async-scheduling-depth": (2,),
             # vLLM chooses these by model and card, so any value overrides it.
             "enable-chunked-prefill": (),
             "disable-hybrid-kv-cache-manager": (),
@@ -103,6 +118,12 @@ _RULES: dict[str, _Rule] = {
             "generation-config": _AUTO,
             "override-generation-config": (*_UNSET, {"temperature": 0}),
             "logits-processors": (),
+            "masked-token-ids": (),
+            "watermark-config": _UNSET,
+            "diffusion-config": _UNSET,
+            "reasoning-config": _UNSET,
+            "reasoning-effort-map": _UNSET,
+            "enable-trace-replay": _OFF,
         },
     ),
     **_locked(
@@ -120,17 +141,36 @@ _RULES: dict[str, _Rule] = {
             "enable-force-include-usage": _OFF,
             "enable-prompt-tokens-details": _OFF,
             "tokens-only": _OFF,
+            "tool-strict-level": (*_UNSET, "auto"),
+            "enable-per-request-metrics": _OFF,
+            "per-request-spec-decode-metrics": ("none",),
+            "return-sampling-mask": _OFF,
+            "aux-output-config": _UNSET,
+            "sse-keep-alive-interval": (0,),
+            "fingerprint-mode": ("full",),
+            "fingerprint-value": _UNSET,
         },
     ),
-    **_forbidden(_SPECULATION, {"speculative-config": _UNSET}),
-    **_forbidden(_WEIGHTS, {"quantization": _UNSET, "dtype": ("auto", "bfloat16")}),
+    **_forbidden(
+        _SPECULATION,
+        dict.fromkeys(("speculative-config", "spec-method", "spec-model", "spec-tokens"), _UNSET),
+    ),
+    **_forbidden(
+        _WEIGHTS,
+        {"quantization": _UNSET, "quantization-config": _UNSET, "dtype": ("auto", "bfloat16")},
+    ),
     **_forbidden(
         "the model's own weights must be loaded, in their own format",
         {"load-format": ("auto", "hf", "safetensors", "fastsafetensors", "runai_streamer")},
     ),
     **_forbidden(
         "the model may not be restructured",
-        {"hf-overrides": _UNSET, "convert": ("auto", "none"), "runner": ("auto", "generate")},
+        {
+            "hf-overrides": _UNSET,
+            "model-class-overrides": _UNSET,
+            "convert": ("auto", "none"),
+            "runner": ("auto", "generate"),
+        },
     ),
     **_forbidden(
         "layers and tokens may not be skipped",
@@ -143,7 +183,7 @@ _RULES: dict[str, _Rule] = {
     ),
     **_forbidden(
         "the service's interface may not be bypassed",
-        {"middleware": (), "grpc": (), "headless": ()},
+        {"middleware": (), "grpc": (), "grpc-port": _UNSET, "headless": ()},
     ),
 }
 # Options of other vLLM versions and vendors' builds, known by the look of their names.
@@ -152,7 +192,15 @@ _FOREIGN = {
     re.compile(r"schedul|preemption"): _RULES["async-scheduling"],
     re.compile(r"^--rope-"): _RULES["hf-overrides"],
 }
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgtKMGT])")
+_CHECKPOINT_KEYS = {
+    "quantization_config": _WEIGHTS,
+    "compression_config": _WEIGHTS,
+    "speculators_config": _SPECULATION,
+}
+# What publishers put in the name of a quantised checkpoint.
+_QUANTISED_NAME = re.compile(
+    r"(?<![a-z0-9])((nv|mx)?fp[48]|int[48]|w[48]a\d+|[48]bit|awq|gptq|gguf|bnb)(?![a-z0-9])", re.I
+)
 
 
 def review(flags: Flags) -> list[Finding]:
@@ -160,19 +208,35 @@ def review(flags: Flags) -> list[Finding]:
     findings = _review_checkpoint(flags.model)
     for name, value in flags.settings.items():
         if rule := _RULES.get(name):
-            broken = not _is_accepted(name, value, rule, flags.model)
-            spelled = spell(name, value)
-            source = flags.sources.get(name)
-            findings.append(Finding(name, spelled, rule.kind, broken, rule.reason, source))
+            findings.append(
+                Finding(
+                    name=name,
+                    spelled=spell(name, value),
+                    kind=rule.kind,
+                    broken=not _is_accepted(name, value, rule, flags.model),
+                    reason=rule.reason,
+                    source=flags.sources.get(name),
+                )
+            )
     for option in (word.partition("=")[0] for word in flags.unknown if word.startswith("--")):
         if rule := next((rule for look, rule in _FOREIGN.items() if look.search(option)), None):
-            findings.append(Finding(option[2:], option, rule.kind, True, rule.reason))
+            findings.append(
+                Finding(
+                    name=option[2:], spelled=option, kind=rule.kind, broken=True, reason=rule.reason
+                )
+            )
     return findings
 
 
 def breaches(flags: Flags) -> list[Finding]:
     """The findings that break a rule."""
     return [finding for finding in review(flags) if finding.broken]
+
+
+def takes_no_value(name: str) -> bool:
+    """Whether any value of this setting breaks its rule."""
+    rule = _RULES.get(name)
+    return name != "served-model-name" and (rule is None or rule.accepted in ((), _UNSET))
 
 
 def spell(name: str, value: Value) -> str:
@@ -185,7 +249,7 @@ def model_config(model: str | None) -> dict[str, Any]:
     """The config.json of a model in a local folder; empty for any other model."""
     try:
         config = json.loads(Path(model, "config.json").read_bytes()) if model else {}
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return {}
     return config if isinstance(config, dict) else {}
 
@@ -200,9 +264,8 @@ def _is_accepted(name: str, value: Value, rule: _Rule, model: str | None) -> boo
 def _meaning(value: Value) -> Any:
     if not isinstance(value, str):
         return value
-    if size := _SIZE.fullmatch(value.strip()):  # to vLLM, 32K is 32,768 and 32k is 32,000
-        base = 1024 if size[2].isupper() else 1000
-        return int(float(size[1]) * base ** ("kmgt".index(size[2].lower()) + 1))
+    if (size := size_of(value)) is not None:
+        return size
     try:
         return int(value)
     except ValueError:
@@ -212,8 +275,20 @@ def _meaning(value: Value) -> Any:
 def _review_checkpoint(model: str | None) -> list[Finding]:
     """A checkpoint can turn on, with no flag, what the flags may not."""
     config = model_config(model)
+    if model and not config and (sign := _QUANTISED_NAME.search(PurePath(model).name)):
+        reason = f"its name says {sign[0]}, and {_WEIGHTS}"
+        return [Finding(name="model", spelled=model, kind="forbidden", broken=True, reason=reason)]
+    if isinstance(text_config := config.get("text_config"), dict):
+        config = text_config | config
     return [
-        Finding("model", key, "forbidden", True, reason, f"{model}/config.json")
-        for key, reason in (("quantization_config", _WEIGHTS), ("speculators_config", _SPECULATION))
+        Finding(
+            name="model",
+            spelled=key,
+            kind="forbidden",
+            broken=True,
+            reason=reason,
+            source=f"{model}/config.json",
+        )
+        for key, reason in _CHECKPOINT_KEYS.items()
         if config.get(key)
     ]
