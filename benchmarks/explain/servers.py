@@ -41,7 +41,7 @@ def cpu_setup() -> Setup:
 def card_setup(model: str) -> Setup:
     flags = """--dtype bfloat16 --max-model-len 32768 --max-num-batched-tokens 4096
         --num-gpu-blocks-override 110 --max-cudagraph-capture-size 16 --language-model-only
-        --gdn-prefill-backend triton --mamba-cache-mode align"""
+        --gdn-prefill-backend triton"""
     return Setup(model, flags, {}, tokens_a_second=10_500)
 
 

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from tests.explain.scheduler import EPOCH, Sent, serve, streams, write
 from tests.judge.command import everytoken
+from tests.replay import recordings
 
 AT_2_S = "2027-01-15T08:00:02Z"  # after EPOCH
 
@@ -72,6 +73,22 @@ def test_a_copied_file_counts_once(run):
     found = everytoken("explain", run, "--json").json
     assert found["request_count"] == 5
     assert found["warnings"] == ["5 request(s) appear twice, and are counted once"]
+
+
+def test_captured_prompts_have_their_cache_misses_explained(run):
+    prompt = list(range(2000))
+    captured = [
+        recordings.request("stream-1", prompt, at=0, cached_tokens=0, ttft_s=0.4),
+        recordings.request("stream-2", prompt, at=1, cached_tokens=1984, ttft_s=0.02),
+        recordings.request("late", prompt, at=4, cached_tokens=0, ttft_s=0.4),
+    ]
+    recordings.write(run, captured)
+    out = everytoken("explain", run, "--request", "late").out
+    assert "could be reused from stream-2, but 1,984 were evicted" in out
+    found = everytoken("explain", run, "--json").json
+    causes = {each["id"]: each["cache"]["cause"] for each in found["requests"] if each["cache"]}
+    assert causes == {"stream-1": "cold", "stream-2": "hit", "late": "evicted"}
+    assert "had been evicted" in everytoken("explain", run).out
 
 
 def test_the_first_releases_traces_are_explained():

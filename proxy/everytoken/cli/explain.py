@@ -10,6 +10,7 @@ import typer
 from everytoken.cli.selecting import Since, Tenants, Until
 from everytoken.errors import UserError
 from everytoken.files import indented_json
+from everytoken.judge import cache_misses
 from everytoken.judge.explain import terminal
 from everytoken.judge.explain.explanation import explain as explain_chosen
 from everytoken.judge.explain.load import load
@@ -61,6 +62,7 @@ def explain(
         chosen,
         slowest=slowest or (_SHOWN_IN_JSON if as_json else _SHOWN),
         selection=selection.describe(),
+        reuses=cache_misses.find(sorted({file.parent for file in files})),
     )
     if as_json:
         sys.stdout.buffer.write(indented_json(explanation))

@@ -45,7 +45,8 @@ class Curve:
         ends = np.append(self.knots[1:], self.knots[-1])
         held = (self.levels > 0) & (ends > self.knots)
         latest = np.append(-np.inf, np.maximum.accumulate(np.where(held, ends, -np.inf)))
-        return np.minimum(times, latest[np.searchsorted(self.knots, times)])
+        moments: Floats = np.minimum(times, latest[np.searchsorted(self.knots, times)])
+        return moments
 
 
 def ratio(above: Floats, below: Floats) -> Floats:

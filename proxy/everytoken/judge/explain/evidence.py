@@ -93,7 +93,7 @@ class Evidence:
 
 
 def _times_us(trace: Sighting) -> list[int]:
-    """With several choices: from the last prompt's first token, those of the one that ended last."""
+    """Of several choices: the one that ended last, from the latest of their first tokens."""
     if len(trace.choices) == 1 and (times := trace.choices[0].chunk_at_us):
         return times
     if timed := [choice.chunk_at_us for choice in trace.choices if choice.chunk_at_us]:

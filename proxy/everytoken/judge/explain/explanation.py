@@ -1,10 +1,12 @@
 """Explains the chosen requests of a run, scene by scene."""
 
+from collections.abc import Mapping
 from math import isnan
 from typing import Any
 
 import numpy as np
 
+from everytoken.judge import cache_misses
 from everytoken.judge.explain import words
 from everytoken.judge.explain.curve import Bools, Floats, Ints, sum_by
 from everytoken.judge.explain.evidence import OUTCOMES, Evidence
@@ -48,7 +50,8 @@ def _parts(ledger: Ledger) -> Floats:
     dust = np.where(unexplained < 1e-5, unexplained, 0)
     parts[:, -1] -= dust
     parts[np.arange(len(parts)), parts.argmax(axis=1)] += dust
-    return np.round(parts, 6) + 0.0
+    tidy: Floats = np.round(parts, 6) + 0.0  # which also turns -0.0 into 0.0
+    return tidy
 
 
 def _culprits(
@@ -101,7 +104,12 @@ def _requests(evidence: Evidence, ledger: Ledger, parts: Floats, shown: Ints) ->
 
 
 def explain(
-    evidence: Evidence, chosen: Bools, *, slowest: int, selection: str | None = None
+    evidence: Evidence,
+    chosen: Bools,
+    *,
+    slowest: int,
+    selection: str | None = None,
+    reuses: Mapping[str, cache_misses.Reuse] | None = None,
 ) -> Explanation:
     """Totals are over the chosen requests. Their culprits may be any request of the evidence."""
     rows, tenant_count = evidence.rows, len(evidence.tenants)
@@ -123,6 +131,12 @@ def explain(
         if len(shown := np.flatnonzero(scene.is_subject & is_shown[scene.members])):
             requests += _requests(evidence, ledger, parts, shown)
 
+    cache = []
+    if reuses:
+        for request in requests:
+            request.cache = reuses.get(request.id)
+        ids = (evidence.ids[row] for row in candidates)
+        cache = cache_misses.summary(reuses[each] for each in ids if each in reuses)
     worst = []
     for incident, row in incidents.worst():
         incident.culprit = None if row is None else Named(**_names(evidence, row))
@@ -149,6 +163,7 @@ def explain(
         incident_count=incidents.count,
         incidents=worst,
         tenants=balances,
+        cache=cache,
         next_steps=words.next_steps(totals, incidents.delays_s, balances, worst),
         warnings=list(evidence.warnings),
         requests=sorted(requests, key=lambda request: (-request.duration_s, request.started_at)),

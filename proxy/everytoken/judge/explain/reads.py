@@ -84,7 +84,7 @@ def _pairs(line: Line, steps: Steps) -> tuple[Ints, Ints]:
     in_time = np.where(steps.is_blind, steps.end - steps.pace / 2, steps.start + margin)
     finishing = order[(is_inside & (line.since <= in_time[step_of]))[order]]
 
-    every = np.arange(len(steps.end))
+    every: Ints = np.arange(len(steps.end))
     behind = np.searchsorted(turns[order], every, side="right")
     every, behind = every[behind < len(order)], behind[behind < len(order)]
     # If short prompts may overtake, the next to finish has not arrived. Then it is the oldest.

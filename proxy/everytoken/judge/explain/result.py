@@ -1,9 +1,10 @@
 """What `explain` finds. As JSON, this is `explain --json`; docs/explain.md describes the keys."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
+from everytoken.judge.cache_misses import Reuse
 from everytoken.judge.explain.ledger import Cause, Part
 
 SCHEMA = 1
@@ -35,7 +36,7 @@ class Request(Named, kw_only=True):
     paused_s: float  # of `unexplained`: it got no tokens while other streams did
     culprits: list[Culprit]
     summary: str = ""
-    cache: Any = None
+    cache: Reuse | None = None  # only for a captured request
 
 
 class Incident(msgspec.Struct, kw_only=True):

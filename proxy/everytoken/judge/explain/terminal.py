@@ -76,8 +76,8 @@ def print_run(explanation: Explanation) -> None:
     lines += _section(
         "Incidents, worst first" if shown == count else f"The {shown} worst incidents",
         [
-            f"{local_time(incident.started_at)}, for {seconds(incident.seconds)}: {incident.summary}"
-            for incident in explanation.incidents
+            f"{local_time(each.started_at)}, for {seconds(each.seconds)}: {each.summary}"
+            for each in explanation.incidents
         ],
     )
     if any(tenant.tenant is not None for tenant in explanation.tenants):

@@ -1,0 +1,94 @@
+"""Counters by tenant. They are apart from the other metrics, whose labels do not multiply."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import get_args
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily
+
+from everytoken.meter.formulas import meets_slo
+from everytoken.meter.observer import Observer
+from everytoken.meter.record import Outcome, Record
+from everytoken.wire.request import ENDPOINTS
+
+DEFAULT_MAX_TENANTS = 100
+NAMELESS, OTHER = "(none)", "(other)"
+
+_COUNTERS = {
+    "requests": ("Requests that ended, by tenant and outcome.", ("tenant", "outcome")),
+    "prompt_tokens": ("Prompt tokens, those of embeddings included.", ("tenant",)),
+    "cached_tokens": ("Prompt tokens that the engine said were cached.", ("tenant",)),
+    "output_tokens": ("Generated tokens.", ("tenant",)),
+    "slo_requests": ("Requests that met or missed the limits.", ("tenant", "result")),
+}
+_TOKENS = ("prompt_tokens", "cached_tokens", "output_tokens")
+
+
+class TenantMetrics(Observer):
+    """A prometheus-client collector. A request is counted when it ends."""
+
+    takes_other_routes = True
+
+    def __init__(
+        self,
+        *,
+        ttft_limit_s: float | None,
+        tpot_limit_s: float | None,
+        max_tenants: int = DEFAULT_MAX_TENANTS,
+    ) -> None:
+        self._ttft_limit_s, self._tpot_limit_s = ttft_limit_s, tpot_limit_s
+        self._has_slo = ttft_limit_s is not None or tpot_limit_s is not None
+        self._max_tenants = max_tenants
+        self._named: set[str] = set()
+        self._counts: dict[str, Counter[tuple[str, ...]]] = {name: Counter() for name in _COUNTERS}
+        for shared in (NAMELESS, OTHER):
+            self._announce(shared)
+
+    def _announce(self, label: str) -> None:
+        """Start its counters at zero, since `rate` cannot see a series' first step."""
+        for outcome in get_args(Outcome):
+            self._counts["requests"].setdefault((label, outcome), 0)
+        for name in _TOKENS:
+            self._counts[name].setdefault((label,), 0)
+        for result in ("met", "missed") if self._has_slo else ():
+            self._counts["slo_requests"].setdefault((label, result), 0)
+
+    def _label(self, record: Record) -> str:
+        """Only a request that the engine served adds a label, so a wrong key uses up none."""
+        if record.tenant is None:
+            return NAMELESS
+        if record.tenant not in self._named:
+            was_served = record.outcome == "ok" or record.output_tokens > 0
+            if not was_served or len(self._named) >= self._max_tenants:
+                return OTHER
+            self._named.add(record.tenant)
+            self._announce(record.tenant)
+        return record.tenant
+
+    def ended(self, record: Record) -> None:
+        label = self._label(record)
+        self._counts["requests"][label, str(record.outcome)] += 1
+        for name in _TOKENS:
+            self._counts[name][(label,)] += getattr(record, name) or 0
+        if self._has_slo and record.endpoint in ENDPOINTS:
+            met = meets_slo(
+                record.outcome,
+                record.duration_s,
+                record.ttft_s,
+                [choice.tpot_s for choice in record.choices],
+                streamed=record.stream,
+                ttft_limit_s=self._ttft_limit_s,
+                tpot_limit_s=self._tpot_limit_s,
+                status=record.status,
+                held_back_s=record.held_back_s,
+            )
+            if met is not None:
+                self._counts["slo_requests"][label, "met" if met else "missed"] += 1
+
+    def collect(self) -> Iterator[Metric]:
+        for name, (about, names) in _COUNTERS.items():
+            counters = CounterMetricFamily(f"everytoken_tenant_{name}", about, labels=names)
+            for labels, count in dict(self._counts[name]).items():
+                counters.add_metric(labels, count)
+            yield counters
