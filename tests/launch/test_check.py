@@ -165,12 +165,19 @@ def test_a_checkpoint_that_was_not_seen_is_noted(check, tmp_path):
     assert code == 0 and "not seen" not in output
 
 
-def test_where_the_versions_differ_it_says_so(check, tmp_path):
-    (tmp_path / "c.yaml").write_text("enable-chunked-prefill: false\n")
-    code, output = check("-- c.yaml")
+def test_where_the_versions_differ_it_says_so(check):
+    code, output = check("-- -dc 2")  # to 0.18.1, short for -dcp
     assert code == 0
-    assert "as vLLM 0.35.0 reads this, --no-enable-chunked-prefill (in c.yaml) is locked" in output
-    assert check("--vllm 0.35 -- --config c.yaml")[0] == 1
+    assert "as vLLM 0.35.0 reads this, --diffusion-config 2 is locked" in output
+    assert check("--vllm 0.35 -- -dc 2")[0] == 1
+
+
+def test_a_script_or_a_config_file_is_named_alone(check, tmp_path):
+    (tmp_path / "c.yaml").write_text("max-num-seqs: 256\n")
+    (tmp_path / "start").write_bytes(b"\xef\xbb\xbfvllm serve m \\\r\n --config c.yaml &\r\n")
+    for name in ("c.yaml", "start"):
+        code, output = check(name)
+        assert code == 1 and "--max-num-seqs 256 (in c.yaml) is locked" in output
 
 
 def test_control_characters_stay_text(check):

@@ -8,12 +8,11 @@ import yaml
 
 from everytoken.errors import UserError
 from everytoken.files import read_text
-from everytoken.launch.vllm_options import Options
 
 _MAX_BYTES = 256 << 10  # of the file, and of its content with every alias written out
 
 
-def config_arguments(path: str, options: Options) -> list[str]:
+def config_arguments(path: str) -> list[str]:
     if not path.endswith((".yaml", ".yml")):
         raise UserError(f"{path}: vLLM takes only a .yaml or .yml file for --config")
     config = _load(path)
@@ -21,17 +20,15 @@ def config_arguments(path: str, options: Options) -> list[str]:
         raise UserError(f"{path}: expected lines of `option: value`")
     arguments = []
     for name, value in config.items():
-        if value is False:
-            # vLLM looks the name up as it is written, so one with underscores is dropped.
-            arguments += [f"--no-{name}"] * (options.false_negates and name in options.switches)
-        elif value is True:
-            arguments.append(f"--{name}")
-        elif isinstance(value, list):
-            arguments += [f"--{name}", *map(str, value)] if value else []
+        if value is False or value == []:  # vLLM drops these; `false` does not mean --no-NAME
+            continue
+        arguments.append(f"--{name}")
+        if isinstance(value, list):
+            arguments += map(str, value)
         elif isinstance(value, dict):
-            arguments += [f"--{name}", json.dumps(value, default=str, skipkeys=True)]
-        else:
-            arguments += [f"--{name}", str(value)]
+            arguments.append(json.dumps(value, default=str, skipkeys=True))
+        elif value is not True:
+            arguments.append(str(value))
     return arguments
 
 

@@ -50,7 +50,7 @@ def read_flags(
         raise UserError(f"vLLM flags: {rest[0]!r} belongs to no option")
     sources, notes = {}, []
     if (path := settings.pop("config", None)) is not None and path not in unseen:
-        stored_arguments = config_arguments(str(path), options)
+        stored_arguments = config_arguments(str(path))
         stored, stored_rest = _parse(stored_arguments, options, origin=str(path))
         # Read again as one line, since dotted keys merge across the file and the command. The
         # option between the two ends any list that closes the file.

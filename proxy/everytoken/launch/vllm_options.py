@@ -20,7 +20,6 @@ class Options:
     short: Mapping[str, str]
     aliases: Mapping[str, str] = field(default_factory=dict)
     has_inverses: bool = False  # --enable-x also has --disable-x, and the other way round
-    false_negates: bool = False  # `x: false` in a config file is --no-x, where it was dropped
     has_dotted_sizes: bool = False  # --a.b 4k is 4000, where it was text
 
 
@@ -178,7 +177,6 @@ LATEST = Options(
     },
     aliases={"gpu-memory-utilization": "--device-memory-utilization"},
     has_inverses=True,
-    false_negates=True,
     has_dotted_sizes=True,
 )
 KNOWN = (OLDEST, LATEST)
