@@ -17,7 +17,8 @@ class FakeVllm:
         shutil.copy(Path(__file__).with_name("fake_vllm_main.py"), package / "main.py")
         self.path = folder / "events.jsonl"
         self.path.touch()
-        self.env = {"PYTHONPATH": str(folder / "site"), "FAKE_EVENTS": str(self.path)}
+        paths = filter(None, [str(folder / "site"), os.environ.get("PYTHONPATH")])
+        self.env = {"PYTHONPATH": os.pathsep.join(paths), "FAKE_EVENTS": str(self.path)}
 
     def environment(self, **extra):
         own = {k: v for k, v in os.environ.items() if not k.startswith("EVERYTOKEN_")}
