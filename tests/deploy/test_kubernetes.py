@@ -62,6 +62,16 @@ def test_the_engine_is_reached_through_its_sidecar_alone(resources, template, co
         assert [each["targetPort"] for each in service["ports"]] == [port["name"]]
 
 
+def test_traces_outlive_the_pod_on_a_volume_that_the_proxy_can_write(resources, containers):
+    (pods,) = (each["spec"] for each in resources if each["kind"] == "StatefulSet")
+    folder = variables(containers["proxy"])["EVERYTOKEN_TRACE_DIR"]
+    mounts = {each["mountPath"]: each["name"] for each in containers["proxy"]["volumeMounts"]}
+    assert mounts[folder] in [claim["metadata"]["name"] for claim in pods["volumeClaimTemplates"]]
+    assert mounts[folder] not in [each["name"] for each in pods["template"]["spec"]["volumes"]]
+    group = pods["template"]["spec"]["securityContext"]["fsGroup"]
+    assert f"USER {group}:{group}" in (ROOT / "docker/proxy.Dockerfile").read_text()
+
+
 def test_the_service_sets_none_of_the_proxys_variables(template):
     assert template["spec"]["enableServiceLinks"] is False
 

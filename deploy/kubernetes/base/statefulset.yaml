@@ -1,4 +1,5 @@
-# Each pod keeps its own volume, so a restart neither downloads the model nor tunes kernels again.
+# Each pod keeps its own volumes, so a restart loses no traces, and neither downloads the model nor
+# tunes kernels again.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -19,6 +20,10 @@ spec:
       enableServiceLinks: false
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 60
+      # A new volume is root's. This lets the proxy's user write its traces there.
+      securityContext:
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
       containers:
         # It needs no probe: vLLM exits when its engine dies, and the proxy's readiness follows it.
         - name: engine
@@ -106,8 +111,6 @@ spec:
               exec:
                 command: [sleep, "5"]
       volumes:
-        - name: traces
-          emptyDir: {}
         - name: shm
           emptyDir:
             medium: Memory
@@ -119,3 +122,11 @@ spec:
         resources:
           requests:
             storage: 10Gi
+    # The proxy keeps its traces under EVERYTOKEN_TRACE_MAX_BYTES, which is 1 GiB by default.
+    - metadata:
+        name: traces
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests:
+            storage: 2Gi
