@@ -5,6 +5,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 VLLM ?= 0.18
 # More arguments for `everytoken serve` or for pytest, as in: make run ARGS='--port 9000'
 ARGS ?=
+# How many processes run tests at once. 0 runs them in pytest's own.
+WORKERS ?= 2
 
 VENV_0.18 := .venv
 VENV_0.18.1 := .venv
@@ -20,32 +22,42 @@ VENV := $(or $(VENV_$(VLLM)),$(error VLLM must be 0.18 or 0.35, not $(VLLM)))
 .venv-plain/%: PYTHONS := 10 99
 
 INSTALL = $(@D)/bin/uv pip install --python $(@D)/bin/python
+PYTEST = PATH="$(CURDIR)/$(<D)/bin:$$PATH" OMP_NUM_THREADS=1 \
+	pytest -n $(WORKERS) --dist loadgroup --no-loadscope-reorder
 # Without cached bytecode, vLLM takes minutes to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-0.18 test-0.35 lint format
+.PHONY: run check test test-0.18 test-0.35 lint lint-plain format
 .PRECIOUS: %/bin/uv
 
 run: $(VENV)/.engine
 	@exec $(VENV)/bin/everytoken serve $(MODEL) $(ARGS)
 
+check: .venv-plain/.dev lint-plain
+	$(PYTEST) -m 'not engine and not slow' $(ARGS)
+
 test: test-0.18 test-0.35
 
 test-0.18: .venv/.dev
-	PATH="$(CURDIR)/.venv/bin:$$PATH" pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
+# Status 5 says that no test was chosen, as happens when ARGS names others.
 test-0.35: .venv-latest/.dev
-	PATH="$(CURDIR)/.venv-latest/bin:$$PATH" pytest -m both_vllms $(ARGS)
+	$(PYTEST) -m both_vllms $(ARGS) $(if $(ARGS),|| [ $$? = 5 ])
 
-lint: .venv/.dev
-	.venv/bin/ruff check
-	.venv/bin/ruff format --check
+# The types of the plugin and the kernels can be checked only beside torch.
+lint: .venv/.dev lint-plain
 	.venv/bin/mypy
-	.venv/bin/lint-imports
 
-format: .venv/.dev
-	.venv/bin/ruff check --fix
-	.venv/bin/ruff format
+lint-plain: .venv-plain/.dev
+	.venv-plain/bin/ruff check
+	.venv-plain/bin/ruff format --check
+	.venv-plain/bin/mypy --cache-dir .mypy_cache/plain proxy
+	.venv-plain/bin/lint-imports
+
+format: .venv-plain/.dev
+	.venv-plain/bin/ruff check --fix
+	.venv-plain/bin/ruff format
 
 %/bin/uv:
 	@$(PYTHON) -c 'import sys; low, high = map(int, sys.argv[1:]); \

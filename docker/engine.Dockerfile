@@ -6,6 +6,8 @@ COPY pyproject.toml README.md LICENSE /src/
 COPY proxy /src/proxy
 COPY engine_ext /src/engine_ext
 COPY kernels /src/kernels
+COPY dashboards/everytoken.json /src/dashboards/
+COPY deploy/prometheus/rules.yml /src/deploy/prometheus/
 RUN python3 -m pip wheel --no-cache-dir --no-deps --wheel-dir /wheels /src
 
 FROM python:3.12.12-slim-bookworm AS cpu

@@ -3,6 +3,8 @@ COPY pyproject.toml README.md LICENSE /src/
 COPY proxy /src/proxy
 COPY engine_ext /src/engine_ext
 COPY kernels /src/kernels
+COPY dashboards/everytoken.json /src/dashboards/
+COPY deploy/prometheus/rules.yml /src/deploy/prometheus/
 RUN python3 -m venv --without-pip /opt/everytoken
 RUN python3 -m pip --python /opt/everytoken/bin/python install --no-cache-dir "/src[otel]"
 

@@ -1,8 +1,20 @@
-"""Fixtures that every area shares."""
+"""Fixtures that every area shares, and the rules by which tests are chosen and spread."""
+
+import importlib.util
+import os
+import tempfile
+import uuid
+from pathlib import Path
 
 import pytest
 
 from tests.support.real_engine import ALIAS, MODEL, parser_flags, running_engine
+
+_SHARED_ENGINES = {"real_engine", "real_engine_with_parsers"}
+_SITE = Path(__file__).parent / "support/site"
+_ALARM = "UNMARKED_TEST_ALARM"
+
+collect_ignore = [] if importlib.util.find_spec("torch") else ["kernels", "plugin", "cpu_engine"]
 
 
 @pytest.fixture(scope="session")
@@ -20,8 +32,52 @@ def real_engine_with_parsers(tmp_path_factory):
         yield engine
 
 
+def pytest_configure():
+    paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, [*paths, str(_SITE)])))
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The run on the latest vLLM imports only the files that have tests for it."""
+    if config.option.markexpr != "both_vllms":
+        return None
+    files = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
+    return None if any(b"both_vllms" in file.read_bytes() for file in files) else True
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    sharing = [item for item in items if _SHARED_ENGINES & set(item.fixturenames)]
+    for item in sharing:
+        item.add_marker(pytest.mark.engine)
+    if not hasattr(config, "workerinput"):
+        return
+    # A file stays on one worker, for its fixtures' sake, and so do all that share the engines.
+    groups = {item.path: item.path.stem for item in items}
+    groups |= {item.path: "shared-engines" for item in sharing}
     for item in items:
-        if {"real_engine", "real_engine_with_parsers"} & set(item.fixturenames):
-            item.add_marker(pytest.mark.engine)
+        item.add_marker(pytest.mark.xdist_group(groups[item.path]))
+    # The long groups go first, so that the workers end together.
+    long = {groups[item.path] for item in items if {"engine", "slow"} & _marks(item)}
+    items.sort(key=lambda item: groups[item.path] not in long)
+
+
+def _marks(item):
+    return {mark.name for mark in item.iter_markers()}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Arm `engine_alarm` for whatever this test and its fixtures start, unless it has the mark."""
+    os.environ.pop(_ALARM, None)
+    if "engine" not in _marks(item):
+        os.environ[_ALARM] = str(Path(tempfile.gettempdir(), f"everytoken-alarm-{uuid.uuid4()}"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown():
+    result = yield
+    if (alarm := os.environ.pop(_ALARM, None)) and os.path.exists(alarm):
+        os.remove(alarm)
+        pytest.fail("this test started vLLM, so it needs @pytest.mark.engine", pytrace=False)
+    return result

@@ -18,6 +18,10 @@ pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = ("proxy/everytoken", "engine_ext/everytoken_engine", "kernels/everytoken_kernels")
+MONITORING = {
+    "dashboards/everytoken.json": "everytoken/monitoring/dashboard.json",
+    "deploy/prometheus/rules.yml": "everytoken/monitoring/rules.yml",
+}
 UV = (sys.executable, "-m", "uv", "--no-config")
 ENV = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "EVERYTOKEN_", "GIT_"))}
 BENCH_RESULT = {
@@ -42,8 +46,9 @@ def repository(tmp_path_factory):
     folder = tmp_path_factory.mktemp("repository")
     for package in PACKAGES:
         shutil.copytree(ROOT / package, folder / package, ignore=shutil.ignore_patterns("*.pyc"))
-    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
-        shutil.copy(ROOT / name, folder)
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore", *MONITORING):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, folder / name)
     run("git", "init", cwd=folder)
     run("git", "add", ".", cwd=folder)
     settings = ("user.name=test", "user.email=test@example.com", "commit.gpgsign=false")
@@ -101,7 +106,9 @@ def check_install(python, folder):
     assert "1 request" in run(everytoken, "report", "traces", "--html", "page.html", cwd=folder)
     assert "<svg" in (folder / "page.html").read_text()
     (folder / "run.json").write_text(json.dumps(BENCH_RESULT))
-    verdict = run(everytoken, "compare", "run.json", "run.json", cwd=folder, status=1)
+    verdict = run(
+        everytoken, "compare", "run.json", "run.json", "--gate=contest", cwd=folder, status=1
+    )
     assert "8-16K: missing" in verdict  # so the built-in gate came with the package
     assert "locked" in run(everytoken, "check", "--", "--max-num-seqs=1", cwd=folder, status=1)
     assert "--out" in run(everytoken, "accuracy", "--help", cwd=folder)
@@ -116,7 +123,7 @@ def test_the_wheel_holds_every_source_file_and_the_plugins_entry_points(reposito
         for package in PACKAGES
         for file in (repository / package).rglob("*")
         if file.is_file()
-    }
+    } | {*MONITORING.values()}
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == sources
         [points] = [archive.read(n) for n in archive.namelist() if n.endswith("entry_points.txt")]
