@@ -108,7 +108,11 @@ def test_a_span_joins_the_clients_trace_and_is_passed_to_the_engine(collector, e
     duration_s = (span.end_time_unix_nano - span.start_time_unix_nano) / 1e9
     assert 0.2 <= times_s["everytoken.ttft_s"] <= duration_s
     assert "everytoken.tpot_s" in times_s
+    assert found.pop("gen_ai.response.time_to_first_chunk") > 0 and found.pop("everytoken.instance")
     assert found == {
+        "everytoken.engine.name": "vllm",
+        "everytoken.engine.version": "0.18.1",
+        "gen_ai.response.model": "scripted",
         "gen_ai.operation.name": "chat",
         "gen_ai.provider.name": "openai",
         "gen_ai.request.model": MODEL,

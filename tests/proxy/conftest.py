@@ -32,7 +32,7 @@ async def rig(shared_pair):
 
 @pytest.fixture
 async def new_rig():
-    """Starts a proxy of the test's own: `await new_rig(*flags, env=, **engine_options)`."""
+    """Starts a proxy of the test's own: `await new_rig(*flags, env=, process=, **of_engine)`."""
     async with contextlib.AsyncExitStack() as stack:
 
         async def start(*flags, **options):

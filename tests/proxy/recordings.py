@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
+from everytoken.meter.facts import Facts
 from everytoken.meter.tap import Tap
 from everytoken.meter.timeline import Timeline
 from everytoken.wire.negotiation import Negotiation
@@ -89,19 +90,25 @@ def ids_by_choice(events):
     return ids
 
 
-def tap_for(path, body, *, added=None, always_ids=False):
+def tap_for(path, body, *, added=None, always_ids=False, negotiation=None):
     """The proxy's measuring without its sockets. The request arrives at time 0."""
-    timeline = Timeline("id", path, 0.0, lambda: 0)
-    timeline.request = request = read_request(path, body)
-    reader = Reader(request, added or Negotiation().offers(request, 0)[0], always_ids=always_ids)
-    return Tap(timeline, reader, 1 << 26, lambda model: None), timeline
+    facts = Facts(id="id", endpoint=path, started_at=0.0, model="m")
+    facts.request = request = read_request(path, body)
+    timeline, negotiation = Timeline(facts, lambda: 0), negotiation or Negotiation()
+    reader = Reader(request, added or negotiation.offers(request, 0)[0], always_ids=always_ids)
+    return Tap(timeline, reader, negotiation=negotiation, max_event_bytes=1 << 26), timeline
 
 
 def replay(path, body, reads, **options):
-    """What the client gets from these reads of a stream, and the record."""
+    """What the client gets from these reads of a stream, and the record.
+
+    A read may be a pair, of its time in milliseconds and its bytes.
+    """
     tap, timeline = tap_for(path, body, **options)
-    sent = b"".join(tap.feed(read, 0) for read in reads) + tap.flush(0)
-    return sent, timeline.snapshot(timeline.reported_failure or "ok")
+    timed = (read if isinstance(read, tuple) else (0, read) for read in reads)
+    sent = b"".join(tap.feed(read, round(at_ms * 1e6)) for at_ms, read in timed) + tap.flush(0)
+    timeline.end()
+    return sent, timeline.snapshot()
 
 
 def cut(data, places):

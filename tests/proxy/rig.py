@@ -15,18 +15,19 @@ import openai
 
 from everytoken.wire.request import CHAT
 from tests.support.fake_engine import FakeEngine
-from tests.support.proxy import running_proxy, total
+from tests.support.proxy import proxy_in_a_thread, running_proxy, total
 
 ASK = {"model": "m", "stream": True, "messages": [{"role": "user", "content": "Say hi."}]}
 
 
 @contextlib.contextmanager
-def pair(*flags, env=None, engine=None, suffix="", **engine_options):
+def pair(*flags, env=None, engine=None, suffix="", process=False, **engine_options):
     """An engine (a scripted one, unless given), the proxy before it, and its trace folder."""
     with contextlib.ExitStack() as stack:
         engine = engine or stack.enter_context(FakeEngine(**engine_options))
         traces = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        proxy = running_proxy(engine.url + suffix, "--trace-dir", traces, *flags, env=env)
+        start = running_proxy if process else proxy_in_a_thread
+        proxy = start(engine.url + suffix, "--trace-dir", traces, *flags, env=env)
         yield engine, stack.enter_context(proxy), traces
 
 
@@ -55,8 +56,11 @@ class Rig:
         self.client = httpx.AsyncClient(
             base_url=proxy.url, trust_env=False, verify=False, timeout=120, limits=limits
         )
-        self.sdk = openai.AsyncOpenAI(
-            base_url=f"{proxy.url}/v1", api_key="k", max_retries=0, http_client=self.client
+
+    @property
+    def sdk(self):
+        return openai.AsyncOpenAI(
+            base_url=f"{self.proxy.url}/v1", api_key="k", max_retries=0, http_client=self.client
         )
 
     async def __aenter__(self):

@@ -301,7 +301,7 @@ async def test_failed_and_cancelled_requests_leak_nothing(new_rig):
             await reader.readuntil(b"\r\n0\r\n\r\n" if number % 3 else b'"a"')
         writer.close()
 
-    rig = await new_rig(handler=handler)
+    rig = await new_rig(handler=handler, process=True)
     idle = await eventually(lambda: not rig.engine.open_connections and rig.sockets())
     await asyncio.gather(*map(one, range(90)))
     await eventually(lambda: rig.outcomes() == {"cancelled": 60, "truncated": 30})

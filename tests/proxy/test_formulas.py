@@ -13,15 +13,17 @@ from tests.support.fake_engine import DONE, role, token, usage
 from tests.support.proxy import total
 
 
-def measure(timed_events, body=b'{"stream":true}', outcome="ok", metrics=None):
+def measure(timed_events, body=b'{"stream":true}', failure=None, metrics=None):
     """The record and the metric samples of one stream. Times are in milliseconds."""
     metrics = metrics or Metrics(None, None)
     tap, timeline = tap_for(CHAT, body)
     metrics.opened(timeline, [])
     for at_ms, data in timed_events:
         tap.feed(data, round(at_ms * 1e6))
-        metrics.refresh([], engine_is_up=True)  # a scrape at any time changes no total
-    record = timeline.snapshot(outcome)
+        list(metrics.refresh([], engine_is_up=True))  # a scrape at any time changes no total
+    timeline.is_answered = True
+    timeline.end(failure=failure)
+    record = timeline.snapshot()
     metrics.ended(record)
     registry = CollectorRegistry()
     registry.register(metrics)
@@ -83,7 +85,7 @@ def test_fewer_ids_than_usage_says():
 
 
 def test_a_request_that_did_not_end_well_gives_no_pace():
-    _, samples = measure([(1, role()), (10, token("a")), (50, token("b"))], outcome="truncated")
+    _, samples = measure([(1, role()), (10, token("a")), (50, token("b"))], failure="cut_off")
     assert total(samples, "time_per_output_token_seconds_count") == 0
     assert total(samples, "request_duration_seconds_count") == 1
     assert total(samples, "output_tokens_total") == 2

@@ -72,7 +72,7 @@ def finishing_when(flag):
 
 async def test_sigterm_drains(new_rig):
     may_finish = threading.Event()
-    rig = await new_rig(handler=finishing_when(may_finish))
+    rig = await new_rig(handler=finishing_when(may_finish), process=True)
     async with rig.stream() as response:
         rig.proxy.process.terminate()
         await eventually(lambda: "waiting up to 30 s" in rig.proxy.log())
@@ -87,7 +87,9 @@ async def test_sigterm_drains(new_rig):
 
 @pytest.mark.parametrize(("grace_s", "signals"), [(0.5, 1), (600, 2)], ids=["late", "ctrl-c twice"])
 async def test_a_stream_that_outlasts_the_drain_is_told_so(new_rig, grace_s, signals):
-    rig = await new_rig("--drain-timeout", grace_s, handler=finishing_when(threading.Event()))
+    rig = await new_rig(
+        "--drain-timeout", grace_s, handler=finishing_when(threading.Event()), process=True
+    )
     async with rig.stream() as response:
         for _ in range(signals):
             rig.proxy.process.send_signal(signal.SIGINT)

@@ -34,7 +34,7 @@ async def test_a_large_body_is_refused_in_bounded_memory(new_rig, declared):
         for _ in range(100):
             yield b" " * 1_000_000
 
-    rig = await new_rig("--max-body-bytes", 100_000)
+    rig = await new_rig("--max-body-bytes", 100_000, process=True)
     before_kb = rig.memory_kb("VmHWM")
     headers = {"content-length": "100000000"} if declared else {}
     response = await rig.client.post(CHAT, content=parts(), headers=headers)
@@ -68,7 +68,7 @@ async def test_an_event_without_end(new_rig):
         while True:
             await call.send(b"x" * 65536)
 
-    rig = await new_rig("--max-event-bytes", 1 << 20, handler=handler)
+    rig = await new_rig("--max-event-bytes", 1 << 20, handler=handler, process=True)
     before_kb = rig.memory_kb("VmHWM")
     first, last = payloads((await rig.post()).content)
     assert first["choices"] and "--max-event-bytes" in last["error"]["message"]
@@ -103,12 +103,15 @@ async def test_a_slow_upload(new_rig):
 
 
 async def test_a_head_without_end_is_cut_off(rig):
-    _, writer = await rig.connect(b"GET /health HTTP/1.1\r\nx: ")
+    reader, writer = await rig.connect(b"GET /health HTTP/1.1\r\nx: " + b"a" * 600_000)
+    answer = await asyncio.wait_for(reader.read(), 30)
+    assert answer.startswith(b"HTTP/1.1 431") and b"the headers are over" in answer
     with pytest.raises(ConnectionError):
         for _ in range(1000):
             writer.write(b"a" * 65536)
             await writer.drain()
-            await asyncio.sleep(0.001)
+            await asyncio.sleep(0.02)
+    assert rig.metric("refusals_total", reason="head_too_large") == 1
 
 
 async def test_engine_silence_counts_from_its_last_byte(new_rig):
@@ -145,7 +148,7 @@ class Flood:
             await call.send(token("x" * 4000, [self.sent]))
             self.sent += 1
             await asyncio.sleep(0)
-        await call.send(DONE)
+        await call.send(token("", [self.sent], "stop"), DONE)
         await call.end()
 
     async def stalls(self):
@@ -157,7 +160,7 @@ class Flood:
 
 async def test_a_stalled_reader_gets_back_pressure_and_loses_nothing(new_rig):
     flood = Flood()
-    rig = await new_rig("--engine-timeout", 1.5, handler=flood)
+    rig = await new_rig("--engine-timeout", 1.5, handler=flood, process=True)
     await rig.post()
     before_kb = rig.memory_kb("RssAnon")
     request = raw_request({**ASK, "flood": True}, headers=["x-request-id: slow"])
@@ -172,7 +175,7 @@ async def test_a_stalled_reader_gets_back_pressure_and_loses_nothing(new_rig):
         received += await asyncio.wait_for(reader.read(1 << 20), 30)
     assert received.count(b"x" * 4000) == flood.sent
     record = await rig.record("slow")
-    assert record["choices"][0]["token_ids"] == list(range(flood.sent))
+    assert record["choices"][0]["token_ids"] == list(range(flood.sent + 1))
     assert record["outcome"] == "ok" and record["held_back_s"] > 1.5
 
 

@@ -143,18 +143,20 @@ def test_an_event_of_any_shape_reaches_a_client_that_asked(path, events):
     st.dictionaries(texts, values, max_size=4),
     st.sampled_from([{}, {"return_token_ids": False}, {"return_token_ids": None}]),
     st.sampled_from([{}, {"stream_options": None}, {"stream_options": {"x": [1]}}]),
-    st.builds(Added, st.booleans(), st.booleans()),
+    st.tuples(st.booleans(), st.booleans()).map(lambda pair: Added(*pair)),
     st.randoms(use_true_random=True),
 )
 def test_patching_a_request_adds_our_fields_and_no_more(others, ids, options, added, random):
     others.pop("return_token_ids", None)
-    body = spell({**ids, **others, **options}, random).encode()
+    body = spell({**ids, **others, **options, "stream": True}, random).encode()
     expected = json.loads(body)
     if added.ids:
         expected["return_token_ids"] = True
     if added.usage:
         expected["stream_options"] = (options.get("stream_options") or {}) | {"include_usage": True}
-    assert same(json.loads(patch_request(body, read_request(CHAT, body), added)), expected)
+    assert same(
+        json.loads(b"".join(patch_request(body, read_request(CHAT, body), added))), expected
+    )
 
 
 @settings(max_examples=300)

@@ -92,15 +92,19 @@ async def say_hi(call):
 class FakeEngine:
     """`handler` answers every request but the proxy's own, and `calls` lists those requests."""
 
-    def __init__(self, handler=say_hi, *, models=("m",), owner="vllm", tls=None):
+    def __init__(self, handler=say_hi, *, models=("m",), owner="vllm", tls=None, socket_path=None):
         self.handler = handler
         self.models = models
         self.owner = owner
+        self.version = "0.18.1"
         self.health = 200
+        self.health_takes_s = 0
+        self.own_headers = ()  # on the answer to the proxy's probe
         self.calls = []
         self.port = 0
         self.connections = 0
         self._tls = tls
+        self._socket_path = socket_path
         self._writers = set()
 
     def __enter__(self):
@@ -118,6 +122,8 @@ class FakeEngine:
 
     @property
     def url(self):
+        if self._socket_path:
+            return f"unix://{self._socket_path}"
         return f"{'https' if self._tls else 'http'}://127.0.0.1:{self.port}"
 
     @property
@@ -126,6 +132,10 @@ class FakeEngine:
 
     def start(self):
         """Listen, after a `stop` on the same port as before."""
+        if self._socket_path:
+            opening = asyncio.start_unix_server(self._serve, self._socket_path)
+            self._server = asyncio.run_coroutine_threadsafe(opening, self._loop).result()
+            return
         opening = asyncio.start_server(
             self._serve, "127.0.0.1", self.port, ssl=self._tls, backlog=1024
         )
@@ -164,7 +174,10 @@ class FakeEngine:
         is_own = call.headers.get("user-agent", "").startswith("everytoken/")
         try:
             if is_own and call.target.endswith("/health"):
-                await call.reply(status=self.health)
+                await asyncio.sleep(self.health_takes_s)
+                await call.reply(status=self.health, headers=self.own_headers)
+            elif is_own and call.target.endswith(("/version", "/server_info", "/props")):
+                await call.reply({"version": self.version})
             elif is_own and call.target.endswith("/v1/models"):
                 listed = [{"id": name, "owned_by": self.owner} for name in self.models or ()]
                 await call.reply({"data": listed}, 200 if listed else 404)

@@ -1,16 +1,24 @@
-"""The real `everytoken serve`, in a process of its own."""
+"""The real `everytoken serve`, in a process of its own or in a thread of this one."""
 
+import asyncio
+import logging
 import os
 import re
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import httpx
+import uvloop
 from prometheus_client.parser import text_string_to_metric_families
+
+from everytoken.cli import serve, serving
+from everytoken.export.outlet import Outlet
 
 BANNER = re.compile(r"ready at (\S+)/v1\n.*\n +inspector +(\S+)\n")
 
@@ -65,3 +73,56 @@ def running_proxy(upstream_url, *flags, env=None):
             finally:
                 process.kill()
                 process.wait()
+
+
+class _Thread(threading.Thread):
+    """Stands in for the process, as far as `poll`, `terminate` and `wait` go."""
+
+    def __init__(self, service, log):
+        super().__init__(daemon=True)
+        self._service, self._log = service, log
+        self._loop = uvloop.new_event_loop()
+        self._stops = asyncio.Event(), asyncio.Event()
+
+    def run(self):
+        log = self._log
+        self._loop.run_until_complete(
+            serving.serve(self._service, stdout=log, stderr=log, stops=self._stops)
+        )
+        log.finish()
+
+    def poll(self):
+        return None if self.is_alive() else 0
+
+    def terminate(self):
+        self._loop.call_soon_threadsafe(self._stops[self._stops[0].is_set()].set)
+
+    def wait(self, timeout):
+        self.join(timeout)
+        return self.poll()
+
+    def close(self):
+        self.terminate()
+        self.wait(0.5)
+        self.terminate()
+        assert self.wait(45) == 0
+        self._loop.close()
+
+
+@contextmanager
+def proxy_in_a_thread(upstream_url, *flags, env=None):
+    """Quick to start. It has no signals, descriptors or memory of its own."""
+    flags = ["--upstream", upstream_url, "--port", "0", "--admin-port", "0", *map(str, flags)]
+    with tempfile.NamedTemporaryFile() as file, mock.patch.dict(os.environ, env or {}):
+        with mock.patch.object(serve, "run") as run:
+            serve.app(flags, standalone_mode=False)
+        log = Outlet(file.fileno())
+        handler = logging.StreamHandler(log)
+        logging.getLogger().addHandler(handler)
+        thread = _Thread(run.call_args.args[0], log)
+        thread.start()
+        try:
+            yield RunningProxy(thread, Path(file.name))
+        finally:
+            thread.close()
+            logging.getLogger().removeHandler(handler)

@@ -1,7 +1,6 @@
 """`everytoken serve`."""
 
 import enum
-import logging
 import math
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,7 +9,9 @@ import typer
 
 from everytoken.cli.serving import Service, run
 from everytoken.errors import UserError
+from everytoken.export.tenants import DEFAULT_MAX_TENANTS
 from everytoken.export.traces import DEFAULT_MAX_BYTES
+from everytoken.relay.identity import parse_labels, parse_tenant
 from everytoken.relay.settings import Settings
 
 app = typer.Typer(add_completion=False)
@@ -51,7 +52,8 @@ def serve(
         typer.Argument(metavar="[MODEL [-- VLLM FLAGS]]", help="Start vLLM with this model."),
     ] = None,
     upstream: Annotated[
-        str | None, _option("The URL of an engine that runs already.", metavar="URL")
+        list[str] | None,
+        _option("An engine that runs already: a URL, or unix://PATH.", metavar="URL"),
     ] = None,
     profile: Annotated[
         str | None, _option("Flags to start MODEL with.", metavar="bench|dev")
@@ -63,10 +65,19 @@ def serve(
         int | None, _option("The inspector's port.", min=0, max=65535, show_default="8090")
     ] = None,
     token_ids: Annotated[_TokenIds, _option("Which clients get token ids.")] = _TokenIds.asked,
+    ask_usage: Annotated[bool, _option("Ask for usage on every stream, and hide it.")] = False,
     slo_ttft: Annotated[float | None, _seconds("Limit on time to first token.", None)] = None,
     slo_tpot: Annotated[float | None, _seconds("Limit on time per output token.", None)] = None,
     forward: Annotated[
         list[str] | None, _option("Forward this path too. /x/* covers all below.", metavar="PATH")
+    ] = None,
+    root_path: Annotated[str, _option("Also serve under this prefix.", metavar="PREFIX")] = "",
+    engine_metrics: Annotated[bool, _option("Append the engine's metrics to /metrics.")] = False,
+    tenant: Annotated[
+        str | None, _option("Where a request says whose it is.", metavar="header:NAME|key|user")
+    ] = None,
+    label: Annotated[
+        list[str] | None, _option("Keep this in each trace and log line.", metavar="NAME=VALUE")
     ] = None,
     request_log: Annotated[bool, _option("Log a JSON line per request on stderr.")] = True,
     trace_dir: Annotated[
@@ -82,22 +93,31 @@ def serve(
     max_event_bytes: Annotated[
         int, _limit("One event, or an answer that is not streamed.")
     ] = _DEFAULT.max_event_bytes,
+    max_buffered_bytes: Annotated[
+        int | None, _limit("All bodies together (default: 256 MiB).")
+    ] = None,
     max_json_depth: Annotated[int, _limit("A request's nesting.")] = _DEFAULT.max_json_depth,
     max_streams: Annotated[int, _limit("Requests open at once.")] = _DEFAULT.max_streams,
+    max_connections: Annotated[int | None, _limit("Clients' connections (default: 16384).")] = None,
+    max_tenants: Annotated[
+        int, _limit("Tenants with counters of their own.")
+    ] = DEFAULT_MAX_TENANTS,
     connect_timeout: Annotated[
         float, _seconds("Connecting to the engine.")
     ] = _DEFAULT.connect_timeout_s,
     upload_timeout: Annotated[
-        float, _seconds("A client's sending its request.")
+        float, _seconds("How long a client may take to send a request.")
     ] = _DEFAULT.upload_timeout_s,
-    engine_timeout: Annotated[float, _seconds("The engine's silence.")] = _DEFAULT.engine_timeout_s,
+    engine_timeout: Annotated[
+        float, _seconds("How long the engine may be silent.")
+    ] = _DEFAULT.engine_timeout_s,
     stall_timeout: Annotated[
-        float, _seconds("A client's reading nothing.")
+        float, _seconds("How long a client may read nothing.")
     ] = _DEFAULT.stall_timeout_s,
     drain_timeout: Annotated[
         float,
         _option(
-            "Open requests' finishing after SIGTERM.",
+            "How long open requests may take after SIGTERM.",
             metavar="SECONDS",
             callback=_not_negative,
             rich_help_panel="Limits",
@@ -114,23 +134,28 @@ def serve(
         raise UserError("--profile sets the flags of an engine started here, so it needs a MODEL")
     settings = Settings(
         always_ids=token_ids is _TokenIds.always,
+        ask_usage=ask_usage,
         hash_prompts=trace_dir is not None,
         forward=tuple(forward or ()),
+        root_path=root_path,
+        engine_metrics=engine_metrics,
         max_body_bytes=max_body_bytes,
         max_event_bytes=max_event_bytes,
+        max_buffered_bytes=max_buffered_bytes
+        or max(_DEFAULT.max_buffered_bytes, 4 * max_body_bytes, 4 * max_event_bytes),
         max_json_depth=max_json_depth,
         max_streams=max_streams,
+        max_connections=max_connections or max(_DEFAULT.max_connections, 2 * max_streams),
         connect_timeout_s=connect_timeout,
         upload_timeout_s=upload_timeout,
         engine_timeout_s=engine_timeout,
         stall_timeout_s=stall_timeout,
         drain_timeout_s=drain_timeout,
     )
-    logging.basicConfig(format="everytoken: %(message)s")
     run(
         Service(
             settings=settings,
-            upstream=upstream,
+            upstreams=upstream or [],
             model=model,
             flags=flags,
             profile=profile,
@@ -140,6 +165,9 @@ def serve(
             admin_port=admin_port,
             slo_ttft_s=slo_ttft,
             slo_tpot_s=slo_tpot,
+            tenant=parse_tenant(tenant),
+            max_tenants=max_tenants,
+            labels=parse_labels(label or ()),
             log_requests=request_log,
             trace_dir=trace_dir,
             trace_ids=trace_ids,

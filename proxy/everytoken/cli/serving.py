@@ -2,27 +2,36 @@
 
 import asyncio
 import json
+import logging
 import shlex
 import signal
-import sys
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import uvloop
-from prometheus_client import CollectorRegistry
+from prometheus_client import CollectorRegistry, Metric
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 
 from everytoken.errors import UserError
 from everytoken.export import otel
+from everytoken.export.outlet import Outlet, outlets
 from everytoken.export.prometheus import Metrics
+from everytoken.export.request_log import RequestLog
+from everytoken.export.tenants import TenantMetrics
 from everytoken.export.traces import TraceWriter
 from everytoken.launch.engine import Engine
 from everytoken.meter.observer import Observer
+from everytoken.relay import memory
+from everytoken.relay.descriptors import fit_to_descriptors
+from everytoken.relay.identity import Identity
 from everytoken.relay.listener import Port
 from everytoken.relay.proxy import Proxy
 from everytoken.relay.routes import Routes
+from everytoken.relay.secret import load_secret
 from everytoken.relay.settings import Settings, parse_upstream
 
 _DEFAULT_ADMIN_PORT = 8090
@@ -31,7 +40,7 @@ _DEFAULT_ADMIN_PORT = 8090
 @dataclass(frozen=True)
 class Service:
     settings: Settings
-    upstream: str | None
+    upstreams: list[str]  # the last one counts
     model: str
     flags: list[str]
     profile: str | None
@@ -41,14 +50,30 @@ class Service:
     admin_port: int | None
     slo_ttft_s: float | None
     slo_tpot_s: float | None
+    tenant: str | None
+    max_tenants: int
+    labels: dict[str, str] | None
     log_requests: bool
     trace_dir: Path | None
     trace_ids: bool
     trace_max_bytes: int
 
 
-def _say(message: str) -> None:
-    print(f"everytoken: {message}", file=sys.stderr, flush=True)
+class _DroppedLines(Collector):
+    def __init__(self, *outlets: Outlet) -> None:
+        self._outlets = outlets
+
+    def collect(self) -> Iterator[Metric]:
+        yield CounterMetricFamily(
+            "everytoken_log_lines_dropped",
+            "Lines lost to a full or dead stdout or stderr.",
+            sum(outlet.dropped_lines for outlet in self._outlets),
+        )
+
+
+def _say(message: str | None) -> None:
+    if message:
+        logging.getLogger(__name__).warning("%s", message)
 
 
 def _admin_port(service: Service, main: Port) -> Port:
@@ -67,8 +92,25 @@ def _admin_port(service: Service, main: Port) -> Port:
     return port
 
 
+def _secret(service: Service) -> bytes:
+    """Empty if nothing is hashed with it, so that none is made."""
+    if service.tenant != "key" and not service.settings.capture:
+        return b""
+    secret, notice = load_secret()
+    _say(notice)
+    return secret
+
+
 def _observers(service: Service, registry: CollectorRegistry) -> list[Observer]:
     observers = [spans] if (spans := otel.from_environment()) else []
+    if service.tenant:
+        tenants = TenantMetrics(
+            ttft_limit_s=service.slo_ttft_s,
+            tpot_limit_s=service.slo_tpot_s,
+            max_tenants=service.max_tenants,
+        )
+        registry.register(tenants)  # type: ignore[arg-type,unused-ignore]
+        observers.append(tenants)
     if service.trace_dir:
         keep_ids, max_bytes = service.trace_ids, service.trace_max_bytes
         observers.append(
@@ -102,45 +144,70 @@ async def _first_of(*jobs: Coroutine[Any, Any, object]) -> None:
         task.result()
 
 
-async def _serve(service: Service) -> None:
-    asked_to_stop, asked_twice = asyncio.Event(), asyncio.Event()
+def _on_signals() -> tuple[asyncio.Event, asyncio.Event]:
+    """Set by the first signal to stop, and by a second."""
+    asked, asked_twice = asyncio.Event(), asyncio.Event()
+    loop = asyncio.get_running_loop()
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(
-            number, lambda: (asked_twice if asked_to_stop.is_set() else asked_to_stop).set()
-        )
+        loop.add_signal_handler(number, lambda: (asked_twice if asked.is_set() else asked).set())
+    # A terminal that closes sends two hangups, and under nohup none counts.
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        loop.add_signal_handler(signal.SIGHUP, asked.set)
+    return asked, asked_twice
+
+
+async def serve(
+    service: Service, *, stdout: Outlet, stderr: Outlet, stops: tuple[asyncio.Event, asyncio.Event]
+) -> None:
+    """The first of `stops` starts the drain, and the second ends it."""
+    asked_to_stop, asked_twice = stops
     async with AsyncExitStack() as stack:
         # Every setting is checked before the engine's long load.
-        engine = None if service.upstream else Engine(service.model, service.flags, service.profile)
-        upstream = parse_upstream(engine.url if engine else service.upstream or "")
-        routes = Routes(service.settings.forward)
+        engine = (
+            None if service.upstreams else Engine(service.model, service.flags, service.profile)
+        )
+        upstream = parse_upstream(engine.url if engine else service.upstreams[-1])
+        routes = Routes(service.settings.forward, service.settings.root_path)
         port = Port(service.host, service.port, "--host and --port")
         admin_port = _admin_port(service, port)
         if port.is_at(upstream.host, upstream.port):
             raise UserError(f"--upstream {upstream.url} is the proxy itself: change --port")
+        settings, shortage = fit_to_descriptors(service.settings)
+        identity = Identity(
+            tenant_source=service.tenant,
+            secret=_secret(service),
+            keeps_sessions=bool(service.tenant or settings.capture),
+            labels=service.labels,
+        )
         registry = CollectorRegistry()
+        registry.register(_DroppedLines(stdout, stderr))
         observers = _observers(service, registry)
+        _say(shortage)
+        if len(service.upstreams) > 1:
+            _say(f"a proxy serves one engine, so only the last --upstream counts: {upstream.name}")
         if engine:
             stack.push_async_callback(engine.stop)
             await _first_of(engine.start(), asked_to_stop.wait())
         if asked_to_stop.is_set():
             return
         proxy = Proxy(
-            upstream,
-            service.settings,
-            routes,
-            port,
-            admin_port,
+            upstream=upstream,
+            settings=settings,
+            identity=identity,
+            routes=routes,
+            port=port,
+            admin_port=admin_port,
             metrics=Metrics(service.slo_ttft_s, service.slo_tpot_s),
             registry=registry,
             observers=observers,
-            log_requests=service.log_requests,
+            log=RequestLog(stderr.write_bytes) if service.log_requests else None,
         )
         stack.push_async_callback(proxy.stop)
         await proxy.start()
         if not proxy.engine.is_up:
             _say(f"{proxy.engine.trouble}; the proxy will use the engine once it is up")
-        model = engine.served_name if engine else min(proxy.engine.models, default="MODEL")
-        print(_banner(port.url, admin_port.url, model), flush=True)
+        model = engine.served_name if engine else min(proxy.engine.models.listed, default="MODEL")
+        stdout.write(_banner(port.url, admin_port.url, model) + "\n")
         await _first_of(asked_to_stop.wait(), *([engine.wait()] if engine else []))
         if proxy.open_requests:
             limit_s = service.settings.drain_timeout_s
@@ -149,4 +216,10 @@ async def _serve(service: Service) -> None:
 
 
 def run(service: Service) -> None:
-    uvloop.run(_serve(service))
+    async def until_a_signal() -> None:
+        await serve(service, stdout=stdout, stderr=stderr, stops=_on_signals())
+
+    memory.tune_process()
+    with outlets() as (stdout, stderr):
+        logging.basicConfig(format="everytoken: %(message)s", stream=stderr)
+        uvloop.run(until_a_signal())

@@ -2,8 +2,9 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, repeat
+from operator import mul
 
 from prometheus_client.utils import floatToGoString
 
@@ -30,12 +31,13 @@ class Histogram:
         self._counts[bisect_left(self._edges.seconds, seconds)] += 1
         self.sum_s += seconds
 
-    def add_microseconds(self, samples: Iterable[float]) -> None:
+    def add_microseconds(self, samples: Iterable[float], times: Sequence[int]) -> None:
+        """Each sample counts so many `times`."""
         samples = list(samples)
-        buckets = Counter(map(bisect_left, repeat(self._edges.microseconds), samples))
-        for bucket, count in buckets.items():
-            self._counts[bucket] += count
-        self.sum_s += sum(samples) / 1e6
+        buckets = map(bisect_left, repeat(self._edges.microseconds), samples)
+        for (bucket, weight), count in Counter(zip(buckets, times, strict=True)).items():
+            self._counts[bucket] += weight * count
+        self.sum_s += sum(map(mul, samples, times)) / 1e6
 
     def buckets(self) -> list[tuple[str, float]]:
         return list(zip(self._edges.labels, accumulate(self._counts), strict=True))

@@ -13,6 +13,7 @@ from opentelemetry.util.types import AttributeValue
 from everytoken import __version__
 from everytoken.meter.observer import Headers, Observer, OpenRequest
 from everytoken.meter.record import Record
+from everytoken.wire.request import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 
 _FLUSH_LIMIT_S = 5.0
 
@@ -31,7 +32,12 @@ def _exporter(name: str) -> SpanExporter:
 
 
 def _operation(record: Record) -> str:
-    return "chat" if record.endpoint.endswith("/chat/completions") else "text_completion"
+    if "embed" in record.endpoint:
+        return "embeddings"
+    if record.endpoint in (CHAT, RESPONSES, MESSAGES) or "/chat" in record.endpoint:
+        return "chat"
+    is_completion = record.endpoint == COMPLETIONS or record.endpoint.endswith("/generate")
+    return "text_completion" if is_completion else record.endpoint.rpartition("/")[2]
 
 
 def _start_ns(record: Record) -> int:
@@ -46,7 +52,11 @@ def _attributes(record: Record) -> dict[str, AttributeValue]:
         "gen_ai.request.stream": record.stream,
         "gen_ai.response.finish_reasons": reasons or None,
         "gen_ai.usage.input_tokens": record.prompt_tokens,
-        "gen_ai.usage.output_tokens": record.output_tokens,
+        "gen_ai.response.model": record.model if record.status == 200 else None,
+        "gen_ai.response.time_to_first_chunk": record.ttft_s,
+        "gen_ai.usage.cache_read.input_tokens": record.cached_tokens,
+        "gen_ai.usage.output_tokens": None if record.output_unknown else record.output_tokens,
+        "gen_ai.conversation.id": record.session,
         "http.response.status_code": record.status,
         "everytoken.request_id": record.id,
         "everytoken.outcome": record.outcome,
@@ -56,12 +66,22 @@ def _attributes(record: Record) -> dict[str, AttributeValue]:
         "everytoken.first_answer_s": record.first_answer_s,
         "everytoken.tpot_s": max(tpots_s, default=None),
         "everytoken.held_back_s": record.held_back_s,
+        "everytoken.queue_s": record.queue_s,
+        "everytoken.error": record.error,
+        "everytoken.tenant": record.tenant,
+        "everytoken.session": record.session,
+        "everytoken.instance": record.instance,
+        "everytoken.engine.name": record.engine and record.engine.name,
+        "everytoken.engine.version": record.engine and record.engine.version,
+        **{f"everytoken.label.{name}": value for name, value in (record.labels or {}).items()},
     }
     return {name: value for name, value in attributes.items() if value is not None}
 
 
 class SpanObserver(Observer):
     """Spans leave from the SDK's own thread and bounded queue, never from the event loop."""
+
+    takes_other_routes = True
 
     def __init__(self, exporters: set[str]) -> None:
         ours = {"service.name": "everytoken", "service.version": __version__}
@@ -78,11 +98,12 @@ class SpanObserver(Observer):
     def opened(self, request: OpenRequest, headers: Headers) -> None:
         record = request.snapshot(chunks=False)
         parent = self._parent(headers)
+        provider = "anthropic" if record.endpoint == MESSAGES else "openai"  # whose API it is
         span = self._tracer.start_span(
             _operation(record),
             parent,
             SpanKind.CLIENT,
-            {"gen_ai.operation.name": _operation(record), "gen_ai.provider.name": "openai"},
+            {"gen_ai.operation.name": _operation(record), "gen_ai.provider.name": provider},
             start_time=_start_ns(record),
         )
         if span.is_recording():

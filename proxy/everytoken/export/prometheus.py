@@ -6,16 +6,16 @@ open timelines before each scrape.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import product
-from typing import cast, get_args
+from itertools import islice, product
+from typing import TypeVar, cast, get_args
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from everytoken.export.histogram import Edges, Histogram
-from everytoken.meter.formulas import TIERS, UNKNOWN, meets_slo
+from everytoken.meter.formulas import TIERS, UNKNOWN, inter_token_gaps, meets_slo
 from everytoken.meter.observer import Headers, Observer, OpenRequest
 from everytoken.meter.record import CountSource, Outcome, Record
 from everytoken.meter.timeline import Timeline
@@ -51,7 +51,17 @@ _COUNTERS = {
     "measuring_misses": ("Events that were forwarded but could not be measured.", _ROUTE),
 }
 
+_GAPS_A_STEP = 4096
+_SERIES_A_STEP = 200
+_MAX_ANNOUNCED = 256  # models. The counters of further ones start with their first request.
+
 _Labels = tuple[str, ...]
+_T = TypeVar("_T")
+
+
+def _batches(items: list[_T], size: int) -> Iterator[list[_T]]:
+    """At least one, so that a family without series still has its name."""
+    return (items[start : start + size] for start in range(0, len(items) or 1, size))
 
 
 @dataclass(slots=True)
@@ -65,16 +75,19 @@ class _Progress:
     prompt_tokens: int = 0
     output_tokens: int = 0
     silent_tokens: int = 0
+    chunks: dict[int, int] = field(default_factory=dict)  # by choice
+    is_ending: bool = False
 
 
 class Metrics(Observer):
-    """A prometheus-client collector. `collect` may run in a thread; the rest runs on the loop."""
+    """A prometheus-client collector. What returns an iterator does its work in those steps."""
 
     def __init__(self, ttft_limit_s: float | None, tpot_limit_s: float | None) -> None:
         self._limits_s = {"ttft": ttft_limit_s, "tpot": tpot_limit_s}
         self._has_slo = ttft_limit_s is not None or tpot_limit_s is not None
         self._open: dict[str, _Progress] = {}
         self._in_flight: dict[_Labels, int] = {}
+        self._forgotten: set[str] = set()
         self._engine_is_up = False
         self._counters: dict[str, Counter[_Labels]] = {name: Counter() for name in _COUNTERS}
         self._histograms: dict[str, defaultdict[_Labels, Histogram]] = {
@@ -85,10 +98,19 @@ class Metrics(Observer):
     def opened(self, request: OpenRequest, headers: Headers) -> None:
         self._open[request.id] = _Progress(cast(Timeline, request))
 
+    def digest(self, request: OpenRequest, record: Record) -> Iterator[None]:
+        progress = self._open[record.id]
+        progress.is_ending = True
+        self._announce((record.model, record.endpoint))
+        self._take(progress, record)
+        return self._take_gaps(progress, record)
+
     def ended(self, record: Record) -> None:
         route = (record.model, record.endpoint)
-        self._announce(route)
-        labels = self._take(self._open.pop(record.id), record)
+        progress = self._open[record.id]
+        for _ in () if progress.is_ending else self.digest(progress.timeline, record):
+            pass
+        labels = self._open.pop(record.id).labels or ()
         self._histograms[_DURATION][labels].add(record.duration_s)
         tpots_s = [choice.tpot_s for choice in record.choices if choice.tpot_s is not None]
         for tpot_s in tpots_s:
@@ -115,21 +137,46 @@ class Metrics(Observer):
     def add_loop_lag(self, seconds: float) -> None:
         self._histograms[_LAG][()].add(seconds)
 
-    def refresh(self, models: Iterable[str], *, engine_is_up: bool) -> None:
+    def refresh(self, models: Iterable[str], *, engine_is_up: bool) -> Iterator[None]:
         """Catch up with the open requests. Call it before each scrape."""
         self._engine_is_up = engine_is_up
-        for model in (*models, UNKNOWN):
+        for model in (*islice(models, _MAX_ANNOUNCED), UNKNOWN):
             self._announce((model, CHAT))
             self._announce((model, COMPLETIONS))
-        in_flight: Counter[_Labels] = Counter()
-        for progress in self._open.values():
-            record = progress.timeline.snapshot(chunks=False)
-            in_flight[record.model, record.endpoint] += 1
-            if record.tier != UNKNOWN and record.ttft_s is not None:  # else its labels may change
-                self._take(progress, record)
+            yield
+        for progress in list(self._open.values()):
+            if not progress.is_ending:
+                record = progress.timeline.snapshot(chunks=False)
+                # Until then its labels may change.
+                if UNKNOWN not in (record.tier, record.model) and record.ttft_s is not None:
+                    self._announce((record.model, record.endpoint))
+                    self._take(progress, record)
+                    # Without ids, only the end shows whether chunks were single tokens.
+                    if record.count_source == "ids":
+                        yield from self._take_gaps(progress, record)
+                yield
+        facts = (progress.timeline.facts for progress in self._open.values())
+        in_flight: Counter[_Labels] = Counter((each.model, each.endpoint) for each in facts)
         for route in in_flight:
             self._announce(route)
         self._in_flight = {route: in_flight[route] for route in self._in_flight}
+        if self._forgotten:
+            yield from self._drop_forgotten(self._forgotten - {model for model, _ in in_flight})
+
+    def forget(self, model: str) -> None:
+        """The model is long gone. Its series go too, so that their number stays bounded."""
+        self._forgotten.add(model)
+        if len(self._forgotten) > _MAX_ANNOUNCED:  # nobody scrapes
+            busy = {progress.timeline.facts.model for progress in self._open.values()}
+            for _ in self._drop_forgotten(self._forgotten - busy):
+                pass
+
+    def _drop_forgotten(self, models: set[str]) -> Iterator[None]:
+        self._forgotten -= models
+        for series in (self._in_flight, *self._counters.values(), *self._histograms.values()):
+            for labels in [labels for labels in series if labels and labels[0] in models]:
+                del series[labels]
+            yield
 
     def _announce(self, route: _Labels) -> None:
         """Start a route's counters at zero, since `rate` cannot see a series' first step."""
@@ -146,7 +193,7 @@ class Metrics(Observer):
         for name, tier in product(_TOKENS, (*TIERS, UNKNOWN)):
             self._counters[name].setdefault((*route, tier), 0)
 
-    def _take(self, progress: _Progress, record: Record) -> _Labels:
+    def _take(self, progress: _Progress, record: Record) -> None:
         labels = progress.labels = progress.labels or (record.model, record.endpoint, record.tier)
         if record.ttft_s is not None and not progress.has_ttft:
             progress.has_ttft = True
@@ -154,32 +201,43 @@ class Metrics(Observer):
         if record.first_answer_s is not None and not progress.has_answer:
             progress.has_answer = True
             self._histograms[_ANSWER][labels].add(record.first_answer_s)
-        for track in progress.timeline.tracks.values():
-            if len(track.at_us) > 1:
-                self._histograms[_GAP][labels].add_microseconds(track.take_gaps_us())
         if record.prompt_tokens or record.output_tokens:
             for name in _TOKENS:
                 taken = getattr(progress, name)
                 total = max(taken, getattr(record, name) or 0)
                 self._counters[name][labels] += total - taken
                 setattr(progress, name, total)
-        return labels
+
+    def _take_gaps(self, progress: _Progress, record: Record) -> Iterator[None]:
+        for choice in record.choices:
+            track = progress.timeline.tracks[choice.index]
+            end = len(track.at_us) if choice.gaps_observed else 0
+            while (start := progress.chunks.get(choice.index, 1)) < end:
+                progress.chunks[choice.index] = stop = min(start + _GAPS_A_STEP, end)
+                sizes = track.sizes[start - 1 : stop]
+                gaps_us = inter_token_gaps(track.at_us[start - 1 : stop], sizes)
+                self._histograms[_GAP][progress.labels or ()].add_microseconds(gaps_us, sizes[1:])
+                yield
 
     def collect(self) -> Iterator[Metric]:
+        """A large family comes as several, so that `Exposition` can write it in steps."""
         for name, (about, names, _) in _HISTOGRAMS.items():
-            histograms = HistogramMetricFamily(_PREFIX + name, about, labels=names)
-            for labels, histogram in self._histograms[name].copy().items():
-                histograms.add_metric(labels, histogram.buckets(), histogram.sum_s)
-            yield histograms
+            for batch in _batches(list(self._histograms[name].items()), 1):
+                histograms = HistogramMetricFamily(_PREFIX + name, about, labels=names)
+                for labels, histogram in batch:
+                    histograms.add_metric(labels, histogram.buckets(), histogram.sum_s)
+                yield histograms
         for name, (about, names) in _COUNTERS.items():
-            counters = CounterMetricFamily(_PREFIX + name, about, labels=names)
-            for labels, count in dict(self._counters[name]).items():
-                counters.add_metric(labels, count)
-            yield counters
-        gauges = GaugeMetricFamily(_PREFIX + "requests_in_flight", "Open now.", labels=_ROUTE)
-        for labels, count in self._in_flight.copy().items():
-            gauges.add_metric(labels, count)
-        yield gauges
+            for counts in _batches(list(self._counters[name].items()), _SERIES_A_STEP):
+                counters = CounterMetricFamily(_PREFIX + name, about, labels=names)
+                for labels, count in counts:
+                    counters.add_metric(labels, count)
+                yield counters
+        for counts in _batches(list(self._in_flight.items()), _SERIES_A_STEP):
+            gauges = GaugeMetricFamily(_PREFIX + "requests_in_flight", "Open now.", labels=_ROUTE)
+            for labels, count in counts:
+                gauges.add_metric(labels, count)
+            yield gauges
         about = "The limits that slo_requests_total counts against."
         gauges = GaugeMetricFamily(_PREFIX + "slo_limit_seconds", about, labels=["metric"])
         for metric, limit_s in self._limits_s.items():

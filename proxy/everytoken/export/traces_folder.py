@@ -10,8 +10,9 @@ import os
 import re
 import secrets
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, timezone
+from functools import partial
 from pathlib import Path
 
 from everytoken.errors import UserError
@@ -34,9 +35,17 @@ def _lock(descriptor: int, operation: int) -> bool:
     return True
 
 
+def _count_lines(path: Path) -> int:
+    with path.open("rb") as file:
+        return sum(part.count(b"\n") for part in iter(partial(file.read, 1 << 18), b""))
+
+
 class TraceFolder:
-    def __init__(self, directory: Path, max_bytes: int) -> None:
+    def __init__(
+        self, directory: Path, max_bytes: int, *, on_deleted: Callable[[int], None]
+    ) -> None:
         self.directory = directory.absolute()
+        self._on_deleted = on_deleted
         self._max_bytes = max_bytes
         self._file_bytes = max_bytes // _FILES_PER_CAP
         self._descriptor: int | None = None
@@ -50,7 +59,7 @@ class TraceFolder:
             cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
             raise UserError(f"cannot write traces to {directory}: {cause}") from None
 
-    def append(self, lines: list[bytes], start: int) -> int:
+    def append(self, lines: Sequence[bytes | bytearray], start: int) -> int:
         """Write `lines[start:]`, as many as the current file takes, and return how many.
 
         That is at least one. On an OSError, none of them is left in the file.
@@ -82,12 +91,12 @@ class TraceFolder:
             return False
         return os.path.samestat(named, os.fstat(descriptor)) and named.st_size == self._size
 
-    def _write(self, descriptor: int, lines: list[bytes], start: int) -> int:
+    def _write(self, descriptor: int, lines: Sequence[bytes | bytearray], start: int) -> int:
         end, size = start + 1, self._size + len(lines[start])
         while end < len(lines) and size + len(lines[end]) <= self._file_bytes:
             size += len(lines[end])
             end += 1
-        rest = memoryview(b"".join(lines[start:end]))
+        rest = memoryview(lines[start] if end == start + 1 else b"".join(lines[start:end]))
         try:
             while rest:
                 rest = rest[os.write(descriptor, rest) :]
@@ -128,7 +137,10 @@ class TraceFolder:
         for path, size in sorted(finished):
             if excess_bytes <= 0:
                 break
-            path.unlink(missing_ok=True)
+            with contextlib.suppress(FileNotFoundError):
+                traces = _count_lines(path)
+                path.unlink()
+                self._on_deleted(traces)
             excess_bytes -= size
 
     def _trace_files(self) -> Iterator[tuple[Path, int, bool]]:

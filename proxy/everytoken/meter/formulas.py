@@ -1,7 +1,8 @@
 """The definitions that the proxy and the judge share."""
 
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from operator import sub, truediv
 
 UNKNOWN = "unknown"
 TIERS = ("0-4K", "4-8K", "8-16K", "16-32K", "32K+")
@@ -15,6 +16,11 @@ def tier_of(prompt_tokens: float | None) -> str:
 
 def time_per_output_token(first_s: float, last_s: float, tokens: int) -> float | None:
     return (last_s - first_s) / (tokens - 1) if tokens > 1 else None
+
+
+def inter_token_gaps(at: Sequence[int], tokens: Sequence[int]) -> Iterator[float]:
+    """For each chunk after the first, its gap over its tokens. It is a sample for each of them."""
+    return map(truediv, map(sub, at[1:], at), tokens[1:])
 
 
 def meets_slo(

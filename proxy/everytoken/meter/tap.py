@@ -1,111 +1,179 @@
 """Takes the engine's bytes, notes them on a timeline, and gives the client's bytes."""
 
 from collections.abc import Callable
+from functools import partial
 
 from everytoken.meter.timeline import Timeline
-from everytoken.wire import sse
-from everytoken.wire.dialects.vllm import match_one_token
-from everytoken.wire.reader import Reader
+from everytoken.wire import added_usage, effort, sse
+from everytoken.wire.dialects.vllm import match_tokens
+from everytoken.wire.jsonedit import Text
+from everytoken.wire.negotiation import Negotiation
+from everytoken.wire.reader import Read, Reader
 from everytoken.wire.reading import CONTENT, REASONING, SILENT
+
+_SMALL_BYTES = 1 << 12
 
 
 class Tap:
-    """One response's way through the proxy. What it cannot read, it passes on as a miss."""
+    """One response's way through the proxy. What it cannot read, it passes on as a miss.
+
+    Under `quick`, a unit that is too heavy to read at once stays at the end of `waiting`, with
+    those after it before it. The caller has `reader.unit` run elsewhere, and then calls `resume`.
+    """
 
     __slots__ = (
         "_dropped",
         "_framer",
+        "_is_quick",
+        "_negotiation",
         "_on_model",
         "_timeline",
-        "is_done",
+        "kept_finish",
         "overflowed",
         "reader",
+        "waiting",
     )
 
     def __init__(
         self,
         timeline: Timeline,
         reader: Reader,
+        *,
+        negotiation: Negotiation,
         max_event_bytes: int,
-        on_model: Callable[[str], None],
+        on_model: Callable[[str], None] = lambda model: None,
+        quick: bool = False,
     ) -> None:
         self.reader = reader
-        self.is_done = False  # the stream's last event has passed
         self.overflowed = False  # an event was too large, and the stream must end
+        self.waiting: list[Text] = []
+        self.kept_finish = b""  # the last chunk, which waits for its system_fingerprint
         self._timeline = timeline
+        self._negotiation = negotiation
         self._framer = sse.Framer(max_event_bytes)
         self._on_model: Callable[[str], None] | None = on_model
+        self._is_quick = quick
         self._dropped = False
+        request = timeline.facts.request
+        timeline.expected_choices = request.n * request.prompts
+
+    @property
+    def held_bytes(self) -> int:
+        """Of an event that has not ended."""
+        return len(self._framer.held)
 
     def feed(self, data: bytes, now_ns: int) -> bytes:
         """One read of a stream. Only whole events come out."""
-        if not self._framer.held and (event := self._one_token(data, now_ns)):
+        if not self._framer.held and (event := self._plain_tokens(data, now_ns)):
             return event
-        units: list[bytes] = []
         try:
-            self._framer.feed(data, units)
+            self._framer.feed(data, self.waiting)
         except sse.EventTooLargeError:
             self.overflowed = True
-        return b"".join([self._one_token(u, now_ns) or self._unit(u, now_ns) for u in units])
+        self.waiting.reverse()
+        return self.go_on(now_ns)
 
-    def flush(self, now_ns: int) -> bytes:
-        """The stream ended in order. Pass on a last event that lacks only its blank line."""
-        rest = self._framer.flush()
-        misses = self._timeline.misses
-        unit = self._unit(rest, now_ns) if rest else b""
-        is_whole = self._timeline.misses == misses
-        self._timeline.misses = misses
-        if not unit or not is_whole:
+    def go_on(self, now_ns: int) -> bytes:
+        """Read the waiting units, up to one that is too heavy."""
+        waiting, sent = self.waiting, []
+        while waiting:
+            unit = waiting[-1]
+            if self._dropped and unit == b"\n":  # the end of a dropped event's CRLF, read late
+                self._dropped = False
+                waiting.pop()
+            elif event := self._plain_tokens(unit, now_ns):
+                sent.append(event)
+                waiting.pop()
+            else:
+                read = partial(self.reader.unit, unit)
+                try:
+                    sent += self.resume(
+                        *(effort.quickly(read) if self._is_quick else read()), now_ns
+                    )
+                except effort.TooHeavyError:
+                    break
+        return b"".join(sent)
+
+    def resume(self, read: Read, unit: Text, now_ns: int) -> tuple[bytes, Text]:
+        """Take what came of the last waiting unit, and give the bytes to send."""
+        self.waiting.pop()
+        self._dropped = not unit
+        self.note(read, now_ns)
+        if read.fingerprint is not None:
+            self._negotiation.system_fingerprint = read.fingerprint
+        kept = self.release()
+        if not read.lacks_fingerprint or not 0 < len(unit) <= _SMALL_BYTES * 16:
+            return kept, unit
+        self.kept_finish = bytes(unit)
+        may_have_one = self._negotiation.system_fingerprint != b"" or b"kv_transfer_params" in unit
+        # The usage chunk follows the last choice's end at once. An earlier one cannot wait for it.
+        return kept, b"" if may_have_one and self._timeline.is_finished else self.release()
+
+    def release(self) -> bytes:
+        """Give up the kept chunk, with the fingerprint that the engine last showed."""
+        unit, self.kept_finish = self.kept_finish, b""
+        if unit and (fingerprint := self._negotiation.system_fingerprint):
+            return sse.with_data(unit, added_usage.with_fingerprint(sse.data_of(unit), fingerprint))
+        return unit
+
+    def note(self, read: Read, now_ns: int | None) -> None:
+        """Take what came of a unit, or without a time, of an answer that was not streamed."""
+        timeline, self.reader = self._timeline, read.reader
+        if not self.reader.dialect.honours_n:
+            timeline.expected_choices = 1
+        if read.reading is None:
+            timeline.misses += 1
+            timeline.is_answered |= now_ns is None and not read.is_json  # else it was cut
+            return
+        timeline.add(read.reading, now_ns)
+        if self._on_model and read.reading.model:
+            self._on_model(read.reading.model)
+            self._on_model = None
+
+    def whole(self, body: Text) -> Text:
+        """A response that was not streamed."""
+        read, edited = self.reader.answer(body)
+        self.note(read, None)
+        return edited
+
+    def take_rest(self) -> Text:
+        """The stream ended in order. The rest may be an event that lacks only its blank line."""
+        return self._framer.flush()
+
+    def last(self, read: Read, unit: Text, now_ns: int) -> Text:
+        """Take what came of the rest, and give it if it is whole."""
+        if read.reading is None:
             return b""
-        if self.is_done or self._timeline.is_finished:
+        self.note(read, now_ns)
+        if self._timeline.has_last_event or self._timeline.is_whole:
             return unit
         # An error event follows, and must not run into this one.
-        return unit.rstrip(b"\r\n") + b"\n\n" if sse.data_of(unit) else b""
+        return unit.rstrip(b"\r\n") + b"\n\n" if read.is_event and unit else b""
 
-    def whole(self, body: bytes) -> bytes:
-        """A response that was not streamed."""
-        return self._read(body, None) or body
+    def flush(self, now_ns: int) -> bytes:
+        """All that is left at an orderly end, for a caller that has no helper."""
+        rest = self.take_rest()
+        return self.release() + (self.last(*self.reader.unit(rest), now_ns) if rest else b"")
 
-    def _one_token(self, event: bytes, now_ns: int) -> bytes | None:
-        """The hot path. It gives what `_unit` would give, for the one shape that it matches."""
-        if self._on_model or not (found := match_one_token(event)):
+    def _plain_tokens(self, event: Text, now_ns: int) -> bytes | None:
+        """The hot path. It gives what the reader would give, for the one shape that it matches."""
+        if self._on_model or self.kept_finish or len(event) > _SMALL_BYTES:
             return None
-        index, field, text, token_id, rest = found.groups()
+        if not (found := match_tokens(event)):
+            return None
+        index, field, text, ids, rest = found.groups()
         timeline = self._timeline
-        track = timeline.tracks[int(index)]
+        if (track := timeline.tracks.get(int(index))) is None or not track.at_us:
+            return None
+        kind = SILENT if not text else REASONING if field == b"reasoning" else CONTENT
         track.at_us.append((now_ns - timeline.arrived_ns) // 1000)
-        track.kinds.append(SILENT if not text else REASONING if field == b"reasoning" else CONTENT)
-        track.ids.append(int(token_id))
+        track.kinds.append(kind)
+        track.sizes.append(tokens := ids.count(b",") + 1)
+        track.ids.extend(map(int, ids.split(b",")))
+        track.extra += tokens - 1
+        if not text:
+            track.extra_silent += tokens - 1
         self._dropped = False
         if self.reader.hide_ids:
-            return b"%bnull%b" % (event[: -2 - len(token_id) - len(rest)], rest)
-        return event
-
-    def _unit(self, unit: bytes, now_ns: int) -> bytes:
-        if self._dropped and unit == b"\n":  # the end of a dropped event's CRLF, read late
-            return b""
-        self._dropped = False
-        data = sse.data_of(unit)
-        if not data or data.isspace():
-            return unit
-        if data.startswith(b"[DONE]"):
-            self.is_done = True
-            return unit
-        edited = self._read(data, now_ns)
-        if edited is None:
-            self._dropped = True
-            return b""
-        return unit if edited is data else sse.with_data(unit, edited)
-
-    def _read(self, text: bytes, now_ns: int | None) -> bytes | None:
-        try:
-            reading, edited = self.reader.read(text, streamed=now_ns is not None)
-        except (ValueError, RecursionError):
-            self._timeline.misses += 1
-            return text
-        self._timeline.add(reading, now_ns)
-        self.is_done |= reading.last
-        if self._on_model and reading.model:
-            self._on_model(reading.model)
-            self._on_model = None
-        return edited
+            return b"%bnull%b" % (event[: -2 - len(ids) - len(rest)], rest)
+        return bytes(event)

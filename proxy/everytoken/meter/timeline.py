@@ -1,15 +1,17 @@
 """Everything measured of one request while it is open, and the record that follows from it."""
 
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from everytoken.meter.formulas import UNKNOWN, tier_of, time_per_output_token
-from everytoken.meter.record import Choice, CountSource, Outcome, Record
+from everytoken.meter import pace
+from everytoken.meter.facts import Facts
+from everytoken.meter.formulas import tier_of
+from everytoken.meter.outcome import Error, Evidence, Outcome, decide, outcome_of
+from everytoken.meter.record import Choice, CountSource, Record
 from everytoken.meter.track import Track
-from everytoken.wire.reading import Reading
-from everytoken.wire.request import COMPLETIONS, Request
+from everytoken.wire.reading import MAX_CHOICES, MAX_KEPT_TOKENS, REASONING, Reading, Usage
+from everytoken.wire.request import COMPLETIONS, ENDPOINTS, MESSAGES
 
-_OUTCOME_OF_FINISH: dict[str | None, Outcome] = {"error": "engine_error", "abort": "truncated"}
+_NO_USAGE = Usage(None, None)
 
 
 def _seconds(times_us: list[int]) -> float | None:
@@ -21,119 +23,188 @@ class Timeline:
 
     __slots__ = (
         "_clock",
-        "_failed",
+        "_ended_ns",
+        "_finished",
         "_prompts",
-        "_started_at",
-        "_usage_output",
-        "_usage_prompt",
+        "_queue_s",
+        "_usage",
         "arrived_ns",
+        "engine_status",
+        "error",
+        "expected_choices",
+        "facts",
+        "has_error_event",
+        "has_last_event",
         "held_back_ns",
         "id",
+        "is_answered",
+        "is_sent",
         "misses",
-        "model",
-        "request",
+        "outcome",
         "status",
         "tracks",
     )
 
-    def __init__(
-        self, request_id: str, endpoint: str, started_at: float, clock: Callable[[], int]
-    ) -> None:
-        self.id = request_id
-        self.request = Request(endpoint)
-        self.model = UNKNOWN
-        self.status: int | None = None
+    def __init__(self, facts: Facts, clock: Callable[[], int]) -> None:
+        self.id = facts.id
+        self.facts = facts
         self.arrived_ns = clock()
+        self.tracks: dict[int, Track] = {}
+        self.is_sent = False  # the engine has been asked
+        self.engine_status: int | None = None
+        self.status: int | None = None  # as the client got it
+        self.expected_choices = 1
+        self.is_answered = False  # a whole answer came that has no choices to count
+        self.has_error_event = self.has_last_event = False
         self.held_back_ns = 0
         self.misses = 0
-        self.tracks: defaultdict[int, Track] = defaultdict(Track)
+        self.error: Error | None = None
+        self.outcome: Outcome | None = None  # until the end
         self._clock = clock
-        self._started_at = started_at
+        self._ended_ns: int | None = None
+        self._finished = 0
         self._prompts: dict[int, int] = {}  # tokens of each prompt of a batch
-        self._usage_prompt: float | None = None
-        self._usage_output: int | None = None
-        self._failed = False
+        self._usage = _NO_USAGE
+        self._queue_s: float | None = None
 
     def add(self, reading: Reading, now_ns: int | None) -> None:
         """Take in one event, or without a time, a response that was not streamed."""
-        request = self.request
+        request, tracks = self.facts.request, self.tracks
+        at_us = None if now_ns is None else (now_ns - self.arrived_ns) // 1000
+        is_partial = reading.is_partial
         for piece in reading.pieces:
-            track = self.tracks[piece.choice]
-            if now_ns is None:
-                track.add_untimed(piece.ids)
-            else:
-                track.add_chunk((now_ns - self.arrived_ns) // 1000, piece.kind, piece.ids)
-            if piece.finish_reason:
-                track.finish_reason = piece.finish_reason[:64].encode(errors="replace").decode()
+            if (track := tracks.get(piece.choice)) is None:
+                if len(tracks) == MAX_CHOICES:
+                    is_partial = True
+                    continue
+                track = tracks[piece.choice] = Track()
+            if now_ns is None and not piece.finish_reason:  # the answer's end is its choices' end
+                self._finished += 1
+            self._finished += bool(piece.finish_reason and not track.finish_reason)
+            track.add(piece, at_us)
             if piece.prompt_tokens is not None:
                 prompt = piece.choice // request.n if request.endpoint == COMPLETIONS else 0
                 self._prompts[prompt] = piece.prompt_tokens
-        if usage := reading.usage:
-            if usage.per_choice:  # each of a prompt's n choices reports that prompt
-                share = (usage.prompt_tokens or 0) / request.n
-                self._usage_prompt = (self._usage_prompt or 0) + share
-                self._usage_output = (self._usage_output or 0) + (usage.output_tokens or 0)
-            else:  # zeros are placeholders
-                self._usage_prompt = usage.prompt_tokens or self._usage_prompt
-                self._usage_output = usage.output_tokens or self._usage_output
-        self._failed |= reading.failed
+        if reading.usage:
+            self._add_usage(reading.usage)
+        if reading.queue_s is not None:
+            self._queue_s = reading.queue_s
+        if reading.finding is not None and self.facts.witness:
+            self.facts.witness.saw(reading.finding)
+        self.misses += is_partial
+        self.has_error_event |= reading.failed
+        self.has_last_event |= reading.last
+        self.is_answered |= now_ns is None and not reading.has_choices
+
+    def _add_usage(self, usage: Usage) -> None:
+        old = self._usage
+        prompt, output = usage.prompt_tokens or 0, usage.output_tokens or 0
+        cached = old.cached_tokens if usage.cached_tokens is None else usage.cached_tokens
+        if (
+            usage.per_choice
+        ):  # each of a prompt's n choices reports that prompt, so n times too many
+            prompt, output = prompt + (old.prompt_tokens or 0), output + (old.output_tokens or 0)
+        self._usage = Usage(  # zeros are placeholders
+            prompt_tokens=prompt or old.prompt_tokens,
+            output_tokens=output or old.output_tokens,
+            cached_tokens=cached,
+            reasoning_tokens=usage.reasoning_tokens or old.reasoning_tokens,
+            per_choice=usage.per_choice,
+        )
 
     @property
     def has_ids(self) -> bool:
-        return any(track.ids for track in self.tracks.values())
+        return any(track.has_ids for track in self.tracks.values())
 
     @property
     def is_finished(self) -> bool:
-        """Whether every choice has given its finish reason."""
-        tracks = self.tracks.values()
-        return len(tracks) >= self.request.n and all(track.finish_reason for track in tracks)
+        """Whether every choice of every prompt has ended."""
+        return self._finished >= max(len(self.tracks), min(self.expected_choices, MAX_CHOICES))
+
+    def end(self, *, failure: Error | None = None, is_delivered: bool = True) -> None:
+        """Stop the clock, and have the outcome decided. `failure` is what stopped the relay."""
+        reasons = (track.finish_reason for track in self.tracks.values())
+        evidence = Evidence(
+            failure=failure,
+            engine_status=self.engine_status,
+            has_error_event=self.has_error_event,
+            finish_reasons=frozenset(filter(None, reasons)),
+            is_whole=self.is_whole,
+            has_last_event=self.has_last_event,
+            is_delivered=is_delivered,
+        )
+        self.error = decide(evidence)
+        self.outcome = outcome_of(self.error)
+        self._ended_ns = self._clock()
 
     @property
-    def reported_failure(self) -> Outcome | None:
-        """The failure that the engine itself reported after a 200, if any."""
-        if self._failed:
-            return "engine_error"
-        outcomes = (_OUTCOME_OF_FINISH.get(t.finish_reason) for t in self.tracks.values())
-        return next(filter(None, outcomes), None)
+    def is_whole(self) -> bool:
+        if self.is_answered or (self.has_last_event and self.misses):  # an end may lie in a miss
+            return True
+        # Anthropic's SDK has no message until `message_stop`.
+        needs_last = self.facts.endpoint == MESSAGES and self.facts.request.stream
+        return self.is_finished and (self.has_last_event or not needs_last)
 
-    def _count(self, outcome: Outcome | None) -> tuple[int, CountSource]:
-        seen = sum(track.tokens for track in self.tracks.values())
-        from_ids = seen > 0 and seen == sum(len(track.ids) for track in self.tracks.values())
-        usage = self._usage_output
+    def _count(self, seen: int) -> tuple[int, CountSource]:
+        with_ids = sum(len(track.ids) + track.ids_unkept for track in self.tracks.values())
+        from_ids = 0 < seen == with_ids
+        usage = self._usage.output_tokens
         # Until the end, usage may be a running count of one choice, so it can only raise ours.
-        if usage is None or (from_ids and usage == seen) or (outcome != "ok" and usage < seen):
+        if usage is None or (from_ids and usage == seen) or (self.outcome != "ok" and usage < seen):
             return seen, "ids" if from_ids else "chunks"
         return usage, "usage"
 
-    def _prompt_tokens(self, outcome: Outcome | None) -> int | None:
-        if self._usage_prompt is not None and (outcome == "ok" or not self._prompts):
-            return round(self._usage_prompt)
+    def _prompt_tokens(self) -> int | None:
+        usage = self._usage
+        if usage.prompt_tokens is not None and (self.outcome == "ok" or not self._prompts):
+            return round(usage.prompt_tokens / (self.facts.request.n if usage.per_choice else 1))
         return sum(self._prompts.values()) if self._prompts else None
 
-    def snapshot(self, outcome: Outcome | None = None, *, chunks: bool = True) -> Record:
-        """The request so far, or with its outcome, the final record."""
-        output_tokens, source = self._count(outcome)
-        prompt_tokens = self._prompt_tokens(outcome)
+    def _choices(self, seen: int, counted: int, source: CountSource) -> list[Choice]:
+        saw_all = pace.saw_nearly_all(seen, counted)
+        hides = self.facts.request.hides_reasoning
         choices = []
         for index, track in sorted(self.tracks.items()):
-            tokens = output_tokens if len(self.tracks) == 1 else track.tokens
+            is_alone = len(self.tracks) == 1
+            tokens = counted if is_alone else track.tokens
             choice = Choice(index=index, output_tokens=tokens, finish_reason=track.finish_reason)
-            if outcome == "ok" and track.at_us:
-                first_s, last_s = track.at_us[0] / 1e6, track.at_us[-1] / 1e6
-                choice.tpot_s = time_per_output_token(first_s, last_s, tokens)
-            if chunks:
-                track.describe(choice)
+            choice.gaps_observed = saw_all
+            if self.outcome == "ok":
+                is_counted = source == "ids" or (source == "usage" and (is_alone or saw_all))
+                reasoned = bool(self._usage.reasoning_tokens) and REASONING not in track.kinds
+                choice.tpot_s = pace.observed_tpot_s(
+                    track,
+                    tokens=tokens if is_counted else None,
+                    saw_all=saw_all,
+                    hid_reasoning=hides or reasoned,
+                )
             choices.append(choice)
-        tracks = self.tracks.values()
-        return Record(
+        return choices
+
+    def _is_output_unknown(self, counted: int) -> bool:
+        """An answer that is not streamed shows nothing until it is whole."""
+        may_have_run = self.is_sent and self.engine_status in (None, 200)
+        is_unseen = not counted and self._usage.prompt_tokens is None
+        is_generation = self.facts.endpoint in ENDPOINTS and not self.facts.request.stream
+        return bool(self.outcome) and may_have_run and is_unseen and is_generation
+
+    def snapshot(self, *, chunks: bool = True) -> Record:
+        """The request so far, or after `end`, the final record."""
+        facts, tracks = self.facts, self.tracks.values()
+        seen = sum(track.tokens for track in tracks)
+        output_tokens, source = self._count(seen)
+        prompt_tokens = self._prompt_tokens()
+        ended_ns = self._clock() if self._ended_ns is None else self._ended_ns
+        is_kept = seen <= MAX_KEPT_TOKENS and not any(track.ids_unkept for track in tracks)
+        record = Record(
             id=self.id,
-            started_at=self._started_at,
-            endpoint=self.request.endpoint,
-            model=self.model,
-            stream=self.request.stream,
-            outcome=outcome,
+            started_at=facts.started_at,
+            endpoint=facts.endpoint,
+            model=facts.model,
+            stream=facts.request.stream,
+            outcome=self.outcome,
             status=self.status,
-            duration_s=(self._clock() - self.arrived_ns) // 1000 / 1e6,
+            duration_s=(ended_ns - self.arrived_ns) // 1000 / 1e6,
             ttft_s=_seconds([track.at_us[0] for track in tracks if track.at_us]),
             first_answer_s=_seconds([at for track in tracks for at in track.answer_times_us()]),
             held_back_s=self.held_back_ns // 1000 / 1e6,
@@ -142,8 +213,29 @@ class Timeline:
             output_tokens=output_tokens,
             silent_tokens=sum(track.silent_tokens for track in tracks),
             count_source=source,
-            ids_complete=source == "ids" and not self.misses,
-            prompt_hash=self.request.prompt_hash,
+            ids_complete=source == "ids" and is_kept and not self.misses,
+            prompt_hash=facts.request.prompt_hash,
             misses=self.misses,
-            choices=choices,
+            error=self.error,
+            output_unknown=self._is_output_unknown(output_tokens),
+            cached_tokens=self._usage.cached_tokens,
+            queue_s=self._queue_s,
+            fingerprint=facts.request.fingerprint,
+            tenant=facts.tenant,
+            session=facts.session,
+            labels=facts.labels,
+            instance=facts.instance,
+            engine=facts.engine,
+            capture=facts.capture,
+            replay_of=facts.replay_of,
+            choices=self._choices(seen, output_tokens, source),
         )
+        for _ in self.describe(record) if chunks else ():
+            pass
+        return record
+
+    def describe(self, record: Record) -> Iterator[None]:
+        """Give a snapshot its chunks and ids, in steps, unless they are too many to keep."""
+        if sum(track.tokens for track in self.tracks.values()) <= MAX_KEPT_TOKENS:
+            for choice in record.choices:
+                yield from self.tracks[choice.index].describe(choice)

@@ -1,72 +1,75 @@
-"""One choice's chunks, in plain arrays: 13 bytes a token."""
+"""One choice's chunks, in plain arrays: 17 bytes a token."""
 
 from array import array
 from collections.abc import Iterator
-from operator import sub
-from typing import Any
 
 from everytoken.meter.record import Choice
-from everytoken.wire.reading import CONTENT, SILENT, TOOL_CALL
+from everytoken.wire.reading import CONTENT, SILENT, TOOL_CALL, Piece
+
+_CHUNKS_A_STEP = 1 << 15
 
 
 class Track:
-    """A chunk of one token with its id is one append to each of `at_us`, `kinds` and `ids`."""
+    """A chunk of one token with its id is one append to each of the four arrays."""
 
     __slots__ = (
         "_answer_at_us",
-        "_extra",
-        "_extra_silent",
-        "_gaps_taken",
-        "_sizes",
         "at_us",
+        "extra",
+        "extra_silent",
         "finish_reason",
+        "first_characters",
         "ids",
+        "ids_unkept",
         "kinds",
+        "sizes",
     )
 
     def __init__(self) -> None:
         self.at_us = array("q")
         self.kinds = bytearray()
+        self.sizes = array("i")  # tokens
         self.ids = array("i")
+        self.ids_unkept = 0  # counted from ids that are not in `ids`
+        self.extra = 0  # tokens beyond one a chunk
+        self.extra_silent = 0
+        self.first_characters = 0
         self.finish_reason: str | None = None
-        self._sizes: dict[int, int] = {}  # tokens by chunk, for chunks of more than one
-        self._extra = 0  # tokens beyond one a chunk
-        self._extra_silent = 0
         self._answer_at_us: int | None = None  # held-back text that came out with no new token
-        self._gaps_taken = 1
 
-    def add_chunk(self, at_us: int, kind: int, ids: list[Any] | None) -> None:
-        """Without ids, a chunk counts as one token if it shows something."""
-        tokens = int(kind != SILENT) if ids is None else len(ids)
-        if not tokens:
-            if kind in (CONTENT, TOOL_CALL) and self._answer_at_us is None:
-                self._answer_at_us = at_us
-            return
-        if tokens > 1:
-            self._sizes[len(self.at_us)] = tokens
-            self._extra += tokens - 1
-            self._extra_silent += (tokens - 1) * (kind == SILENT)
-        self.at_us.append(at_us)
-        self.kinds.append(kind)
-        self._keep(ids)
-
-    def add_untimed(self, ids: list[Any] | None) -> None:
-        self._extra += len(ids or ())
-        self._keep(ids)
-
-    def _keep(self, ids: list[Any] | None) -> None:
-        try:
-            self.ids.fromlist(ids or [])
-        except (TypeError, OverflowError):
-            return  # counted but not kept, which marks the ids as incomplete
+    def add(self, piece: Piece, at_us: int | None) -> None:
+        """Without ids, a chunk is one token if it shows something. A whole answer has no time."""
+        kind, ids = piece.kind, piece.ids
+        tokens = ids.tokens if ids else int(kind != SILENT and at_us is not None)
+        self.finish_reason = piece.finish_reason or self.finish_reason
+        if ids and ids.values is not None:
+            self.ids += ids.values
+        elif ids:
+            self.ids_unkept += tokens
+        if at_us is None:
+            self.extra += tokens
+        elif tokens:
+            if not self.at_us:
+                self.first_characters = piece.characters
+            self.at_us.append(at_us)
+            self.kinds.append(kind)
+            self.sizes.append(tokens)
+            self.extra += tokens - 1
+            self.extra_silent += (tokens - 1) * (kind == SILENT)
+        elif kind in (CONTENT, TOOL_CALL) and self._answer_at_us is None:
+            self._answer_at_us = at_us
 
     @property
     def tokens(self) -> int:
-        return len(self.at_us) + self._extra
+        return len(self.at_us) + self.extra
+
+    @property
+    def has_ids(self) -> bool:
+        return bool(self.ids or self.ids_unkept)
 
     @property
     def silent_tokens(self) -> int:
-        return self.kinds.count(SILENT) + self._extra_silent
+        return self.kinds.count(SILENT) + self.extra_silent
 
     def answer_times_us(self) -> list[int]:
         """When content and tool calls each first showed. The earliest is the first answer."""
@@ -74,21 +77,14 @@ class Track:
         times = [self.at_us[first] for first in firsts if first >= 0]
         return times if self._answer_at_us is None else [*times, self._answer_at_us]
 
-    def take_gaps_us(self) -> Iterator[float]:
-        """The inter-token samples since the last call: k of g / k for k tokens after a gap g."""
-        start, end = self._gaps_taken, len(self.at_us)
-        self._gaps_taken = max(start, end)
-        gaps = map(sub, self.at_us[start:end], self.at_us[start - 1 : end])
-        if not self._sizes:
-            return gaps
-        sizes = (self._sizes.get(chunk, 1) for chunk in range(start, end))
-        return (gap / k for gap, k in zip(gaps, sizes, strict=True) for _ in range(k))
-
-    def describe(self, choice: Choice) -> None:
-        """Copy the chunks into a record's choice."""
-        choice.chunk_at_us = self.at_us.tolist()
-        choice.chunk_tokens = [1] * len(self.at_us)
-        for chunk, tokens in self._sizes.items():
-            choice.chunk_tokens[chunk] = tokens
+    def describe(self, choice: Choice) -> Iterator[None]:
+        """Copy the chunks into a record's choice, in steps."""
         choice.chunk_kinds = self.kinds.decode()
-        choice.token_ids = self.ids.tolist() or None
+        choice.token_ids = [] if self.ids else None
+        for start in range(0, max(len(self.at_us), len(self.ids)), _CHUNKS_A_STEP):
+            part = slice(start, start + _CHUNKS_A_STEP)
+            choice.chunk_at_us += self.at_us[part].tolist()
+            choice.chunk_tokens += self.sizes[part].tolist()
+            if choice.token_ids is not None:
+                choice.token_ids += self.ids[part].tolist()
+            yield

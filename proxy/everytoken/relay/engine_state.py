@@ -1,100 +1,153 @@
-"""What the proxy knows of its engine: whether it is up, what it serves and what it takes."""
+"""What the proxy knows of its engine: whether it is up, what it is, and what it takes."""
 
 import asyncio
 import contextlib
+import re
 from time import monotonic
 
 import httpx
+import msgspec
 
-from everytoken.meter.formulas import UNKNOWN
-from everytoken.meter.observer import Headers
+from everytoken.meter.record import Engine
+from everytoken.relay.cors import PROBE_ORIGIN, Cors
+from everytoken.relay.models import Models
 from everytoken.wire.negotiation import Negotiation
-from everytoken.wire.reading import list_in, object_in, text_in
+from everytoken.wire.reading import name_in
 
 _NEWS_LASTS_S = 5.0
-_LISTING_PAUSE_S = 1.0
+_VERSION_LASTS_S = 60.0  # an engine can be replaced between two requests
 _PROBE_TIMEOUT_S = 5.0
-_MAX_LISTED_MODELS = 256
-_MAX_UNLISTED_MODELS = 8
-_KEY_HEADERS = (b"authorization", b"x-api-key")
+# SGLang's /health makes a token, and gives that 20 s on a busy engine.
+_SLOW_PROBE_TIMEOUT_S = 30.0
+_SLOW_AFTER_S = 1.0
+_NAME_OF_OWNER = {"library": "ollama"}
+_VERSION_ROUTES = {
+    "vllm": "/version",
+    "tensorrt_llm": "/version",
+    "sglang": "/server_info",
+    "ollama": "/api/version",
+    "llamacpp": "/props",
+}
+
+
+class _About(msgspec.Struct, gc=False):
+    version: str | None = None
+    build_info: str | None = None  # llama.cpp's
 
 
 class EngineState:
     """Traffic is the news of the engine's health. It is probed only when someone asks."""
 
-    def __init__(self, client: httpx.AsyncClient) -> None:
+    def __init__(self, client: httpx.AsyncClient, *, ask_usage: bool = False) -> None:
         self.client = client
-        self.negotiation = Negotiation()
+        self.negotiation = Negotiation(ask_usage=ask_usage)
+        self.models = Models(client, on_owner=self._saw_owner)
+        self.cors = Cors()
+        self.about: Engine | None = None
         self.is_up = False
         self.trouble = "the engine has not answered yet"
-        self.models: set[str] = set()  # the values that the `model` label may take
-        self._has_listing = False
-        self._heard_s = self._listed_s = -_NEWS_LASTS_S
+        self._heard_s = -_NEWS_LASTS_S
+        self._version_due_s = 0.0
+        self._is_unhealthy = False  # by its own word
         self._probe: asyncio.Task[None] | None = None
-        self._listing: asyncio.Task[None] | None = None
+        self._asking_version: asyncio.Task[None] | None = None
 
     def heard_from(self) -> None:
         self.is_up, self._heard_s = True, monotonic()
+        if self._heard_s >= self._version_due_s:
+            self._ask_version_soon()
 
     def lost(self, trouble: str) -> None:
         self.is_up, self.trouble, self._heard_s = False, trouble, monotonic()
-        self._has_listing = False
+        self._version_due_s = 0.0
+        self.models.has_listing = False
         self.negotiation.forget()
+
+    def saw_dialect(self, name: str | None) -> None:
+        """Where the list of models needs a key, an answer is first to say what the engine is."""
+        if name and self.about is None:
+            self._saw_owner(name)
+
+    @property
+    def guards_more_routes(self) -> bool:
+        """Whether its API key guards /v2, /inference and /cohere. In vLLM 0.18.1 they are open."""
+        about = self.about if self._version_due_s else None
+        if not (about and about.name == "vllm" and about.version):
+            return False
+        return tuple(map(int, re.findall(r"\d+", about.version)[:2])) >= (0, 35)
 
     @property
     def is_news_stale(self) -> bool:
         return not self.is_up or monotonic() - self._heard_s > _NEWS_LASTS_S
 
+    @property
+    def _is_slow_to_say(self) -> bool:
+        return self.negotiation.engine == "sglang"
+
     async def probe(self, wait_s: float | None = None) -> None:
         """Update `is_up`. Callers share one probe, which goes on if they stop waiting."""
         if self._probe is None or self._probe.done():
             self._probe = asyncio.create_task(self._ask_health())
-        await asyncio.wait([self._probe], timeout=wait_s)
+        probe, started_s = self._probe, monotonic()
+        await asyncio.wait([probe], timeout=min(wait_s or _SLOW_AFTER_S, _SLOW_AFTER_S))
+        if not (probe.done() or (self.is_up and self._is_slow_to_say)):
+            left_s = None if wait_s is None else max(0.0, started_s + wait_s - monotonic())
+            await asyncio.wait([probe], timeout=left_s)
 
     async def _ask_health(self) -> None:
+        was_up = self.is_up
+        if not was_up:  # so that a model's counters start at zero, before its first request
+            await self.models.refresh([])
+            if self.models.has_listing and self._is_slow_to_say and not self._is_unhealthy:
+                self.heard_from()
+        is_quick = self.negotiation.engine == "vllm"
         try:
-            status = (await self.client.get("/health", timeout=_PROBE_TIMEOUT_S)).status_code
+            answer = await self.client.get(
+                "/health",
+                headers={b"origin": PROBE_ORIGIN},
+                timeout=_PROBE_TIMEOUT_S if is_quick else _SLOW_PROBE_TIMEOUT_S,
+            )
+        except httpx.PoolTimeout:  # the proxy's own want of descriptors is no news of the engine
+            return
         except httpx.HTTPError as error:
+            self._is_unhealthy = isinstance(error, httpx.ReadTimeout)
             self.lost(str(error))
             return
-        if status < 500 or status == 501:  # a server without the route is up all the same
-            was_up = self.is_up
-            self.heard_from()
-            if not was_up:  # so that a model's counters start at zero, before its first request
-                await self._list_models([])
-        else:
+        status = answer.status_code
+        # A server without the route is up all the same.
+        self._is_unhealthy = status >= 500 and status != 501
+        if self._is_unhealthy:
             self.lost(f"the engine's /health answers {status}")
-
-    def label(self, model: str | None) -> str:
-        if not model and len(self.models) == 1:  # not named, or refused before its body was read
-            return next(iter(self.models))
-        return model if model is not None and model in self.models else UNKNOWN
-
-    def saw_model(self, model: str, headers: Headers, *, checked: bool) -> None:
-        """A response named its model. Some engines only repeat the client's word for it.
-
-        So a name becomes a label if the engine lists it. Where no list can be had, it does if the
-        engine is one that `checked` it.
-        """
-        if model in self.models:
             return
-        if checked and not self._has_listing and len(self.models) < _MAX_UNLISTED_MODELS:
-            self._admit(model)
-        is_due = monotonic() - self._listed_s > _LISTING_PAUSE_S
-        if is_due and (self._listing is None or self._listing.done()):
-            self._listed_s = monotonic()
-            key = [header for header in headers if header[0] in _KEY_HEADERS]
-            self._listing = asyncio.create_task(self._list_models(key))
+        headers = [(name.lower(), value) for name, value in answer.headers.raw]
+        self.cors.learn(PROBE_ORIGIN, status, headers)
+        self.heard_from()
+        if not was_up and self._asking_version:
+            await asyncio.wait([self._asking_version], timeout=_SLOW_AFTER_S / 2)
 
-    async def _list_models(self, key: Headers) -> None:
-        with contextlib.suppress(httpx.HTTPError, ValueError, RecursionError):
-            response = await self.client.get("/v1/models", headers=key, timeout=_PROBE_TIMEOUT_S)
-            for entry in map(object_in, list_in(object_in(response.json()).get("data")) or ()):
-                self._has_listing = True
-                self._admit(text_in(entry.get("id")) or UNKNOWN)
-                if owner := text_in(entry.get("owned_by")):
-                    self.negotiation.saw_owner(owner)
+    def _saw_owner(self, owner: str) -> None:
+        name = name_in(_NAME_OF_OWNER.get(owner.lower(), owner.lower()), 64) or ""
+        self.negotiation.saw_engine(name)
+        if self.about is None or self.about.name != name:
+            self.about = Engine(name=name)
+            self._ask_version_soon()
 
-    def _admit(self, model: str) -> None:
-        if len(self.models) < _MAX_LISTED_MODELS and len(model) <= 256 and model.isprintable():
-            self.models.add(model)
+    def _ask_version_soon(self) -> None:
+        route = _VERSION_ROUTES.get(self.about.name or "") if self.about else None
+        if route and (self._asking_version is None or self._asking_version.done()):
+            self._version_due_s = monotonic() + _VERSION_LASTS_S
+            self._asking_version = asyncio.create_task(self._ask_version(route))
+
+    async def _ask_version(self, route: str) -> None:
+        version = None
+        with contextlib.suppress(httpx.HTTPError, ValueError, RecursionError, msgspec.DecodeError):
+            answer = await self.client.get(route, timeout=_PROBE_TIMEOUT_S)
+            about = msgspec.json.decode(answer.content, type=_About)
+            version = name_in(about.version or about.build_info, 64)
+        self.about = Engine(name=self.about and self.about.name, version=version)
+
+    async def close(self) -> None:
+        self.models.close()
+        for task in filter(None, (self._probe, self._asking_version)):
+            task.cancel()
+        await self.client.aclose()

@@ -2,111 +2,129 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import traceback
+from collections.abc import Awaitable, Callable
 from time import monotonic_ns
 
 from starlette.types import Receive, Scope, Send
 
-from everytoken.export.request_log import RequestLog
-from everytoken.meter.observer import Headers, Observer
-from everytoken.meter.record import Outcome
-from everytoken.relay.client import ClientConnection
-from everytoken.relay.connection import ClosedUnansweredError, EngineConnection
-from everytoken.relay.engine_state import EngineState
+from everytoken.meter.facts import Facts
+from everytoken.meter.timeline import Timeline
+from everytoken.relay.budget import Claim
+from everytoken.relay.client_connection import WEBSOCKET, ClientConnection
+from everytoken.relay.engine_connection import ClosedUnansweredError, EngineConnection, Parts
 from everytoken.relay.failure import RelayError
-from everytoken.relay.headers import NOT_TO_ENGINE, REQUEST_ID, end_to_end, ensure_request_id, find
-from everytoken.relay.pool import Pool, UnreachableError
-from everytoken.relay.settings import Settings
-from everytoken.wire.errors import error_body
+from everytoken.relay.headers import NOT_TO_ENGINE, end_to_end, ensure_request_id, find
+from everytoken.relay.pool import UnreachableError
+from everytoken.relay.response import Response
+from everytoken.relay.routes import Target
+from everytoken.relay.shared import SHUTTING_DOWN, Relay
+from everytoken.wire.jsonedit import Text
 
 logger = logging.getLogger(__name__)
 
 # An engine that closed an idle connection, or that refuses a field, shows it within this time.
 # After it the body is let go, and the request is never sent again.
 _RESEND_WINDOW_S = 2.0
-SHUTTING_DOWN = "the proxy is shutting down"
+_LEFT = "the client left"
 
 
-@dataclass
-class Relay:
-    """What all exchanges share."""
-
-    settings: Settings
-    pool: Pool
-    engine: EngineState
-    observers: list[Observer]
-    log: RequestLog | None
-    open: set["Exchange"] = field(default_factory=set)
-    open_ids: set[str] = field(default_factory=set)
-    is_draining: bool = False
-
-
-def outcome_of(status: int) -> Outcome:
-    return "ok" if status < 400 else "client_error" if status < 500 else "engine_error"
+def log_fault(where: str, fault: BaseException) -> None:
+    """With the fault's own stack, and without its message, which might quote a prompt."""
+    stack = "".join(traceback.format_tb(fault.__traceback__)).rstrip()
+    logger.error(
+        "%s in %s\nTraceback (most recent call last):\n%s", type(fault).__name__, where, stack
+    )
 
 
 class Exchange:
+    """It gathers evidence on its timeline, from which `meter.outcome` decides how it ended."""
+
     __slots__ = (
-        "_arrived_ns",
         "_body",
+        "_claim",
         "_client",
         "_connection",
         "_interruption",
-        "_is_chunked",
+        "_is_delivered",
         "_receive",
+        "_response",
         "_scope",
-        "_send",
+        "_target",
         "_task",
-        "_write",
+        "_timeline",
         "headers",
-        "id",
         "relay",
-        "status",
     )
 
-    def __init__(self, relay: Relay, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(
+        self, relay: Relay, target: Target, scope: Scope, receive: Receive, send: Send
+    ) -> None:
         self.relay = relay
         self.headers = end_to_end(scope["headers"], NOT_TO_ENGINE)  # for the engine
-        self.id = ensure_request_id(self.headers)
-        self.status: int | None = None  # set once the client has been sent a head
-        self._scope, self._receive, self._send = scope, receive, send
-        self._arrived_ns = monotonic_ns()
+        identity = relay.identity
+        facts = Facts(
+            id=ensure_request_id(self.headers),
+            endpoint=target.path,
+            started_at=relay.clock.now(),
+            tenant=identity.tenant_of_headers(scope["headers"]),
+            session=identity.session(scope["headers"], target.session),
+            labels=identity.labels,
+            instance=identity.instance,
+            capture=relay.settings.capture,
+        )
+        self._timeline = Timeline(facts, monotonic_ns)
+        self._target, self._scope, self._receive = target, scope, receive
         self._client = ClientConnection.of(scope)
-        self._write: Callable[[bytes], None] = self._client.write
-        self._task = asyncio.current_task()
+        self._response = Response(relay, self._timeline, target, scope, send)
+        self._claim = Claim(relay.budget)
+        self._task: asyncio.Task[object] | None = None  # while it may be interrupted
         self._connection: EngineConnection | None = None
-        self._body: bytes | None = None
+        self._body: Text | None = None
         self._interruption: RelayError | None = None
-        self._is_chunked = False
+        self._is_delivered = False
 
     async def run(self) -> None:
-        self.relay.open.add(self)
-        self._client.tell(self)
-        failure = None
+        relay, timeline = self.relay, self._timeline
+        relay.open.add(self)
+        refusal = self._refusal()
+        relay.admitted += refusal is None
         try:
-            self._admit()
-            await self._read_body()
-            outcome = await self._forward()
-        except RelayError as error:
-            failure = error.with_traceback(None)
-        except asyncio.CancelledError:
-            failure = self._interruption or RelayError(503, "truncated", SHUTTING_DOWN)
-        except Exception as error:
-            # The message is left out of the log, since it might quote a prompt.
-            logger.error("%s in the relay", type(error).__name__, stack_info=True)
-            failure = RelayError(502, "engine_error", "the proxy could not relay the response")
-        self._task = self._body = self._interruption = None
-        self._client.tell(None)
-        self._release()
-        try:
+            failure = refusal or await self._attempt(self._relay)
+            self._forget_body()
             if failure:
-                outcome = await self._report(failure)
-            self._end(outcome, str(failure) if failure and outcome != "ok" else None)
-            if self.status is not None and not self._client.has_left:
-                await self._send({"type": "http.response.body"})
+                self._release()
+                await self._report(failure)
+            is_delivered = self._is_delivered or (timeline.is_whole and self._response.is_taken)
+            timeline.end(failure=failure and failure.code, is_delivered=is_delivered)
+            if timeline.outcome == "rejected":
+                relay.count_refusal(str(timeline.error))
+            await self._conclude(str(failure) if failure and timeline.error else None)
         finally:
-            self.relay.open.discard(self)
+            self._release()
+            relay.admitted -= refusal is None
+            relay.open.discard(self)
+        await self._response.end()
+
+    async def _attempt(self, work: Callable[[], Awaitable[None]]) -> RelayError | None:
+        """Do work that a client's leaving or the proxy's stop may interrupt."""
+        self._task = asyncio.current_task()
+        self._client.tell(self)
+        try:
+            if self._client.has_left:
+                return RelayError("client_left", _LEFT)
+            await work()
+        except RelayError as error:
+            return RelayError(error.code, str(error))  # without the frames that it came through
+        except asyncio.CancelledError:
+            return self._interruption or RelayError("drain_timeout", SHUTTING_DOWN)
+        except Exception as fault:
+            log_fault("the relay", fault)
+            return RelayError("proxy_fault", "the proxy could not relay the response")
+        finally:
+            self._task = self._interruption = None
+            self._client.tell(None)
+        return None
 
     def interrupt(self, error: RelayError) -> None:
         """End the exchange from outside its task."""
@@ -117,78 +135,96 @@ class Exchange:
             self._task.cancel()
 
     def client_left(self) -> None:
-        self.interrupt(RelayError(499, "cancelled", "the client left"))
+        self.interrupt(RelayError("client_left", _LEFT))
 
     def client_is_slow(self, slow: bool) -> None:
         if self._connection:
             self._connection.pause(slow)
 
-    def _admit(self) -> None:
-        limit = self.relay.settings.max_streams
-        if self._client.has_left:
-            raise RelayError(499, "cancelled", "the client left")
-        if self.relay.is_draining:
-            raise RelayError(503, "rejected", SHUTTING_DOWN)
-        if len(self.relay.open) > limit:
-            raise RelayError(503, "rejected", f"{limit} requests are open already (--max-streams)")
+    def _refusal(self) -> RelayError | None:
+        relay, limit = self.relay, self.relay.settings.max_streams
+        if self._scope.get(WEBSOCKET):  # on this status, Codex turns to plain HTTP at once
+            return RelayError("websocket", "the proxy forwards no WebSockets: use HTTP")
+        if relay.is_draining:
+            return RelayError("draining", SHUTTING_DOWN)
+        if relay.admitted >= limit:
+            message = f"{limit} requests are open already (--max-streams, or ulimit -n)"
+            return RelayError("too_many_streams", message)
+        if self._client.is_surplus:
+            return RelayError("too_many_connections", self._client.door.is_full)
+        return None
 
-    async def _read_body(self) -> None:
-        limit = self.relay.settings.max_body_bytes
-        declared = int(find(self._scope["headers"], b"content-length") or 0)
-        parts: list[bytes] = []
-        size = 0
-        timer = asyncio.get_running_loop().call_later(
-            self.relay.settings.upload_timeout_s, self._upload_is_late
-        )
-        try:
-            while max(size, declared) <= limit:
+    async def _relay(self) -> None:
+        self._body = await self._read_body()
+        await self._forward()
+        await self._deliver()
+
+    async def _read_body(self) -> Text:
+        settings = self.relay.settings
+        limit = min(settings.max_body_bytes, settings.max_buffered_bytes)
+        length = find(self._scope["headers"], b"content-length")
+        declared = int(length) if length else None
+        if (declared or 0) <= limit:
+            await self._claim.cover(0, declared=declared, limit=limit)
+            if (body := await self._receive_body(declared, limit)) is not None:
+                self._claim.shrink(len(body))
+                return body
+        option = "--max-body-bytes" if limit == settings.max_body_bytes else "--max-buffered-bytes"
+        raise RelayError("body_too_large", f"the body is over {limit} bytes ({option})")
+
+    async def _receive_body(self, declared: int | None, limit: int) -> Text | None:
+        """None if it is too large. Time spent waiting for room does not count as the client's."""
+        loop, body = asyncio.get_running_loop(), bytearray()
+        left_s = self.relay.settings.upload_timeout_s
+        while True:
+            asked_s, timer = loop.time(), loop.call_later(left_s, self._upload_is_late)
+            try:
                 message = await self._receive()
-                if message["type"] == "http.disconnect":
-                    raise RelayError(499, "cancelled", "the client left")
-                parts.append(message["body"])
-                size += len(parts[-1])
-                if size <= limit and not message["more_body"]:
-                    self._client.keep_reading()
-                    self._body = b"".join(parts)
-                    return
-        finally:
-            timer.cancel()
-        raise RelayError(413, "rejected", f"the body is over {limit} bytes (--max-body-bytes)")
+            finally:
+                timer.cancel()
+            left_s -= loop.time() - asked_s
+            if message["type"] == "http.disconnect":
+                raise RelayError("client_left", _LEFT)
+            part: bytes = message["body"]
+            if (size := len(body) + len(part)) > limit:
+                return None
+            await self._claim.cover(size, declared=declared, limit=limit)
+            if not (body or message["more_body"]):
+                break
+            body += part
+            if not message["more_body"]:
+                break
+        self._client.flow.resume_reading()  # or a large body's last part would hide its leaving
+        return body or part
 
     def _upload_is_late(self) -> None:
         limit_s = self.relay.settings.upload_timeout_s
         message = f"the body did not arrive within {limit_s:g} s (--upload-timeout)"
-        self.interrupt(RelayError(408, "timeout", message))
+        self.interrupt(RelayError("upload_timeout", message))
 
-    async def _forward(self) -> Outcome:
-        connection = await self._ask(lambda body: body)
-        self._body = None
-        await self._start(connection.status, connection.headers)
+    async def _forward(self) -> None:
+        await self._pass_through(await self._ask(lambda body: [memoryview(body)]))
+
+    async def _pass_through(self, connection: EngineConnection) -> None:
+        self._forget_body()
+        await self._response.start(connection.status, connection.headers)
         await connection.read_body(self._pass_on)
-        return outcome_of(connection.status)
+        self._timeline.is_answered = True
 
-    async def _ask(
-        self, patch: Callable[[bytes], bytes], *, keep: bool = False
-    ) -> EngineConnection:
+    def _pass_on(self, data: bytes, now_ns: int) -> None:
+        self._response.write(data)
+
+    async def _deliver(self) -> None:
+        """Wait until the client has taken what was written."""
+        await self._response.wait_until_taken()
+        self._is_delivered = True
+
+    async def _ask(self, patch: Callable[[Text], Parts], *, keep: bool = False) -> EngineConnection:
         """Send the request and wait for the response's head. `keep` holds the body until then."""
-        assert self._body is not None
-        pool, scope = self.relay.pool, self._scope
-        target = pool.upstream.prefix.encode() + scope["raw_path"]
-        if scope["query_string"]:
-            target += b"?" + scope["query_string"]
         loop = asyncio.get_running_loop()
         fresh = False
         while True:
-            self._release()
-            try:
-                self._connection = connection = await pool.send(
-                    scope["method"], target, self.headers, patch(self._body), fresh=fresh
-                )
-            except UnreachableError as error:
-                self.relay.engine.lost(str(error))
-                raise self._interruption or error from None
-            if self._interruption:  # before Python 3.12, `wait_for` can swallow a cancellation
-                raise self._interruption
+            connection = await self._send(patch, fresh=fresh)
             sent_s = loop.time()
             timer = None if keep else loop.call_later(_RESEND_WINDOW_S, self._forget_body)
             try:
@@ -202,72 +238,51 @@ class Exchange:
             finally:
                 if timer:
                     timer.cancel()
+            self._timeline.engine_status = connection.status
             if connection.status < 500:
                 self.relay.engine.heard_from()
+            if origin := find(self.headers, b"origin"):
+                self.relay.engine.cors.learn(origin, connection.status, connection.headers)
             return connection
+
+    async def _send(self, patch: Callable[[Text], Parts], *, fresh: bool) -> EngineConnection:
+        assert self._body is not None
+        pool, scope = self.relay.pool, self._scope
+        target = (pool.upstream.prefix + self._target.raw_path).encode("latin-1")
+        if scope["query_string"]:
+            target += b"?" + scope["query_string"]
+        self._release()
+        try:
+            self._connection = connection = await pool.connection(fresh=fresh)
+        except UnreachableError as error:
+            self.relay.engine.lost(str(error))
+            if not self._interruption:
+                raise
+        if self._interruption:  # before Python 3.12, `wait_for` can swallow a cancellation
+            raise asyncio.CancelledError
+        body = patch(self._body)
+        self._timeline.is_sent, self._timeline.engine_status = True, None
+        await connection.send(pool.head(scope["method"], target, self.headers, body), body)
+        return connection
 
     def _forget_body(self) -> None:
         self._body = None
+        self._claim.shrink()
 
     def _release(self) -> None:
         if self._connection:
             self.relay.pool.release(self._connection)
             self._connection = None
 
-    async def _start(self, status: int, headers: Headers, length: int | None = None) -> None:
-        """Send the head. A body that is not of a given `length` follows through `_pass_on`."""
-        has_body = self._scope["method"] != "HEAD" and status not in (204, 304)
-        headers = end_to_end(headers)
-        if has_body:
-            headers = [header for header in headers if header[0] != b"content-length"]
-            if length is not None:
-                headers.append((b"content-length", b"%d" % length))
-            elif self._scope["http_version"] == "1.0":
-                self._client.end_body_by_closing()
-            else:
-                self._is_chunked = True
-                headers.append((b"transfer-encoding", b"chunked"))
-        if find(headers, REQUEST_ID) is None:
-            headers.append((REQUEST_ID, self.id.encode()))
-        if 300 <= status < 400:  # a redirect must not lead around the proxy
-            origin = self.relay.pool.upstream.url.encode() + b"/"
-            headers = [
-                (name, value[len(origin) - 1 :] if value.startswith(origin) else value)
-                for name, value in headers
-            ]
-        await self._send({"type": "http.response.start", "status": status, "headers": headers})
-        self.status = status
-
-    def _pass_on(self, data: bytes, now_ns: int = 0) -> None:
-        if data and not self._client.has_left:
-            self._write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)
-
-    async def _answer(self, status: int, headers: Headers, body: bytes) -> None:
-        await self._start(status, headers, len(body))
-        await self._send({"type": "http.response.body", "body": body, "more_body": True})
-
-    async def _report(self, failure: RelayError) -> Outcome:
+    async def _report(self, failure: RelayError) -> None:
         """Tell the client what went wrong, if it can still be told."""
-        if failure.outcome == "cancelled":
-            return failure.outcome
-        if self.status is not None:
-            self._client.transport.close()  # no ending is invented for a body that was cut
-            return failure.outcome
-        headers = [(b"content-type", b"application/json")]
-        if failure.status == 503:
-            headers.append((b"retry-after", b"1"))
-        if failure.status == 408 or self.relay.is_draining:
-            headers.append((b"connection", b"close"))
-        body = error_body(self._scope["path"], failure.status, str(failure))
-        start = {"type": "http.response.start", "status": failure.status}
-        headers += ((b"content-length", b"%d" % len(body)), (REQUEST_ID, self.id.encode()))
-        await self._send({**start, "headers": headers})
-        await self._send({"type": "http.response.body", "body": body, "more_body": True})
-        self.status = failure.status
-        return failure.outcome
+        if self._timeline.status is not None:
+            self._response.cut()  # no ending is invented for a body that was cut
+        elif failure.code != "client_left":
+            await self._response.refuse(failure)
 
-    def _end(self, outcome: Outcome, error: str | None) -> None:
+    async def _conclude(self, cause: str | None) -> None:
+        """The outcome is decided. `cause` is the proxy's own message, if it had one."""
         if self.relay.log:
-            duration_s = (monotonic_ns() - self._arrived_ns) // 1000 / 1e6
-            method, path = self._scope["method"], self._scope["path"]
-            self.relay.log.forwarded(self.id, method, path, self.status, outcome, duration_s, error)
+            record = self._timeline.snapshot(chunks=False)
+            self.relay.log.forwarded(self._scope["method"], record, cause)

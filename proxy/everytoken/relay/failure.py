@@ -1,12 +1,12 @@
 """An exchange that the proxy has to end by itself."""
 
-from everytoken.meter.record import Outcome
+from everytoken.meter.outcome import Error, status_of
 
 
 class RelayError(Exception):
-    """`status` and the message go to the client, as a response or as a stream's last event."""
+    """The message goes to the client, as a response or as a stream's last event."""
 
-    def __init__(self, status: int, outcome: Outcome, message: str) -> None:
+    def __init__(self, code: Error, message: str) -> None:
         super().__init__(message)
-        self.status = status
-        self.outcome = outcome
+        self.code = code
+        self.status = status_of(code)

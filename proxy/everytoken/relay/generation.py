@@ -1,58 +1,48 @@
 """An exchange on a route that generates tokens: it asks for ids, and measures the answer."""
 
 import asyncio
-import logging
-import time
+from collections.abc import Callable
 from functools import partial
 from time import monotonic, monotonic_ns
 
 from starlette.types import Receive, Scope, Send
 
-from everytoken.meter.record import Outcome
 from everytoken.meter.tap import Tap
-from everytoken.meter.timeline import Timeline
-from everytoken.relay.connection import EngineConnection
-from everytoken.relay.exchange import Exchange, Relay, outcome_of
+from everytoken.relay.engine_connection import EngineConnection
 from everytoken.relay.failure import RelayError
-from everytoken.relay.headers import find, new_request_id
+from everytoken.relay.headers import find
+from everytoken.relay.helpers import HelperError, TextLostError
+from everytoken.relay.measured import Measured
 from everytoken.relay.pool import read_whole
-from everytoken.wire.errors import error_event
-from everytoken.wire.nesting import nests_deeper
-from everytoken.wire.reader import Reader
-from everytoken.wire.request import Added, Request, patch_request, read_request
-
-logger = logging.getLogger(__name__)
+from everytoken.relay.routes import Target
+from everytoken.relay.shared import Relay
+from everytoken.wire.errors import error_events
+from everytoken.wire.intake import Arrival
+from everytoken.wire.jsonedit import Text
+from everytoken.wire.reader import Read, Reader
+from everytoken.wire.request import Added, patch_request
 
 _REFUSALS = (400, 422)
-_LARGE_BODY_BYTES = 1 << 20  # read in a thread, so that other streams go on meanwhile
+_MAX_REFUSAL_SEARCHED = 1 << 20
+_UNCLAIMED_BYTES = 1 << 18  # of an event, which a stream may hold outside the budget
+_FINGERPRINT_WAIT_S = 0.05
 
 
-class Generation(Exchange):
-    __slots__ = ("_added", "_has_ended", "_held_since_ns", "_named_model", "_tap", "_timeline")
+class Generation(Measured):
+    __slots__ = ("_added", "_held_since_ns", "_is_streaming", "_read_ns", "_tap")
 
-    def __init__(self, relay: Relay, scope: Scope, receive: Receive, send: Send) -> None:
-        super().__init__(relay, scope, receive, send)
-        # A compressed stream could be neither timed nor edited.
-        self.headers = [header for header in self.headers if header[0] != b"accept-encoding"]
-        self.headers.append((b"accept-encoding", b"identity"))
-        if self.id in relay.open_ids:
-            self.id = f"{self.id}.{new_request_id()}"
-        relay.open_ids.add(self.id)
-        self._timeline = Timeline(self.id, scope["path"], time.time(), monotonic_ns)
-        self._tap: Tap | None = None  # set for a stream only
+    def __init__(
+        self, relay: Relay, target: Target, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        super().__init__(relay, target, scope, receive, send)
+        self._tap: Tap | None = None
         self._added = Added()
-        self._named_model: str | None = None
-        self._held_since_ns = 0
-        self._has_ended = False
-        for observer in relay.observers:
-            try:
-                observer.opened(self._timeline, self.headers)
-            except Exception:
-                logger.exception("%s failed", type(observer).__name__)
+        self._held_since_ns = self._read_ns = 0
+        self._is_streaming = False
 
     def client_is_slow(self, slow: bool) -> None:
         super().client_is_slow(slow)
-        self._note_hold(slow and self._tap is not None)
+        self._note_hold(slow and self._is_streaming)
 
     def _note_hold(self, held: bool) -> None:
         now_ns = monotonic_ns()
@@ -60,56 +50,52 @@ class Generation(Exchange):
             self._timeline.held_back_ns += now_ns - self._held_since_ns
         self._held_since_ns = now_ns if held else 0
 
-    def _read_request(self) -> Request:
-        body, settings = self._body or b"", self.relay.settings
-        if nests_deeper(body, settings.max_json_depth):
-            message = f"the JSON nests over {settings.max_json_depth} levels (--max-json-depth)"
-            raise RelayError(400, "rejected", message)
-        return read_request(self._scope["path"], body, hash_prompt=settings.hash_prompts)
+    @property
+    def _max_event_bytes(self) -> int:
+        return min(self.relay.settings.max_event_bytes, self.relay.settings.max_buffered_bytes)
 
-    async def _forward(self) -> Outcome:
-        is_large = len(self._body or b"") > _LARGE_BODY_BYTES
-        request = await asyncio.to_thread(self._read_request) if is_large else self._read_request()
-        self._timeline.request = request
-        self._timeline.model = self.relay.engine.label(request.model)
-        connection, refusal = await self._negotiate(request)
-        self._body = None
+    async def _forward(self) -> None:
+        arrival = await self._read_request()
+        connection, refusal = await self._negotiate(arrival)
+        self._forget_body()
+        timeline, request = self._timeline, arrival.request
         status, headers = connection.status, connection.headers
         if refusal is not None:
-            await self._answer(status, headers, refusal)
-            return outcome_of(status)
-        if status != 200 or (find(headers, b"content-encoding") or b"identity") != b"identity":
-            self._timeline.misses += status == 200
-            await self._start(status, headers)
-            await connection.read_body(self._pass_on)
-            return outcome_of(status)
-        settings = self.relay.settings
-        reader = Reader(request, self._added, always_ids=settings.always_ids)
-        tap = Tap(
-            self._timeline, reader, settings.max_event_bytes, partial(self._saw_model, reader)
-        )
+            timeline.is_answered = True
+            return await self._response.answer(status, headers, refusal)
         kind = (find(headers, b"content-type") or b"").lower()
+        if b"event-stream" in kind and not request.is_read:
+            timeline.facts.request = request._replace(stream=True)
+        if status != 200 or (find(headers, b"content-encoding") or b"identity") != b"identity":
+            timeline.misses += status == 200
+            return await self._pass_through(connection)
+        always_ids = self.relay.settings.always_ids
+        self._tap = tap = Tap(
+            timeline,
+            Reader(request, self._added, always_ids=always_ids, lens=arrival.lens),
+            negotiation=self.relay.engine.negotiation,
+            max_event_bytes=self._max_event_bytes,
+            on_model=self._saw_answer_of,
+            quick=True,
+        )
         if b"event-stream" in kind or (request.stream and b"json" not in kind):
-            self._tap = tap
-            await self._start(status, headers)
-            self._timeline.status = status
-            await connection.read_body(self._on_read)
-            self._pass_on(tap.flush(connection.active_ns))
-            if not (tap.is_done or self._timeline.is_finished or self._timeline.reported_failure):
-                raise RelayError(502, "truncated", "the engine ended the stream before its answer")
+            await self._response.start(status, headers)
+            self._is_streaming = True
+            await self._stream(connection, tap)
         else:
-            body = await read_whole(connection, settings.max_event_bytes)
-            await self._answer(status, headers, tap.whole(body))
-        return self._timeline.reported_failure or "ok"
+            body = await read_whole(connection, self._max_event_bytes, self._claim)
+            read, body = await self._read(tap.reader.answer, body)
+            tap.note(read, None)
+            await self._response.answer(status, headers, body)
 
-    async def _negotiate(self, request: Request) -> tuple[EngineConnection, bytes | None]:
+    async def _negotiate(self, arrival: Arrival) -> tuple[EngineConnection, Text | None]:
         """Ask with the added fields, and with fewer if they may be what the engine refuses.
 
         So the client gets its answer, or the very error that it would have got directly. The
         second value is the body of such an error, if it has been read already.
         """
-        negotiation = self.relay.engine.negotiation
-        offers = negotiation.offers(request, monotonic())
+        negotiation, request = self.relay.engine.negotiation, arrival.request
+        offers = negotiation.offers(request, monotonic(), arrival.extra)
         refused: list[Added] = []
         while True:
             self._added = added = offers.pop(0)
@@ -121,66 +107,120 @@ class Generation(Exchange):
             if connection.status not in _REFUSALS or not offers or self._body is None:
                 return connection, None
             if is_proven:
-                error = await read_whole(connection, self.relay.settings.max_event_bytes)
-                if not added.is_named_in(error):
-                    return connection, error
+                # One that is longer quotes the request, and so names what was added to it.
+                length = int(find(connection.headers, b"content-length") or 0)
+                if length <= _MAX_REFUSAL_SEARCHED:
+                    error = await read_whole(connection, self._max_event_bytes)
+                    if len(error) <= _MAX_REFUSAL_SEARCHED and not added.is_named_in(error):
+                        return connection, error
                 offers = offers[-1:]
             refused.append(added)
 
-    def _on_read(self, data: bytes, now_ns: int) -> None:
-        """The hot path: called from the engine socket's read callback."""
+    async def _read(
+        self, job: Callable[[Text], tuple[Read, Text]], text: Text
+    ) -> tuple[Read, Text]:
+        assert self._tap is not None
+        try:
+            return await self.relay.helpers.run(job, text)
+        except HelperError:
+            return Read(self._tap.reader, None, is_json=False), text
+        except TextLostError:
+            raise RelayError("proxy_fault", "the proxy's helper process died") from None
+
+    async def _stream(self, connection: EngineConnection, tap: Tap) -> None:
+        """Up to the stream's last event. Reads are relayed by `_on_read`, without this task."""
+        timeline, response = self._timeline, self._response
+        has_ended = False
+        while not (has_ended or timeline.has_last_event):
+            has_ended = await connection.read_body(self._on_read)
+            if tap.waiting:
+                await self._read_heavy_units(tap)
+            if tap.overflowed:
+                message = f"the engine sent an event of over {self._max_event_bytes} bytes"
+                raise RelayError("answer_too_large", f"{message} (--max-event-bytes)")
+            if tap.held_bytes > _UNCLAIMED_BYTES:
+                await self._claim.cover(tap.held_bytes, declared=None, limit=self._max_event_bytes)
+            else:
+                self._claim.shrink()
+            if self._needs_delivery(tap):
+                await self._deliver()
+        if not timeline.has_last_event:
+            response.write(tap.release())
+            if rest := tap.take_rest():
+                read, unit = await self._read(tap.reader.unit, rest)
+                await response.write_large(tap.last(read, unit, connection.active_ns))
+        if not (timeline.has_last_event or timeline.is_whole or timeline.has_error_event):
+            raise RelayError("unfinished", "the engine ended the stream before its answer")
+
+    def _needs_delivery(self, tap: Tap) -> bool:
+        """A client may leave as soon as it has every choice, so that moment is noted."""
+        return not (self._is_delivered or tap.kept_finish) and self._timeline.is_whole
+
+    async def _deliver(self) -> None:
+        if not self._is_delivered:
+            await super()._deliver()
+
+    async def _read_heavy_units(self, tap: Tap) -> None:
+        while tap.waiting:
+            read, unit = await self._read(tap.reader.unit, tap.waiting[-1])
+            for part in tap.resume(read, unit, self._read_ns):
+                await self._response.write_large(part)
+            self._response.write(tap.go_on(self._read_ns))
+
+    def _on_read(self, data: bytes, now_ns: int) -> bool:
+        """Called from the engine socket's read callback. True if the task has something to do."""
         tap = self._tap
         assert tap is not None
-        if data := tap.feed(data, now_ns):
-            try:
-                self._write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)
-            except RuntimeError:  # uvloop's word for a socket that has just closed
-                return
-        if tap.is_done:
-            # A client may stop reading here and look at the metrics, before the body's last byte.
-            asyncio.get_running_loop().call_soon(self._end_stream)
-        elif tap.overflowed:
-            limit = self.relay.settings.max_event_bytes
-            message = f"the engine sent an event of over {limit} bytes (--max-event-bytes)"
-            raise RelayError(502, "engine_error", message)
+        self._read_ns = now_ns
+        self._response.write(tap.feed(data, now_ns))
+        if tap.kept_finish:
+            asyncio.get_running_loop().call_later(_FINGERPRINT_WAIT_S, self._release_finish)
+        held_bytes, claimed = tap.held_bytes, self._claim.bytes
+        is_claim_wrong = held_bytes > max(claimed, _UNCLAIMED_BYTES) or (claimed and not held_bytes)
+        has_ended = self._timeline.has_last_event or self._needs_delivery(tap)
+        return bool(tap.waiting or tap.overflowed or is_claim_wrong or has_ended)
 
-    def _saw_model(self, reader: Reader, model: str) -> None:
-        engine = self.relay.engine
-        engine.saw_model(model, self.headers, checked=reader.dialect.checks_model)
-        self._named_model = model
-        self._timeline.model = engine.label(model)
+    def _release_finish(self) -> None:
+        if self._tap:
+            self._response.write(self._tap.release())
 
-    async def _report(self, failure: RelayError) -> Outcome:
+    def _saw_answer_of(self, model: str) -> None:
+        assert self._tap is not None
+        dialect = self._tap.reader.dialect
+        self.relay.engine.saw_dialect(dialect.name)
+        self._saw_model(model, checked=dialect.checks_model)
+
+    async def _report(self, failure: RelayError) -> None:
         tap, timeline = self._tap, self._timeline
-        if tap is None or self.status is None:
+        if tap is None or not self._is_streaming:
             return await super()._report(failure)
-        is_cancelled = failure.outcome == "cancelled"
-        if tap.is_done or (is_cancelled and timeline.is_finished):  # nothing was missing
-            return timeline.reported_failure or "ok"
-        if timeline.reported_failure != "engine_error":
-            self._pass_on(error_event(timeline.request.endpoint, failure.status, str(failure)))
-        return timeline.reported_failure or failure.outcome
+        self._response.write(tap.release())
+        if failure.code != "client_left" and not (
+            timeline.has_last_event or timeline.has_error_event
+        ):
+            endpoint, opening = timeline.facts.endpoint, tap.reader.opening
+            self._response.write(error_events(endpoint, failure.status, str(failure), opening))
 
-    def _end_stream(self) -> None:
-        self._end(self._timeline.reported_failure or "ok", None)
-
-    def _end(self, outcome: Outcome, error: str | None) -> None:
-        if self._has_ended:
-            return
-        self._has_ended = True
-        relay, timeline = self.relay, self._timeline
+    async def _conclude(self, cause: str | None) -> None:
+        timeline, tap = self._timeline, self._tap
         self._note_hold(False)
-        timeline.status = self.status
-        timeline.model = relay.engine.label(self._named_model or timeline.request.model)
-        if self._tap and outcome == "ok" and timeline.tracks:
-            countable = timeline.has_ids or self._tap.reader.counts_unasked
-            relay.engine.negotiation.saw_stream(timeline.request, self._added, countable=countable)
-        record = timeline.snapshot(outcome)
-        relay.open_ids.discard(self.id)
-        for observer in relay.observers:
-            try:
-                observer.ended(record)
-            except Exception:
-                logger.exception("%s failed", type(observer).__name__)
-        if relay.log:
-            relay.log.measured(record, error)
+        if tap and self._is_streaming and timeline.outcome == "ok" and timeline.tracks:
+            countable = timeline.has_ids or tap.reader.counts_unasked
+            negotiation = self.relay.engine.negotiation
+            negotiation.saw_stream(timeline.facts.request, self._added, countable=countable)
+        try:
+            await super()._conclude(cause)
+        finally:
+            self._tap = None  # it may refer back to this object
+
+    async def _finish_response(self) -> None:
+        """The request is recorded at its last event, as a client may then look at the metrics."""
+        if self._connection and self._is_streaming:
+            await self._attempt(self._pass_the_rest)
+            self._release()
+        await self._response.end()
+
+    async def _pass_the_rest(self) -> None:
+        assert self._connection is not None and self._tap is not None
+        await self._response.write_large(self._tap.take_rest())
+        await self._connection.read_body(self._pass_on)

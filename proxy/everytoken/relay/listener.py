@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -57,10 +57,10 @@ class Port:
 class Listener(uvicorn.Server):
     """uvicorn without its signal handlers and its ten wake-ups a second."""
 
-    def __init__(self, port: Port, app: ASGIApp, protocol: type[asyncio.Protocol]) -> None:
+    def __init__(self, port: Port, app: ASGIApp, protocol: Callable[..., asyncio.Protocol]) -> None:
         config = uvicorn.Config(
             app,
-            http=protocol,
+            http=protocol,  # type: ignore[arg-type]
             interface="asgi3",
             ws="none",
             lifespan="off",

@@ -1,19 +1,24 @@
-"""The connections to the engine: opening, reuse and time limits. Their number has no cap."""
+"""The connections to the engine: opening, reuse and time limits."""
 
 import asyncio
+import errno
 import os
 import ssl
+from functools import partial
 from time import monotonic_ns
 
 import httpx
 
 from everytoken.meter.observer import Headers
-from everytoken.relay.connection import ClosedUnansweredError, EngineConnection
+from everytoken.relay.budget import Claim
+from everytoken.relay.engine_connection import ClosedUnansweredError, EngineConnection, Parts
 from everytoken.relay.failure import RelayError
-from everytoken.relay.headers import NOT_TO_ENGINE, end_to_end
+from everytoken.relay.headers import NOT_TO_ENGINE, end_to_end, find
 from everytoken.relay.settings import Settings, Upstream
+from everytoken.relay.turns import Turns
 
 _MAX_IDLE_NS = 2 * 10**9  # vLLM closes an idle connection after 5 s
+_MAX_OWN_ANSWER_BYTES = 16 << 20
 _NO_BODY_METHODS = ("GET", "HEAD", "OPTIONS", "DELETE")
 
 
@@ -30,21 +35,21 @@ class Pool(httpx.AsyncBaseTransport):
         self._settings = settings
         self._tls = ssl.create_default_context() if upstream.scheme == "https" else None
         self._host_line = b" HTTP/1.1\r\nhost: %b\r\n" % upstream.authority.encode()
+        self._turns = Turns()  # apart from the proxy's other work, which tokens must not wait for
         self._idle: list[EngineConnection] = []  # the most recently used is last
         self._busy: set[EngineConnection] = set()
 
-    async def send(
-        self, method: str, target: bytes, headers: Headers, body: bytes, *, fresh: bool = False
-    ) -> EngineConnection:
-        """Write a request. The caller must `release` the connection."""
+    async def connection(self, *, fresh: bool = False) -> EngineConnection:
+        """The caller must `release` it."""
         connection = (not fresh and self._take_idle()) or await self._connect()
         self._busy.add(connection)
-        lines = [b"%b: %b\r\n" % header for header in headers]
-        if body or method not in _NO_BODY_METHODS:
-            lines.append(b"content-length: %d\r\n" % len(body))
-        head = b"%b %b%b%b\r\n" % (method.encode(), target, self._host_line, b"".join(lines))
-        connection.send(head, body)
         return connection
+
+    def head(self, method: str, target: bytes, headers: Headers, body: Parts) -> bytes:
+        lines = [b"%b: %b\r\n" % header for header in headers]
+        if (size := sum(map(len, body))) or method not in _NO_BODY_METHODS:
+            lines.append(b"content-length: %d\r\n" % size)
+        return b"%b %b%b%b\r\n" % (method.encode(), target, self._host_line, b"".join(lines))
 
     def release(self, connection: EngineConnection) -> None:
         self._busy.discard(connection)
@@ -64,8 +69,8 @@ class Pool(httpx.AsyncBaseTransport):
             for connection in self._busy:
                 if connection.is_paused:  # waiting for the client, not for the engine
                     connection.active_ns = now_ns
-                elif now_ns - connection.active_ns > limit_s * 1e9 and not connection.is_complete:
-                    connection.fail(RelayError(504, "timeout", message))
+                elif now_ns - connection.active_ns > limit_s * 1e9 and connection.is_awaited:
+                    connection.fail(RelayError("engine_timeout", message))
             while self._idle and now_ns - self._idle[0].active_ns > _MAX_IDLE_NS:
                 self._idle.pop(0).close()
 
@@ -80,17 +85,25 @@ class Pool(httpx.AsyncBaseTransport):
     async def _connect(self) -> EngineConnection:
         upstream, limit_s = self.upstream, self._settings.connect_timeout_s
         loop = asyncio.get_running_loop()
-        opening = loop.create_connection(
-            EngineConnection, upstream.host, upstream.port, ssl=self._tls
+        protocol = partial(EngineConnection, self._turns)
+        opening = (
+            loop.create_unix_connection(protocol, upstream.socket_path)
+            if upstream.socket_path
+            else loop.create_connection(protocol, upstream.host, upstream.port, ssl=self._tls)
         )
-        unreachable = f"cannot reach the engine at {upstream.url}"
+        unreachable = f"cannot reach the engine at {upstream.name}"
         try:
             _, connection = await asyncio.wait_for(opening, limit_s)
         except asyncio.TimeoutError:
             message = f"{unreachable}: no connection within {limit_s:g} s (--connect-timeout)"
-            raise UnreachableError(504, "timeout", message) from None
+            raise UnreachableError("connect_timeout", message) from None
         except OSError as error:
-            raise UnreachableError(502, "engine_error", f"{unreachable}: {_cause(error)}") from None
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                message = "the proxy has run out of file descriptors (ulimit -n)"
+                raise RelayError("out_of_descriptors", message) from None
+            raise UnreachableError(
+                "engine_unreachable", f"{unreachable}: {_cause(error)}"
+            ) from None
         return connection
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
@@ -100,19 +113,25 @@ class Pool(httpx.AsyncBaseTransport):
             except ClosedUnansweredError:  # the proxy's own requests change nothing
                 return await self._fetch(request, fresh=True)
         except RelayError as error:
-            raise httpx.NetworkError(str(error), request=request) from None
+            is_ours = error.code == "out_of_descriptors"
+            kind = httpx.PoolTimeout if is_ours else httpx.NetworkError
+            raise kind(str(error), request=request) from None
         except asyncio.TimeoutError:
             raise httpx.ReadTimeout("the engine did not answer in time", request=request) from None
 
     async def _fetch(self, request: httpx.Request, *, fresh: bool) -> httpx.Response:
         async def exchange() -> httpx.Response:
             headers = end_to_end([(k.lower(), v) for k, v in request.headers.raw], NOT_TO_ENGINE)
-            target, body = request.url.raw_path, await request.aread()
-            connection = await self.send(request.method, target, headers, body, fresh=fresh)
+            body = [await request.aread()]
+            head = self.head(request.method, request.url.raw_path, headers, body)
+            connection = await self.connection(fresh=fresh)
             try:
+                await connection.send(head, body)
                 await connection.wait_for_head()
-                body = await read_whole(connection, self._settings.max_event_bytes)
-                return httpx.Response(connection.status, headers=connection.headers, content=body)
+                content = bytes(await read_whole(connection, _MAX_OWN_ANSWER_BYTES))
+                return httpx.Response(
+                    connection.status, headers=connection.headers, content=content
+                )
             finally:
                 self.release(connection)
 
@@ -127,13 +146,23 @@ class UnreachableError(RelayError):
     """No connection could be made."""
 
 
-async def read_whole(connection: EngineConnection, max_bytes: int) -> bytes:
+async def read_whole(
+    connection: EngineConnection, max_bytes: int, claim: Claim | None = None
+) -> bytearray:
     body = bytearray()
+    length = find(connection.headers, b"content-length")
+    declared = int(length) if length else None
+    too_large = f"the engine's answer is over {max_bytes} bytes (--max-event-bytes)"
 
-    def keep(data: bytes, _: int) -> None:
+    def keep(data: bytes, _: int) -> bool:
         body.extend(data)
-        if len(body) > max_bytes:
-            raise RelayError(502, "engine_error", "the engine's answer passed --max-event-bytes")
+        return len(body) > (min(claim.bytes, max_bytes) if claim else max_bytes)
 
-    await connection.read_body(keep)
-    return bytes(body)
+    while max(len(body), declared or 0) <= max_bytes:
+        if claim:
+            await claim.cover(len(body), declared=declared, limit=max_bytes)
+        if await connection.read_body(keep):
+            if claim:
+                claim.shrink(len(body))
+            return body
+    raise RelayError("answer_too_large", too_large)

@@ -9,6 +9,7 @@ from everytoken.wire.reading import (
     Piece,
     Reading,
     count_in,
+    name_in,
     object_in,
     text_in,
     usage_in,
@@ -23,20 +24,24 @@ def read(event: Json) -> Reading:
     name = event.get("type")
     if name in ("content_block_start", "content_block_delta"):
         block = object_in(event.get("delta") or event.get("content_block"))
-        shown = (kind for field, kind in _KIND_OF_FIELD.items() if block.get(field))
-        return Reading((Piece(0, TOOL_CALL if block.get("name") else next(shown, SILENT)),))
+        for field, kind in _KIND_OF_FIELD.items():
+            if text := text_in(block.get(field)):
+                return Reading((Piece(0, kind, characters=len(text)),))
+        return Reading((Piece(0, TOOL_CALL if block.get("name") else SILENT),))
     message = object_in(event.get("message")) or event
-    reason = text_in((object_in(event.get("delta")) or message).get("stop_reason"))
+    reason = name_in((object_in(event.get("delta")) or message).get("stop_reason"), 64)
     usage = usage_in(message.get("usage"), "input_tokens", "output_tokens")
     if usage and usage.prompt_tokens is not None:
-        cached = sum(count_in(message["usage"].get(key)) or 0 for key in _CACHED)
-        usage = usage._replace(prompt_tokens=usage.prompt_tokens + cached)
+        cached, written = (count_in(message["usage"].get(key)) for key in _CACHED)
+        prompt_tokens = usage.prompt_tokens + (cached or 0) + (written or 0)
+        usage = usage._replace(prompt_tokens=prompt_tokens, cached_tokens=cached)
     if usage and name == "message_start":  # its output count is a placeholder
         usage = usage._replace(output_tokens=None)
     return Reading(
         pieces=(Piece(0, SILENT, finish_reason=reason),) if reason else (),
         usage=usage,
-        model=text_in(message.get("model")),
+        model=name_in(message.get("model")),
         failed=name == "error" or bool(event.get("error")),
         last=name == "message_stop",
+        has_choices="stop_reason" in message,
     )

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from everytoken.wire import effort
+
 _KEY = b'"prompt_token_ids":['
 
 
@@ -15,6 +17,7 @@ class Lifted:
         parts: list[bytes] = []
         at = 0
         while (start := text.find(_KEY, at)) > 0 and text[start - 1] in b",{":
+            effort.spend(4)
             start += len(_KEY)
             end = text.find(b"]", start)
             is_flat = end > start and all(text.find(mark, start, end) < 0 for mark in b'["{')

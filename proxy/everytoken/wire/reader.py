@@ -1,84 +1,196 @@
 """Reads one response's JSON, and undoes what the proxy's added fields did to it."""
 
-import json
-from typing import Any
+from typing import Any, NamedTuple
 
-import msgspec
-
-from everytoken.wire import messages, responses
+from everytoken.wire import added_usage, effort, messages, responses, sse
 from everytoken.wire.dialects import GENERIC, recognise
 from everytoken.wire.dialects.generic import body_of
+from everytoken.wire.errors import Opening
+from everytoken.wire.jsonedit import Text
+from everytoken.wire.lens import Lens
+from everytoken.wire.parsing import parse
 from everytoken.wire.prompt_ids import Lifted, is_lifted
-from everytoken.wire.reading import Json, Reading, text_in
+from everytoken.wire.reading import (
+    MAX_CHOICES,
+    MAX_KEPT_TOKENS,
+    Json,
+    Piece,
+    Reading,
+    count_in,
+    name_in,
+    object_in,
+    queue_s_in,
+)
 from everytoken.wire.request import MESSAGES, RESPONSES, Added, Request
 
-_READ_OTHER_API = {RESPONSES: responses.read, MESSAGES: messages.read}
-
-
-def _parse(text: bytes) -> Json:
-    try:
-        event = msgspec.json.decode(text)
-    except (ValueError, msgspec.DecodeError):  # NaN, a lone surrogate, a broken character
-        event = json.loads(text.decode("utf-8-sig", errors="replace"))
-    if not isinstance(event, dict):
-        raise ValueError("not a JSON object")
-    return event
+_CHOICE_STEPS = 20
+_NOTHING = Reading()
 
 
 def _choices_of(event: Json) -> list[Json]:
     choices: Any = event.get("choices") or []
-    if not isinstance(choices, list) or not all(isinstance(choice, dict) for choice in choices):
-        raise ValueError("`choices` is not a list of objects")
+    if not isinstance(choices, list):
+        raise ValueError("`choices` is not a list")
+    effort.spend(_CHOICE_STEPS * len(choices))
+    if not all(isinstance(choice, dict) for choice in choices):
+        raise ValueError("a choice is not an object")
     return choices
 
 
 def _count_lifted(event: Json, choices: list[Json]) -> int:
-    return sum(
-        is_lifted(owner.get("prompt_token_ids")) for owner in (event, *map(body_of, choices))
-    )
+    owners = {id(owner): owner for owner in (event, *choices, *map(body_of, choices))}
+    return sum(is_lifted(owner.get("prompt_token_ids")) for owner in owners.values())
+
+
+def _within_limits(pieces: list[Piece]) -> tuple[Piece, ...]:
+    """Past the tokens that are kept, ids are only counted."""
+    tokens = 0
+    for place, piece in enumerate(pieces):
+        if piece.ids and (tokens := tokens + piece.ids.tokens) > MAX_KEPT_TOKENS:
+            pieces[place] = piece._replace(ids=piece.ids._replace(values=None))
+    return tuple(pieces)
+
+
+class Read(NamedTuple):
+    """What came of one unit of a stream, or of a whole answer."""
+
+    reader: "Reader"  # to go on with
+    reading: Reading | None  # None if it could not be read
+    is_event: bool = True  # else a comment or a spare line
+    is_json: bool = True  # False for a text that never began as a JSON object
+    lacks_fingerprint: bool = False  # asking for usage may have moved it off this chunk
+    fingerprint: bytes | None = None  # of the usage chunk that was dropped
 
 
 class Reader:
-    __slots__ = ("_hide_usage", "_request", "counts_unasked", "dialect", "hide_ids")
+    """Small and picklable: for a large text, a copy of it runs in a helper process."""
 
-    def __init__(self, request: Request, added: Added, *, always_ids: bool) -> None:
+    __slots__ = (
+        "_hides_usage",
+        "_lens",
+        "_request",
+        "_runs_usage",
+        "counts_unasked",
+        "dialect",
+        "hide_ids",
+        "opening",
+    )
+
+    def __init__(
+        self, request: Request, added: Added, *, always_ids: bool, lens: Lens | None = None
+    ) -> None:
         self._request = request
-        self._hide_usage = added.usage
+        self._lens = lens
+        self._hides_usage = added.usage
+        self._runs_usage = False  # our asking put usage on every chunk
         self.hide_ids = added.ids and not always_ids
         self.dialect = GENERIC
         self.counts_unasked = False
+        self.opening = Opening()
 
-    def read(self, text: bytes, *, streamed: bool) -> tuple[Reading, bytes | None]:
-        """What the JSON says, and the client's version of it: None if it is not to be sent.
+    def unit(self, unit: Text) -> tuple[Read, Text]:
+        """What a unit of a stream says, and the client's version of it: empty if not to be sent."""
+        effort.skim(len(unit) // 2)
+        whole = bytes(unit)
+        data = sse.data_of(whole)
+        if not data or data.isspace():
+            return Read(self, _NOTHING, is_event=False), unit
+        if data.startswith(b"[DONE]"):
+            return Read(self, Reading(last=True)), unit
+        read, edited = self._try(data, streamed=True)
+        if edited is data:
+            return read, unit
+        return read, sse.with_data(whole, edited) if edited else b""
 
-        Raises ValueError or RecursionError for JSON that it cannot read.
-        """
-        if read_other := _READ_OTHER_API.get(self._request.endpoint):
-            return read_other(_parse(text)), text
+    def answer(self, body: Text) -> tuple[Read, Text]:
+        """The same for an answer that was not streamed."""
+        effort.skim(len(body) // 2)
+        text = bytes(body)
+        read, edited = self._try(text, streamed=False)
+        return read, body if edited is text or not edited else edited
+
+    def _try(self, text: bytes, *, streamed: bool) -> tuple[Read, bytes | None]:
+        try:
+            if self._lens is None:
+                return self._read(text, streamed=streamed)
+            effort.skim(2 * len(text))
+            seen, finding = self._lens.reads(text)
+            read, edited = self._read(seen, streamed=streamed)
+        except (ValueError, RecursionError):
+            return Read(self, None, is_json=text.lstrip()[:1] in b"{"), text
+        if finding is not None and read.reading:
+            read = read._replace(reading=read.reading._replace(finding=finding))
+        return read, edited
+
+    def _read(self, text: bytes, *, streamed: bool) -> tuple[Read, bytes | None]:
+        if self._request.endpoint == MESSAGES:
+            return Read(self, messages.read(parse(text))), text
+        if self._request.endpoint == RESPONSES:
+            event = parse(text)
+            self._note_opening(event)
+            return Read(self, responses.read(event)), text
         lifted = Lifted(text)
         short = lifted.text
-        event = _parse(short)
+        event = parse(short)
         choices = _choices_of(event)
-        if self.dialect is GENERIC:
+        if self.dialect.name is None:
             self.dialect = recognise(event, choices)
         dialect = self.dialect
         if lifted.lengths and (
-            dialect is GENERIC or _count_lifted(event, choices) != len(lifted.lengths)
+            dialect.name is None or _count_lifted(event, choices) != len(lifted.lengths)
         ):  # the name belongs to a field that is not ours to touch
-            short, event = text, _parse(text)
+            short, event = text, parse(text)
             choices = _choices_of(event)
+        pieces = [dialect.piece(event, c, echo=self._request.echo) for c in choices[:MAX_CHOICES]]
         reading = Reading(
-            pieces=tuple([dialect.piece(event, c, echo=self._request.echo) for c in choices]),
+            pieces=_within_limits(pieces),
             usage=dialect.usage(event, streamed=streamed),
-            model=text_in(event.get("model")),
+            model=name_in(event.get("model")),
             failed=bool(event.get("error")) or event.get("object") == "error",
+            queue_s=queue_s_in(event),
+            has_choices="choices" in event,
+            is_partial=len(choices) > MAX_CHOICES,
         )
-        if reading.usage and streamed and self._request.may_add_usage:
-            # Usage that we ask for comes in a chunk of its own. Any other would have come anyway.
-            if self._hide_usage and not choices and not reading.failed:
-                return reading, None
-            self._hide_usage = False
-            self.counts_unasked = True
         if self.hide_ids:
-            return reading, dialect.without_ids(short, event, choices)
-        return reading, dialect.with_ids(text, choices)
+            edited = dialect.without_ids(short, event, choices)
+        else:
+            edited = dialect.with_ids(text, choices)
+        if streamed and self._request.may_add_usage:
+            return self._undo_usage(event, reading, edited)
+        return Read(self, reading), edited
+
+    def _undo_usage(
+        self, event: Json, reading: Reading, text: bytes | None
+    ) -> tuple[Read, bytes | None]:
+        usage, is_vllm = reading.usage, self.dialect.name == "vllm"
+        finishes = any(piece.finish_reason for piece in reading.pieces)
+        if not self._hides_usage or reading.failed:
+            self.counts_unasked |= bool(usage and usage.output_tokens)
+            return Read(self, reading), text
+        if usage and not reading.pieces:
+            return Read(self, reading, fingerprint=added_usage.fingerprint_of(event)), None
+        if usage and text and event.get("usage"):
+            is_placeholder = not (usage.prompt_tokens or usage.output_tokens)
+            if self._request.asks_running_usage and self.dialect.name == "sglang":
+                return Read(self, reading), text
+            # Ollama and TensorRT-LLM answer our asking so. vLLM does it only if it is set to.
+            if is_placeholder or self._runs_usage or not (finishes or is_vllm):
+                text, self._runs_usage = added_usage.without_usage(text), True
+                return Read(self, reading), text
+        if usage:  # it would have come anyway
+            self._hides_usage, self.counts_unasked = False, True
+            return Read(self, reading), text
+        lacks = is_vllm and finishes and not event.get("system_fingerprint")
+        return Read(self, reading, lacks_fingerprint=lacks), text
+
+    def _note_opening(self, event: Json) -> None:
+        opening = self.opening
+        if opening.id is None and (response := object_in(event.get("response"))):
+            opening = Opening(
+                id=name_in(response.get("id")),
+                created_at=count_in(response.get("created_at")),
+                model=name_in(response.get("model")),
+            )
+        if (number := count_in(event.get("sequence_number"))) is not None:
+            opening = opening._replace(next_number=number + 1)
+        self.opening = opening

@@ -1,11 +1,21 @@
 """What one event or response says, in terms that are the same for every engine."""
 
+from array import array
 from typing import Any, NamedTuple
 
 # What a chunk showed. The letters are stored in traces.
 CONTENT, REASONING, TOOL_CALL, SILENT = b"crts"
 
+# What is measured of one request. Tokens beyond these are counted, and the client gets them all.
+MAX_CHOICES = 4096
+MAX_KEPT_TOKENS = 1 << 21
+
 Json = dict[str, Any]
+
+
+class Ids(NamedTuple):
+    tokens: int
+    values: "array[int] | None"  # None if they are not ids, or too many to keep
 
 
 class Piece(NamedTuple):
@@ -13,14 +23,17 @@ class Piece(NamedTuple):
 
     choice: int
     kind: int
-    ids: list[Any] | None = None
+    ids: Ids | None = None
     finish_reason: str | None = None
     prompt_tokens: int | None = None
+    characters: int = 0  # of text or reasoning
 
 
 class Usage(NamedTuple):
     prompt_tokens: int | None
     output_tokens: int | None
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
     per_choice: bool = False  # one of several, to be added up
 
 
@@ -30,6 +43,10 @@ class Reading(NamedTuple):
     model: str | None = None
     failed: bool = False
     last: bool = False
+    queue_s: float | None = None
+    has_choices: bool = True  # False for an answer that leaves open whether it is whole
+    is_partial: bool = False  # it holds more than is measured
+    finding: object | None = None  # what a lens found
 
 
 def object_in(value: Any) -> Json:
@@ -55,7 +72,34 @@ def count_in(value: Any) -> int | None:
     return count if 0 <= count < 2**31 else None
 
 
+def name_in(value: Any, limit: int = 256) -> str | None:
+    """Text that is fit to be kept: short, and valid Unicode."""
+    return text[:limit].encode(errors="replace").decode() if (text := text_in(value)) else None
+
+
+def ids_in(value: Any) -> Ids | None:
+    if not isinstance(value, list):
+        return None
+    try:
+        return Ids(len(value), array("i", value) if len(value) <= MAX_KEPT_TOKENS else None)
+    except (TypeError, OverflowError):
+        return Ids(len(value), None)
+
+
 def usage_in(value: Any, prompt_key: str, output_key: str) -> Usage | None:
     if not value or not isinstance(value, dict):
         return None
-    return Usage(count_in(value.get(prompt_key)), count_in(value.get(output_key)))
+    cached = object_in(value.get(f"{prompt_key}_details")).get("cached_tokens")
+    details = object_in(value.get(f"{output_key}_details")) or value
+    return Usage(
+        prompt_tokens=count_in(value.get(prompt_key)),
+        output_tokens=count_in(value.get(output_key)),
+        cached_tokens=count_in(cached),
+        reasoning_tokens=count_in(details.get("reasoning_tokens")),
+    )
+
+
+def queue_s_in(answer: Json) -> float | None:
+    """vLLM gives it from 0.35, under --enable-per-request-metrics."""
+    queue_ms = object_in(answer.get("metrics")).get("queue_time_ms")
+    return queue_ms / 1000 if isinstance(queue_ms, int | float) and 0 <= queue_ms < 1e12 else None

@@ -1,13 +1,14 @@
 """Reads the few fields of a request that the proxy needs, and adds its own."""
 
-import hashlib
 import json
 import re
 from typing import Any, NamedTuple
 
 import msgspec
 
-from everytoken.wire import jsonedit
+from everytoken.wire import effort, hashes, jsonedit
+from everytoken.wire.jsonedit import Text
+from everytoken.wire.reading import count_in, name_in, object_in
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -16,44 +17,50 @@ MESSAGES = "/v1/messages"
 ENDPOINTS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
 
 _OBJECT_START = re.compile(rb"(?:\xef\xbb\xbf)?[ \t\r\n]*\{")
-_ABSENT = msgspec.Raw()
+_BATCH_START = re.compile(rb'\[[ \t\r\n]*["\[]')
 _LONGEST_SETTING = 4096
+_RUNNING_USAGE = "continuous_usage_stats"
 # vLLM validates with pydantic, which takes all of these for booleans.
 _TRUE = frozenset(("true", "t", "yes", "y", "on", "1", "1.0"))
 _FALSE = frozenset(("false", "f", "no", "n", "off", "0", "0.0"))
 
-
-class _Fields(msgspec.Struct, gc=False):
-    model: msgspec.Raw = _ABSENT
-    stream: msgspec.Raw = _ABSENT
-    stream_options: msgspec.Raw = _ABSENT
-    return_token_ids: msgspec.Raw = _ABSENT
-    include_reasoning: msgspec.Raw = _ABSENT
-    echo: msgspec.Raw = _ABSENT
-    n: msgspec.Raw = _ABSENT
-    messages: msgspec.Raw = _ABSENT
-    prompt: msgspec.Raw = _ABSENT
-    input: msgspec.Raw = _ABSENT
-
-
+_Fields = dict[str, msgspec.Raw]
+_Span = tuple[int, int]
 _decode_fields = msgspec.json.Decoder(_Fields).decode
+_decode_prompts = msgspec.json.Decoder(list[msgspec.Raw]).decode
+
+
+class Places(NamedTuple):
+    """Where a body takes the added fields, so that adding them reads none of it again."""
+
+    closing: int = 0  # of the last brace
+    is_empty: bool = False
+    ids: _Span | None = None
+    options: _Span | None = None
 
 
 class Request(NamedTuple):
-    """What the proxy knows of a request. It holds nothing of the body."""
+    """What the proxy knows of a request. It holds nothing of the prompt."""
 
     endpoint: str
     model: str | None = None
     stream: bool = False
     n: int = 1
+    prompts: int = 1
     echo: bool = False
+    is_read: bool = False  # else the other fields are only defaults
     may_add_ids: bool = False
     may_add_usage: bool = False
     asks_ids: bool = False
+    asks_running_usage: bool = False
     hides_reasoning: bool = False  # some engines then withhold ids
-    has_ids_key: bool = False
-    has_options_key: bool = False
+    user: str | None = None
     prompt_hash: str | None = None
+    fingerprint: str | None = None
+    places: Places = Places()
+
+    def unchangeable(self) -> "Request":
+        return self._replace(may_add_ids=False, may_add_usage=False)
 
 
 class Added(NamedTuple):
@@ -61,29 +68,34 @@ class Added(NamedTuple):
 
     ids: bool = False
     usage: bool = False
+    no_running_usage: bool = False  # which asking for usage would switch on
+    extra: bytes = b""  # JSON members that a lens asked for
 
-    def is_named_in(self, error: bytes) -> bool:
-        names_usage = b"stream_options" in error or b"include_usage" in error
-        return (self.ids and b"return_token_ids" in error) or (self.usage and names_usage)
+    def is_named_in(self, error: Text) -> bool:
+        names = [b"return_token_ids"] * self.ids + [b"stream_options", b"_usage"] * self.usage
+        names += re.findall(rb'"(\w+)":', self.extra)
+        return any(name in error for name in names)
 
 
-def _members(body: bytes) -> list[jsonedit.Item]:
+def _members(body: Text) -> list[jsonedit.Item]:
     if not (start := _OBJECT_START.match(body)):
         raise ValueError("not a JSON object")
     return jsonedit.items(body, start.end() - 1)
 
 
-def _fields(body: bytes) -> _Fields:
+def _fields(body: Text) -> _Fields:
+    effort.skim(len(body))
     try:
         return _decode_fields(body)
     except (ValueError, msgspec.DecodeError, RecursionError):
         # Engines parse with Python's `json`, which takes more than the standard allows.
-        wanted = [item for item in _members(body) if item.key in _Fields.__struct_fields__]
-        return _Fields(**{m.key: msgspec.Raw(body[m.value_start : m.end]) for m in wanted})
+        view = memoryview(body)
+        return {m.key: msgspec.Raw(view[m.value_start : m.end]) for m in _members(body)}
 
 
-def _value(raw: msgspec.Raw) -> Any:
-    if len(raw) > _LONGEST_SETTING:
+def _value(fields: _Fields, key: str) -> Any:
+    raw = fields.get(key)
+    if raw and len(raw) > _LONGEST_SETTING:
         raise ValueError("no setting is this long")
     return json.loads(bytes(raw)) if raw else None
 
@@ -96,81 +108,104 @@ def _boolean(value: Any, default: bool = False) -> bool | None:
     return True if text in _TRUE else False if text in _FALSE else None
 
 
-def _count(value: Any) -> int:
-    try:
-        return max(1, int(float(value or 1)))
-    except (TypeError, ValueError, OverflowError):
+def _user(fields: _Fields) -> str | None:
+    """OpenAI's older name for it, its newer one, and Anthropic's."""
+    for key in ("user", "safety_identifier", "metadata"):
+        try:
+            value = _value(fields, key)
+        except (ValueError, RecursionError):
+            continue
+        value = object_in(value).get("user_id") if key == "metadata" else value
+        if user := name_in(str(value) if type(value) is int else value, _LONGEST_SETTING):
+            return user
+    return None
+
+
+def _count_prompts(prompt: msgspec.Raw | None) -> int:
+    if not prompt or not _BATCH_START.match(memoryview(prompt)):
         return 1
-
-
-def _hash(prompt: msgspec.Raw) -> str:
+    effort.skim(3 * len(prompt))
     try:
-        text = msgspec.json.format(prompt, indent=-1)
+        return len(_decode_prompts(prompt))
     except (ValueError, msgspec.DecodeError, RecursionError):
-        text = bytes(prompt)
-    return hashlib.sha256(text).hexdigest()[:32]
+        return len(jsonedit.items(bytes(prompt)))
 
 
-def read_request(endpoint: str, body: bytes, *, hash_prompt: bool = False) -> Request:
+def _places(body: Text, fields: _Fields, *, ids: bool, usage: bool) -> Places:
+    places = Places(closing=body.rindex(b"}"), is_empty=not fields)
+    wanted = {"return_token_ids": ids, "stream_options": usage}
+    if not any(is_wanted and key in fields for key, is_wanted in wanted.items()):
+        return places
+    spans = {m.key: (m.value_start, m.end) for m in _members(body) if wanted.get(m.key)}
+    return places._replace(ids=spans.get("return_token_ids"), options=spans.get("stream_options"))
+
+
+def read_request(endpoint: str, body: Text, *, hash_prompt: bool = False) -> Request:
     """A body that cannot be read gives a request to which nothing may be added."""
     try:
-        fields = _fields(body)
-        model, options = _value(fields.model), _value(fields.stream_options)
-        stream = bool(_boolean(_value(fields.stream)))
-        echo = bool(_boolean(_value(fields.echo)))
-        asks_ids = _boolean(_value(fields.return_token_ids))
-        hides_reasoning = not _boolean(_value(fields.include_reasoning), default=True)
-        n = _count(_value(fields.n))
+        return _read(endpoint, body, hash_prompt=hash_prompt)
     except (ValueError, RecursionError):
         return Request(endpoint)
+
+
+def _read(endpoint: str, body: Text, *, hash_prompt: bool) -> Request:
+    fields = _fields(body)
+    options = _value(fields, "stream_options")
+    stream = bool(_boolean(_value(fields, "stream")))
+    echo = bool(_boolean(_value(fields, "echo")))
+    asks_ids = _boolean(_value(fields, "return_token_ids"))
     has_choices = endpoint in (CHAT, COMPLETIONS)
     lacks_usage = options is None or (
         isinstance(options, dict) and _boolean(options.get("include_usage")) is False
     )
-    prompt = fields.messages or fields.prompt or fields.input
+    # With the flag, vLLM leaves the prompt's text out of an echoed completion.
+    may_add_ids = has_choices and asks_ids is False and not (echo and endpoint == COMPLETIONS)
+    may_add_usage = has_choices and stream and lacks_usage
+    prompt_hash, fingerprint = hashes.of(endpoint, fields) if hash_prompt else (None, None)
     return Request(
         endpoint=endpoint,
-        model=model if isinstance(model, str) else None,
+        model=name_in(_value(fields, "model"), _LONGEST_SETTING),
         stream=stream,
-        n=n,
+        n=(has_choices and count_in(_value(fields, "n"))) or 1,
+        prompts=_count_prompts(fields.get("prompt")) if endpoint == COMPLETIONS else 1,
         echo=echo,
-        # With the flag, vLLM leaves the prompt's text out of an echoed completion.
-        may_add_ids=has_choices and asks_ids is False and not (echo and endpoint == COMPLETIONS),
-        may_add_usage=has_choices and stream and lacks_usage,
+        is_read=True,
+        may_add_ids=may_add_ids,
+        may_add_usage=may_add_usage,
         asks_ids=bool(asks_ids),
-        hides_reasoning=hides_reasoning,
-        has_ids_key=bool(fields.return_token_ids),
-        has_options_key=bool(fields.stream_options),
-        prompt_hash=_hash(prompt) if hash_prompt and prompt else None,
+        asks_running_usage=bool(_boolean(object_in(options).get(_RUNNING_USAGE))),
+        hides_reasoning=not _boolean(_value(fields, "include_reasoning"), default=True),
+        user=_user(fields),
+        prompt_hash=prompt_hash,
+        fingerprint=fingerprint,
+        places=_places(body, fields, ids=may_add_ids, usage=may_add_usage),
     )
 
 
-def _options_with_usage(old: bytes) -> bytes:
+def _options_with_usage(old: Text, added: Added) -> bytes:
     options = json.loads(old) or {}
     options["include_usage"] = True
-    if "continuous_usage_stats" in options:  # dormant until now, and it must stay so
-        options["continuous_usage_stats"] = False
-    return json.dumps(options).encode()
+    if added.no_running_usage:
+        options[_RUNNING_USAGE] = False
+    return json.dumps(options, separators=(",", ":")).encode()
 
 
-def patch_request(body: bytes, request: Request, added: Added) -> bytes:
-    """The body with the added fields. Every other byte stays."""
+def patch_request(body: Text, request: Request, added: Added) -> list[bytes | memoryview]:
+    """The parts of the body with the added fields. Every other byte stays."""
+    places = request.places
     edits: list[jsonedit.Edit] = []
     appended = []
-    if added.ids and request.has_ids_key:
-        edits += jsonedit.setting(_members(body), ("return_token_ids",), b"true")
+    if added.ids and places.ids:
+        edits.append((*places.ids, b"true"))
     elif added.ids:
         appended.append(b'"return_token_ids":true')
-    if added.usage and request.has_options_key:
-        old = jsonedit.member(_members(body), "stream_options")
-        new = _options_with_usage(body[old.value_start : old.end])
-        edits.append((old.value_start, old.end, new))
+    if added.usage and places.options:
+        edits.append((*places.options, _options_with_usage(body[slice(*places.options)], added)))
     elif added.usage:
-        appended.append(b'"stream_options":{"include_usage":true}')
+        appended.append(b'"stream_options":' + _options_with_usage(b"null", added))
+    if added.extra:
+        appended.append(added.extra)
     if appended:
-        end = last = body.rindex(b"}")
-        while body[last - 1] in b" \t\r\n":
-            last -= 1
-        comma = b"" if body[last - 1] == ord("{") else b","
-        edits.append((end, end, comma + b",".join(appended)))
-    return jsonedit.apply(body, edits) if edits else body
+        comma = b"" if places.is_empty else b","
+        edits.append((places.closing, places.closing, comma + b",".join(appended)))
+    return jsonedit.pieces(body, edits)

@@ -1,4 +1,4 @@
-"""OpenAI's Responses API. It gives no ids, so its counts come from `usage`."""
+"""OpenAI's Responses API. Its events carry no ids, so its counts come from `usage`."""
 
 from everytoken.wire.reading import (
     CONTENT,
@@ -8,7 +8,9 @@ from everytoken.wire.reading import (
     Json,
     Piece,
     Reading,
+    name_in,
     object_in,
+    queue_s_in,
     text_in,
     usage_in,
 )
@@ -26,16 +28,21 @@ def read(event: Json) -> Reading:
             kind = REASONING
         elif "call" in name:
             kind = TOOL_CALL
-        return Reading((Piece(0, kind if event.get("delta") else SILENT),))
+        characters = len(text_in(event.get("delta")) or "")
+        return Reading((Piece(0, kind if event.get("delta") else SILENT, characters=characters),))
     if name == "response.output_item.added" and object_in(event.get("item")).get("name"):
         return Reading((Piece(0, TOOL_CALL),))
     response = object_in(event.get("response")) if name else event
-    status = text_in(response.get("status"))
+    status = name_in(response.get("status"), 64)
     finished = status is not None and status not in _UNFINISHED
+    if name in _LAST and not finished:  # the event's name says what its response leaves out
+        status, finished = name.removeprefix("response."), True
     return Reading(
         pieces=(Piece(0, SILENT, finish_reason=status),) if finished else (),
         usage=usage_in(response.get("usage"), "input_tokens", "output_tokens"),
-        model=text_in(response.get("model")),
+        model=name_in(response.get("model")),
         failed=name == "error" or status == "failed" or bool(event.get("error")),
         last=name in _LAST,
+        queue_s=queue_s_in(response),
+        has_choices=finished,  # a background response is answered before it has begun
     )

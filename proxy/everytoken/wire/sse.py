@@ -2,9 +2,13 @@
 
 import re
 
+from everytoken.wire import effort
+from everytoken.wire.jsonedit import Text
+
 _LINE_END = re.compile(rb"\r\n?|\n")
 _BOM = b"\xef\xbb\xbf"
 _COLON = ord(":")
+_COPIED_BYTES = 1 << 20
 
 
 class EventTooLargeError(Exception):
@@ -18,16 +22,15 @@ class Framer:
     spare line ending. Each byte is scanned once, however the stream is split into reads.
     """
 
-    __slots__ = ("_after_cr", "_limit", "_mid_line", "_size", "held")
+    __slots__ = ("_after_cr", "_limit", "_mid_line", "held")
 
     def __init__(self, max_event_bytes: int) -> None:
-        self.held: list[bytes] = []  # the start of an unfinished unit
+        self.held = bytearray()  # the start of an unfinished unit
         self._limit = max_event_bytes
-        self._size = 0
         self._mid_line = False
         self._after_cr = False
 
-    def feed(self, data: bytes, units: list[bytes]) -> None:
+    def feed(self, data: bytes, units: list[Text]) -> None:
         """Append the finished units to `units`, which keeps them even if this then raises."""
         start = line = 0
         if self._after_cr and data:
@@ -52,28 +55,28 @@ class Framer:
             blank = end == line and not self._mid_line
             self._mid_line = False
             line = after
-            if blank or (self.held[0][0] if self.held else data[start]) == _COLON:
-                self._hold(data[start:after])
-                units.append(self.flush())
+            if blank or (self.held[0] if self.held else data[start]) == _COLON:
+                if self.held or after - start > self._limit:
+                    self._hold(data[start:after])
+                units.append(self.flush() or data[start:after])
                 start = after
         if line < len(data):
             self._mid_line = True
         if start < len(data):
             self._hold(data[start:])
 
-    def flush(self) -> bytes:
-        """Give up what is held."""
-        unit = b"".join(self.held)
-        self.held.clear()
-        self._size = 0
-        return unit
+    def flush(self) -> Text:
+        """Give up what is held. A large unit is not copied."""
+        if not (unit := self.held):
+            return b""
+        self.held = bytearray()
+        return bytes(unit) if len(unit) <= _COPIED_BYTES else unit
 
     def _hold(self, part: bytes) -> None:
-        self._size += len(part)
-        if self._size > self._limit:
-            self.flush()
+        if len(self.held) + len(part) > self._limit:
+            self.held = bytearray()
             raise EventTooLargeError
-        self.held.append(part)
+        self.held += part
 
 
 def _value_start(line: bytes) -> int | None:
@@ -92,6 +95,7 @@ def data_of(unit: bytes) -> bytes:
     """The unit's `data` lines as a client would join them: empty if it has none."""
     if _is_one_line(unit):
         return unit[6:-2]
+    effort.spend(2 * (unit.count(b"\n") + unit.count(b"\r")))
     lines = unit.splitlines()
     return b"\n".join(line[at:] for line in lines if (at := _value_start(line)) is not None)
 

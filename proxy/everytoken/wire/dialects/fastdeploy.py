@@ -3,11 +3,11 @@
 A skipped frame bears no mark on the wire. It is one that has ids and shows nothing.
 """
 
-from everytoken.wire import jsonedit
+from everytoken.wire import effort, jsonedit
 from everytoken.wire.dialects.generic import Dialect, body_of
 from everytoken.wire.jsonedit import Edit, Item
 from everytoken.wire.prompt_ids import length_of
-from everytoken.wire.reading import CONTENT, SILENT, Json, Piece, Usage, list_in, object_in
+from everytoken.wire.reading import CONTENT, SILENT, Json, Piece, Usage, ids_in, list_in, object_in
 
 _IDS = "completion_token_ids"
 _ID_KEYS = ("prompt_token_ids", _IDS)
@@ -16,7 +16,9 @@ _PARTS = "multimodal_content"
 
 
 def _parts(body: Json) -> list[Json]:
-    return [object_in(part) for part in list_in(body.get(_PARTS)) or ()]
+    parts = list_in(body.get(_PARTS)) or ()
+    effort.spend(len(parts))
+    return [object_in(part) for part in parts]
 
 
 def _is_blank(part: Json) -> bool:
@@ -30,7 +32,7 @@ def _ids_part(body: Json) -> Json | None:
 
 
 def _members_of_body(text: bytes, choice: Json, at: Item) -> list[Item]:
-    members = jsonedit.items(text, at.start)
+    members = jsonedit.within(text, at)
     for key in ("delta", "message"):
         if choice.get(key):
             return jsonedit.inside(text, members, key)
@@ -43,7 +45,7 @@ def _edit_part(text: bytes, body: Json, members: list[Item], *, keep_ids: bool) 
     if part is None:
         return []
     item = jsonedit.inside(text, members, _PARTS)[0]
-    fields = jsonedit.items(text, item.start)
+    fields = jsonedit.within(text, item)
     if _is_blank(part) and (part.get("type"), part.get("text")) != ("text", ""):
         dropped = ("type", "text") if keep_ids else ("type", "text", _IDS)
         kept = [text[field.start : field.end] for field in fields if field.key not in dropped]
@@ -52,6 +54,8 @@ def _edit_part(text: bytes, body: Json, members: list[Item], *, keep_ids: bool) 
 
 
 class FastDeploy(Dialect):
+    name = "fastdeploy"
+
     def wrote(self, event: Json, choices: list[Json]) -> bool:
         return any(
             _IDS in body or _PARTS in body or "prompt_tokens" in body
@@ -65,7 +69,7 @@ class FastDeploy(Dialect):
 
     def piece(self, event: Json, choice: Json, *, echo: bool) -> Piece:
         body = body_of(choice)
-        ids = list_in((_ids_part(body) or body).get(_IDS))
+        ids = ids_in((_ids_part(body) or body).get(_IDS))
         piece = super().piece(event, choice, echo=echo)
         return piece._replace(ids=ids, prompt_tokens=length_of(body.get("prompt_token_ids")))
 

@@ -1,4 +1,4 @@
-"""Engines that give no ids: llama.cpp, SGLang and any other OpenAI-compatible server."""
+"""Engines that give no ids: llama.cpp, Ollama, TensorRT-LLM and any other of OpenAI's format."""
 
 from everytoken.wire.reading import (
     CONTENT,
@@ -9,6 +9,7 @@ from everytoken.wire.reading import (
     Piece,
     Usage,
     count_in,
+    name_in,
     object_in,
     text_in,
     usage_in,
@@ -26,13 +27,16 @@ def _timings_of(event: Json) -> Usage | None:
     prompt, output = count_in(timings.get("prompt_n")), count_in(timings.get("predicted_n"))
     if prompt is None or output is None:
         return None
-    return Usage(prompt + (count_in(timings.get("cache_n")) or 0), output)
+    cached = count_in(timings.get("cache_n"))
+    return Usage(prompt + (cached or 0), output, cached_tokens=cached)
 
 
 class Dialect:
     """The OpenAI format, which the other dialects extend."""
 
+    name: str | None = None  # of the engine
     checks_model = False  # whether the engine refuses a model that it does not serve
+    honours_n = True
 
     def wrote(self, event: Json, choices: list[Json]) -> bool:
         return True
@@ -45,8 +49,14 @@ class Dialect:
         return REASONING if body.get("reasoning") or body.get("reasoning_content") else SILENT
 
     def piece(self, event: Json, choice: Json, *, echo: bool) -> Piece:
-        index = count_in(choice.get("index")) or 0
-        return Piece(index, self.kind(body_of(choice)), None, text_in(choice.get("finish_reason")))
+        body = body_of(choice)
+        texts = (body.get(key) for key in ("content", "text", "reasoning", "reasoning_content"))
+        return Piece(
+            choice=count_in(choice.get("index")) or 0,
+            kind=self.kind(body),
+            finish_reason=name_in(choice.get("finish_reason"), 64),
+            characters=len(text_in(next(filter(None, texts), None)) or ""),
+        )
 
     def usage(self, event: Json, *, streamed: bool) -> Usage | None:
         usage = usage_in(event.get("usage"), "prompt_tokens", "completion_tokens")
@@ -59,3 +69,12 @@ class Dialect:
     def with_ids(self, text: bytes, choices: list[Json]) -> bytes:
         """The event for a client that wants ids."""
         return text
+
+
+class Ollama(Dialect):
+    name = "ollama"
+    checks_model = True
+    honours_n = False
+
+    def wrote(self, event: Json, choices: list[Json]) -> bool:
+        return event.get("system_fingerprint") == "fp_ollama"

@@ -5,19 +5,20 @@ import re
 from everytoken.wire import jsonedit
 from everytoken.wire.dialects.generic import Dialect
 from everytoken.wire.prompt_ids import length_of
-from everytoken.wire.reading import SILENT, Json, Piece, list_in
+from everytoken.wire.reading import SILENT, Json, Piece, ids_in
 
 _KEYS = ("prompt_token_ids", "token_ids")
 _ID_MEMBER = re.compile(rb'(token_ids":)(?:\[[0-9,]*\]|-[0-9]+)')
 _ESCAPED_LETTER = re.compile(rb"\\u00[5-7]")
 
 # Nearly every event of a stream, matched whole so that it needs neither framing nor parsing.
-# Groups: the choice, the delta's key, the text, the id, and the rest of the event.
-match_one_token = re.compile(
+# Groups: the choice, the delta's key, the text, the ids, and the rest of the event.
+match_tokens = re.compile(
     rb'data: \{"id":"[^"\\\r\n]*","object":"[a-z._]*","created":[0-9]+,"model":"[^"\\\r\n]*",'
     rb'"choices":\[\{"index":([0-9]{1,6}),(?:"delta":\{"(content|reasoning)"|"text"):'
     rb'"([^"\\\r\n]*(?:\\[^\r\n][^"\\\r\n]*)*)"\}?,"logprobs":null,"finish_reason":null,'
-    rb'(?:"stop_reason":null,"prompt_token_ids":null,)?"token_ids":\[([0-9]{1,9})\]'
+    rb'(?:"stop_reason":null,"prompt_token_ids":null,)?"token_ids":'
+    rb"\[((?:0|[1-9][0-9]{0,8})(?:,(?:0|[1-9][0-9]{0,8})){0,63})\]"
     rb'(\}\](?:,"(?:usage|system_fingerprint|kv_transfer_params)":null)*\}\n\n)'
 ).fullmatch
 
@@ -30,18 +31,25 @@ def _exists_for_its_ids(event: Json, choice: Json) -> bool:
 
 
 class Vllm(Dialect):
+    name = "vllm"
     checks_model = True
 
     def wrote(self, event: Json, choices: list[Json]) -> bool:
-        return "prompt_token_ids" in event or any("token_ids" in choice for choice in choices)
+        # TensorRT-LLM's completions have a `token_ids` too, which is null.
+        return "prompt_token_ids" in event or any(
+            "prompt_token_ids" in choice or choice.get("token_ids") is not None
+            for choice in choices
+        )
 
     def piece(self, event: Json, choice: Json, *, echo: bool) -> Piece:
-        index, kind, _, finish_reason, _ = super().piece(event, choice, echo=echo)
-        if echo and "token_ids" not in choice:  # the client's own words, sent back
-            kind = SILENT
+        piece = super().piece(event, choice, echo=echo)
+        is_echo = echo and "token_ids" not in choice  # the client's own words, sent back
         prompt_ids = event.get("prompt_token_ids") or choice.get("prompt_token_ids")
-        ids = list_in(choice.get("token_ids"))
-        return Piece(index, kind, ids, finish_reason, length_of(prompt_ids))
+        return piece._replace(
+            kind=SILENT if is_echo else piece.kind,
+            ids=ids_in(choice.get("token_ids")),
+            prompt_tokens=length_of(prompt_ids),
+        )
 
     def without_ids(self, text: bytes, event: Json, choices: list[Json]) -> bytes | None:
         if choices and all(_exists_for_its_ids(event, choice) for choice in choices):
@@ -58,5 +66,5 @@ class Vllm(Dialect):
         members = jsonedit.items(text)
         edits = jsonedit.setting(members, _KEYS, b"null")
         for choice in jsonedit.inside(text, members, "choices") if choices else ():
-            edits += jsonedit.setting(jsonedit.items(text, choice.start), _KEYS, b"null")
+            edits += jsonedit.setting(jsonedit.within(text, choice), _KEYS, b"null")
         return jsonedit.apply(text, edits)

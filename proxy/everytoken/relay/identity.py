@@ -1,0 +1,91 @@
+"""Whose request it is: its tenant, its session, and the labels of the proxy that served it."""
+
+import hashlib
+import hmac
+import re
+import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from everytoken.errors import UserError
+from everytoken.meter.observer import Headers
+from everytoken.relay.headers import find
+
+_LONGEST_NAME = 128
+_HASH_DIGITS = 16
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_LABEL_NAME = re.compile(r"[A-Za-z_][\w.-]{0,63}", re.ASCII)
+_KEY_HEADERS = (b"authorization", b"x-api-key", b"api-key")
+_SECRET_HEADERS = (*_KEY_HEADERS, b"proxy-authorization", b"cookie")
+
+
+def _capped(name: str | None) -> str | None:
+    """Two long names stay two: the end of each gives way to its hash."""
+    if not name or len(name) <= _LONGEST_NAME:
+        return name or None
+    digest = hashlib.sha256(name.encode()).hexdigest()[:_HASH_DIGITS]
+    return f"{name[: _LONGEST_NAME - _HASH_DIGITS - 1]}~{digest}"
+
+
+def _header(headers: Headers, name: bytes) -> str | None:
+    return (find(headers, name) or b"").decode(errors="backslashreplace").strip()
+
+
+def _key(headers: Headers) -> bytes | None:
+    """The same key is the same tenant, whichever SDK's header carries it."""
+    for name in _KEY_HEADERS:
+        words = (find(headers, name) or b"").split()
+        if key := b" ".join(words[1:] if words and words[0].lower() == b"bearer" else words):
+            return key
+    return None
+
+
+def parse_tenant(source: str | None) -> str | None:
+    if source in (None, "key", "user"):
+        return source
+    kind, _, name = str(source).lower().partition(":")
+    if kind != "header" or not _HEADER_NAME.fullmatch(name):
+        raise UserError(f"--tenant {source!r} is none of header:NAME, key and user")
+    if name.encode() in _SECRET_HEADERS:
+        raise UserError(f"--tenant {source} would store a credential: use --tenant key")
+    return f"header:{name}"
+
+
+def parse_labels(labels: Iterable[str]) -> dict[str, str] | None:
+    parsed: dict[str, str] = {}
+    for label in labels:
+        name, _, value = label.partition("=")
+        if not (_LABEL_NAME.fullmatch(name) and value.isprintable() and 0 < len(value) <= 256):
+            raise UserError(
+                f"--label {label!r} is not NAME=VALUE, such as replica=a, with a value of at most"
+                " 256 printable characters"
+            )
+        if parsed.setdefault(name, value) != value:
+            raise UserError(f"--label gives {name} two values")
+    return parsed or None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Identity:
+    tenant_source: str | None = None  # as `parse_tenant` gives it
+    secret: bytes = field(default=b"", repr=False)
+    keeps_sessions: bool = False
+    labels: dict[str, str] | None = None
+    instance: str = field(default_factory=lambda: secrets.token_hex(6))
+
+    def tenant_of_headers(self, headers: Headers) -> str | None:
+        source = self.tenant_source
+        if source == "key" and (key := _key(headers)):
+            digest = hmac.digest(self.secret, b"tenant\0" + key, "sha256")
+            return f"key-{digest.hex()[:_HASH_DIGITS]}"
+        if source and source.startswith("header:"):
+            return _capped(_header(headers, source.removeprefix("header:").encode()))
+        return None
+
+    def tenant_of_user(self, user: str | None) -> str | None:
+        return _capped(user) if self.tenant_source == "user" else None
+
+    def session(self, headers: Headers, in_path: str | None) -> str | None:
+        return (
+            _capped(in_path or _header(headers, b"x-session-id")) if self.keeps_sessions else None
+        )

@@ -1,0 +1,143 @@
+"""An exchange whose request is read, and which the observers hear of."""
+
+import asyncio
+from collections.abc import Iterator
+
+from starlette.types import Receive, Scope, Send
+
+from everytoken.meter.observer import Observer
+from everytoken.relay.exchange import Exchange, log_fault
+from everytoken.relay.failure import RelayError
+from everytoken.relay.headers import find, new_request_id
+from everytoken.relay.helpers import HelperError
+from everytoken.relay.routes import Target
+from everytoken.relay.shared import Relay
+from everytoken.wire.intake import Arrival, Intake
+from everytoken.wire.reading import Reading
+from everytoken.wire.request import ENDPOINTS, Request
+from everytoken.wire.totals import Totals
+
+
+class Measured(Exchange):
+    __slots__ = ("_listing", "_named_model")
+
+    def __init__(
+        self, relay: Relay, target: Target, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        super().__init__(relay, target, scope, receive, send)
+        # A compressed answer could be neither timed nor read.
+        self.headers = [header for header in self.headers if header[0] != b"accept-encoding"]
+        self.headers.append((b"accept-encoding", b"identity"))
+        timeline = self._timeline
+        if timeline.id in relay.open_ids:
+            timeline.id = timeline.facts.id = f"{timeline.id}.{new_request_id()}"
+        relay.open_ids.add(timeline.id)
+        self._named_model: str | None = None
+        self._listing: asyncio.Future[None] | None = None  # which may give the model its label
+        for observer in self._observers:
+            try:
+                observer.opened(timeline, self.headers)
+            except Exception as fault:
+                log_fault(type(observer).__name__, fault)
+
+    @property
+    def _observers(self) -> list[Observer]:
+        if self._target.path in ENDPOINTS:
+            return self.relay.observers
+        return [observer for observer in self.relay.observers if observer.takes_other_routes]
+
+    async def _read_request(self) -> Arrival:
+        assert self._body is not None
+        relay, facts = self.relay, self._timeline.facts
+        intake = Intake(
+            endpoint=facts.endpoint,
+            encoding=(find(self.headers, b"content-encoding") or b"identity").lower(),
+            max_depth=relay.settings.max_json_depth,
+            max_bytes=relay.settings.max_body_bytes,
+            hash_prompt=relay.settings.hash_prompts,
+            lens=facts.witness and facts.witness.lens,
+        )
+        try:
+            arrival, _ = await relay.helpers.run(intake, self._body)
+        except HelperError:
+            arrival = Arrival(Request(facts.endpoint))
+            self._timeline.misses += 1
+        if arrival.is_too_deep:
+            message = f"the JSON nests over {intake.max_depth} levels (--max-json-depth)"
+            raise RelayError("body_too_deep", message)
+        facts.request = request = arrival.request
+        facts.model = relay.engine.models.label(request.model)
+        facts.tenant = facts.tenant or relay.identity.tenant_of_user(request.user)
+        if facts.witness and arrival.lens:
+            facts.witness.saw_request(request, self._body, arrival.lens)
+        return arrival
+
+    def _saw_model(self, model: str, *, checked: bool) -> None:
+        models = self.relay.engine.models
+        self._listing = models.seek(model, self.headers, checked=checked)
+        self._named_model = model
+        self._timeline.facts.model = models.label(model)
+
+    async def _conclude(self, cause: str | None) -> None:
+        timeline, models = self._timeline, self.relay.engine.models
+        asked = timeline.facts.request.model
+        if asked and not self._named_model and timeline.outcome in ("ok", "cancelled", "truncated"):
+            self._saw_model(asked, checked=False)
+        try:
+            if self._listing and not self._listing.done():  # a new model's first request
+                if timeline.outcome == "ok":
+                    await self._finish_response()
+                await models.wait_for(self._listing)
+        finally:
+            named = self._named_model
+            # An engine may answer for an adapter under its base model's name.
+            timeline.facts.model = models.label(
+                asked if asked and models.knows(asked) else named or asked
+            )
+            timeline.facts.engine = self.relay.engine.about
+            steps = self._tell_observers(cause)
+            try:
+                await self.relay.turns.run_steps(steps)
+            finally:  # even if the proxy stops meanwhile
+                for _ in steps:
+                    pass
+        await self._finish_response()
+
+    async def _finish_response(self) -> None:
+        """Send what is left of the response after its outcome is known."""
+
+    def _tell_observers(self, cause: str | None) -> Iterator[None]:
+        timeline = self._timeline
+        record = timeline.snapshot(chunks=False)
+        yield from timeline.describe(record)
+        observers = self._observers
+        for observer in observers:
+            try:
+                yield from observer.digest(timeline, record)
+            except Exception as fault:
+                log_fault(type(observer).__name__, fault)
+        self.relay.open_ids.discard(timeline.id)
+        for observer in observers:
+            try:
+                observer.ended(record)
+            except Exception as fault:
+                log_fault(type(observer).__name__, fault)
+        if self.relay.log:
+            self.relay.log.measured(record, cause)
+
+
+class Counted(Measured):
+    """Embeddings and the like: passed on as they are, with their usage noted for the tenant."""
+
+    __slots__ = ("_totals",)
+
+    async def _forward(self) -> None:
+        self._totals = Totals()
+        await self._read_request()
+        await super()._forward()
+        if self._timeline.engine_status == 200:
+            self._timeline.add(Reading(usage=self._totals.usage, has_choices=False), None)
+
+    def _pass_on(self, data: bytes, now_ns: int) -> None:
+        self._totals.feed(data)
+        self._response.write(data)
