@@ -30,7 +30,7 @@ class FakeVllm:
 
     def survivors(self):
         events = self.events("serve") + self.events("bench")
-        pids = [event.get(key) for event in events for key in ("pid", "core", "keeper")]
+        pids = [event.get(key) for event in events for key in ("pid", "core", "supervisor")]
         return [pid for pid in pids if pid and is_running(pid)]
 
 

@@ -81,7 +81,7 @@ def serve():
     sleep = [sys.executable, "-c", "import time; time.sleep(600)"]
     core = subprocess.Popen(sleep, start_new_session=stubborn)
     print("(EngineCore pid=2) INFO 01-02 03:04:05 [runner.py:1] Starting to load model m...")
-    record(kind="serve", core=core.pid, keeper=os.getppid())
+    record(kind="serve", core=core.pid, supervisor=os.getppid())
     if os.environ.get("FAKE_START") == "fail":
         sys.exit(FAILURE)
     if os.environ.get("FAKE_START") == "hang":

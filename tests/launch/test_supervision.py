@@ -77,7 +77,7 @@ async def test_a_cancelled_start_ends_the_engine(fake_vllm, capsys):
     assert not fake_vllm.survivors()
 
 
-@pytest.mark.parametrize("victim", ["pid", "keeper"])
+@pytest.mark.parametrize("victim", ["pid", "supervisor"])
 async def test_a_death_is_reported_and_leaves_no_orphan(fake_vllm, victim):
     engine = Engine("m", [])
     await engine.start()

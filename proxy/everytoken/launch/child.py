@@ -15,7 +15,7 @@ from pathlib import Path
 
 import httpx
 
-_KEEPER = str(Path(__file__).with_name("keeper.py"))
+_SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
 _GRACE_S = 10  # from SIGTERM to SIGKILL
 _LINE_LIMIT = 1 << 16
 _POLL_S = 0.2
@@ -27,8 +27,8 @@ class Child:
     def __init__(
         self, command: Sequence[str], env: Mapping[str, str], on_line: Callable[[str], None]
     ) -> None:
-        self._keeper = subprocess.Popen(
-            [sys.executable, "-I", "-S", _KEEPER, str(_GRACE_S), *command],
+        self._supervisor = subprocess.Popen(
+            [sys.executable, "-I", "-S", _SUPERVISOR, str(_GRACE_S), *command],
             env=env,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -51,8 +51,8 @@ class Child:
         return await asyncio.wrap_future(self._status)
 
     async def stop(self) -> None:
-        assert self._keeper.stdin is not None
-        self._keeper.stdin.close()
+        assert self._supervisor.stdin is not None
+        self._supervisor.stdin.close()
         await self.wait()
 
     async def comes_up(self, url: str) -> bool:
@@ -67,18 +67,18 @@ class Child:
         return False
 
     def _read(self, on_line: Callable[[str], None]) -> None:
-        assert self._keeper.stdout is not None
+        assert self._supervisor.stdout is not None
         # Universal newlines make each redraw of a progress bar a line.
-        with io.TextIOWrapper(self._keeper.stdout, "utf-8", "replace") as output:
+        with io.TextIOWrapper(self._supervisor.stdout, "utf-8", "replace") as output:
             while line := output.readline(_LINE_LIMIT):
                 with contextlib.suppress(OSError, ValueError):  # a lost log must not block it
                     on_line(line.rstrip("\n"))
 
     def _reap(self) -> None:
-        status = self._keeper.wait()
-        if status < 0:  # the keeper itself was killed, so its work falls to us
+        status = self._supervisor.wait()
+        if status < 0:  # the supervisor itself was killed, so its work falls to us
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._keeper.pid, signal.SIGKILL)
+                os.killpg(self._supervisor.pid, signal.SIGKILL)
         self._reader.join(_GRACE_S)
         self._status.set_result(status if status >= 0 else 128 - status)
 

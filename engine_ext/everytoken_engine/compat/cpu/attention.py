@@ -57,7 +57,7 @@ def attend(
     return mixed[0].transpose(0, 1)
 
 
-class Batch:
+class Step:
     """One step's requests. Layers with the same window share one plan."""
 
     def __init__(self, common: CommonAttentionMetadata, page: int) -> None:
@@ -78,7 +78,7 @@ class Batch:
         return self._plans[window]
 
 
-class BatchBuilder(AttentionMetadataBuilder):
+class StepBuilder(AttentionMetadataBuilder):
     def __init__(self, kv_cache_spec: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(kv_cache_spec, *args, **kwargs)
         self._page: int = kv_cache_spec.block_size
@@ -88,8 +88,8 @@ class BatchBuilder(AttentionMetadataBuilder):
         common_prefix_len: int,
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
-    ) -> Batch:
-        return Batch(common_attn_metadata, self._page)
+    ) -> Step:
+        return Step(common_attn_metadata, self._page)
 
 
 class TorchAttention(AttentionImpl):
@@ -134,7 +134,7 @@ class TorchAttention(AttentionImpl):
         key: torch.Tensor,  # (tokens, kv_heads, head)
         value: torch.Tensor,
         kv_cache: torch.Tensor,
-        attn_metadata: Batch | None,
+        attn_metadata: Step | None,
         output: torch.Tensor,
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,
@@ -161,5 +161,5 @@ class TorchAttentionBackend(AttentionBackend):
         return "CPU_ATTN"  # vLLM looks the name up in an enum of its own
 
     @staticmethod
-    def get_builder_cls() -> type[BatchBuilder]:
-        return BatchBuilder
+    def get_builder_cls() -> type[StepBuilder]:
+        return StepBuilder

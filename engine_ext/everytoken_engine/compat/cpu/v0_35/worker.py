@@ -12,19 +12,19 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from everytoken_engine.compat.cpu import gdn
-from everytoken_engine.compat.cpu.v0_35 import batch, sampling
+from everytoken_engine.compat.cpu.v0_35 import bookkeeping, sampling
 from everytoken_engine.compat.cpu.worker import TorchCpuWorker, cache_bytes
 from everytoken_kernels.gdn.reference import State
 
 _OPERATORS = {
-    "prepare_prefill_inputs_cpu": batch.copy_prompt_tokens,
-    "prepare_pos_seq_lens_cpu": batch.fill_positions,
-    "prepare_mrope_positions_cpu": batch.fill_rotary_positions,
-    "combine_sampled_and_draft_tokens_cpu": batch.copy_sampled_tokens,
-    "gather_block_table_cpu": batch.gather_block_table,
-    "compute_slot_mapping_cpu": batch.fill_slots,
-    "post_update_cpu": batch.record_step,
-    "get_prompt_logprobs_token_ids_cpu": batch.next_prompt_tokens,
+    "prepare_prefill_inputs_cpu": bookkeeping.copy_prompt_tokens,
+    "prepare_pos_seq_lens_cpu": bookkeeping.fill_positions,
+    "prepare_mrope_positions_cpu": bookkeeping.fill_rotary_positions,
+    "combine_sampled_and_draft_tokens_cpu": bookkeeping.copy_sampled_tokens,
+    "gather_block_table_cpu": bookkeeping.gather_block_table,
+    "compute_slot_mapping_cpu": bookkeeping.fill_slots,
+    "post_update_cpu": bookkeeping.record_step,
+    "get_prompt_logprobs_token_ids_cpu": bookkeeping.next_prompt_tokens,
     "apply_logit_bias_cpu": sampling.restrict_logits,
     "gumbel_sample_cpu": sampling.sample,
 }

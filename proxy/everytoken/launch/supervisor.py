@@ -53,7 +53,7 @@ def _end_orphans() -> None:
             time.sleep(_POLL_S)
 
 
-def _keep(command: list[str], grace_s: float, folder: str) -> int:
+def _supervise(command: list[str], grace_s: float, folder: str) -> int:
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda number, _: signals.append(number))
@@ -80,7 +80,7 @@ def main() -> int:
     # `python -m` imports from its folder, where a `kernels` or `vllm` would pass for the package.
     folder = tempfile.mkdtemp(prefix="everytoken-")
     try:
-        return _keep(sys.argv[2:], float(sys.argv[1]), folder)
+        return _supervise(sys.argv[2:], float(sys.argv[1]), folder)
     finally:
         with contextlib.suppress(OSError):  # anything that the command wrote there stays
             os.rmdir(folder)
