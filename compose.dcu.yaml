@@ -16,6 +16,7 @@ services:
       ${ENGINE_FLAGS:-}
     environment:
       EVERYTOKEN_KERNELS: ${EVERYTOKEN_KERNELS:-auto}
+      VLLM_USE_NN: "0"  # or else Hygon's build transposes its weights, and they stay stock
       HIP_VISIBLE_DEVICES:
     devices: [/dev/kfd, /dev/mkfd, /dev/dri]
     volumes:

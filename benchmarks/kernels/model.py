@@ -43,15 +43,20 @@ def write_tokenizer(folder, size):
     ).save_pretrained(folder)
 
 
-def write_model(folder, shape=QWEN_27B, dtype="bfloat16"):
-    write_tokenizer(folder, shape["vocab_size"])
+def rotary_sections(shape):
     frequencies = shape["head_dim"] // 8
-    sections = [(frequencies + 2 - axis) // 3 for axis in range(3)]
+    return [(frequencies + 2 - axis) // 3 for axis in range(3)]
+
+
+def write_model(folder, shape=QWEN_27B, dtype="bfloat16", **more):
+    write_tokenizer(folder, shape["vocab_size"])
+    sections = rotary_sections(shape)
     rope = {"rope_type": "default", "mrope_interleaved": True, "mrope_section": sections, **ROTARY}
     text = {"model_type": "qwen3_5_text", "dtype": dtype, "mamba_ssm_dtype": "float32", **shape}
     text |= {"layer_types": layer_types(shape), "rope_parameters": rope, "eos_token_id": 0}
+    text |= {"mtp_num_hidden_layers": 1}
     config = {"architectures": ["Qwen3_5ForConditionalGeneration"], "model_type": "qwen3_5"}
     for token, name in enumerate(["vision_start", "vision_end", "image", "video"], 1):
         config[f"{name}_token_id"] = token
-    config |= {"text_config": text, "tie_word_embeddings": False}
+    config |= {"text_config": text, "tie_word_embeddings": False, **more}
     (folder / "config.json").write_text(json.dumps(config, indent=1))

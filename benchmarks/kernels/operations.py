@@ -12,20 +12,20 @@ from functools import partial
 import torch
 from vllm.platforms import current_platform
 
-from everytoken_engine import stock
-from everytoken_engine.choice import machine
-from everytoken_engine.survey import Projection, qwen_27b
-from everytoken_engine.trials import projection_name
+from everytoken_engine import compat
+from everytoken_engine.compat import peers as stock
+from everytoken_engine.models.shapes import qwen_27b
+from everytoken_engine.operations.projections import stock_call, title
+from everytoken_engine.tuning.store import machine
 from everytoken_kernels.attention.cases import DecodeCase, PrefillCase
 from everytoken_kernels.case import microseconds
 from everytoken_kernels.eight_bit.cases import EightBitCase
 from everytoken_kernels.gdn.cases import GdnDecodeCase, GdnPrefillCase
-from everytoken_kernels.linear.cases import LinearCase
 
-QWEN = qwen_27b("TRITON_ATTN")
+QWEN = qwen_27b(stock_attention="TRITON_ATTN", order=compat.part().cache_order)
 
 
-def report(title, case, peers, operations=0, candidate=0):
+def report(label, case, peers, operations=0, candidate=0):
     """Ours has the settings that `EVERYTOKEN_KERNELS=all` takes, and is checked first."""
 
     def cell(name, us):
@@ -34,17 +34,17 @@ def report(title, case, peers, operations=0, candidate=0):
 
     settings = case.candidates()[candidate]
     error = case.checker("cuda")(settings)
-    assert error < case.tolerance, f"{title} is wrong: {error}"
+    assert error < case.tolerance, f"{label} is wrong: {error}"
     inputs = case.timing_inputs()
     cells = [cell("ours", case.time(inputs, settings)), f"error {error:.1e}"]
     for name, peer in peers.items():
         cells.append(cell(name, microseconds([peer(case, x) for x in inputs], case.graphed)))
-    print(f"| {title} | {' | '.join(cells)} |", flush=True)
+    print(f"| {label} | {' | '.join(cells)} |", flush=True)
 
 
 def attention():
     backends = ["TRITON_ATTN", *["FLASH_ATTN"] * current_platform.is_cuda()]
-    peers = {backend: partial(stock.attention, backend) for backend in backends}
+    peers = {backend: partial(stock.attention, backend=backend) for backend in backends}
     prefill = PrefillCase(**QWEN.attention, rows=((4096, 16384 + 4096),))
     report("Prefill, 4,096 over 16,384", prefill, peers, prefill.operations())
     report("The same, portable kernel", prefill, {}, prefill.operations(), candidate=-1)
@@ -57,21 +57,20 @@ def attention():
 
 
 def linear():
-    for shape in (*QWEN.fused, *QWEN.heads):
-        for rows in (1, 10):
-            case = LinearCase(**shape._asdict(), rows=rows)
-            report(projection_name(shape, f"by {rows}"), case, {"library": stock.projection})
+    for projection, rows in itertools.product(QWEN.fused, (1, 4, 16, 32)):
+        case = replace(projection.case, rows=rows)
+        report(f"{title(case)} by {rows}", case, {"library": stock_call})
 
 
 def fla_core(case, inputs):
     """Its delta rule inside vLLM's layer. Keys and values are of one size, so layouts agree."""
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
-    return stock.gdn("triton", case, inputs, chunk_gated_delta_rule)
+    return stock.gdn(case, inputs, backend="triton", rule=chunk_gated_delta_rule)
 
 
 def gdn():
-    peers = {"stock": partial(stock.gdn, "triton")}
+    peers = {"stock": partial(stock.gdn, backend="triton")}
     report("GDN decode", GdnDecodeCase(**QWEN.gdn, rows=((1, True),)), peers)
     if importlib.util.find_spec("fla"):
         peers["fla-core"] = fla_core
@@ -80,11 +79,13 @@ def gdn():
 
 def eight_bit():
     kinds = ["int8", *["fp8"] * current_platform.supports_fp8()]
-    for kind, rows, shape in itertools.product(kinds, (QWEN.eight_bit_rows, 4096), QWEN.fused):
-        if Projection(shape.n, shape.k) in QWEN.eight_bit[kind]:
-            case = EightBitCase(**shape._replace(side=0)._asdict(), rows=rows, kind=kind)
-            title = projection_name(shape, f"by {rows} in {kind}")
-            report(title, case, {"bf16": stock.projection}, 2 * rows * shape.n * shape.k)
+    for kind, rows, projection in itertools.product(
+        kinds, (QWEN.eight_bit_tokens, 4096), QWEN.fused
+    ):
+        if kind in projection.eight_bit:
+            case = EightBitCase(**vars(projection.case) | {"side": 0, "rows": rows}, kind=kind)
+            operations = 2 * rows * case.n * case.k
+            report(f"{title(case)} by {rows} in {kind}", case, {"bf16": stock_call}, operations)
 
 
 if __name__ == "__main__":

@@ -10,10 +10,13 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.model_loader.weight_utils import initialize_single_dummy_weight
 from vllm.utils.mem_utils import MemorySnapshot
 from vllm.v1.worker import gpu_worker
+
+from everytoken_engine import compat
 
 LARGE = 2**24  # elements
 
@@ -23,7 +26,7 @@ class WaitingWorker(gpu_worker.Worker):
         with mock.patch.object(gpu_worker, "request_memory", return_value=0):
             super().init_device()
 
-    def load_model(self):
+    def load_model(self, **options):
         create, shared = UnquantizedLinearMethod.create_weights, {}
 
         def share(method, layer, *args, **kwargs):
@@ -32,14 +35,16 @@ class WaitingWorker(gpu_worker.Worker):
                 layer.weight.data = shared.setdefault(layer.weight.shape, layer.weight.data)
 
         with mock.patch.object(UnquantizedLinearMethod, "create_weights", share):
-            super().load_model()
+            super().load_model(**options)
         shared.clear()
 
     def determine_available_memory(self):
-        runner, model = self.model_runner, self.get_model()
-        with torch.inference_mode():
+        runner = self.model_runner
+        with torch.inference_mode(), set_current_vllm_config(self.vllm_config):
             runner.profile_run()
-        large = [(each, each.shape) for each in model.parameters() if each.numel() >= LARGE]
+        models = [self.get_model(), compat.part().draft_model(self)]
+        weights = {weight for model in filter(None, models) for weight in model.parameters()}
+        large = [(each, each.shape) for each in weights if each.numel() >= LARGE]
         runner.model_memory_usage -= sum({w.data_ptr(): w.nbytes for w, _ in large}.values())
         for weight, _ in large:
             weight.data = weight.data.new_empty(0)
@@ -47,6 +52,7 @@ class WaitingWorker(gpu_worker.Worker):
 
         wait_for_turn(Path(os.environ["BENCHMARK_TURN_FILE"]))
         self.init_snapshot = MemorySnapshot(device=self.device)
+        self.init_free_memory = self.init_snapshot.free_memory
         self.requested_memory = gpu_worker.request_memory(self.init_snapshot, self.cache_config)
         for weight, shape in large:
             weight.data = weight.data.new_empty(shape)

@@ -4,9 +4,7 @@ import logging
 import os
 
 from everytoken_engine.loopback import confine_store
-from everytoken_engine.settings import read_request
-
-_SUPPORTED_VLLM = "0.18.1"
+from everytoken_engine.settings import read_request, read_versions_to_try
 
 logger = logging.getLogger("vllm.everytoken")  # under vLLM's, for its format and level
 
@@ -18,15 +16,13 @@ def register() -> None:
     request = read_request(os.environ)
     if not request:
         return
-    import vllm
-    from packaging.version import Version
+    from everytoken_engine import compat, worker
 
-    # Vendors add a suffix.
-    if Version(vllm.__version__.partition("+")[0]).base_version != _SUPPORTED_VLLM:
-        reason = f"the plugin is made for vLLM {_SUPPORTED_VLLM}, and this is {vllm.__version__}"
-        request.refuse_int8_cache(reason)
-        logger.warning("everytoken: kernels in use: none, because %s", reason)
-        return
-    from everytoken_engine import patches
-
-    patches.install(request)
+    obstacle = compat.version_obstacle(allowed=read_versions_to_try(os.environ))
+    if not obstacle:
+        try:
+            worker.hook(request)
+        except (ImportError, AttributeError) as failure:
+            obstacle = f"this vLLM lacks what the plugin needs ({failure})"
+    if obstacle:
+        worker.stay_stock(request, because=obstacle)

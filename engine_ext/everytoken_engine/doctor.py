@@ -5,38 +5,51 @@ Usage: python -m everytoken_engine.doctor RESULT_FILE saved|fresh
 
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import msgspec
 import torch
 
-from everytoken_engine import choice
-from everytoken_engine.settings import read_request
-from everytoken_engine.survey import qwen_27b
+from everytoken_engine import compat
+from everytoken_engine.settings import read_request, read_versions_to_try
+from everytoken_engine.tuning import store
 
 
-def _stock_attention() -> str:
-    from vllm.config import VllmConfig, set_current_vllm_config
-    from vllm.v1.attention.selector import get_attn_backend
+def _try_now() -> store.SavedChoice:
+    if obstacle := compat.version_obstacle(allowed=read_versions_to_try(os.environ)):
+        sys.exit(obstacle)
+    from everytoken_engine.compat import peers
+    from everytoken_engine.models.shapes import qwen_27b
+    from everytoken_engine.operations import choose
+    from everytoken_engine.tuning.trial import run_trial
 
-    with set_current_vllm_config(VllmConfig()):
-        return str(get_attn_backend(256, torch.bfloat16, "auto").get_name())
+    request = read_request({**os.environ, "EVERYTOKEN_KERNELS": "auto"})
+    shapes = qwen_27b(
+        stock_attention=peers.default_backend(head=256),
+        order=compat.part().cache_order,
+        int8_cache=request.int8_cache,
+    )
+    with torch.inference_mode():
+        run = partial(run_trial, timed=True, device="cuda")
+        choice = choose(shapes, request, ruled_out={}, run=run)
+    return store.SavedChoice(
+        machine=store.machine(),
+        model="Qwen3.5-27B's shapes, tried now",
+        request=str(request),
+        results=choice.results,
+    )
 
 
 def main(result_file: str, source: str) -> None:
-    here, choices = choice.machine(), []
     try:
         read_request(os.environ)
     except ValueError as error:
         sys.exit(str(error))
-    if source == "saved":
-        paths = sorted(choice.folder().glob("choice-*.json"), key=os.path.getmtime)
-        choices = [each for each in map(choice.load, paths) if each and each.machine == here]
+    choices = store.saved_choices() if source == "saved" else []
     if not choices and torch.cuda.is_available():
-        request = read_request({**os.environ, "EVERYTOKEN_KERNELS": "auto"})
-        results = choice.run_trials(qwen_27b(_stock_attention()), request, "cuda")
-        choices = [choice.Choice(here, "Qwen3.5-27B's shapes, tried now", str(request), results)]
-    report = {"machine": here, "folder": str(choice.folder()), "choices": choices}
+        choices = [_try_now()]
+    report = {"machine": store.machine(), "folder": str(store.folder()), "choices": choices}
     Path(result_file).write_bytes(msgspec.json.encode(report))
 
 

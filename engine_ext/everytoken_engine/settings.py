@@ -53,6 +53,16 @@ def read_request(env: Mapping[str, str]) -> Request:
     return Request((*kernels, *[EIGHT_BIT] * bool(prefill)), "auto" in words, int8_cache, prefill)
 
 
+def read_versions_to_try(env: Mapping[str, str]) -> list[str]:
+    """Versions of vLLM on which the operator wants the kernels, though we have not tested them."""
+    return env.get("EVERYTOKEN_TRY_VLLM", "").replace(",", " ").split()
+
+
+def first_unsupported(features: Mapping[str, object]) -> str | None:
+    """Takes each feature's name, and whether it is on."""
+    return next((f"{name} is not supported" for name, used in features.items() if used), None)
+
+
 def _choice(env: Mapping[str, str], name: str, *values: str) -> str | None:
     value = env.get(name, "").strip().lower()
     if value not in ("", "off", *values):

@@ -1,10 +1,12 @@
 """Load a small Qwen3.5 under CUDA's or ROCm's platform class, without a card, and attach to it.
 
-The card's answers and the trials' outcome are stand-ins. The rest is vLLM's code and the plugin's.
+The card's answers and the outcome of trials and checks are stand-ins. The rest is vLLM's code and
+the plugin's.
 
 Usage: python -m tests.plugin.platform_probe cuda|rocm MODEL_FOLDER [ENGINE_ARGUMENTS_AS_JSON]
 """
 
+import contextlib
 import json
 import sys
 import tempfile
@@ -21,7 +23,8 @@ def platform(name):
     torch.cuda.get_device_properties = lambda *_: card
     torch.cuda.get_device_capability = lambda *_: (9, 0)
     torch.cuda.get_device_name = lambda *_: "card"
-    sys.modules["vllm._C"] = mock.Mock()
+    for name in ("_C", "_C_stable_libtorch"):
+        sys.modules[f"vllm.{name}"] = mock.Mock()
     torch.ops._C.silu_and_mul = None
     torch.ops._C.cutlass_scaled_mm_supports_fp8 = lambda _: False
     torch.ops._C.cutlass_scaled_mm_supports_block_fp8 = lambda _: False
@@ -43,7 +46,6 @@ def main(name, folder, more="{}"):
     from vllm.model_executor.model_loader.utils import initialize_model
     from vllm.utils.import_utils import resolve_obj_by_qualname
     from vllm.utils.torch_utils import set_default_torch_dtype
-    from vllm.v1.core.kv_cache_utils import unify_kv_cache_spec_page_size
 
     locked = {"max_model_len": 32768, "max_num_seqs": 128, "max_num_batched_tokens": 4096}
     arguments = EngineArgs(
@@ -60,32 +62,36 @@ def main(name, folder, more="{}"):
         with set_default_torch_dtype(torch.bfloat16), torch.device("meta"):
             model = initialize_model(config)
 
-    from everytoken_engine import choice
+    from everytoken_engine import attach, compat
+    from everytoken_engine.tuning import store
+    from everytoken_engine.tuning.trial import Result
 
-    worker = object.__new__(resolve_obj_by_qualname(config.parallel_config.worker_cls))
-    worker.vllm_config = config
-    worker.model_runner = SimpleNamespace(load_model=lambda **_: None, get_model=lambda: model)
     tried_pages = set()
 
-    def run_trial(kernel, trial, *_):
+    def run_trial(trial, **_):
         tried_pages.add(getattr(trial.checked, "page", None))
-        return choice.Result(kernel, trial.name)
+        return Result(trial.kernel, trial.name, settings={"tile": 1})
 
-    choice.run_trial = run_trial
+    store.run_trial = run_trial
+    attach._attempt = lambda sample, steps: torch.ones(1)
+    worker_class = resolve_obj_by_qualname(config.parallel_config.worker_cls)
+    worker = worker_class(config, 0, 0, "", is_driver_worker=True)
+    worker.model_runner = mock.Mock(get_model=lambda: model, intermediate_tensors=None)
+    worker._scoped_allocator_max_split = lambda **_: contextlib.nullcontext()
     worker.load_model()
     vllm.platforms.current_platform.update_block_size_for_backend(config)
-    layer = model.language_model.model.layers[3]
-    attention = layer.self_attn.attn
-    mixers = enumerate([attention, model.language_model.model.layers[0].linear_attn])
-    specs = unify_kv_cache_spec_page_size(
-        {index: each.get_kv_cache_spec(config) for index, each in mixers}
-    )
+    layers = model.language_model.model.layers
+    attention = layers[3].self_attn.attn
+    pages = [
+        compat.part().layer_spec(each, config) for each in (attention, layers[0].linear_attn)
+    ]
     found = {
-        "attention": attention.get_attn_backend().__module__,
-        "layer": type(layer).__name__,
-        "head": type(model.language_model.lm_head.quant_method).__name__,
-        "spec": type(specs[0]).__name__,
-        "page": specs[0].block_size,
+        "attention": attention.impl.__module__,
+        "layer": type(layers[3]).__name__,
+        "head": model.language_model.lm_head.quant_method.apply.__module__,
+        "cache": str(pages[0].dtype),
+        # On ROCm, 0.18.1 grows the page only as it groups the layers.
+        "page": pages[0].block_size * pages[1].page_size_bytes / pages[0].page_size_bytes,
         "tried_pages": list(tried_pages - {None}),
         "compile_key": envs.compile_factors().get("EVERYTOKEN_CHOICE"),
     }

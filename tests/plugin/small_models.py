@@ -1,7 +1,8 @@
 """Small models with random weights, and their fp32 logprobs from transformers.
 
 The transformers that vLLM 0.18.1 takes has no Qwen3.5. On text, Qwen3-Next without experts is the
-same network, with GDN's input projections stored in another order.
+same network, with GDN's input projections stored in another order. Its rotary embedding has one
+axis, so we give it Qwen3.5's three.
 """
 
 from unittest import mock
@@ -12,6 +13,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, Qwen3NextConfig, Qwen3Ne
 from transformers.models.qwen3_next import modeling_qwen3_next
 
 from benchmarks.kernels.model import QWEN_27B, ROTARY, layer_types, write_model, write_tokenizer
+from tests.plugin import pictures
 
 # The 27B model's heads, on a narrow stream.
 FOR_A_CARD = QWEN_27B | {
@@ -73,8 +75,11 @@ class _SmallModel:
     @torch.no_grad()
     def _steps(self, prompt, tokens):
         """The whole vocabulary's logprobs, before each of `tokens`."""
-        ids = torch.tensor([prompt + tokens[:-1]], device=self.model.device)
-        return self.model(ids, use_cache=False).logits[0, -len(tokens) :].log_softmax(-1).cpu()
+        return self._logits(prompt, tokens[:-1])[0, -len(tokens) :].log_softmax(-1).cpu()
+
+    def _logits(self, prompt, tokens):
+        ids = torch.tensor([prompt + tokens], device=self.model.device)
+        return self.model(ids, use_cache=False).logits
 
     def logprobs(self, prompt, tokens):
         return self._steps(prompt, tokens)[range(len(tokens)), tokens].tolist()
@@ -101,9 +106,32 @@ class SmallQwen(_SmallModel):
             self.model = Qwen3NextForCausalLM(Qwen3NextConfig(**shape, **ROTARY, **dense)).eval()
         narrow = getattr(torch, dtype)
         _randomise(self.model, narrow)
-        write_model(folder, shape, dtype)
-        weights = {name: each.to("cpu", narrow) for name, each in _checkpoint(self.model, shape)}
+        self._tower = pictures.make_tower(shape["hidden_size"]).to(device)
+        for name, weight in self._tower.named_parameters():
+            if weight.dim() > 1 and "pos_embed" not in name:
+                weight.normal_(0, weight[0].numel() ** -0.5)
+            weight.copy_(weight.to(narrow))
+        write_model(folder, shape, dtype, vision_config=pictures.tower_shape(shape["hidden_size"]))
+        pictures.write_processor(folder)
+        weights = dict(_checkpoint(self.model, shape))
+        weights |= {f"model.visual.{name}": each for name, each in self._tower.named_parameters()}
+        weights = {name: each.to("cpu", narrow) for name, each in weights.items()}
         save_file(weights, folder / "model.safetensors")
+
+    def _logits(self, prompt, tokens):
+        ids = torch.tensor(prompt + tokens, device=self.model.device)
+        inputs = self.model.model.embed_tokens(ids)
+        if pictures.PAD in prompt:
+            seen = pictures.embed(self._tower, self.folder)
+            inputs[prompt.index(pictures.PAD) :][: len(seen)] = seen
+        # Frequencies take the three axes in turn.
+        half = self.model.config.head_dim // 8
+        places = pictures.positions(prompt, len(ids))[torch.arange(half) % 3].T
+        angles = places * ROTARY["rope_theta"] ** -(torch.arange(half) / half)
+        angles = angles.repeat(1, 2)[None].to(inputs.device)
+        turns = angles.cos(), angles.sin()
+        with mock.patch.object(self.model.model.rotary_emb, "forward", return_value=turns):
+            return self.model(inputs_embeds=inputs[None], use_cache=False).logits
 
 
 class SmallLlama(_SmallModel):

@@ -1,6 +1,7 @@
 """How kernels earn their place, with scripted errors and times in place of a card."""
 
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,11 +11,18 @@ from everytoken_kernels.case import Case
 AUTO = {"EVERYTOKEN_KERNELS": "auto"}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Scripted(Case):
     """Each candidate's `wrong` is its error in percent, and `us` its time."""
 
     script: tuple
+    place: str  # of the trial
+
+    def __hash__(self):
+        return hash(self.place)
+
+    def __repr__(self):
+        return self.place
 
     def candidates(self):
         return list(self.script)
@@ -43,28 +51,46 @@ class Scripted(Case):
 @pytest.fixture
 def choose(monkeypatch, tmp_path):
     """Takes each kernel's scripts, one for each trial. Stock takes 10 us."""
-    from everytoken_engine import choice, survey, trials
+    from everytoken_engine import attach, operations
+    from everytoken_engine.models.shapes import qwen_27b
     from everytoken_engine.settings import read_request
+    from everytoken_engine.tuning.store import Tuner
+    from everytoken_engine.tuning.trial import Trial
 
-    def choose(env=AUTO, peer=lambda *_: 10, changes=None, **scripts):
-        def scripted(kernel, *_):
-            for index, script in enumerate(scripts.get(kernel, [])):
-                case = Scripted(script=script)
-                yield trials.Trial(f"{kernel} {index}", case, case, peer)
+    def choose(env=AUTO, peer=lambda *_: 10, changes=None, ruled_out=None, **scripts):
+        def scripted(kernels):
+            for kernel in kernels:
+                for index, script in enumerate(scripts.get(kernel, [])):
+                    case = Scripted(script=script, place=f"{kernel} {index}")
+                    yield Trial(kernel, case.place, case, case, peer)
 
-        monkeypatch.setattr(choice, "trials", scripted)
-        found = replace(survey.qwen_27b("TRITON_ATTN"), **changes or {})
-        return choice.choose(found, read_request(env), "model", "cpu")
+        for kind, kernels in {
+            operations.Attention: ["prefill_attention", "decode_attention"],
+            operations.GdnPrefill: ["gdn_prefill"],
+            operations.Fusions: ["fusions"],
+            operations.Projections: ["linear"],
+        }.items():
+            monkeypatch.setattr(kind, "trials", lambda *_, kernels=kernels: scripted(kernels))
+        shapes = replace(qwen_27b(stock_attention="TRITON_ATTN"), **changes or {})
+        request = read_request(env)
+        tuner = Tuner(shapes=shapes, request=request, model="model", device="cpu")
+        choice = attach._choose(SimpleNamespace(shapes=shapes), request, ruled_out or {}, tuner)
+        tuner.save(choice)
+        return choice
 
-    monkeypatch.setattr(choice, "microseconds", lambda calls, _: calls[0])
+    monkeypatch.setattr("everytoken_engine.tuning.trial.microseconds", lambda calls, _: calls[0])
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
     return choose
+
+
+def winners(choice):
+    return {each.trial: each.settings for each in choice.results if not each.off}
 
 
 def test_the_fastest_right_settings_win(choose):
     script = [{"us": 8}, {"us": 1, "wrong": 5}, {"raises": RuntimeError()}, {"us": 4}, {"us": 6}]
     choice = choose(linear=[script])
-    assert choice.settings() == {"linear 0": {"us": 4}}
+    assert winners(choice) == {"linear 0": {"us": 4}}
     assert "2.50x stock" in choice.describe("linear")
 
 
@@ -85,7 +111,7 @@ def test_a_loser_leaves_stock_and_says_why(choose, settings, reason):
 def test_a_named_kernel_skips_the_timing_and_never_the_check(choose):
     scripts = {"linear": [[{"us": 1, "wrong": 9}, {"us": 99}, {"us": 2}]]}
     choice = choose({"EVERYTOKEN_KERNELS": "all"}, fusions=[[{"wrong": 9}]], **scripts)
-    assert choice.settings() == {"linear 0": {"us": 99}}
+    assert winners(choice) == {"linear 0": {"us": 99}}
 
 
 def test_stock_stays_when_it_cannot_be_timed(choose):
@@ -95,7 +121,7 @@ def test_stock_stays_when_it_cannot_be_timed(choose):
 
 def test_projections_win_one_by_one_and_fusions_as_a_set(choose):
     one_of_two = [[{"us": 1}], [{"us": 20}]]
-    assert list(choose(linear=one_of_two, fusions=one_of_two).settings()) == ["linear 0"]
+    assert list(winners(choose(linear=one_of_two, fusions=one_of_two))) == ["linear 0"]
 
 
 @pytest.mark.parametrize(("backend", "kept"), [("TRITON_ATTN", True), ("FLASH_ATTN", False)])
@@ -104,8 +130,25 @@ def test_prefill_alone_never_costs_a_faster_decode(choose, backend, kept):
     assert choose(changes={"stock_attention": backend}, **scripts).uses("prefill_attention") == kept
 
 
+def test_fusions_need_a_backend_that_reads_the_cache_that_they_write(choose):
+    fast, vendor = [[{"us": 1}]], {"stock_attention": "ROCM_ATTN"}
+    assert "ROCM_ATTN is not" in choose(changes=vendor, fusions=fast).describe("fusions")
+    assert choose(changes=vendor, fusions=fast, decode_attention=fast).uses("fusions")
+
+
+def test_a_kernel_that_was_ruled_out_once_comes_back_with_its_saved_settings(choose):
+    from everytoken_engine.tuning.trial import Result
+
+    assert choose(linear=[[{"us": 1}]]).uses("linear")
+    differs = {"linear": Result("linear", "linear", off="it differs")}
+    assert not choose(ruled_out=differs, linear=[[{"us": 1}]]).uses("linear")
+    assert winners(choose(linear=[[{"us": 2}]])) == {"linear 0": {"us": 1}}
+
+
 def test_an_obstacle_is_the_reason(choose):
-    choice = choose(changes={"obstacles": {"linear": "no"}}, linear=[[{"us": 1}]])
+    from everytoken_engine.tuning.trial import Result
+
+    choice = choose(ruled_out={"linear": Result("linear", "", off="no")}, linear=[[{"us": 1}]])
     assert choice.describe("linear") == "stock, because no"
 
 
@@ -114,7 +157,7 @@ def test_the_choice_is_kept_until_the_machine_or_the_model_changes(choose, monke
         return choose(linear=[[{"us": us}]], **more).uses("linear")
 
     assert used(1) and used(20)
-    assert not used(20, changes={"dtype": "float16"})
+    assert not used(20, changes={"sections": (8, 8, 8)})
     monkeypatch.setattr("triton.__version__", "9")
     assert not used(20)
 

@@ -1,19 +1,27 @@
 """Which projections and which steps take 8 bits."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 from everytoken_engine.settings import EIGHT_BIT, read_request
 
 
-def tried(kind, fused):
-    from everytoken_engine import survey, trials
+def qwen(**limits):
+    from everytoken_engine.models.shapes import qwen_27b
 
-    request = read_request({"EVERYTOKEN_PREFILL": kind})
-    found = trials.trials(EIGHT_BIT, survey.qwen_27b("TRITON_ATTN"), request, fused)
-    return [(trial.checked.kind, trial.checked.n, trial.checked.gated) for trial in found]
+    shapes = qwen_27b(stock_attention="TRITON_ATTN")
+    return replace(shapes, limits=replace(shapes.limits, **limits))
+
+
+def tried(kind, fused):
+    from everytoken_engine.operations.projections import Projections
+
+    operation = Projections(qwen(), read_request({"EVERYTOKEN_PREFILL": kind}))
+    trials = operation.trials(SimpleNamespace(uses=lambda _: fused))
+    cases = [trial.checked for trial in trials if trial.kernel == EIGHT_BIT]
+    return [(case.kind, case.n, case.gated) for case in cases]
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -22,33 +30,28 @@ def test_int8_takes_every_large_projection_and_fp8_the_gate_and_up(fused):
     assert tried("fp8", fused) == [("fp8", 34816, fused)]
 
 
-@pytest.mark.parametrize(("qkv_rows", "expected"), [(384, ["mlp.gate_up_proj"]), (512, [])])
-def test_fp8_leaves_a_shape_that_another_projection_shares(qkv_rows, expected):
-    from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+@pytest.mark.parametrize(
+    ("prefix", "outputs", "formats"),
+    [
+        ("attn.qkv_proj", 512, ("int8",)),
+        ("mlp.gate_up_proj", 512, ("int8", "fp8")),
+        ("router", 8, ()),
+    ],
+)
+def test_fp8_goes_by_the_layer_and_not_by_its_shape(prefix, outputs, formats):
+    from everytoken_engine.models.loaded import Site
 
-    from everytoken_engine.survey import eight_bit_layers
-
-    model = torch.nn.ModuleList()
-    for prefix, rows in [("attn.qkv_proj", qkv_rows), ("mlp.gate_up_proj", 512), ("router", 8)]:
-        model.append(torch.nn.Linear(64, rows))
-        model[-1].prefix, model[-1].quant_method = prefix, UnquantizedLinearMethod()
-    assert [layer.prefix for layer in eight_bit_layers(model, "fp8")] == expected
-    assert eight_bit_layers(model, "int8") == list(model[:2])
+    layer = SimpleNamespace(prefix=prefix, output_partition_sizes=[outputs], input_size=64)
+    assert Site(layer=layer).projection("bfloat16").eight_bit == formats
 
 
 @pytest.mark.parametrize(
-    ("chunk", "rows", "reason"),
-    [
-        (2048, 128, None),
-        (1024, 128, "it takes steps of 2048 tokens or more, and --max-num-batched-tokens is 1024"),
-        (2048, 2048, "it takes steps of 2049 tokens or more, and --max-num-batched-tokens is 2048"),
-    ],
+    ("chunk", "requests", "drafts", "least"),
+    [(2048, 128, 0, None), (1024, 128, 0, 2048), (2048, 2048, 0, 2049), (2048, 1024, 3, 4097)],
 )
-def test_a_server_whose_steps_are_all_too_small_says_so(chunk, rows, reason):
-    from everytoken_engine.survey import eight_bit_obstacle
+def test_a_server_whose_steps_are_all_too_small_says_so(chunk, requests, drafts, least):
+    from everytoken_engine.operations.projections import eight_bit_obstacle
 
-    config = SimpleNamespace(
-        scheduler_config=SimpleNamespace(max_num_batched_tokens=chunk, max_num_seqs=rows),
-        compilation_config=SimpleNamespace(max_cudagraph_capture_size=512),
-    )
-    assert eight_bit_obstacle(config) == reason
+    reason = f"it takes steps of {least} tokens or more, and --max-num-batched-tokens is {chunk}"
+    shapes = qwen(chunk=chunk, requests=requests, drafts=drafts, graph_tokens=512)
+    assert eight_bit_obstacle(shapes) == (reason if least else None)

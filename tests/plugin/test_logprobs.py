@@ -7,9 +7,12 @@ import functools
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -17,30 +20,51 @@ import torch
 from tests.plugin.small_models import FOR_A_CARD, FOR_THE_INTERPRETER, SmallLlama, SmallQwen
 from tests.support.real_engine import engine_environment
 
-pytestmark = [pytest.mark.slow, pytest.mark.engine]
+pytestmark = [pytest.mark.slow, pytest.mark.engine, pytest.mark.both_vllms]
 ON_CARD = torch.cuda.is_available()
 on_card = [pytest.mark.gpu, pytest.mark.skipif(not ON_CARD, reason="needs a card")]
+interpreted = pytest.mark.skipif(ON_CARD, reason="the card's tests cover it")
 
 ATTENTION = {"_prepare", "prefill_attention", "_decode_attention", "_merge_splits"}
 UNFUSED = ATTENTION | {"_linear", "_gdn_convolve", "_gdn_chunks", "_gdn_recur"}
 FUSIONS = {"_gdn_decode", "_rotate_and_cache", "_gated_norm", "_rms_norm", "_silu_and_mul"}
+EVERY = UNFUSED | FUSIONS
 EIGHT_BIT = {"_quantise_rows", "_multiply_8bit"}
 # A launch that only this kernel makes.
 LAUNCHES = {"prefill_attention": "prefill_attention", "decode_attention": "_decode_attention"}
 LAUNCHES |= {"gdn_prefill": "_gdn_chunks", "fusions": "_gdn_decode"}
 ALL, INT8_CACHE = {"EVERYTOKEN_KERNELS": "all"}, {"EVERYTOKEN_KV_CACHE": "int8"}
-# Each variant's variables, and the kernels that it must launch.
+# As `serve` loads the model, and with the prefix cache that 0.35 has by default.
+AS_SERVED = {"language_model_only": False, "enable_prefix_caching": True}
+AS_SERVED |= {"mm_encoder_attn_backend": "TORCH_SDPA", "limit_mm_per_prompt": {"video": 0}}
+TWO_RANKS = {"tensor_parallel_size": 2, "worker_cls": "tests.plugin.two_ranks.Worker"}
+TWO_RANKS |= {"distributed_executor_backend": "mp", "enforce_eager": True}
+
+
+class Variant(NamedTuple):
+    variables: dict
+    launches: set  # the kernels that must run
+    options: dict | None = None
+    model: str = "qwen"
+    stock: str = "stock"  # the variant that it is held to
+
+
 VARIANTS = {
-    "all": (ALL, UNFUSED | FUSIONS),
-    "int8-cache": (ALL | INT8_CACHE, UNFUSED | FUSIONS),
-    "stock": ({}, set()),
-    "unfused": ({"EVERYTOKEN_KERNELS": "all,-fusions"}, UNFUSED),
-    "stock-attention": ({"EVERYTOKEN_KERNELS": "fusions,gdn_prefill"}, FUSIONS),
-    "auto": ({"EVERYTOKEN_KERNELS": "auto"}, set()),
-    "int8-cache-alone": (INT8_CACHE, ATTENTION | {"_write_cache"}),
-    "int8-prefill": (ALL | {"EVERYTOKEN_PREFILL": "int8"}, UNFUSED | FUSIONS | EIGHT_BIT),
-    "fp8-prefill": (ALL | {"EVERYTOKEN_PREFILL": "fp8"}, UNFUSED | FUSIONS | EIGHT_BIT),
-    "llama": (ALL, ATTENTION | {"_linear"}),
+    "stock": Variant({}, set()),
+    "all": Variant(ALL, EVERY),
+    "unfused": Variant({"EVERYTOKEN_KERNELS": "all,-fusions"}, UNFUSED),
+    "stock-attention": Variant({"EVERYTOKEN_KERNELS": "fusions,gdn_prefill"}, FUSIONS),
+    "auto": Variant({"EVERYTOKEN_KERNELS": "auto"}, set()),
+    "stock-served": Variant({}, set(), AS_SERVED),
+    "served": Variant(ALL, EVERY, AS_SERVED, stock="stock-served"),
+    "two-ranks": Variant(ALL, EVERY, TWO_RANKS),
+    "transposed": Variant(ALL, ATTENTION, {"transposed": "all"}),
+    "transposed-squares": Variant(ALL, ATTENTION, {"transposed": "squares"}),
+    "int8-cache": Variant(ALL | INT8_CACHE, EVERY),
+    "int8-cache-alone": Variant(INT8_CACHE, ATTENTION | {"_write_cache"}),
+    "int8-prefill": Variant(ALL | {"EVERYTOKEN_PREFILL": "int8"}, EVERY | EIGHT_BIT),
+    "fp8-prefill": Variant(ALL | {"EVERYTOKEN_PREFILL": "fp8"}, EVERY | EIGHT_BIT),
+    "llama": Variant(ALL, ATTENTION | {"_linear"}, model="llama"),
 }
 
 
@@ -49,29 +73,34 @@ class Engines:
 
     def __init__(self, folder, names):
         self.folder, self.processes = folder, {}
-        self.errors = functools.cache(self._errors)
-        place = (
-            (FOR_A_CARD, "bfloat16", "cuda") if ON_CARD else (FOR_THE_INTERPRETER, "float16", "cpu")
-        )
-        self._qwen = SmallQwen(folder / "model", *place)
-        self._llama = SmallLlama(folder / "llama", *place[1:])
+        self.errors, self._model = functools.cache(self._errors), functools.cache(self._make)
         for name in names if ON_CARD else ():
             self._start(name)
 
-    def _model(self, name):
-        return self._llama if name == "llama" else self._qwen
+    def _make(self, kind):
+        dtype, device = ("bfloat16", "cuda") if ON_CARD else ("float16", "cpu")
+        if kind == "llama":
+            return SmallLlama(self.folder / kind, dtype, device)
+        shape = FOR_A_CARD if ON_CARD else FOR_THE_INTERPRETER
+        return SmallQwen(self.folder / kind, shape, dtype, device)
 
     def _start(self, name):
+        variant = VARIANTS[name]
         paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
         env = engine_environment(PYTHONPATH=os.pathsep.join(filter(None, paths)))
         env = {key: value for key, value in env.items() if not key.startswith("EVERYTOKEN_")}
-        env |= VARIANTS[name][0] | {"VLLM_CACHE_ROOT": str(self.folder / "cache")}
+        env |= variant.variables | {"VLLM_CACHE_ROOT": str(self.folder / f"cache-{name}")}
         env |= {} if ON_CARD else {"EVERYTOKEN_CPU": "1", "TRITON_INTERPRET": "1"}
-        arguments = [self._model(name).folder, f"{name}.json"]
-        command = [sys.executable, "-m", "tests.plugin.generate", *arguments]
+        arguments = [self._model(variant.model).folder, f"{name}.json"]
+        arguments.append(json.dumps(variant.options or {}))
         with (self.folder / f"{name}.log").open("wb") as log:
             self.processes[name] = subprocess.Popen(
-                command, cwd=self.folder, env=env, stdout=log, stderr=log
+                [sys.executable, "-m", "tests.plugin.generate", *arguments],
+                cwd=self.folder,
+                env=env,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
             )
 
     def result(self, name):
@@ -82,70 +111,115 @@ class Engines:
         assert not failed, log[-6000:]
         return json.loads((self.folder / f"{name}.json").read_text()) | {"log": log}
 
+    def in_use(self, name):
+        return re.search(r"kernels in use: (.*)", self.result(name)["log"])[1].split(", ")
+
     def _errors(self, name):
         """Also checks that the variant's kernels ran, and that none compiled inside a request."""
-        result = self.result(name)
-        for kernel in VARIANTS[name][1]:
-            assert any(kernel in each for each in result["launched"]), result["launched"]
-        errors = {batch: self._model(name).error(result[batch]) for batch in ("alone", "mixed")}
+        variant, result = VARIANTS[name], self.result(name)
+        model = self._model(variant.model)
+        errors = {batch: model.error(replies) for batch, replies in result["batches"].items()}
         print(name, errors, "compiled in a request:", result["compiled"])
-        if VARIANTS[name][1] >= UNFUSED | FUSIONS:
+        for kernel in variant.launches:
+            assert any(kernel in each for each in result["launched"]), result["log"][-6000:]
+        if variant.launches >= EVERY:
             assert not result["compiled"]
         return errors
+
+    def assert_near_stock(self, name, *, times):
+        """Stock has no 16-bit kernels in the interpreter, so there the limit is a fixed one."""
+        errors = self.errors(name)
+        stock = self.errors(VARIANTS[name].stock) if ON_CARD else dict.fromkeys(errors, 0.0032)
+        assert max(stock.values()) < 0.1, "the reference is not this model"
+        for batch, error in errors.items():
+            assert error <= times * stock[batch], batch
 
 
 @pytest.fixture(scope="module")
 def engines(request, tmp_path_factory):
     tests = [item for item in request.session.items if item.module is request.module]
-    names = {"stock", *(item.callspec.params["name"] for item in tests)}
-    engines = Engines(tmp_path_factory.mktemp("logprobs"), names)
+    names = {item.callspec.params["name"] for item in tests if not _is_skipped(item)}
+    engines = Engines(
+        tmp_path_factory.mktemp("logprobs"), names | {VARIANTS[name].stock for name in names}
+    )
     yield engines
     for process in engines.processes.values():
-        process.kill()
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
 
+def _is_skipped(item):
+    return any(mark.args[0] for mark in item.iter_markers("skipif"))
+
+
+def card_only(*names):
+    return [pytest.param(name, marks=on_card) for name in names]
+
+
+@pytest.mark.parametrize("name", card_only("stock"))
+def test_installed_alone_it_launches_nothing(engines, name):
+    assert not any("_decode_attention" in each for each in engines.result(name)["launched"])
+
+
 @pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=on_card) for name in ("all", "unfused", "stock-attention", "auto")],
+    "name", ["served", *card_only("all", "unfused", "stock-attention", "auto", "two-ranks")]
 )
 def test_exact_kernels_are_as_close_to_fp32_as_stock(engines, name):
-    stock = engines.errors("stock")
-    assert not any("_decode_attention" in each for each in engines.result("stock")["launched"])
-    assert max(stock.values()) < 0.1, "the reference is not this model"
-    for batch, error in engines.errors(name).items():
-        assert error <= 1.25 * stock[batch]
+    engines.assert_near_stock(name, times=1.25)
 
 
-@pytest.mark.parametrize("name", [pytest.param("auto", marks=on_card)])
+@pytest.mark.parametrize("name", ["served"])
+def test_a_second_turn_comes_from_the_prefix_cache_and_a_picture_is_seen(engines, name):
+    batches = engines.result(name)["batches"]
+    assert batches["turn"][0]["cached"] >= len(batches["alone"][0]["prompt"]) // 2
+    assert batches["image"][0]["prompt"].count(3) == 15
+    assert {"turn", "image"} <= set(engines.errors(name))
+
+
+@pytest.mark.parametrize("name", card_only("auto"))
 def test_auto_runs_what_won_its_timed_trials(engines, name):
-    result = engines.result(name)
-    used = re.search(r"kernels in use: (.*)", result["log"])[1].split(", ")
+    result, used = engines.result(name), engines.in_use(name)
     assert used != ["none"] and "x stock" in result["log"]
-    assert not re.search("is wrong here|does not run here|could not be timed", result["log"])
+    assert not re.search("is wrong here|does not run here|could not be|differs", result["log"])
     for kernel, launch in LAUNCHES.items():
         assert any(launch in each for each in result["launched"]) == (kernel in used), kernel
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("name", "kept", "reason"),
     [
-        pytest.param(name, marks=on_card)
-        for name in ("int8-cache", "int8-cache-alone", "int8-prefill")
+        ("transposed", [], "is stored transposed"),
+        # No shape gives these away, and only the interpreter's model has one.
+        pytest.param("transposed-squares", ["gdn_prefill"], "differs from", marks=interpreted),
     ],
 )
-def test_eight_bits_stay_near_stock(engines, name):
-    stock = engines.errors("stock")
-    for batch, error in engines.errors(name).items():
-        assert error <= (4 if name == "int8-prefill" else 1.5) * stock[batch]
+def test_transposed_weights_are_left_to_stock(engines, name, kept, reason):
+    engines.assert_near_stock(name, times=1.25)
+    assert engines.in_use(name) == ["prefill_attention", "decode_attention", *kept]
+    for kernel in ("linear", "fusions"):
+        line = rf"{kernel}: stock, because .*{reason}.*VLLM_USE_NN=0"
+        assert re.search(line, engines.result(name)["log"])
+
+
+@pytest.mark.parametrize(
+    ("name", "times"),
+    [
+        ("int8-cache", 1.5 if ON_CARD else 3.75),
+        pytest.param("int8-cache-alone", 1.5, marks=on_card),
+        pytest.param("int8-prefill", 4, marks=on_card),
+    ],
+)
+def test_eight_bits_stay_near_stock(engines, name, times):
+    engines.assert_near_stock(name, times=times)
 
 
 @pytest.mark.skipif(ON_CARD and torch.cuda.get_device_capability() < (8, 9), reason="needs FP8")
 @pytest.mark.parametrize("name", ["fp8-prefill"])
 def test_fp8_multiplies_the_gate_and_up_alone(engines, name):
     assert max(engines.errors(name).values()) < 0.15
-    choices = (json.loads(path.read_text()) for path in engines.folder.glob("cache/everytoken/*"))
-    [results] = [each["results"] for each in choices if "fp8" in each["request"]]
+    [saved] = engines.folder.glob(f"cache-{name}/everytoken/*")
+    results = json.loads(saved.read_text())["results"]
     [product] = [each for each in results if each["kernel"] == "low_precision_prefill"]
     assert "+silu" in product["trial"] and not product["off"]
 
@@ -153,12 +227,4 @@ def test_fp8_multiplies_the_gate_and_up_alone(engines, name):
 @pytest.mark.parametrize("name", ["llama"])
 def test_another_model_gets_the_kernels_that_fit_it(engines, name):
     assert max(engines.errors(name).values()) < (0.05 if ON_CARD else 0.004)
-    log = engines.result(name)["log"]
-    assert "kernels in use: prefill_attention, decode_attention, linear\n" in log
-
-
-@pytest.mark.skipif(ON_CARD, reason="the card's tests cover it")
-@pytest.mark.parametrize(("name", "limit"), [("all", 0.004), ("int8-cache", 0.012)])
-def test_interpreted_kernels_match_fp32(engines, name, limit):
-    assert max(engines.errors(name).values()) < limit
-    assert "kernels in use: prefill_attention, decode_attention, lin" in engines.result(name)["log"]
+    assert engines.in_use(name) == ["prefill_attention", "decode_attention", "linear"]

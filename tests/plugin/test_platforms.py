@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.kernels.model import QWEN_27B, write_model
+from tests.plugin.stand_ins import is_latest
 
 pytestmark = pytest.mark.slow
 ALL = {"EVERYTOKEN_KERNELS": "all"}
@@ -42,14 +43,20 @@ def test_installed_alone_it_changes_nothing(folder):
 
 
 @pytest.mark.parametrize(
-    ("platform", "cache", "page"),
-    [("rocm", "off", 784), ("rocm", "int8", 1552), ("cuda", "int8", 1552)],
+    ("platform", "cache", "pages"),
+    [
+        ("rocm", "off", (784, 832)),
+        ("rocm", "int8", (1552, 1600)),
+        pytest.param("cuda", "int8", (1552, 1600), marks=pytest.mark.both_vllms),
+    ],
 )
-def test_it_takes_effect(folder, platform, cache, page):
+def test_it_takes_effect(folder, platform, cache, pages):
     found = probe(folder, platform, ALL | {"EVERYTOKEN_KV_CACHE": cache})
-    assert found["attention"] == "everytoken_engine.attention"
-    assert (found["layer"], found["head"]) == ("FusedLayer", "HeadMethod")
-    assert (found["spec"], found["page"]) == ("FullAttentionSpec", page)
+    page = pages[is_latest()]
+    assert found["attention"] == "everytoken_engine.compat.backend"
+    assert (found["layer"], found["head"]) == ("FusedLayer", "everytoken_engine.compat.engine")
+    assert found["cache"] == ("torch.int8" if cache == "int8" else "torch.bfloat16")
+    assert found["page"] == page
     assert found["tried_pages"] == [page]
     assert "fusions" in found["compile_key"]
 
@@ -59,23 +66,3 @@ def test_an_unsupported_feature_gets_stock_and_a_line(folder):
     assert found["attention"] == "vllm.v1.attention.backends.triton_attn"
     assert found["log"].count("prefill_attention: stock, because --kv-cache-dtype fp8") == 1
     assert "kernels in use: linear, gdn_prefill\n" in found["log"]
-
-
-@pytest.mark.parametrize(
-    ("version", "installed"), [("0.18.1+das.opt1", True), ("0.18.1rc2", True), ("0.19.0", False)]
-)
-def test_only_its_own_vllm_is_patched(monkeypatch, version, installed):
-    import everytoken_engine
-    from everytoken_engine import patches
-
-    requests, lines = [], []
-    monkeypatch.setattr(patches, "install", requests.append)
-    monkeypatch.setattr(everytoken_engine.logger, "warning", lambda *line: lines.append(line))
-    monkeypatch.setattr("vllm.__version__", version)
-    monkeypatch.setenv("EVERYTOKEN_KERNELS", "auto")
-    everytoken_engine.register()
-    assert (len(requests), len(lines)) == (installed, not installed)
-    if not installed:
-        monkeypatch.setenv("EVERYTOKEN_KV_CACHE", "int8")
-        with pytest.raises(ValueError, match="int8 cannot be served"):
-            everytoken_engine.register()

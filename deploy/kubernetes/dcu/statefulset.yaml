@@ -25,6 +25,8 @@ spec:
           env:
             - name: EVERYTOKEN_KERNELS
               value: auto
+            - name: VLLM_USE_NN  # or else Hygon's build transposes its weights, and they stay stock
+              value: "0"
           resources:
             requests:
               cpu: "4"

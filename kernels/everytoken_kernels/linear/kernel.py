@@ -213,3 +213,4 @@ def linear(
         **overlap(),
     )
     return (out,) if side_out is None else (out, side_out)
+ROW_LIMITS = (1, 8, 16)  # TEMPORARY

@@ -1,0 +1,182 @@
+"""One vLLM worker with its model loaded, as the rest of the plugin sees it on any version."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from vllm import envs
+from vllm.distributed import get_tp_group
+from vllm.utils.torch_utils import set_random_seed
+
+from everytoken_engine.compat import backend, layers, opaque, part
+from everytoken_engine.compat.patches import Patch, Patches
+from everytoken_engine.compat.rehearsal import rehearse
+from everytoken_engine.compat.steps import Limits
+
+T = TypeVar("T")
+_LEAST_PAGE = 16
+
+
+class Engine:
+    def __init__(self, worker: Any) -> None:
+        self._worker = worker
+        self._config = config = worker.vllm_config
+        self._ranks = get_tp_group()
+        self.patches = Patches()  # closing it leaves the model stock
+        self.device: str = config.device_config.device_type
+        self.model_name: str = config.model_config.model
+        drafting = config.speculative_config
+        self.limits = Limits(
+            dtype=str(config.model_config.dtype).removeprefix("torch."),
+            context=config.model_config.max_model_len,
+            chunk=config.scheduler_config.max_num_batched_tokens,
+            requests=config.scheduler_config.max_num_seqs,
+            graph_tokens=config.compilation_config.max_cudagraph_capture_size or 0,
+            drafts=drafting.num_speculative_tokens if drafting else 0,
+        )
+
+    # What is loaded
+
+    def models(self) -> list[Any]:
+        """The language model, then its own draft layers. Any other drafter stays stock."""
+        model, drafting = self._worker.get_model(), self._config.speculative_config
+        found = [model.get_language_model() if hasattr(model, "get_language_model") else model]
+        if drafting and drafting.method == "mtp" and (draft := part().draft_model(self._worker)):
+            found.append(draft)
+        return found
+
+    @property
+    def model_type(self) -> str:
+        return str(self._config.model_config.hf_text_config.model_type)
+
+    @property
+    def stock_gdn(self) -> str:
+        return str(self._config.additional_config.get("gdn_prefill_backend", "auto"))
+
+    def features(self) -> dict[str, object]:
+        """Ways of running vLLM under which nothing of ours is used, and whether each is on."""
+        config = self._config
+        parallel, offload = config.parallel_config, config.offload_config
+        drafting = config.speculative_config
+        return {
+            "speculative decoding": drafting,
+            "LoRA": config.lora_config,
+            "a KV connector": config.kv_transfer_config,
+            "context parallelism": parallel.decode_context_parallel_size > 1
+            or parallel.prefill_context_parallel_size > 1,
+            "micro-batching": parallel.use_ubatching,
+            "offloading weights": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
+            **part().unsupported(config),
+        }
+
+    def attention_features(self, attention: list[Any]) -> dict[str, object]:
+        return layers.attention_features(attention, self._config)
+
+    def page(self, *, token_bytes: int) -> int:
+        recurrent = layers.recurrent_layers(self.models()[0])
+        return part().page(
+            self._config, token_bytes=token_bytes, recurrent=recurrent[0] if recurrent else None
+        )
+
+    # Tensor parallelism
+
+    @property
+    def is_first_rank(self) -> bool:
+        return bool(self._ranks.is_first_rank)
+
+    def from_first_rank(self, value: T | None) -> T:
+        shared: T = self._ranks.broadcast_object(value)
+        return shared
+
+    def from_each_rank(self, value: T) -> list[T]:
+        ranks = range(self._ranks.world_size)
+        return [self._ranks.broadcast_object(value, src=rank) for rank in ranks]
+
+    def sum_over_ranks(self, x: torch.Tensor) -> torch.Tensor:
+        total: torch.Tensor = self._ranks.all_reduce(x)
+        return total
+
+    # Attaching
+
+    def use_int8_cache(self, layer: Any) -> None:
+        part().use_int8_cache(self.patches, layer)
+
+    def use_attention(self, layer: Any, kernels: backend.Kernels) -> None:
+        impl = backend.Attention(
+            num_heads=layer.num_heads,
+            head_size=layer.head_size,
+            scale=layer.impl.scale,
+            num_kv_heads=layer.num_kv_heads,
+            alibi_slopes=None,
+            sliding_window=None,
+            kv_cache_dtype="auto",
+        )
+        impl.kernels, impl.stock_backend = kernels, layer.attn_backend.get_name()
+        name = type(layer.backend)[backend.Backend.get_name()]
+        self.patches.set(
+            Patch.BACKEND, layer, attn_backend=backend.Backend, backend=name, impl=impl
+        )
+
+    def use_product(self, layer: Any, product: Callable[..., Sequence[torch.Tensor]]) -> None:
+        """The layer's method keeps its class, so vLLM can still load new weights through it."""
+        method = copy.copy(layer.quant_method)
+        method.apply = _Apply(opaque.RowsCall(product, widths=[layers.features(layer)[0]]))
+        self.patches.set(Patch.PRODUCT, layer, quant_method=method)
+
+    def use_gdn_core(self, layer: Any, core: Callable[..., None]) -> None:
+        self.patches.set(Patch.GDN_CORE, layer, _forward_core=core)
+
+    def use_layer_class(self, layer: Any, kind: type, **attributes: Any) -> None:
+        self.patches.set(Patch.FUSED_LAYER, layer, __class__=kind, **attributes)
+        compilation = self._config.compilation_config
+        if compilation.splitting_ops and opaque.STEP_OPERATOR not in compilation.splitting_ops:
+            splitting = [*compilation.splitting_ops, opaque.STEP_OPERATOR]
+            self.patches.set(Patch.SPLITTING, compilation, splitting_ops=splitting)
+
+    def key_compile_cache(self, fingerprint: str) -> None:
+        variables = envs.environment_variables | {"EVERYTOKEN_CHOICE": lambda: fingerprint}
+        self.patches.set(Patch.COMPILE_KEY, envs, environment_variables=variables)
+
+    # Starting
+
+    def rehearse(
+        self,
+        module: torch.nn.Module,
+        run: Callable[[slice], torch.Tensor],
+        *,
+        steps: Sequence[int],
+        page: int,
+    ) -> torch.Tensor:
+        """`page` is for our attention. Every stock backend takes the least."""
+        attention = layers.attention_layers(module)
+        ours = any(isinstance(each.impl, backend.Attention) for each in attention)
+        page = page if ours else _LEAST_PAGE
+        return rehearse(module, run, steps=steps, page=page, config=self._config)
+
+    def run_layer(self, layer: Any, x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        """The residual stream after one decoder layer."""
+        hidden, residual = layer(positions=positions, hidden_states=x.clone(), residual=None)
+        if residual is None:
+            return hidden  # type: ignore[no-any-return]
+        if getattr(layer, "mlp_output_is_partial", False):  # the next norm would sum the ranks
+            hidden = self.sum_over_ranks(hidden)
+        return hidden + residual  # type: ignore[no-any-return]
+
+    def run_steps(self, *, prompts: list[int], decodes: list[int]) -> None:
+        part().run_steps(self._worker, prompts=prompts, decodes=decodes)
+
+    def reseed(self) -> None:
+        set_random_seed(self._config.model_config.seed)
+
+
+class _Apply:
+    def __init__(self, product: opaque.RowsCall) -> None:
+        self._product = product
+
+    def __call__(
+        self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        out = self._product(x.reshape(-1, x.shape[-1]))[0]
+        out = out.view(*x.shape[:-1], out.shape[1])
+        return out if bias is None else out + bias

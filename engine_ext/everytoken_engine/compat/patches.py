@@ -1,0 +1,108 @@
+"""Every change that the kernels make to vLLM: its target, its reason, and what would end it.
+
+vLLM's own hooks serve where they fit: the plugin entry point, and on 0.35 `register_backend`,
+`customize_spec` and `eager_break_during_capture`. Those that replace a layer's class act before
+its weights are loaded, which is too early to check a kernel against them.
+"""
+
+import enum
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+
+class _Entry(NamedTuple):
+    target: str
+    reason: str
+    ends_with: str
+
+
+_LATE_CHOICE = "a hook that replaces a layer after its weights are loaded"
+
+
+class Patch(enum.Enum):
+    # On classes and modules, in every process.
+    LOAD = _Entry(
+        "Worker.load_model",
+        "afterwards the real layers are there to check, and nothing is compiled yet",
+        "a plugin hook after loading",
+    )
+    WARM_UP = _Entry(
+        "Worker.compile_or_warm_up_model",
+        "vLLM's own warm-up misses kinds of step that our kernels compile apart",
+        "a plugin hook for warming up",
+    )
+    COMPILE_KEY = _Entry(
+        "envs.environment_variables",
+        "the compile cache's key must follow the chosen kernels",
+        "a plugin hook for compile factors",
+    )
+    INT8_PAGES = _Entry(
+        "HybridAttentionMambaModelConfig.verify_and_update_config, on 0.18.1",
+        "it sizes the attention page to hold a GDN state, and must count 8-bit values",
+        "customize_spec, which 0.35 has",
+    )
+    # On the loaded model's own layers, for the kernels that were chosen.
+    BACKEND = _Entry(
+        "Attention.attn_backend, .backend and .impl",
+        "our attention, whichever backend the platform had picked",
+        _LATE_CHOICE,
+    )
+    INT8_SPEC = _Entry(
+        "Attention.get_kv_cache_spec on 0.18.1, and .attn_backend on 0.35",
+        "our INT8 cache is no cache type of vLLM's",
+        "plugins' own cache types",
+    )
+    PRODUCT = _Entry("quant_method of each projection and head", "our products", _LATE_CHOICE)
+    GDN_CORE = _Entry("Gated DeltaNet's _forward_core", "our prefill", _LATE_CHOICE)
+    FUSED_LAYER = _Entry("the class of each decoder layer", "the fusions", _LATE_CHOICE)
+    SPLITTING = _Entry(
+        "CompilationConfig.splitting_ops",
+        "a fused layer's mixer reads the step's metadata, so piecewise graphs must leave it out",
+        "operators that say so themselves",
+    )
+    # Only while the worker starts.
+    REHEARSAL = _Entry(
+        "a layer's kv_cache, and CacheConfig.kv_cache_layout",
+        "real layers are checked before the cache exists",
+        "a way to run one layer alone",
+    )
+    ONE_PROMPT = _Entry(
+        "the limit on a step's requests",
+        "a dummy run spreads its tokens over as many requests as it may",
+        "a dummy run of one prompt",
+    )
+
+
+class Patches(ExitStack):
+    """Changes that `close` takes back."""
+
+    def set(self, patch: Patch, owner: Any, /, **attributes: Any) -> None:
+        """`patch` makes each change name its entry above."""
+        for name, value in attributes.items():
+            if name == "__class__" or name in vars(owner):
+                self.callback(setattr, owner, name, getattr(owner, name))
+            else:
+                self.callback(delattr, owner, name)
+            setattr(owner, name, value)
+
+    def around(
+        self,
+        patch: Patch,
+        owner: type,
+        method: str,
+        *,
+        before: Callable[[Any], None] = lambda _: None,
+        after: Callable[[Any], None] = lambda _: None,
+    ) -> None:
+        original = getattr(owner, method)
+
+        @functools.wraps(original)
+        def wrapper(instance: Any, *args: Any, **kwargs: Any) -> Any:
+            before(instance)
+            result = original(instance, *args, **kwargs)
+            after(instance)
+            return result
+
+        self.set(patch, owner, **{method: wrapper})

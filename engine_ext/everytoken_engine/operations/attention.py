@@ -1,0 +1,151 @@
+"""Paged attention: `prefill_attention` and `decode_attention`, on a 16-bit or an INT8 cache."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from everytoken_engine.compat import layers, peers
+from everytoken_engine.compat.steps import AttentionStep
+from everytoken_engine.models.loaded import Model
+from everytoken_engine.operations.operation import SAMPLE_TOKENS, Operation, Sample, sample_input
+from everytoken_engine.settings import ATTENTION, first_unsupported
+from everytoken_engine.tuning.choice import Choice
+from everytoken_engine.tuning.trial import Trial
+from everytoken_kernels.attention.batch import HEAD_SIZES
+from everytoken_kernels.attention.cases import DecodeCase, PrefillCase
+from everytoken_kernels.attention.decode import decode_attention
+from everytoken_kernels.attention.prefill import prefill_attention
+from everytoken_kernels.card import Settings
+from everytoken_kernels.int8_cache.cases import WriteCase
+
+PREFILL, DECODE = ATTENTION
+# What is timed: the long tier's mean prompt, one chunk of it, and the gate's concurrency.
+_CONTEXT = 21562
+_CACHED = 16384
+TIMED_CHUNK = 4096
+_CONCURRENCY = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Kernels:
+    prefill: Settings | None
+    decode_one: Settings | None
+    decode_many: Settings | None
+
+    def __call__(
+        self,
+        step: AttentionStep,
+        *,
+        query: torch.Tensor,
+        cache: torch.Tensor,
+        out: torch.Tensor,
+        gate: torch.Tensor | None,
+        scale: float,
+    ) -> bool:
+        decode = self.decode_one if len(step.batch.lengths) == 1 else self.decode_many
+        given: dict[str, Any] = {"query": query, "cache": cache, "out": out, "gate": gate}
+        given |= {"batch": step.batch, "scale": scale}
+        if step.has_prefills:
+            if not self.prefill:
+                return False
+            prefill_attention(**given, settings=self.prefill, skip_decodes=bool(decode))
+        if decode and step.has_decodes:
+            decode_attention(**given, settings=decode, mixed=step.has_prefills)
+        return step.has_prefills or bool(decode)
+
+
+def cache_obstacle(model: Model) -> str | None:
+    """What keeps any kernel of ours from reading or writing the KV cache."""
+    if not model.attention or not all(map(layers.is_plain_attention, model.attention)):
+        return "this kind of attention is not supported"
+    first = model.attention[0]
+    shapes = {(each.num_heads, each.num_kv_heads, each.head_size) for each in model.attention}
+    features = {
+        "a mix of head shapes": len(shapes) > 1 or first.head_size_v != first.head_size,
+        f"head size {first.head_size}": first.head_size not in HEAD_SIZES,
+    }
+    return first_unsupported(features | layers.cache_features(model.attention))
+
+
+def attention_obstacle(model: Model) -> str | None:
+    return cache_obstacle(model) or first_unsupported(
+        model.engine.attention_features(model.attention)
+    )
+
+
+class Attention(Operation):
+    def obstacles(self, model: Model) -> dict[str, str | None]:
+        return dict.fromkeys(ATTENTION, attention_obstacle(model))
+
+    def _main_trials(self) -> tuple[Trial, Trial, Trial]:
+        shapes, int8 = self.shapes, self.request.int8_cache
+        shape = {**shapes.attention, "dtype": shapes.limits.dtype, "int8": int8}
+        page, context = shape["page"], min(shapes.limits.context, _CONTEXT)
+        peer = None if int8 else partial(peers.attention, backend=shapes.stock_attention)
+        gated = bool(shapes.sections) and "fusions" in self.request.kernels
+        new = min(shapes.limits.chunk, TIMED_CHUNK, context)
+        chunk = PrefillCase(**shape, rows=((new, min(context, _CACHED + new)),))
+        prompts = ((1, page + 1), (new // 4 + 3, context), (min(new, 150),) * 2, (2, page))
+        one = DecodeCase(**shape, rows=((1, context),))
+        edges = tuple((1, length) for length in (context, 1, page, page + 1, 0))
+        many = replace(one, rows=one.rows * _CONCURRENCY)
+        return (
+            Trial(PREFILL, "prefill", replace(chunk, rows=prompts, gated=gated), chunk, peer),
+            Trial(DECODE, "decode 1", replace(one, gated=gated), one, peer),
+            Trial(DECODE, "decode many", replace(one, rows=edges, gated=gated), many, peer),
+        )
+
+    def trials(self, choice: Choice) -> Iterator[Trial]:
+        if not self.shapes.attention:
+            return
+        prefill, *decodes = self._main_trials()
+        yield prefill
+        shape = {key: value for key, value in self.shapes.attention.items() if key != "heads"}
+        int8, dtype = self.request.int8_cache, self.shapes.limits.dtype
+        if int8:  # few rows take another path
+            assert isinstance(prefill.checked, PrefillCase)
+            short = replace(prefill.checked, rows=prefill.checked.rows[1:3])
+            yield Trial(PREFILL, "short prefill", short)
+        yield from decodes
+        # Our backend also writes the cache, whichever of the two it serves.
+        kernel = PREFILL if choice.uses(PREFILL) else DECODE
+        if choice.uses(kernel):
+            yield Trial(kernel, "cache write", WriteCase(**shape, dtype=dtype, int8=int8, tokens=9))
+
+    def settle(self, choice: Choice) -> None:
+        stock = self.shapes.stock_attention
+        choice.win_as_one(PREFILL)
+        if stock == "TRITON_ATTN":
+            return  # it serves any batch size of decode that we lose, on the same cache
+        choice.win_as_one(DECODE)
+        if self.request.timed and not choice.uses(DECODE):
+            choice.switch_off(PREFILL, f"decode needs {stock}'s backend")
+
+    def samples(self, model: Model, choice: Choice) -> Iterator[Sample]:
+        if not (used := [kernel for kernel in ATTENTION if choice.uses(kernel)]):
+            return
+        layer = model.attention[0]
+        heads = (layer.num_heads, layer.num_kv_heads, layer.num_kv_heads)
+        qkv = sample_input(model, SAMPLE_TOKENS, sum(heads) * layer.head_size)
+        q, k, v = qkv.split([each * layer.head_size for each in heads], dim=1)
+
+        def run(steps: tuple[int, ...]) -> torch.Tensor:
+            page = self.shapes.attention["page"]
+            return model.engine.rehearse(
+                layer, lambda new: layer(q[new], k[new], v[new]), steps=steps, page=page
+            )
+
+        yield Sample(used[0], layer.layer_name, run)
+
+    def attach(self, model: Model, choice: Choice) -> None:
+        if not any(map(choice.uses, ATTENTION)):
+            return
+        prefill, one, many = map(choice.settings, self._main_trials())
+        kernels = _Kernels(prefill=prefill, decode_one=one, decode_many=many)
+        for layer in model.attention:
+            model.engine.use_attention(layer, kernels)
+            if self.request.int8_cache:
+                model.engine.use_int8_cache(layer)

@@ -1,0 +1,118 @@
+"""Gated DeltaNet's convolution and recurrence over a prompt: `gdn_prefill`."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from everytoken_engine.compat import layers, peers, running
+from everytoken_engine.models.loaded import Model
+from everytoken_engine.operations.attention import TIMED_CHUNK
+from everytoken_engine.operations.operation import SAMPLE_TOKENS, Operation, Sample, sample_input
+from everytoken_engine.settings import first_unsupported
+from everytoken_engine.tuning.choice import Choice
+from everytoken_engine.tuning.trial import Trial
+from everytoken_kernels.card import Settings
+from everytoken_kernels.gdn.cases import GdnPrefillCase
+from everytoken_kernels.gdn.prefill import gdn_prefill
+from everytoken_kernels.gdn.reference import TAPS, Weights
+
+KERNEL = "gdn_prefill"
+
+
+def weights_of(layer: Any) -> Weights:
+    return Weights(conv=layer.conv1d.weight.squeeze(1), a_log=layer.A_log, dt_bias=layer.dt_bias)
+
+
+def gdn_obstacle(model: Model) -> str | None:
+    if not model.gdn:
+        return "the model has no Gated DeltaNet"
+    first = model.gdn[0]
+    sizes = first.head_k_dim == first.head_v_dim and first.head_k_dim in (32, 64, 128)
+    features = {"this shape of Gated DeltaNet": not sizes or first.conv_kernel_size != TAPS}
+    return first_unsupported(features | layers.gdn_features(first)) or model.transposed()
+
+
+class _Core:
+    """Stands in for the layer's own. Steps with a prefill are ours, and the rest are stock's."""
+
+    def __init__(self, layer: Any, settings: Settings, no_checkpoints: torch.Tensor | None) -> None:
+        self._layer, self._settings, self._no_checkpoints = layer, settings, no_checkpoints
+
+    def __call__(
+        self, mixed_qkv: torch.Tensor, b: torch.Tensor, a: torch.Tensor, core_attn_out: torch.Tensor
+    ) -> None:
+        step = running.gdn_step(self._layer)
+        if step is None:
+            return  # stock would tune its prefill kernels here
+        rows = step.plain
+        if rows is None or rows.resumes is None:
+            running.stock_gdn_core(
+                self._layer, mixed_qkv=mixed_qkv, b=b, a=a, core_attn_out=core_attn_out
+            )
+            return
+        checkpoints = rows.checkpoints
+        if checkpoints is None and self._no_checkpoints is not None:  # so that one variant serves
+            checkpoints = (self._no_checkpoints[: len(rows.slots)],) * 2
+        gdn_prefill(
+            qkv=mixed_qkv,
+            b=b,
+            a=a,
+            weights=weights_of(self._layer),
+            state=step.state,
+            slots=rows.slots,
+            starts=rows.starts,
+            resumes=rows.resumes,
+            out=core_attn_out,
+            settings=self._settings,
+            checkpoints=checkpoints,
+        )
+
+
+class GdnPrefill(Operation):
+    def obstacles(self, model: Model) -> dict[str, str | None]:
+        return {KERNEL: gdn_obstacle(model)}
+
+    def _trial(self) -> Trial:
+        shapes = self.shapes
+        shape = {**shapes.gdn, "dtype": shapes.limits.dtype}
+        rows = ((1, True), (131, True), (2, False), (64, False))
+        checked = GdnPrefillCase(**shape, rows=rows, checkpoints=shapes.checkpoints)
+        timed = GdnPrefillCase(**shape, rows=((min(shapes.limits.chunk, TIMED_CHUNK), True),))
+        peer = partial(peers.gdn, backend=shapes.stock_gdn)
+        return Trial(KERNEL, "gdn prefill", checked, timed, peer)
+
+    def trials(self, choice: Choice) -> list[Trial]:
+        return [self._trial()] if self.shapes.gdn else []
+
+    def samples(self, model: Model, choice: Choice) -> Iterator[Sample]:
+        if not choice.uses(KERNEL):
+            return
+        layer, shape = model.gdn[0], self.shapes.gdn
+        heads, size = shape["heads"], shape["size"]
+        channels = (2 * shape["key_heads"] + heads) * size
+        qkvz = sample_input(model, SAMPLE_TOKENS, channels + heads * size)
+        b, a = sample_input(model, 2, SAMPLE_TOKENS, heads)
+
+        def step(new: slice) -> torch.Tensor:
+            qkv = qkvz[new].clone()[:, :channels]  # stock convolves in place
+            out = qkv.new_zeros((len(qkv), heads, size))
+            layer._forward_core(qkv, b[new].clone(), a[new].clone(), out)
+            return out
+
+        def run(steps: tuple[int, ...]) -> torch.Tensor:
+            return model.engine.rehearse(layer, step, steps=steps, page=SAMPLE_TOKENS)
+
+        yield Sample(KERNEL, layer.prefix, run)
+
+    def attach(self, model: Model, choice: Choice) -> None:
+        if not choice.uses(KERNEL):
+            return
+        settings, no_checkpoints = choice.settings(self._trial()), None
+        assert settings is not None
+        if self.shapes.checkpoints:
+            rows = self.shapes.limits.decode_tokens
+            no_checkpoints = model.gdn[0].A_log.new_zeros(rows, dtype=torch.int32)
+        for layer in model.gdn:
+            model.engine.use_gdn_core(layer, _Core(layer, settings, no_checkpoints))

@@ -1,0 +1,56 @@
+"""What every operation offers. Each has one or two of the kernels that a user can name."""
+
+import abc
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+
+from everytoken_engine.models.loaded import Model
+from everytoken_engine.models.shapes import Shapes
+from everytoken_engine.settings import Request
+from everytoken_engine.tuning.choice import Choice
+from everytoken_engine.tuning.trial import Trial
+
+# A sample's one request. Stock takes it a token at a time, since its prefill kernels can take
+# minutes to tune. Ours takes a prompt, a second chunk and two decodes. It fits the least page.
+SAMPLE_STEPS = (7, 7, 1, 1)
+SAMPLE_TOKENS = sum(SAMPLE_STEPS)
+
+
+class Sample(NamedTuple):
+    """A real layer on fixed inputs, which must give the same before and after we attach."""
+
+    kernel: str
+    layer: str  # for the log
+    run: Callable[[tuple[int, ...]], torch.Tensor]  # takes the tokens in each step
+    tolerance: float = 0.05  # rounding gives about a fifth of this, and a misread weight over 1
+
+
+def sample_input(model: Model, *shape: int, scale: float = 1.0) -> torch.Tensor:
+    """The same on every rank."""
+    values = scale * torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+    return values.to(model.engine.device, getattr(torch, model.shapes.limits.dtype))
+
+
+class Operation(abc.ABC):
+    def __init__(self, shapes: Shapes, request: Request) -> None:
+        self.shapes, self.request = shapes, request
+
+    @abc.abstractmethod
+    def obstacles(self, model: Model) -> dict[str, str | None]:
+        """For each of its kernels, what rules it out on this model."""
+
+    @abc.abstractmethod
+    def trials(self, choice: Choice) -> Iterable[Trial]:
+        """What its kernels must pass, given the choice among the operations before it."""
+
+    def settle(self, choice: Choice) -> None:  # noqa: B027
+        """Switch off the winners that cannot serve without a loser."""
+
+    @abc.abstractmethod
+    def samples(self, model: Model, choice: Choice) -> Iterable[Sample]: ...
+
+    @abc.abstractmethod
+    def attach(self, model: Model, choice: Choice) -> None:
+        """Bind the chosen settings to the model's layers."""

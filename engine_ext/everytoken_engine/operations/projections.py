@@ -1,0 +1,195 @@
+"""Projections: `linear` for few rows, 8 bits for many if asked, and stock's product in between."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from everytoken_engine.compat import layers, peers
+from everytoken_engine.models.loaded import Model, Site
+from everytoken_engine.models.shapes import Projection, Shapes
+from everytoken_engine.operations.attention import TIMED_CHUNK
+from everytoken_engine.operations.operation import Operation, Sample, sample_input
+from everytoken_engine.settings import EIGHT_BIT, Request
+from everytoken_engine.tuning.choice import Choice
+from everytoken_engine.tuning.trial import Trial
+from everytoken_kernels.eight_bit import reference
+from everytoken_kernels.eight_bit.cases import EightBitCase
+from everytoken_kernels.eight_bit.kernel import linear_8bit
+from everytoken_kernels.linear.cases import LinearCase
+from everytoken_kernels.linear.kernel import LIBRARY, ROW_LIMITS, linear
+from everytoken_kernels.norm.kernel import rms_norm
+from everytoken_kernels.norm.reference import Norm
+
+KERNEL = "linear"
+_EIGHT_BIT_TOLERANCE = 0.15  # FP8's rounding alone gives a quarter of this
+
+
+def norm_of(module: Any) -> Norm:
+    return Norm(weight=module.weight, eps=module.variance_epsilon)
+
+
+def title(case: LinearCase) -> str:
+    neighbours = {
+        "norm": case.normed,
+        str(case.side): case.side,
+        "silu": case.gated,
+        "residual": case.residual,
+    }
+    return "+".join([f"{case.n}x{case.k}", *(name for name, used in neighbours.items() if used)])
+
+
+def stock_call(case: LinearCase, inputs: Any) -> peers.Call:
+    """The library's product, with one launch for each neighbour, as torch.compile leaves it."""
+    return partial(
+        linear,
+        inputs.x,
+        inputs.weight,
+        LIBRARY,
+        norm=inputs.norm,
+        side_weight=inputs.side_weight,
+        gated=case.gated,
+        residual=inputs.residual,
+        library=peers.product,
+    )
+
+
+def _few_rows(projection: Projection, shapes: Shapes) -> dict[int, Trial]:
+    """By the most rows that each serves. None is tried for more rows than a step can decode."""
+    trials = {}
+    for below, limit in zip((0, *ROW_LIMITS), ROW_LIMITS, strict=False):
+        if below < shapes.limits.decode_tokens:
+            case = replace(projection.case, rows=limit)
+            trials[limit] = Trial(KERNEL, f"{title(case)} {limit}", case, case, stock_call)
+    return trials
+
+
+def _many_rows(projection: Projection, shapes: Shapes, request: Request) -> Trial | None:
+    if not request.prefill or request.prefill not in projection.eight_bit:
+        return None
+    case = projection.case
+    # A side weight stays in 16 bits, and so needs the normed input written out.
+    main = replace(case, side=0, normed=False) if case.side else case
+    checked = EightBitCase(**vars(replace(main, rows=131)), kind=request.prefill)
+    timed = replace(checked, rows=min(shapes.limits.chunk, TIMED_CHUNK))
+    return Trial(EIGHT_BIT, f"{title(case)} large", checked, timed, stock_call)
+
+
+class Product:
+    """One projection of the model, with its tiles for each number of rows."""
+
+    def __init__(self, site: Site, *, shapes: Shapes, request: Request, choice: Choice) -> None:
+        projection = site.projection(shapes.limits.dtype)
+        large = _many_rows(projection, shapes, request)
+        self._site, self._kind, self._large_from = site, request.prefill, shapes.eight_bit_tokens
+        self._large = large and choice.settings(large)
+        self._tiles = [
+            (limit, choice.settings(trial) or LIBRARY)
+            for limit, trial in _few_rows(projection, shapes).items()
+        ]
+        projections = [each for each in (site.layer, site.side) if each is not None]
+        self._stock = [(each, each.quant_method) for each in projections]
+
+    def sizes(self) -> dict[int, str]:
+        """A number of rows for each of our variants, and its kernel."""
+        found = {limit: KERNEL for limit, tiles in self._tiles if tiles}
+        return found | ({self._large_from: EIGHT_BIT} if self._large else {})
+
+    def _library(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        layer, method = self._stock[weight is not self._site.layer.weight]
+        out: torch.Tensor = method.apply(layer, x, None)
+        return out
+
+    def __call__(
+        self, x: torch.Tensor, residual: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, ...]:
+        """The output, and the side projection's after it if there is one."""
+        site, x, rows = self._site, x.contiguous(), len(x)
+        weight, norm = site.layer.weight, None if site.norm is None else norm_of(site.norm)
+        side = None if site.side is None else site.side.weight
+        if self._large and self._kind and rows >= self._large_from:
+            beside = []
+            if side is not None:
+                x, norm = x if norm is None else rms_norm(x, norm), None
+                beside = [self._library(x, side)]
+            out = linear_8bit(
+                x, weight, self._kind, self._large, norm=norm, gated=site.gated, residual=residual
+            )
+            return out, *beside
+        return linear(
+            x,
+            weight,
+            next((tiles for limit, tiles in self._tiles if 0 < rows <= limit), LIBRARY),
+            norm=norm,
+            side_weight=side,
+            gated=site.gated,
+            residual=residual,
+            library=self._library,
+        )
+
+
+def eight_bit_obstacle(shapes: Shapes) -> str | None:
+    chunk, least = shapes.limits.chunk, shapes.eight_bit_tokens
+    if chunk >= least:
+        return None
+    return f"it takes steps of {least} tokens or more, and --max-num-batched-tokens is {chunk}"
+
+
+def attach_references(model: Model, kind: str) -> int:
+    """8-bit prefill without a card, through the kernel's reference. Returns how many take it."""
+
+    def product(layer: Any, stock: Any, x: torch.Tensor) -> list[torch.Tensor]:
+        if len(x) < model.shapes.eight_bit_tokens:
+            return [stock.apply(layer, x, None)]
+        return [reference.linear(x, layer.weight, kind).to(x.dtype)]
+
+    sites, dtype = model.lone_sites(fused=False), model.shapes.limits.dtype
+    chosen = [site.layer for site in sites if kind in site.projection(dtype).eight_bit]
+    for layer in chosen:
+        model.engine.use_product(layer, partial(product, layer, layer.quant_method))
+    return len(chosen)
+
+
+class Projections(Operation):
+    def obstacles(self, model: Model) -> dict[str, str | None]:
+        transposed = model.transposed()
+        return {KERNEL: transposed, EIGHT_BIT: transposed or eight_bit_obstacle(self.shapes)}
+
+    def trials(self, choice: Choice) -> list[Trial]:
+        found: list[Trial | None] = []
+        for projection in self.shapes.fused if choice.uses("fusions") else self.shapes.plain:
+            found += _few_rows(projection, self.shapes).values()
+            found.append(_many_rows(projection, self.shapes, self.request))
+        return list({trial.checked: trial for trial in found if trial}.values())
+
+    def _products(self, model: Model, choice: Choice) -> Iterator[tuple[Site, Product]]:
+        for site in model.lone_sites(fused=choice.uses("fusions")):
+            product = Product(site, shapes=self.shapes, request=self.request, choice=choice)
+            if product.sizes():
+                yield site, product
+
+    def samples(self, model: Model, choice: Choice) -> Iterator[Sample]:
+        """Each variant runs here, so none is left to compile in a request."""
+        seen = set()
+        for site, product in self._products(model, choice):
+            if (projection := site.projection(self.shapes.limits.dtype)) in seen:
+                continue
+            seen.add(projection)
+            for rows, kernel in product.sizes().items():
+                run = partial(_apply, model, site.layer, rows)
+                sample = Sample(kernel, getattr(site.layer, "prefix", "the head"), run)
+                yield (
+                    sample if kernel == KERNEL else sample._replace(tolerance=_EIGHT_BIT_TOLERANCE)
+                )
+
+    def attach(self, model: Model, choice: Choice) -> None:
+        for site, product in self._products(model, choice):
+            model.engine.use_product(site.layer, product)
+
+
+def _apply(model: Model, layer: Any, rows: int, steps: tuple[int, ...]) -> torch.Tensor:
+    x = sample_input(model, rows, layers.features(layer)[1])
+    out: torch.Tensor = layer.quant_method.apply(layer, x, None)
+    return out

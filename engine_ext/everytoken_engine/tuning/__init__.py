@@ -1,0 +1,1 @@
+"""Runs trials on this card, and keeps the outcome so that later starts give the same text."""

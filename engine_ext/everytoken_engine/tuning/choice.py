@@ -1,0 +1,48 @@
+"""Which kernels run, and with which settings."""
+
+from dataclasses import dataclass, field
+
+from everytoken_engine.tuning.trial import Result, Trial
+from everytoken_kernels.card import Settings
+from everytoken_kernels.case import Case
+
+
+@dataclass
+class Choice:
+    results: list[Result] = field(default_factory=list)
+    _by_case: dict[Case, Result] = field(default_factory=dict)
+
+    def add(self, trial: Trial, result: Result) -> None:
+        self.results.append(result)
+        self._by_case[trial.checked] = result
+
+    def settings(self, trial: Trial) -> Settings | None:
+        """None where it was not tried, or lost."""
+        result = self._by_case.get(trial.checked)
+        return result.settings if result and not result.off else None
+
+    def uses(self, kernel: str) -> bool:
+        return any(each.kernel == kernel and not each.off for each in self.results)
+
+    def first_loss(self, kernel: str) -> str | None:
+        return next((each.off for each in self.results if each.kernel == kernel and each.off), None)
+
+    def switch_off(self, kernel: str, reason: str) -> None:
+        for each in self.results:
+            if each.kernel == kernel:
+                each.off = each.off or reason
+
+    def win_as_one(self, kernel: str) -> None:
+        if loss := self.first_loss(kernel):
+            self.switch_off(kernel, loss)
+
+    def describe(self, kernel: str) -> str:
+        results = [each for each in self.results if each.kernel == kernel]
+        won, lost = ([each for each in results if bool(each.off) == off] for off in (False, True))
+        if not won:
+            return f"stock, because {lost[0].off if lost else 'the model has no use for it'}"
+        text = f"on, error {max(each.error or 0 for each in won):.1e}"
+        gains = [each.stock_us / each.ours_us for each in won if each.stock_us and each.ours_us]
+        if gains:
+            text += f", {' to '.join(dict.fromkeys(f'{f(gains):.2f}' for f in (min, max)))}x stock"
+        return text + (f"; stock for {', '.join(each.trial for each in lost)}" if lost else "")

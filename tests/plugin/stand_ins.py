@@ -1,0 +1,89 @@
+"""Changes to vLLM that stand in for a card, and for a vendor's build."""
+
+import contextlib
+import importlib
+
+from everytoken_engine import compat
+
+
+def is_latest():
+    return compat.version().startswith("0.35")
+
+
+def run_as_on_a_card():
+    """Trace the model and warm it up as 0.18.1 does on a card, and the CPU engine does not."""
+    from vllm.config import CompilationMode, CUDAGraphMode
+
+    from everytoken_engine import worker
+    from everytoken_engine.compat.cpu.device import TorchCpuPlatform
+    from everytoken_engine.compat.cpu.worker import TorchCpuWorker
+    from everytoken_engine.models import shapes
+
+    shapes.LEAST_EIGHT_BIT_TOKENS = 48
+    if is_latest():
+        return
+    configure_cpu = TorchCpuPlatform.check_and_update_config.__func__
+
+    def configure(platform, config):
+        configure_cpu(platform, config)
+        # Traced and split, but with no code generated.
+        compilation = config.compilation_config
+        compilation.mode, compilation.backend = CompilationMode.VLLM_COMPILE, "eager"
+        compilation.cudagraph_mode, compilation.compile_sizes = CUDAGraphMode.NONE, []
+
+    TorchCpuPlatform.check_and_update_config = classmethod(configure)
+    TorchCpuPlatform.simple_compile_backend = "eager"
+    TorchCpuWorker.compile_or_warm_up_model = lambda self: worker.warm_up(self) or 0.0
+
+
+def store_weights_transposed(*, only_squares):
+    """As Hygon's build does under VLLM_USE_NN: (in, out), and a convolution's (taps, channels).
+
+    The classes keep their names, and stock's answers stay right.
+    """
+    from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+
+    def is_turned(weight):
+        return not only_squares or weight.shape[0] == weight.shape[-1]
+
+    def turn(method, layer):
+        if is_turned(layer.weight):
+            layer.weight.data = layer.weight.data.transpose(0, -1).contiguous()
+
+    def apply(method, layer, x, bias=None):
+        out = x @ (layer.weight if is_turned(layer.weight) else layer.weight.T)
+        return out if bias is None else out + bias
+
+    UnquantizedLinearMethod.process_weights_after_loading = turn
+    UnquantizedLinearMethod.apply = apply
+    if not only_squares:
+        _turn_convolutions_back()
+
+
+def _turn_convolutions_back():
+    """Around stock's operator, which is what calls `_forward_core`."""
+    path, name = "vllm.model_executor.models.qwen3_5", "Qwen3_5GatedDeltaNet"
+    if is_latest():
+        path = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn"
+        name = "QwenGatedDeltaNetAttention"
+    kind = getattr(importlib.import_module(path), name)
+    start = kind.__init__
+
+    def starting(layer, *args, **kwargs):
+        start(layer, *args, **kwargs)
+
+        def core(*tensors, **named):
+            with _upright(layer.conv1d.weight):
+                return type(layer)._forward_core(layer, *tensors, **named)
+
+        layer._forward_core = core
+
+    kind.__init__ = starting
+
+
+@contextlib.contextmanager
+def _upright(weight):
+    stored = weight.data
+    weight.data = stored.transpose(0, -1).contiguous()
+    yield
+    weight.data = stored
