@@ -95,6 +95,7 @@ def _attach_kernels(model: Model, request: Request, ruled_out: dict[str, Result]
             )
     if tuner:
         tuner.save(choice)
+    choice.warm_up(engine.device)
     gc.collect()
     torch.cuda.empty_cache()
     engine.reseed()

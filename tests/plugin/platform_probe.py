@@ -82,9 +82,7 @@ def main(name, folder, more="{}"):
     vllm.platforms.current_platform.update_block_size_for_backend(config)
     layers = model.language_model.model.layers
     attention = layers[3].self_attn.attn
-    pages = [
-        compat.part().layer_spec(each, config) for each in (attention, layers[0].linear_attn)
-    ]
+    pages = [compat.part().layer_spec(each, config) for each in (attention, layers[0].linear_attn)]
     found = {
         "attention": attention.impl.__module__,
         "layer": type(layers[3]).__name__,

@@ -15,6 +15,7 @@ from transformers.models.qwen3_next import modeling_qwen3_next
 from benchmarks.kernels.model import QWEN_27B, ROTARY, layer_types, write_model, write_tokenizer
 from tests.plugin import pictures
 
+FAVOURITE = 7  # the token that a drafting model proposes
 # The 27B model's heads, on a narrow stream.
 FOR_A_CARD = QWEN_27B | {
     "vocab_size": 1024,
@@ -71,6 +72,22 @@ def _checkpoint(model, shape):
             yield name, weight
 
 
+def _draft_layer(weights, shape):
+    """A copy of the last layer. It is handed the stream's first value, so it drafts FAVOURITE."""
+    last, size = (
+        f"model.language_model.layers.{shape['num_hidden_layers'] - 1}.",
+        shape["hidden_size"],
+    )
+    draft = {
+        name.replace(last, "mtp.layers.0."): weight.clone()
+        for name, weight in weights.items()
+        if name.startswith(last)
+    }
+    norms = ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+    draft |= {f"mtp.{name}.weight": torch.zeros(size) for name in norms}
+    return draft | {"mtp.fc.weight": torch.eye(size).repeat(1, 2)}
+
+
 class _SmallModel:
     @torch.no_grad()
     def _steps(self, prompt, tokens):
@@ -95,7 +112,7 @@ class _SmallModel:
 
 class SmallQwen(_SmallModel):
     @torch.no_grad()
-    def __init__(self, folder, shape, dtype, device):
+    def __init__(self, folder, shape, dtype, device, *, drafting=False):
         self.folder = folder
         dense = {"num_experts": 0, "layer_types": layer_types(shape), "tie_word_embeddings": False}
         # Where other packages' kernels are installed, transformers would take them.
@@ -113,10 +130,24 @@ class SmallQwen(_SmallModel):
             weight.copy_(weight.to(narrow))
         write_model(folder, shape, dtype, vision_config=pictures.tower_shape(shape["hidden_size"]))
         pictures.write_processor(folder)
+        if drafting:
+            self._favour_one_token(narrow)
         weights = dict(_checkpoint(self.model, shape))
+        weights |= _draft_layer(weights, shape) if drafting else {}
         weights |= {f"model.visual.{name}": each for name, each in self._tower.named_parameters()}
         weights = {name: each.to("cpu", narrow) for name, each in weights.items()}
         save_file(weights, folder / "model.safetensors")
+
+    def _favour_one_token(self, dtype):
+        """It gets about 0.6 of the probability everywhere, through the stream's first value."""
+        head, size = self.model.lm_head.weight, self.model.config.hidden_size
+        self.model.model.embed_tokens.weight[:, 0] = round(size**0.5)
+        head[:, 0] = head[FAVOURITE] = 0
+        head[FAVOURITE, 0] = 1
+        logits = self._logits(list(range(8, 60)), [])[0]
+        others = logits.index_fill(1, torch.tensor(FAVOURITE).to(head.device), -torch.inf)
+        wanted = others.logsumexp(1).mean() + 0.5
+        head[FAVOURITE, 0] = (wanted / logits[:, FAVOURITE].mean()).to(dtype)
 
     def _logits(self, prompt, tokens):
         ids = torch.tensor(prompt + tokens, device=self.model.device)

@@ -41,6 +41,17 @@ TWO_RANKS = {"tensor_parallel_size": 2, "worker_cls": "tests.plugin.two_ranks.Wo
 TWO_RANKS |= {"distributed_executor_backend": "mp", "enforce_eager": True}
 
 
+MTP = {"method": "mtp", "num_speculative_tokens": 3}
+DRAFTS = {
+    "speculative_config": MTP,
+    "enable_prefix_caching": True,
+    "kv_cache_memory_bytes": 3 << 30,
+}
+# With drafts, a step of plain decodes may never come.
+VERIFYING = EVERY - {"_gdn_decode"} | {"_gdn_verify"}
+EIGHT_BITS = ALL | INT8_CACHE | {"EVERYTOKEN_PREFILL": "int8"}
+
+
 class Variant(NamedTuple):
     variables: dict
     launches: set  # the kernels that must run
@@ -64,6 +75,9 @@ VARIANTS = {
     "int8-cache-alone": Variant(INT8_CACHE, ATTENTION | {"_write_cache"}),
     "int8-prefill": Variant(ALL | {"EVERYTOKEN_PREFILL": "int8"}, EVERY | EIGHT_BIT),
     "fp8-prefill": Variant(ALL | {"EVERYTOKEN_PREFILL": "fp8"}, EVERY | EIGHT_BIT),
+    "stock-drafts": Variant({}, set(), DRAFTS, model="drafting"),
+    "drafts": Variant(ALL, VERIFYING, DRAFTS, model="drafting", stock="stock-drafts"),
+    "drafts-int8": Variant(EIGHT_BITS, VERIFYING, DRAFTS, model="drafting", stock="stock-drafts"),
     "llama": Variant(ALL, ATTENTION | {"_linear"}, model="llama"),
 }
 
@@ -82,7 +96,7 @@ class Engines:
         if kind == "llama":
             return SmallLlama(self.folder / kind, dtype, device)
         shape = FOR_A_CARD if ON_CARD else FOR_THE_INTERPRETER
-        return SmallQwen(self.folder / kind, shape, dtype, device)
+        return SmallQwen(self.folder / kind, shape, dtype, device, drafting=kind == "drafting")
 
     def _start(self, name):
         variant = VARIANTS[name]
@@ -175,6 +189,22 @@ def test_a_second_turn_comes_from_the_prefix_cache_and_a_picture_is_seen(engines
     assert batches["turn"][0]["cached"] >= len(batches["alone"][0]["prompt"]) // 2
     assert batches["image"][0]["prompt"].count(3) == 15
     assert {"turn", "image"} <= set(engines.errors(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "times"),
+    [pytest.param("drafts", 1.25, marks=on_card), pytest.param("drafts-int8", 4, marks=on_card)],
+)
+def test_drafts_are_verified_however_many_are_accepted(engines, name, times):
+    engines.assert_near_stock(name, times=times)
+    ours, stock = engines.result(name), engines.result("stock-drafts")
+    print("steps by accepted drafts:", ours["accepted"], "stock:", stock["accepted"])
+    assert len(ours["accepted"]) == 4 and min(ours["accepted"]) > 0
+    assert sum(ours["accepted"]) == pytest.approx(sum(stock["accepted"]), rel=0.15)
+    assert ours["batches"]["turn"][0]["cached"] > 0
+    assert not any(
+        kernel in each for each in ours["compiled"] for kernel in VERIFYING - {"_prepare"}
+    )
 
 
 @pytest.mark.parametrize("name", card_only("auto"))

@@ -16,6 +16,7 @@ from everytoken_engine.compat.steps import Limits
 
 T = TypeVar("T")
 _LEAST_PAGE = 16
+_MOST_DRAFTS = 7
 
 
 class Engine:
@@ -60,7 +61,8 @@ class Engine:
         parallel, offload = config.parallel_config, config.offload_config
         drafting = config.speculative_config
         return {
-            "speculative decoding": drafting,
+            f"speculation with more than {_MOST_DRAFTS} drafts": self.limits.drafts > _MOST_DRAFTS,
+            "parallel drafting": getattr(drafting, "parallel_drafting", False),
             "LoRA": config.lora_config,
             "a KV connector": config.kv_transfer_config,
             "context parallelism": parallel.decode_context_parallel_size > 1

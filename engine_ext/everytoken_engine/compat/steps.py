@@ -56,3 +56,7 @@ class GdnStep(NamedTuple):
     tokens: int  # a graph's padding may follow them
     plain: GdnRows | None
     drafts: GdnDrafts | None
+
+    @property
+    def has_prefills(self) -> bool:
+        return self.plain is not None and self.plain.resumes is not None

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,7 +15,7 @@ from everytoken_engine.settings import ATTENTION, first_unsupported
 from everytoken_engine.tuning.choice import Choice
 from everytoken_engine.tuning.trial import Trial
 from everytoken_kernels.attention.batch import HEAD_SIZES
-from everytoken_kernels.attention.cases import DecodeCase, PrefillCase
+from everytoken_kernels.attention.cases import AttentionCase, DecodeCase, PrefillCase
 from everytoken_kernels.attention.decode import decode_attention
 from everytoken_kernels.attention.prefill import prefill_attention
 from everytoken_kernels.card import Settings
@@ -29,11 +29,16 @@ TIMED_CHUNK = 4096
 _CONCURRENCY = 10
 
 
+class _Decodes(NamedTuple):
+    one_row: bool
+    most_new: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class _Kernels:
     prefill: Settings | None
-    decode_one: Settings | None
-    decode_many: Settings | None
+    decode: dict[_Decodes, Settings | None]
+    most_new: int  # tokens in a row that decodes: one, and its drafts
 
     def __call__(
         self,
@@ -45,15 +50,16 @@ class _Kernels:
         gate: torch.Tensor | None,
         scale: float,
     ) -> bool:
-        decode = self.decode_one if len(step.batch.lengths) == 1 else self.decode_many
+        most_new = 1 if step.most_new == 1 else self.most_new
+        decode = self.decode[_Decodes(one_row=len(step.batch.lengths) == 1, most_new=most_new)]
         given: dict[str, Any] = {"query": query, "cache": cache, "out": out, "gate": gate}
         given |= {"batch": step.batch, "scale": scale}
         if step.has_prefills:
             if not self.prefill:
                 return False
-            prefill_attention(**given, settings=self.prefill, skip_decodes=bool(decode))
+            prefill_attention(**given, settings=self.prefill, skip_decodes=most_new * bool(decode))
         if decode and step.has_decodes:
-            decode_attention(**given, settings=decode, mixed=step.has_prefills)
+            decode_attention(**given, settings=decode, mixed=step.has_prefills, most_new=most_new)
         return step.has_prefills or bool(decode)
 
 
@@ -80,28 +86,49 @@ class Attention(Operation):
     def obstacles(self, model: Model) -> dict[str, str | None]:
         return dict.fromkeys(ATTENTION, attention_obstacle(model))
 
-    def _main_trials(self) -> tuple[Trial, Trial, Trial]:
-        shapes, int8 = self.shapes, self.request.int8_cache
-        shape = {**shapes.attention, "dtype": shapes.limits.dtype, "int8": int8}
-        page, context = shape["page"], min(shapes.limits.context, _CONTEXT)
-        peer = None if int8 else partial(peers.attention, backend=shapes.stock_attention)
-        gated = bool(shapes.sections) and "fusions" in self.request.kernels
-        new = min(shapes.limits.chunk, TIMED_CHUNK, context)
-        chunk = PrefillCase(**shape, rows=((new, min(context, _CACHED + new)),))
-        prompts = ((1, page + 1), (new // 4 + 3, context), (min(new, 150),) * 2, (2, page))
-        one = DecodeCase(**shape, rows=((1, context),))
-        edges = tuple((1, length) for length in (context, 1, page, page + 1, 0))
-        many = replace(one, rows=one.rows * _CONCURRENCY)
-        return (
-            Trial(PREFILL, "prefill", replace(chunk, rows=prompts, gated=gated), chunk, peer),
-            Trial(DECODE, "decode 1", replace(one, gated=gated), one, peer),
-            Trial(DECODE, "decode many", replace(one, rows=edges, gated=gated), many, peer),
+    def _shape(self) -> dict[str, Any]:
+        shapes = self.shapes
+        return {**shapes.attention, "dtype": shapes.limits.dtype, "int8": self.request.int8_cache}
+
+    def _trial(
+        self, kernel: str, name: str, timed: AttentionCase, *, rows: tuple[tuple[int, int], ...]
+    ) -> Trial:
+        """It is checked on `rows`, and with the gate that the fusions would give it."""
+        gated = bool(self.shapes.sections) and "fusions" in self.request.kernels
+        peer = partial(peers.attention, backend=self.shapes.stock_attention)
+        return Trial(
+            kernel,
+            name,
+            checked=replace(timed, rows=rows, gated=gated),
+            timed=timed,
+            peer=None if self.request.int8_cache else peer,
+            warm=kernel == DECODE and self.shapes.limits.drafts > 0,
         )
+
+    def _prefill(self) -> Trial:
+        shape, limits = self._shape(), self.shapes.limits
+        page, context = shape["page"], min(limits.context, _CONTEXT)
+        new = min(limits.chunk, TIMED_CHUNK, context)
+        timed = PrefillCase(**shape, rows=((new, min(context, _CACHED + new)),))
+        rows = ((1, page + 1), (new // 4 + 3, context), (min(new, 150),) * 2, (2, page))
+        return self._trial(PREFILL, "prefill", timed, rows=rows)
+
+    def _decodes(self) -> dict[_Decodes, Trial]:
+        shape, limits, trials = self._shape(), self.shapes.limits, {}
+        page, context = shape["page"], min(limits.context, _CONTEXT)
+        for new in sorted({1, 1 + limits.drafts}):
+            verb = "decode" if new == 1 else "verify"
+            one = DecodeCase(**shape, rows=((new, context),), most_new=new)
+            many = replace(one, rows=one.rows * _CONCURRENCY)
+            edges = ((new, context), (1, 1), (new, page), (new, page + 1), (1, 0))
+            trials[_Decodes(True, new)] = self._trial(DECODE, f"{verb} 1", one, rows=one.rows)
+            trials[_Decodes(False, new)] = self._trial(DECODE, f"{verb} many", many, rows=edges)
+        return trials
 
     def trials(self, choice: Choice) -> Iterator[Trial]:
         if not self.shapes.attention:
             return
-        prefill, *decodes = self._main_trials()
+        prefill = self._prefill()
         yield prefill
         shape = {key: value for key, value in self.shapes.attention.items() if key != "heads"}
         int8, dtype = self.request.int8_cache, self.shapes.limits.dtype
@@ -109,7 +136,7 @@ class Attention(Operation):
             assert isinstance(prefill.checked, PrefillCase)
             short = replace(prefill.checked, rows=prefill.checked.rows[1:3])
             yield Trial(PREFILL, "short prefill", short)
-        yield from decodes
+        yield from self._decodes().values()
         # Our backend also writes the cache, whichever of the two it serves.
         kernel = PREFILL if choice.uses(PREFILL) else DECODE
         if choice.uses(kernel):
@@ -143,8 +170,11 @@ class Attention(Operation):
     def attach(self, model: Model, choice: Choice) -> None:
         if not any(map(choice.uses, ATTENTION)):
             return
-        prefill, one, many = map(choice.settings, self._main_trials())
-        kernels = _Kernels(prefill=prefill, decode_one=one, decode_many=many)
+        kernels = _Kernels(
+            prefill=choice.settings(self._prefill()),
+            decode={key: choice.settings(trial) for key, trial in self._decodes().items()},
+            most_new=1 + self.shapes.limits.drafts,
+        )
         for layer in model.attention:
             model.engine.use_attention(layer, kernels)
             if self.request.int8_cache:

@@ -6,7 +6,6 @@ The layer's input and output are the residual stream itself: each output project
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -16,22 +15,17 @@ from everytoken_engine.compat.opaque import RowsCall, StepCall
 from everytoken_engine.models.block import Block, GatedAttention
 from everytoken_engine.models.loaded import Model, is_readable, sites_of
 from everytoken_engine.operations.attention import cache_obstacle
-from everytoken_engine.operations.gdn import gdn_obstacle, weights_of
+from everytoken_engine.operations.gdn import GdnPrefill, gdn_obstacle
+from everytoken_engine.operations.mixers import GdnMixer, mix_attention
 from everytoken_engine.operations.operation import SAMPLE_TOKENS, Operation, Sample, sample_input
-from everytoken_engine.operations.projections import Product, norm_of
+from everytoken_engine.operations.projections import Product
 from everytoken_engine.settings import ATTENTION
 from everytoken_engine.tuning.choice import Choice
 from everytoken_engine.tuning.trial import Trial
-from everytoken_kernels.card import Settings
-from everytoken_kernels.gdn.cases import GdnDecodeCase
-from everytoken_kernels.gdn.decode import gdn_decode
+from everytoken_kernels.gdn.cases import GdnDecodeCase, GdnVerifyCase
 from everytoken_kernels.linear.kernel import MAX_ROWS
 from everytoken_kernels.norm.cases import GatedNormCase
-from everytoken_kernels.norm.kernel import gated_norm_
-from everytoken_kernels.norm.reference import Norm
 from everytoken_kernels.rotary.cases import RotaryCase
-from everytoken_kernels.rotary.kernel import rotate_and_cache
-from everytoken_kernels.rotary.reference import Rotary
 
 KERNEL = "fusions"
 _SAMPLE_STREAM = 0.02  # so small that the layer's own work is most of its output
@@ -62,57 +56,6 @@ class FusedLayer(torch.nn.Module):
         return (torch.zeros_like(x), x) if self.is_last else (x, None)
 
 
-def _mix_attention(
-    mixer: GatedAttention, qkv: torch.Tensor, positions: torch.Tensor, out: torch.Tensor
-) -> None:
-    if (found := running.cache_and_slots(mixer.attention)) is None:
-        out.zero_()
-        return
-    rotary = Rotary(
-        q_norm=norm_of(mixer.q_norm),
-        k_norm=norm_of(mixer.k_norm),
-        cos_sin=mixer.rotary.cos_sin_cache,
-        sections=mixer.rotary.mrope_section,
-    )
-    query = rotate_and_cache(qkv, positions, rotary, cache=found[0], slots=found[1])
-    _, heads, head = out.shape
-    gate = qkv[:, : 2 * heads * head].unflatten(1, (heads, 2, head))[:, :, 1]
-    running.attend(mixer.attention, query=query, gate=gate, out=out)
-
-
-class _GdnMixer:
-    """Everything between the layer's projections."""
-
-    def __init__(self, layer: Any, *, decode: Settings, most_rows: int, our_prefill: bool) -> None:
-        self._layer, self._decode, self._our_prefill = layer, decode, our_prefill
-        self._readers = layer.A_log.new_zeros((most_rows, layer.num_k_heads), dtype=torch.int32)
-
-    def __call__(self, qkvz: torch.Tensor, ba: torch.Tensor, out: torch.Tensor) -> None:
-        layer = self._layer
-        step, norm = running.gdn_step(layer), Norm(weight=layer.norm.weight, eps=layer.norm.eps)
-        if step and step.plain and step.plain.resumes is None:
-            gdn_decode(
-                qkvz=qkvz[: step.tokens],
-                ba=ba[: step.tokens],
-                weights=weights_of(layer),
-                norm=norm,
-                state=step.state,
-                slots=step.plain.slots,
-                readers=self._readers,
-                out=out[: step.tokens],
-                settings=self._decode,
-            )
-            return
-        qkv, gate = qkvz.tensor_split([len(layer.conv1d.weight)], dim=1)
-        b, a = ba.chunk(2, dim=1)
-        if not self._our_prefill:
-            b, a = b.contiguous(), a.contiguous()
-        if not step:
-            out.zero_()
-        layer._forward_core(qkv, b, a, out)
-        gated_norm_(out, gate, norm)
-
-
 def _finish(
     engine: Engine, products: list[Product], x: torch.Tensor, mixed: torch.Tensor
 ) -> list[torch.Tensor]:
@@ -141,11 +84,20 @@ class Fusions(Operation):
         peer = partial(peers.gdn, backend=shapes.stock_gdn)
         return Trial(KERNEL, "gdn decode", checked, replace(checked, rows=rows[:1]), peer)
 
+    def _gdn_verify(self, *, among_others: bool) -> Trial:
+        drafts, dtype = self.shapes.limits.drafts, self.shapes.limits.dtype
+        rows = (*((1 + count, True) for count in range(drafts + 1)), (1 + drafts, None))
+        case = GdnVerifyCase(**self.shapes.gdn, dtype=dtype, rows=rows, indexed=among_others)
+        name = "gdn verify among prompts" if among_others else "gdn verify"
+        return Trial(KERNEL, name, case, timed=replace(case, rows=rows[-2:-1]), warm=True)
+
     def trials(self, choice: Choice) -> Iterator[Trial]:
         shapes, dtype = self.shapes, self.shapes.limits.dtype
         if not (shapes.sections and shapes.gdn):
             return
         yield self._gdn_decode()
+        if shapes.limits.drafts:
+            yield from (self._gdn_verify(among_others=each) for each in (False, True))
         # The rest replace several stock launches with one, so they are checked and not timed.
         heads, size = shapes.gdn["heads"], shapes.gdn["size"]
         yield Trial(
@@ -165,8 +117,8 @@ class Fusions(Operation):
     def samples(self, model: Model, choice: Choice) -> Iterator[Sample]:
         if not choice.uses(KERNEL):
             return
-        first_of_kind = {type(block.mixer): block for block in reversed(model.blocks)}
-        for block in first_of_kind.values():
+        last_of_kind = {type(block.mixer): block for block in model.blocks}  # a draft layer, if any
+        for block in last_of_kind.values():
             name = block.down.prefix.rsplit(".", 2)[0]
             yield Sample(KERNEL, name, partial(self._run_sample, model, block))
 
@@ -210,13 +162,15 @@ class Fusions(Operation):
     def _mixer(self, block: Block, choice: Choice) -> tuple[Callable[..., None], tuple[int, int]]:
         if isinstance(block.mixer, GatedAttention):
             shape = self.shapes.attention
-            return partial(_mix_attention, block.mixer), (shape["heads"], shape["head"])
+            return partial(mix_attention, block.mixer), (shape["heads"], shape["head"])
         decode, shape = choice.settings(self._gdn_decode()), self.shapes.gdn
         assert decode is not None
-        mixer = _GdnMixer(
+        mixer = GdnMixer(
             block.mixer.layer,
+            prefill=GdnPrefill(self.shapes, self.request).bind(block.mixer.layer, choice),
             decode=decode,
+            verify=choice.settings(self._gdn_verify(among_others=False)),
+            verify_among_others=choice.settings(self._gdn_verify(among_others=True)),
             most_rows=self.shapes.limits.decode_tokens,
-            our_prefill=choice.uses("gdn_prefill"),
         )
         return mixer, (shape["heads"], shape["size"])

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from everytoken_engine.compat import layers, peers, running
+from everytoken_engine.compat.steps import GdnStep
 from everytoken_engine.models.loaded import Model
+from everytoken_engine.models.shapes import Shapes
 from everytoken_engine.operations.attention import TIMED_CHUNK
 from everytoken_engine.operations.operation import SAMPLE_TOKENS, Operation, Sample, sample_input
 from everytoken_engine.settings import first_unsupported
@@ -34,29 +36,31 @@ def gdn_obstacle(model: Model) -> str | None:
     return first_unsupported(features | layers.gdn_features(first)) or model.transposed()
 
 
-class _Core:
-    """Stands in for the layer's own. Steps with a prefill are ours, and the rest are stock's."""
+class Prefill:
+    """The kernel on one layer, for a step's rows without drafts."""
 
-    def __init__(self, layer: Any, settings: Settings, no_checkpoints: torch.Tensor | None) -> None:
-        self._layer, self._settings, self._no_checkpoints = layer, settings, no_checkpoints
+    def __init__(self, layer: Any, *, settings: Settings, shapes: Shapes) -> None:
+        self._layer, self._settings, self._no_checkpoints = layer, settings, None
+        if shapes.checkpoints:  # so that one variant serves steps with and without any
+            rows = shapes.limits.decode_tokens
+            self._no_checkpoints = layer.A_log.new_zeros(rows, dtype=torch.int32)
 
     def __call__(
-        self, mixed_qkv: torch.Tensor, b: torch.Tensor, a: torch.Tensor, core_attn_out: torch.Tensor
+        self,
+        step: GdnStep,
+        *,
+        qkv: torch.Tensor,
+        b: torch.Tensor,
+        a: torch.Tensor,
+        out: torch.Tensor,
     ) -> None:
-        step = running.gdn_step(self._layer)
-        if step is None:
-            return  # stock would tune its prefill kernels here
         rows = step.plain
-        if rows is None or rows.resumes is None:
-            running.stock_gdn_core(
-                self._layer, mixed_qkv=mixed_qkv, b=b, a=a, core_attn_out=core_attn_out
-            )
-            return
+        assert rows is not None and rows.resumes is not None
         checkpoints = rows.checkpoints
-        if checkpoints is None and self._no_checkpoints is not None:  # so that one variant serves
+        if checkpoints is None and self._no_checkpoints is not None:
             checkpoints = (self._no_checkpoints[: len(rows.slots)],) * 2
         gdn_prefill(
-            qkv=mixed_qkv,
+            qkv=qkv,
             b=b,
             a=a,
             weights=weights_of(self._layer),
@@ -64,10 +68,28 @@ class _Core:
             slots=rows.slots,
             starts=rows.starts,
             resumes=rows.resumes,
-            out=core_attn_out,
+            out=out,
             settings=self._settings,
             checkpoints=checkpoints,
         )
+
+
+class _Core:
+    """Stands in for the layer's own. Steps with a prefill and no drafts are ours."""
+
+    def __init__(self, layer: Any, *, prefill: Prefill, has_drafts: bool) -> None:
+        self._layer, self._prefill, self._has_drafts = layer, prefill, has_drafts
+
+    def __call__(
+        self, mixed_qkv: torch.Tensor, b: torch.Tensor, a: torch.Tensor, core_attn_out: torch.Tensor
+    ) -> None:
+        step = running.gdn_step(self._layer)
+        if step and step.has_prefills and not step.drafts:
+            self._prefill(step, qkv=mixed_qkv, b=b, a=a, out=core_attn_out)
+        elif step or self._has_drafts:  # in a profiling run, stock tunes its prefill kernels
+            running.stock_gdn_core(
+                self._layer, mixed_qkv=mixed_qkv, b=b, a=a, core_attn_out=core_attn_out
+            )
 
 
 class GdnPrefill(Operation):
@@ -106,13 +128,12 @@ class GdnPrefill(Operation):
 
         yield Sample(KERNEL, layer.prefix, run)
 
+    def bind(self, layer: Any, choice: Choice) -> Prefill | None:
+        settings = choice.settings(self._trial())
+        return None if settings is None else Prefill(layer, settings=settings, shapes=self.shapes)
+
     def attach(self, model: Model, choice: Choice) -> None:
-        if not choice.uses(KERNEL):
-            return
-        settings, no_checkpoints = choice.settings(self._trial()), None
-        assert settings is not None
-        if self.shapes.checkpoints:
-            rows = self.shapes.limits.decode_tokens
-            no_checkpoints = model.gdn[0].A_log.new_zeros(rows, dtype=torch.int32)
         for layer in model.gdn:
-            model.engine.use_gdn_core(layer, _Core(layer, settings, no_checkpoints))
+            if prefill := self.bind(layer, choice):
+                core = _Core(layer, prefill=prefill, has_drafts=self.shapes.limits.drafts > 0)
+                model.engine.use_gdn_core(layer, core)

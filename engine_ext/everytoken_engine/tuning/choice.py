@@ -11,10 +11,18 @@ from everytoken_kernels.case import Case
 class Choice:
     results: list[Result] = field(default_factory=list)
     _by_case: dict[Case, Result] = field(default_factory=dict)
+    _warm: list[Case] = field(default_factory=list)
 
     def add(self, trial: Trial, result: Result) -> None:
         self.results.append(result)
         self._by_case[trial.checked] = result
+        if trial.warm:
+            self._warm.append(trial.checked)
+
+    def warm_up(self, device: str) -> None:
+        for case in self._warm:
+            if not (result := self._by_case[case]).off:
+                case.run(case.inputs(device), result.settings)
 
     def settings(self, trial: Trial) -> Settings | None:
         """None where it was not tried, or lost."""

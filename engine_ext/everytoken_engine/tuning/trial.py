@@ -18,6 +18,7 @@ class Trial(NamedTuple):
     timed: Case | None = None
     # From the timed case and its inputs, stock's call. Without one, only tiles compete.
     peer: Callable[[Any, Any], Callable[[], object]] | None = None
+    warm: bool = False  # whether to run it at every start, since no dummy step may reach it
 
 
 class Result(msgspec.Struct):

@@ -1,0 +1,126 @@
+"""What lies between a fused layer's projections, for each kind of layer."""
+
+from typing import Any
+
+import torch
+from everytoken_kernels.gdn.verify import gdn_verify
+
+from everytoken_engine.compat import running
+from everytoken_engine.compat.steps import GdnDrafts, GdnStep
+from everytoken_engine.models.block import GatedAttention
+from everytoken_engine.operations.gdn import Prefill, weights_of
+from everytoken_engine.operations.projections import norm_of
+from everytoken_kernels.card import Settings
+from everytoken_kernels.gdn.decode import gdn_decode
+from everytoken_kernels.norm.kernel import gated_norm_
+from everytoken_kernels.norm.reference import Norm
+from everytoken_kernels.rotary.kernel import rotate_and_cache
+from everytoken_kernels.rotary.reference import Rotary
+
+
+def mix_attention(
+    mixer: GatedAttention, qkv: torch.Tensor, positions: torch.Tensor, out: torch.Tensor
+) -> None:
+    if (found := running.cache_and_slots(mixer.attention)) is None:
+        out.zero_()
+        return
+    rotary = Rotary(
+        q_norm=norm_of(mixer.q_norm),
+        k_norm=norm_of(mixer.k_norm),
+        cos_sin=mixer.rotary.cos_sin_cache,
+        sections=mixer.rotary.mrope_section,
+    )
+    query = rotate_and_cache(qkv, positions, rotary, cache=found[0], slots=found[1])
+    _, heads, head = out.shape
+    gate = qkv[:, : 2 * heads * head].unflatten(1, (heads, 2, head))[:, :, 1]
+    running.attend(mixer.attention, query=query, gate=gate, out=out)
+
+
+class GdnMixer:
+    def __init__(
+        self,
+        layer: Any,
+        *,
+        prefill: Prefill | None,  # or else steps with a prompt are stock's
+        decode: Settings,
+        verify: Settings | None,  # None without speculation
+        verify_among_others: Settings | None,
+        most_rows: int,
+    ) -> None:
+        self._layer, self._prefill, self._decode = layer, prefill, decode
+        self._verify_alone, self._verify_among_others = verify, verify_among_others
+        self._readers = layer.A_log.new_zeros((most_rows, layer.num_k_heads), dtype=torch.int32)
+
+    def __call__(self, qkvz: torch.Tensor, ba: torch.Tensor, out: torch.Tensor) -> None:
+        step = running.gdn_step(self._layer)
+        if step is None:
+            out.zero_()
+        if self._prefill is None and (step is None or step.has_prefills):
+            self._prompts(step, qkvz=qkvz, ba=ba, out=out)
+            return
+        if step and step.drafts:
+            self._verify(step, step.drafts, qkvz=qkvz, ba=ba, out=out)
+        if step and step.plain:
+            advance = self._prompts if step.has_prefills else self._decodes
+            if (places := step.plain.tokens) is None:
+                advance(step, qkvz=qkvz, ba=ba, out=out)
+            else:
+                own = out.new_empty((len(places), *out.shape[1:]))
+                advance(step, qkvz=qkvz[places], ba=ba[places], out=own)
+                out[places] = own
+
+    def _norm(self) -> Norm:
+        return Norm(weight=self._layer.norm.weight, eps=self._layer.norm.eps)
+
+    def _prompts(
+        self, step: GdnStep | None, *, qkvz: torch.Tensor, ba: torch.Tensor, out: torch.Tensor
+    ) -> None:
+        qkv, gate = qkvz.tensor_split([len(self._layer.conv1d.weight)], dim=1)
+        b, a = ba.chunk(2, dim=1)
+        if step and self._prefill:
+            self._prefill(step, qkv=qkv, b=b, a=a, out=out)
+        else:
+            self._layer._forward_core(qkv, b.contiguous(), a.contiguous(), out)
+        gated_norm_(out, gate, self._norm())
+
+    def _decodes(
+        self, step: GdnStep, *, qkvz: torch.Tensor, ba: torch.Tensor, out: torch.Tensor
+    ) -> None:
+        assert step.plain is not None
+        gdn_decode(
+            qkvz=qkvz[: step.tokens],
+            ba=ba[: step.tokens],
+            weights=weights_of(self._layer),
+            norm=self._norm(),
+            state=step.state,
+            slots=step.plain.slots,
+            readers=self._readers,
+            out=out[: step.tokens],
+            settings=self._decode,
+        )
+
+    def _verify(
+        self,
+        step: GdnStep,
+        drafts: GdnDrafts,
+        *,
+        qkvz: torch.Tensor,
+        ba: torch.Tensor,
+        out: torch.Tensor,
+    ) -> None:
+        settings = self._verify_alone if drafts.tokens is None else self._verify_among_others
+        assert settings is not None
+        gdn_verify(
+            qkvz=qkvz,
+            ba=ba,
+            weights=weights_of(self._layer),
+            norm=self._norm(),
+            state=step.state,
+            slots=drafts.slots,
+            starts=drafts.starts,
+            accepted=drafts.accepted,
+            readers=self._readers,
+            out=out,
+            settings=settings,
+            token_index=drafts.tokens,
+        )
