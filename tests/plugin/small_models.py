@@ -13,7 +13,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, Qwen3NextConfig, Qwen3Ne
 from transformers.models.qwen3_next import modeling_qwen3_next
 
 from benchmarks.kernels.model import QWEN_27B, ROTARY, layer_types, write_model, write_tokenizer
-from tests.plugin import pictures
+from tests.plugin import pictures, quantised
 
 FAVOURITE = 7  # the token that a drafting model proposes
 # The 27B model's heads, on a narrow stream.
@@ -112,7 +112,7 @@ class _SmallModel:
 
 class SmallQwen(_SmallModel):
     @torch.no_grad()
-    def __init__(self, folder, shape, dtype, device, *, drafting=False):
+    def __init__(self, folder, shape, dtype, device, *, drafting=False, kind=None):
         self.folder = folder
         dense = {"num_experts": 0, "layer_types": layer_types(shape), "tie_word_embeddings": False}
         # Where other packages' kernels are installed, transformers would take them.
@@ -128,15 +128,25 @@ class SmallQwen(_SmallModel):
             if weight.dim() > 1 and "pos_embed" not in name:
                 weight.normal_(0, weight[0].numel() ** -0.5)
             weight.copy_(weight.to(narrow))
-        write_model(folder, shape, dtype, vision_config=pictures.tower_shape(shape["hidden_size"]))
-        pictures.write_processor(folder)
         if drafting:
             self._favour_one_token(narrow)
-        weights = dict(_checkpoint(self.model, shape))
-        weights |= _draft_layer(weights, shape) if drafting else {}
-        weights |= {f"model.visual.{name}": each for name, each in self._tower.named_parameters()}
-        weights = {name: each.to("cpu", narrow) for name, each in weights.items()}
-        save_file(weights, folder / "model.safetensors")
+        for name, weight in self.model.named_parameters():
+            if kind and quantised.is_quantised(name, kind):
+                weight.copy_(quantised.rounded(weight, kind))
+        exact = dict(_checkpoint(self.model, shape))
+        exact |= _draft_layer(exact, shape) if drafting else {}
+        exact |= {f"model.visual.{name}": each for name, each in self._tower.named_parameters()}
+        weights = {name: each.to(narrow) for name, each in exact.items()}
+        more = {"vision_config": pictures.tower_shape(shape["hidden_size"])}
+        if kind:
+            more |= quantised.config(kind, exact)
+            for name, weight in exact.items():
+                weights |= quantised.stored(name, weight, kind)
+        write_model(folder, shape, dtype, **more)
+        pictures.write_processor(folder)
+        save_file(
+            {name: each.cpu() for name, each in weights.items()}, folder / "model.safetensors"
+        )
 
     def _favour_one_token(self, dtype):
         """It gets about 0.6 of the probability everywhere, through the stream's first value."""

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from tests.plugin.quantised import FORMATS
 from tests.plugin.small_models import FOR_A_CARD, FOR_THE_INTERPRETER, SmallLlama, SmallQwen
 from tests.support.real_engine import engine_environment
 
@@ -80,6 +81,10 @@ VARIANTS = {
     "drafts-int8": Variant(EIGHT_BITS, VERIFYING, DRAFTS, model="drafting", stock="stock-drafts"),
     "llama": Variant(ALL, ATTENTION | {"_linear"}, model="llama"),
 }
+for kind in FORMATS:
+    options = {"quantization": "fp8"} if kind == "fp8-tensor" else {}
+    VARIANTS[f"stock-{kind}"] = Variant({}, set(), options, model=kind)
+    VARIANTS[kind] = Variant(ALL, EVERY, options, model=kind, stock=f"stock-{kind}")
 
 
 class Engines:
@@ -96,7 +101,8 @@ class Engines:
         if kind == "llama":
             return SmallLlama(self.folder / kind, dtype, device)
         shape = FOR_A_CARD if ON_CARD else FOR_THE_INTERPRETER
-        return SmallQwen(self.folder / kind, shape, dtype, device, drafting=kind == "drafting")
+        special = {"kind": kind} if kind in FORMATS else {"drafting": kind == "drafting"}
+        return SmallQwen(self.folder / kind, shape, dtype, device, **special)
 
     def _start(self, name):
         variant = VARIANTS[name]
@@ -144,7 +150,8 @@ class Engines:
         """Stock has no 16-bit kernels in the interpreter, so there the limit is a fixed one."""
         errors = self.errors(name)
         stock = self.errors(VARIANTS[name].stock) if ON_CARD else dict.fromkeys(errors, 0.0032)
-        assert max(stock.values()) < 0.1, "the reference is not this model"
+        limit = 0.3 if VARIANTS[name].model in FORMATS else 0.1
+        assert max(stock.values()) < limit, "the reference is not this model"
         for batch, error in errors.items():
             assert error <= times * stock[batch], batch
 
@@ -205,6 +212,12 @@ def test_drafts_are_verified_however_many_are_accepted(engines, name, times):
     assert not any(
         kernel in each for each in ours["compiled"] for kernel in VERIFYING - {"_prepare"}
     )
+
+
+@pytest.mark.parametrize("name", card_only(*FORMATS))
+def test_8_bit_checkpoints_are_as_close_to_their_dequantised_weights_as_stock(engines, name):
+    engines.assert_near_stock(name, times=1.0)
+    assert engines.in_use(name)[2:] == ["linear", "gdn_prefill", "fusions"]
 
 
 @pytest.mark.parametrize("name", card_only("auto"))

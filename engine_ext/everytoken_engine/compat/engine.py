@@ -125,6 +125,12 @@ class Engine:
         method = copy.copy(layer.quant_method)
         method.apply = _Apply(opaque.RowsCall(product, widths=[layers.features(layer)[0]]))
         self.patches.set(Patch.PRODUCT, layer, quant_method=method)
+        self.call_outside_compile(layer)
+
+    def call_outside_compile(self, layer: Any) -> None:
+        """Prepare a projection's own method for being called by ours, with 16-bit inputs."""
+        if not layers.is_unquantised(layer):
+            part().quantise_inputs_alone(self.patches, layer)
 
     def use_gdn_core(self, layer: Any, core: Callable[..., None]) -> None:
         self.patches.set(Patch.GDN_CORE, layer, _forward_core=core)

@@ -38,6 +38,10 @@ class Part(abc.ABC):
     def run_steps(self, worker: Any, *, prompts: list[int], decodes: list[int]) -> None:
         """Run prompts of these lengths, alone and in a mixed step, then so many decodes at once."""
 
+    @abc.abstractmethod
+    def quantise_inputs_alone(self, patches: Patches, layer: Any) -> None:
+        """Have a quantised projection round its own input, and not count on a fusion for that."""
+
     # The KV cache
 
     @abc.abstractmethod

@@ -55,6 +55,11 @@ class Patch(enum.Enum):
         "plugins' own cache types",
     )
     PRODUCT = _Entry("quant_method of each projection and head", "our products", _LATE_CHOICE)
+    QUANTISED_INPUT = _Entry(
+        "an 8-bit projection's quantiser on 0.18.1, and requires_unquantized_input on 0.35",
+        "stock's product serves our large steps, where no norm has quantised its input",
+        "our own products for large steps",
+    )
     GDN_CORE = _Entry("Gated DeltaNet's _forward_core", "our prefill", _LATE_CHOICE)
     FUSED_LAYER = _Entry("the class of each decoder layer", "the fusions", _LATE_CHOICE)
     SPLITTING = _Entry(

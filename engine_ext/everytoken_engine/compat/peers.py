@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from everytoken_kernels.linear.weights import SCALE_BLOCK
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.forward_context import override_forward_context
 from vllm.model_executor.layers.utils import dispatch_unquantized_gemm
@@ -28,8 +29,26 @@ def default_backend(head: int) -> str:
         return str(get_attn_backend(head, torch.bfloat16, "auto").get_name())
 
 
-def product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    out: torch.Tensor = dispatch_unquantized_gemm()(_PLAIN_LAYER, x, weight, None)
+def product(x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:
+    """An 8-bit weight's is vLLM's usual one, which first quantises `x` as the weight is."""
+    from vllm import _custom_ops as ops
+
+    out: torch.Tensor
+    if scales is None:
+        out = dispatch_unquantized_gemm()(_PLAIN_LAYER, x, weight, None)
+        return out
+    if weight.dtype == torch.int8:
+        rounded, x_scales, _ = ops.scaled_int8_quant(x)
+    elif scales.dim() == 2 and scales.shape[1] > 1:
+        from vllm.model_executor.layers.quantization.utils import fp8_utils
+
+        rounded, x_scales = fp8_utils.per_token_group_quant_fp8(
+            x, SCALE_BLOCK, column_major_scales=True, use_ue8m0=False
+        )
+        scales = scales.T
+    else:
+        rounded, x_scales = ops.scaled_fp8_quant(x, use_per_token_if_dynamic=True)
+    out = ops.cutlass_scaled_mm(rounded, weight.T, x_scales, scales, x.dtype)
     return out
 
 

@@ -84,6 +84,13 @@ class _Part(Part):
             runner._zero_block_ids([0] * blocks)
         runner._sync_device()
 
+    def quantise_inputs_alone(self, patches: Patches, layer: Any) -> None:
+        """FP8's quantiser is many PyTorch operations, unless torch.compile joins them."""
+        product = getattr(getattr(layer, "scheme", layer.quant_method), "fp8_linear", None)
+        if quantiser := getattr(product, "quant_fp8", None):
+            kernel = quantiser.forward_hip if torch.version.hip else quantiser.forward_cuda
+            patches.set(Patch.QUANTISED_INPUT, quantiser, _forward_method=kernel)
+
     def cache_view(self, cache: torch.Tensor, backend: str) -> torch.Tensor:
         return cache.transpose(0, 1) if backend == "FLASH_ATTN" else cache
 

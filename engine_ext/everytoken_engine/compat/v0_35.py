@@ -75,6 +75,9 @@ class _Part(Part):
                 tokens = rows * runner.decode_query_len
                 runner._dummy_run(tokens, uniform_decode=True, skip_eplb=True)
 
+    def quantise_inputs_alone(self, patches: Patches, layer: Any) -> None:
+        patches.set(Patch.QUANTISED_INPUT, layer, requires_unquantized_input=True)
+
     def cache_view(self, cache: torch.Tensor, backend: str) -> torch.Tensor:
         return from_heads_first(cache)
 

@@ -8,6 +8,7 @@ import torch
 
 from everytoken_engine.compat import layers, part
 from everytoken_engine.compat.engine import Engine
+from everytoken_engine.compat.weights import weight_of
 from everytoken_engine.models import FAMILIES
 from everytoken_engine.models.block import Block, GatedAttention
 from everytoken_engine.models.shapes import Projection, Shapes
@@ -41,12 +42,19 @@ class Site:
             normed=self.norm is not None,
             gated=self.gated,
             residual=self.residual,
+            weights=_format(self.layer),
+            side_weights=None if self.side is None else _format(self.side),
         )
-        if self.is_head or not fits(n, k):
+        if self.is_head or case.weights or not fits(n, k):
             return Projection(case)
         # With every other projection in FP8 too, perplexity rises by nearly 2%.
         is_gate_up = self.layer.prefix.endswith("gate_up_proj")
         return Projection(case, eight_bit=("int8", "fp8") if is_gate_up else ("int8",))
+
+
+def _format(layer: Any) -> str | None:
+    weight = weight_of(layer)
+    return weight.format if weight else None
 
 
 def sites_of(block: Block) -> tuple[Site, Site, Site, Site]:
@@ -55,18 +63,6 @@ def sites_of(block: Block) -> tuple[Site, Site, Site, Site]:
         Site(layer=block.project_out, residual=True),
         Site(layer=block.gate_up, norm=block.second_norm, gated=True),
         Site(layer=block.down, residual=True),
-    )
-
-
-def is_readable(layer: Any) -> bool:
-    """Whether our products can read the layer's weight where it lies."""
-    if not layers.is_unquantised(layer):
-        return False
-    weight: torch.Tensor = layer.weight
-    return (
-        weight.shape == layers.features(layer)
-        and weight.is_contiguous()
-        and weight.shape[1] % 8 == 0
     )
 
 
@@ -101,7 +97,19 @@ class Model:
         taken = {layer for block in self.blocks for layer in block.projections() if fused}
         sites = [Site(layer=layer) for layer in self._linear if layer not in taken]
         sites += [Site(layer=head, is_head=True) for head in self._heads]
-        return [site for site in sites if is_readable(site.layer)]
+        return [site for site in sites if weight_of(site.layer)]
+
+    @property
+    def is_quantised(self) -> bool:
+        return not all(map(layers.is_unquantised, self._linear))
+
+    def unknown_format(self) -> str | None:
+        """Of the first quantised projection that our products cannot read."""
+        for layer in self._linear:
+            if not layers.is_unquantised(layer) and not weight_of(layer):
+                method = type(getattr(layer, "scheme", layer.quant_method)).__name__
+                return f"the weights of {method} are in a format that is not supported"
+        return None
 
     def transposed(self) -> str | None:
         """One weight on its side makes every square one suspect."""

@@ -12,8 +12,9 @@ import torch
 from everytoken_engine.compat import layers, peers, running
 from everytoken_engine.compat.engine import Engine
 from everytoken_engine.compat.opaque import RowsCall, StepCall
+from everytoken_engine.compat.weights import weight_of
 from everytoken_engine.models.block import Block, GatedAttention
-from everytoken_engine.models.loaded import Model, is_readable, sites_of
+from everytoken_engine.models.loaded import Model, sites_of
 from everytoken_engine.operations.attention import cache_obstacle
 from everytoken_engine.operations.gdn import GdnPrefill, gdn_obstacle
 from everytoken_engine.operations.mixers import GdnMixer, mix_attention
@@ -73,8 +74,8 @@ class Fusions(Operation):
     def obstacles(self, model: Model) -> dict[str, str | None]:
         obstacle = model.unfusable or cache_obstacle(model) or gdn_obstacle(model)
         projections = (layer for block in model.blocks for layer in block.projections())
-        if not obstacle and not all(map(is_readable, projections)):
-            obstacle = "this format of weights is not supported"
+        if not obstacle and not all(map(weight_of, projections)):
+            obstacle = model.unknown_format() or "this layout of weights is not supported"
         return {KERNEL: obstacle}
 
     def _gdn_decode(self) -> Trial:
@@ -117,10 +118,11 @@ class Fusions(Operation):
     def samples(self, model: Model, choice: Choice) -> Iterator[Sample]:
         if not choice.uses(KERNEL):
             return
+        in_8_bits = model.is_quantised
         last_of_kind = {type(block.mixer): block for block in model.blocks}  # a draft layer, if any
         for block in last_of_kind.values():
             name = block.down.prefix.rsplit(".", 2)[0]
-            yield Sample(KERNEL, name, partial(self._run_sample, model, block))
+            yield Sample(KERNEL, name, partial(self._run_sample, model, block), in_8_bits)
 
     def _run_sample(self, model: Model, block: Block, steps: tuple[int, ...]) -> torch.Tensor:
         width = layers.features(block.down)[0]
@@ -145,6 +147,8 @@ class Fusions(Operation):
                 Product(site, shapes=self.shapes, request=self.request, choice=choice)
                 for site in sites_of(block)
             )
+            for layer in block.projections():
+                model.engine.call_outside_compile(layer)
             first = [each for each in (block.project_in, block.project_side) if each is not None]
             mix, mixed_shape = self._mixer(block, choice)
             model.engine.use_layer_class(

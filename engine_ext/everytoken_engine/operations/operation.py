@@ -24,7 +24,12 @@ class Sample(NamedTuple):
     kernel: str
     layer: str  # for the log
     run: Callable[[tuple[int, ...]], torch.Tensor]  # takes the tokens in each step
-    tolerance: float = 0.05  # rounding gives about a fifth of this, and a misread weight over 1
+    in_8_bits: bool = False  # whether either side rounds its activations so
+
+    @property
+    def tolerance(self) -> float:
+        """Several times what rounding gives. A misread weight gives over 1."""
+        return 0.2 if self.in_8_bits else 0.05
 
 
 def sample_input(model: Model, *shape: int, scale: float = 1.0) -> torch.Tensor:

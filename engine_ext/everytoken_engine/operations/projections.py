@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from everytoken_engine.compat import layers, peers
+from everytoken_engine.compat.weights import weight_of
 from everytoken_engine.models.loaded import Model, Site
 from everytoken_engine.models.shapes import Projection, Shapes
 from everytoken_engine.operations.attention import TIMED_CHUNK
@@ -24,7 +25,6 @@ from everytoken_kernels.norm.kernel import rms_norm
 from everytoken_kernels.norm.reference import Norm
 
 KERNEL = "linear"
-_EIGHT_BIT_TOLERANCE = 0.15  # FP8's rounding alone gives a quarter of this
 
 
 def norm_of(module: Any) -> Norm:
@@ -37,23 +37,19 @@ def title(case: LinearCase) -> str:
         str(case.side): case.side,
         "silu": case.gated,
         "residual": case.residual,
+        str(case.weights): case.weights,
     }
     return "+".join([f"{case.n}x{case.k}", *(name for name, used in neighbours.items() if used)])
 
 
 def stock_call(case: LinearCase, inputs: Any) -> peers.Call:
     """The library's product, with one launch for each neighbour, as torch.compile leaves it."""
-    return partial(
-        linear,
-        inputs.x,
-        inputs.weight,
-        LIBRARY,
-        norm=inputs.norm,
-        side_weight=inputs.side_weight,
-        gated=case.gated,
-        residual=inputs.residual,
-        library=peers.product,
-    )
+
+    def library(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        scales = inputs.scales if weight is inputs.weight else inputs.side_scales
+        return peers.product(x, weight, scales)
+
+    return partial(linear, **inputs._asdict(), settings=LIBRARY, gated=case.gated, library=library)
 
 
 def _few_rows(projection: Projection, shapes: Shapes) -> dict[int, Trial]:
@@ -89,44 +85,55 @@ class Product:
             (limit, choice.settings(trial) or LIBRARY)
             for limit, trial in _few_rows(projection, shapes).items()
         ]
-        projections = [each for each in (site.layer, site.side) if each is not None]
-        self._stock = [(each, each.quant_method) for each in projections]
+        self._layers = [each for each in (site.layer, site.side) if each is not None]
+        self._stock = [each.quant_method for each in self._layers]
 
     def sizes(self) -> dict[int, str]:
         """A number of rows for each of our variants, and its kernel."""
         found = {limit: KERNEL for limit, tiles in self._tiles if tiles}
         return found | ({self._large_from: EIGHT_BIT} if self._large else {})
 
-    def _library(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        layer, method = self._stock[weight is not self._site.layer.weight]
-        out: torch.Tensor = method.apply(layer, x, None)
-        return out
-
     def __call__(
         self, x: torch.Tensor, residual: torch.Tensor | None = None
     ) -> tuple[torch.Tensor, ...]:
         """The output, and the side projection's after it if there is one."""
         site, x, rows = self._site, x.contiguous(), len(x)
-        weight, norm = site.layer.weight, None if site.norm is None else norm_of(site.norm)
-        side = None if site.side is None else site.side.weight
+        norm = None if site.norm is None else norm_of(site.norm)
+        # Looked up at each call, since vLLM can load new weights into a running model.
+        main, side = weight_of(site.layer), None if site.side is None else weight_of(site.side)
+        assert main is not None
+
+        def library(given: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+            which = 0 if weight is main.values else 1
+            out: torch.Tensor = self._stock[which].apply(self._layers[which], given, None)
+            return out
+
         if self._large and self._kind and rows >= self._large_from:
             beside = []
-            if side is not None:
+            if side:
                 x, norm = x if norm is None else rms_norm(x, norm), None
-                beside = [self._library(x, side)]
+                beside = [library(x, side.values)]
             out = linear_8bit(
-                x, weight, self._kind, self._large, norm=norm, gated=site.gated, residual=residual
+                x=x,
+                weight=main.values,
+                kind=self._kind,
+                settings=self._large,
+                norm=norm,
+                gated=site.gated,
+                residual=residual,
             )
             return out, *beside
         return linear(
-            x,
-            weight,
-            next((tiles for limit, tiles in self._tiles if 0 < rows <= limit), LIBRARY),
+            x=x,
+            weight=main.values,
+            settings=next((tiles for limit, tiles in self._tiles if 0 < rows <= limit), LIBRARY),
+            scales=main.scales,
             norm=norm,
-            side_weight=side,
+            side_weight=side.values if side else None,
+            side_scales=side.scales if side else None,
             gated=site.gated,
             residual=residual,
-            library=self._library,
+            library=library,
         )
 
 
@@ -154,8 +161,8 @@ def attach_references(model: Model, kind: str) -> int:
 
 class Projections(Operation):
     def obstacles(self, model: Model) -> dict[str, str | None]:
-        transposed = model.transposed()
-        return {KERNEL: transposed, EIGHT_BIT: transposed or eight_bit_obstacle(self.shapes)}
+        unreadable = model.transposed() or model.unknown_format()
+        return {KERNEL: unreadable, EIGHT_BIT: unreadable or eight_bit_obstacle(self.shapes)}
 
     def trials(self, choice: Choice) -> list[Trial]:
         found: list[Trial | None] = []
@@ -179,10 +186,8 @@ class Projections(Operation):
             seen.add(projection)
             for rows, kernel in product.sizes().items():
                 run = partial(_apply, model, site.layer, rows)
-                sample = Sample(kernel, getattr(site.layer, "prefix", "the head"), run)
-                yield (
-                    sample if kernel == KERNEL else sample._replace(tolerance=_EIGHT_BIT_TOLERANCE)
-                )
+                in_8_bits = kernel == EIGHT_BIT or projection.case.weights is not None
+                yield Sample(kernel, getattr(site.layer, "prefix", "the head"), run, in_8_bits)
 
     def attach(self, model: Model, choice: Choice) -> None:
         for site, product in self._products(model, choice):
