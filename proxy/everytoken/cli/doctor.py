@@ -1,4 +1,4 @@
-"""`everytoken doctor`: the card, the versions, and each kernel's error, speed and state."""
+"""`everytoken doctor`: the kernels on this machine's card, or what a running engine gives."""
 
 import json
 import os
@@ -8,16 +8,22 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import typer
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from everytoken import __version__
-from everytoken.errors import UserError
+from everytoken.api_key import read_api_key
+from everytoken.drive.probe import Report, probe
+from everytoken.errors import UserError, printable
 from everytoken.launch.command import require_vllm, vllm_environment
+from everytoken.relay.settings import parse_upstream
 
 app = typer.Typer(add_completion=False)
+
+_HEADER: dict[str, Any] = {"schema": 1, "everytoken": __version__}
 
 
 @app.command()
@@ -25,14 +31,36 @@ def doctor(
     fresh: bool = typer.Option(
         False, "--fresh", help="Try the kernels now, even if a server has saved its choice."
     ),
+    upstream: str | None = typer.Option(
+        None, metavar="URL", help="Check this running engine instead. It needs no vLLM here."
+    ),
+    model: str | None = typer.Option(
+        None,
+        metavar="NAME",
+        help="With --upstream: the model to ask. By default, the first listed.",
+    ),
     as_json: bool = typer.Option(False, "--json", help="Print the report as JSON."),
 ) -> int:
     """Show the card, the versions, and each kernel's error, speed and state.
 
     It shows what servers chose on this machine. If none has, it tries the kernels at Qwen3.5-27B's
     shapes, which takes minutes and 8 GB of an idle card. Exits with 1 if a kernel is wrong here.
+
+    With --upstream it sends an engine a few small requests, and shows whether it gives token ids,
+    cached tokens and queue time. A key comes from OPENAI_API_KEY. No answer exits with 1.
     """
-    report = {"schema": 1, "everytoken": __version__, **_ask_engine(fresh)}
+    if upstream is not None:
+        if fresh:
+            raise UserError("--fresh tries the kernels on this machine, so it takes no --upstream")
+        found = probe(parse_upstream(upstream), model=model, api_key=read_api_key())
+        if as_json:
+            print(json.dumps({**_HEADER, "upstream": msgspec.to_builtins(found)}))
+        else:
+            _show_upstream(found)
+        return 0 if found.answers else 1
+    if model is not None:
+        raise UserError("--model needs --upstream")
+    report = {**_HEADER, **_ask_engine(fresh)}
     if as_json:
         print(json.dumps(report))
     else:
@@ -56,9 +84,33 @@ def _ask_engine(fresh: bool) -> dict[str, Any]:
             errors="replace",
         )
         if done.returncode or not result.exists():
-            last = "\n".join(done.stdout.strip().splitlines()[-8:])
-            raise UserError(f"the engine could not report (status {done.returncode}):\n{last}")
+            raise UserError(
+                f"the engine could not report (status {done.returncode}):",
+                details=done.stdout.strip().splitlines()[-8:],
+            )
         return dict(json.loads(result.read_text()))
+
+
+def _show_upstream(report: Report) -> None:
+    lines = {
+        "upstream": report.url,
+        "answers": f"yes, on {report.route}" if report.answers else f"NO: {report.trouble}",
+    }
+    if report.model:
+        lines["engine"] = f"{report.engine or 'unknown'} {report.version or '(no /version)'}"
+        lines["model"] = report.model
+    features = {
+        "token ids": report.token_ids,
+        "cached tokens": report.cached_tokens,
+        "queue time": report.queue_time,
+    }
+    for name, feature in features.items():
+        if feature:
+            lines[name] = ": ".join(
+                filter(None, ["yes" if feature.given else "no", feature.advice])
+            )
+    for name, text in lines.items():
+        print(f"{name:<15}{printable(text)}")
 
 
 def _show(report: dict[str, Any]) -> None:
