@@ -41,7 +41,7 @@ def last_body_bytes(turns):
     return len(turns[-1][1].body)
 
 
-@pytest.mark.parametrize("words", [10, 60, 1500])
+@pytest.mark.parametrize("words", [10, 60, pytest.param(1500, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("stamped", [False, True])
 def test_fifty_turns_take_under_three_times_the_last_request(tmp_path, words, stamped):
     turns = list(conversation(1, words=words, stamped=stamped))
@@ -60,7 +60,8 @@ def test_interleaved_conversations_need_no_session(tmp_path, mode, times):
 def test_a_history_that_left_memory_is_read_back(tmp_path, monkeypatch):
     monkeypatch.setattr("everytoken.capture.store._RECENT_BYTES", 1)
     monkeypatch.setattr("everytoken.traces._capture_index._RECENT_BYTES", 1)
-    turns = list(conversation(1, turns=300, words=20))
+    monkeypatch.setattr("everytoken.capture.store._LONGEST_CHAIN", 40)
+    turns = list(conversation(1))
     write(tmp_path, turns)
     assert read(tmp_path) == turns
     assert stored_bytes(tmp_path) < 3 * last_body_bytes(turns)

@@ -1,5 +1,6 @@
 """`everytoken serve`."""
 
+import contextlib
 import enum
 import math
 from pathlib import Path
@@ -13,6 +14,7 @@ from everytoken.export.tenants import DEFAULT_MAX_TENANTS
 from everytoken.export.traces import DEFAULT_MAX_BYTES
 from everytoken.relay.identity import parse_labels, parse_tenant
 from everytoken.relay.settings import Settings
+from everytoken.selection import select
 
 app = typer.Typer(add_completion=False)
 _DEFAULT = Settings()
@@ -23,6 +25,11 @@ class _TokenIds(str, enum.Enum):
     always = "always"
 
 
+class _Capture(str, enum.Enum):
+    shape = "shape"
+    full = "full"
+
+
 def _above_zero(value: float | None) -> float | None:
     if value is not None and not (value > 0 and math.isfinite(value)):
         raise typer.BadParameter(f"{value:g} is not a number above 0")
@@ -31,6 +38,13 @@ def _above_zero(value: float | None) -> float | None:
 
 def _not_negative(value: float) -> float:
     return value if value == 0 else _above_zero(value) or 0
+
+
+def _age_s(text: str) -> float:
+    with contextlib.suppress(UserError):
+        if text[-1] in "smhdw" and (age_s := -select(since=text, now_s=0).since_s) > 0:
+            return age_s
+    raise UserError(f"--capture-max-age {text!r} is not an age such as 7d, 12h or 30m")
 
 
 def _option(about: str, **more: Any) -> Any:
@@ -89,6 +103,19 @@ def serve(
     trace_max_bytes: Annotated[
         int, _limit("Delete the oldest traces past this size.", "Traces")
     ] = DEFAULT_MAX_BYTES,
+    capture: Annotated[
+        _Capture | None, _option("Keep requests for `replay`.", rich_help_panel="Capture")
+    ] = None,
+    capture_logprobs: Annotated[
+        bool, _option("With full: keep logprobs, for episodes.", rich_help_panel="Capture")
+    ] = False,
+    capture_max_bytes: Annotated[
+        int, _limit("Delete the oldest captured requests past this size.", "Capture")
+    ] = DEFAULT_MAX_BYTES,
+    capture_max_age: Annotated[
+        str | None,
+        _option("Delete them at this age, such as 7d.", metavar="AGE", rich_help_panel="Capture"),
+    ] = None,
     max_body_bytes: Annotated[int, _limit("A request's body.")] = _DEFAULT.max_body_bytes,
     max_event_bytes: Annotated[
         int, _limit("One event, or an answer that is not streamed.")
@@ -132,10 +159,17 @@ def serve(
         raise UserError("give a MODEL to start, or --upstream URL of an engine that runs already")
     if upstream and profile:
         raise UserError("--profile sets the flags of an engine started here, so it needs a MODEL")
+    if capture and not trace_dir:
+        raise UserError("--capture needs a folder: give --trace-dir")
+    if capture_logprobs and capture is not _Capture.full:
+        raise UserError("--capture-logprobs needs --capture full")
+    if capture_max_age and not capture:
+        raise UserError("--capture-max-age needs --capture: it does not delete traces")
     settings = Settings(
         always_ids=token_ids is _TokenIds.always,
         ask_usage=ask_usage,
         hash_prompts=trace_dir is not None,
+        capture=capture.value if capture else None,
         forward=tuple(forward or ()),
         root_path=root_path,
         engine_metrics=engine_metrics,
@@ -172,5 +206,8 @@ def serve(
             trace_dir=trace_dir,
             trace_ids=trace_ids,
             trace_max_bytes=trace_max_bytes,
+            capture_logprobs=capture_logprobs,
+            capture_max_bytes=capture_max_bytes,
+            capture_max_age_s=_age_s(capture_max_age) if capture_max_age else None,
         )
     )

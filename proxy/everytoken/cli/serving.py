@@ -57,6 +57,9 @@ class Service:
     trace_dir: Path | None
     trace_ids: bool
     trace_max_bytes: int
+    capture_logprobs: bool
+    capture_max_bytes: int
+    capture_max_age_s: float | None
 
 
 class _DroppedLines(Collector):
@@ -101,7 +104,7 @@ def _secret(service: Service) -> bytes:
     return secret
 
 
-def _observers(service: Service, registry: CollectorRegistry) -> list[Observer]:
+def _observers(service: Service, registry: CollectorRegistry, *, secret: bytes) -> list[Observer]:
     observers = [spans] if (spans := otel.from_environment()) else []
     if service.tenant:
         tenants = TenantMetrics(
@@ -118,6 +121,19 @@ def _observers(service: Service, registry: CollectorRegistry) -> list[Observer]:
                 service.trace_dir, keep_ids=keep_ids, max_bytes=max_bytes, registry=registry
             )
         )
+    if service.trace_dir and service.settings.capture:
+        from everytoken.capture.recorder import Recorder  # it loads NumPy
+
+        recorder = Recorder(
+            service.trace_dir,
+            mode="full" if service.settings.capture == "full" else "shape",
+            logprobs=service.capture_logprobs,
+            max_bytes=service.capture_max_bytes,
+            max_age_s=service.capture_max_age_s,
+            secret=secret,
+            registry=registry,
+        )
+        observers.append(recorder)
     return observers
 
 
@@ -181,7 +197,7 @@ async def serve(
         )
         registry = CollectorRegistry()
         registry.register(_DroppedLines(stdout, stderr))
-        observers = _observers(service, registry)
+        observers = _observers(service, registry, secret=identity.secret)
         _say(shortage)
         if len(service.upstreams) > 1:
             _say(f"a proxy serves one engine, so only the last --upstream counts: {upstream.name}")

@@ -1,0 +1,103 @@
+"""Holds what is seen of one request while it is open, and then makes its content."""
+
+import hmac
+from array import array
+from collections.abc import Callable
+
+import msgspec
+
+from everytoken.capture.credentials import without_credentials
+from everytoken.capture.lens import CaptureLens, Finding
+from everytoken.meter.record import Record
+from everytoken.traces._blocks import chains_of, count_ids
+from everytoken.traces._capture_format import Content
+from everytoken.wire.lens import Lens
+from everytoken.wire.request import Request
+
+
+class CaptureWitness:
+    """`reserve` says whether there is room to hold so many more bytes."""
+
+    __slots__ = (
+        "_body",
+        "_cache_salt",
+        "_is_full",
+        "_logprobs",
+        "_output",
+        "_prompts",
+        "_reserve",
+        "asked_model",
+        "held_bytes",
+        "is_dropped",
+        "lens",
+    )
+
+    def __init__(self, lens: Lens, *, full: bool, reserve: Callable[[int], bool]) -> None:
+        self.lens = lens
+        self.asked_model: str | None = None
+        self.held_bytes = 0
+        self.is_dropped = False
+        self._is_full = full
+        self._reserve = reserve
+        self._body: bytes | bytearray | None = None
+        self._cache_salt = ""
+        self._prompts: dict[int, bytes] = {}
+        self._output: bytes | None = None
+        self._logprobs: dict[int, array[float]] = {}
+
+    def saw_request(self, request: Request, body: bytes | bytearray, lens: Lens) -> None:
+        self.asked_model = request.model and request.model.encode(errors="replace").decode()
+        if isinstance(lens, CaptureLens):
+            self._cache_salt = lens.cache_salt
+        if self._is_full and self.holds(len(body)):
+            self._body = body
+
+    def saw(self, finding: object) -> None:
+        assert isinstance(finding, Finding)
+        for number, ids in finding.prompts.items():
+            if ids and number not in self._prompts and self.holds(len(ids)):
+                self._prompts[number] = ids
+        for choice, logprobs in finding.logprobs.items():
+            self._logprobs.setdefault(choice, array("f")).extend(logprobs)
+        self._output = finding.output or self._output
+
+    def holds(self, size_bytes: int) -> bool:
+        if self.is_dropped or not self._reserve(size_bytes):
+            self.is_dropped, self._body, self._prompts = True, None, {}
+            return False
+        self.held_bytes += size_bytes
+        return True
+
+    def content(self, record: Record, *, secret: bytes) -> Content:
+        """The costly part, for the writer's thread."""
+        is_whole = sorted(self._prompts) == list(range(len(self._prompts)))
+        prompts = [_compact(ids) for _, ids in sorted(self._prompts.items()) if is_whole]
+        outputs = self._outputs(record)
+        content = Content(prompt_lengths=[count_ids(ids) for ids in prompts])
+        # The engine shares no blocks between models, or between salts.
+        scope = f"{record.model}\0{self._cache_salt}".encode(errors="replace")
+        if not self._is_full:
+            key = hmac.digest(secret, b"blocks\0" + scope, "sha256")
+            content.hashes = chains_of(prompts, outputs, key=key)
+            return content
+        content.scope = hmac.digest(secret, b"scope\0" + scope, "sha256")[:8]
+        content.body = without_credentials(bytes(self._body)) if self._body else None
+        content.prompts, content.outputs = prompts, outputs
+        logprobs = [self._logprobs.get(choice) for choice in range(len(outputs))]
+        content.logprobs = [values.tobytes() if values else None for values in logprobs]
+        return content
+
+    def _outputs(self, record: Record) -> list[bytes | None]:
+        if self._output is not None:
+            output = _compact(self._output)
+            return [output if count_ids(output) == record.output_tokens else None]
+        return [
+            msgspec.json.encode(choice.token_ids)[1:-1]
+            if record.ids_complete and choice.token_ids
+            else None
+            for choice in record.choices
+        ]
+
+
+def _compact(ids: bytes) -> bytes:
+    return ids.replace(b" ", b"") if b" " in ids else ids

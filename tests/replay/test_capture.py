@@ -1,0 +1,171 @@
+"""Through the real proxy, before a modelled engine."""
+
+import json
+import pickle
+import threading
+from pathlib import Path
+
+import httpx
+import pytest
+from prometheus_client import CollectorRegistry
+
+from everytoken import traces
+from everytoken.capture import recorder
+from everytoken.capture.lens import CaptureLens
+from everytoken.capture.store import Store
+from everytoken.meter.facts import Facts
+from everytoken.meter.timeline import Timeline
+from everytoken.wire.request import read_request
+from tests.judge.command import everytoken
+from tests.replay.engine import logprob_of, modelled_engine
+from tests.replay.recordings import CHAT, SECRET, converse, post, read, spelt
+from tests.support.proxy import proxy_in_a_thread
+
+MESSAGES = [{"role": "user", "content": "The password is tangerine. " * 5}]
+REQUESTS = [
+    (route, {"model": "m", "stream": stream, **fields})
+    for stream in (True, False)
+    for route, fields in {
+        CHAT: {"messages": MESSAGES},
+        "/v1/completions": {"prompt": MESSAGES[0]["content"]},
+        "/v1/responses": {"input": MESSAGES, "include": ["reasoning.encrypted_content"]},
+    }.items()
+]
+STREAMS = Path(__file__).parents[1] / "proxy/streams"
+
+
+def capturing(engine, run, *flags, env=SECRET):
+    return proxy_in_a_thread(engine.url, "--trace-dir", run, "--capture", *flags, env=env)
+
+
+def test_episodes_have_the_engines_ids_and_the_client_sees_no_change(engine, tmp_path):
+    own_logprobs = (CHAT, {"model": "m", "stream": True, "messages": MESSAGES, "logprobs": True})
+    requests = [*REQUESTS, own_logprobs]
+    direct = [post(engine.url, route, body).content for route, body in requests]
+    with capturing(engine, tmp_path, "full", "--capture-logprobs") as proxy:
+        assert [post(proxy.url, route, body).content for route, body in requests] == direct
+        converse(proxy.url, ["One?", "Two?", "Three?"], session="talk")
+    *singles, talk = traces.episodes(tmp_path)
+    served = engine.handler.served
+    for episode, call in zip(singles, served[: len(requests)], strict=True):
+        (segment,) = episode.segments
+        assert episode.complete
+        assert segment.token_ids == call.prompt + call.output
+        assert segment.logprobs == [None] * len(call.prompt) + list(map(logprob_of, call.output))
+    (segment,) = talk.segments
+    assert segment.token_ids == served[-1].prompt + served[-1].output
+    trained = [t for t, mask in zip(segment.token_ids, segment.loss_mask, strict=True) if mask]
+    assert trained == [token for call in served[-3:] for token in call.output]
+    assert {trace.capture for trace in traces.read(tmp_path)} == {"full"}
+
+
+def test_shape_keeps_no_text_and_no_id_and_its_hashes_are_keyed(engine, tmp_path):
+    route, body = REQUESTS[0]
+    for run, secret in (("a", "one"), ("b", "one"), ("c", "two")):
+        env = {"EVERYTOKEN_SECRET": secret * 12}
+        with capturing(engine, tmp_path / run, "shape", env=env) as proxy:
+            post(proxy.url, route, body)
+            post(proxy.url, route, body | {"cache_salt": "mine"})
+            post(proxy.url, *REQUESTS[2])
+    (entry, first), (_, salted), (_, responded) = read(tmp_path / "a")
+    call = engine.handler.served[0]
+    assert first.prompt_lengths == [entry.prompt_tokens] == [len(call.prompt)]
+    assert len(first.hashes[0]) == 8 * (len(call.prompt + call.output) // 16)
+    assert not (first.body or first.prompts or first.outputs or first.logprobs or first.scope)
+    assert first.hashes == responded.hashes == read(tmp_path / "b")[0][1].hashes
+    for other in (salted, read(tmp_path / "c")[0][1]):
+        assert other.hashes[0][:8] != first.hashes[0][:8]
+
+
+def test_full_keeps_the_body_and_no_key_and_a_tenant_can_be_purged(engine, tmp_path):
+    tool = {"type": "mcp", "server_label": "x", "authorization": "HUSH"}
+    with capturing(engine, tmp_path, "full", "--tenant", "header:x-team") as proxy:
+        sent = post(proxy.url, *REQUESTS[0], x_team="a", authorization="Bearer HUSH")
+        route, body = REQUESTS[2]
+        post(proxy.url, route, body | {"tools": [tool]}, x_team="b")
+        with httpx.Client(base_url=proxy.admin_url, trust_env=False) as client:
+            pages = ("requests", f"timeline?request={sent.headers['x-request-id']}")
+            inspector = [client.get(f"/api/{page}").raise_for_status().text for page in pages]
+    (_, plain), (_, with_tool) = read(tmp_path)
+    assert plain.body == sent.request.content
+    assert plain.prompts == [spelt(engine.handler.served[0].prompt)]
+    assert json.loads(with_tool.body)["tools"] == [{"type": "mcp", "server_label": "x"}]
+    for text in inspector:
+        assert "tangerine" not in text and plain.prompts[0][:60].decode() not in text
+    assert everytoken("purge", tmp_path, "--tenant", "a").out.startswith("Erased 1 captured")
+    assert [entry.tenant for entry, _ in read(tmp_path)] == ["b"]
+    assert [trace.tenant for trace in traces.read(tmp_path)] == ["b"]
+
+
+def test_an_engine_that_refuses_logprobs_still_answers(tmp_path):
+    with modelled_engine() as engine:
+        model = engine.handler
+
+        async def refuse(call):
+            if "logprobs" in call.json:
+                return await call.reply({"error": {"message": "logprobs are off"}}, 400)
+            await model(call)
+
+        engine.handler = refuse
+        with capturing(engine, tmp_path, "full", "--capture-logprobs") as proxy:
+            assert post(proxy.url, *REQUESTS[0]).status_code == 200
+    (episode,) = traces.episodes(tmp_path)
+    assert [gap.cause for gap in episode.gaps] == ["no_logprobs"]
+    assert episode.segments[0].token_ids == model.served[0].prompt + model.served[0].output
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--capture", "full"], "--trace-dir"),
+        (["--capture", "shape", "--trace-dir", "x", "--capture-logprobs"], "--capture full"),
+        (["--capture", "full", "--trace-dir", "x", "--capture-max-age", "soon"], "such as 7d"),
+        (["--capture-max-age", "1d"], "--capture"),
+    ],
+)
+def test_options_that_make_no_sense(flags, message, tmp_path, monkeypatch, engine):
+    monkeypatch.chdir(tmp_path)
+    everytoken("serve", "--upstream", engine.url, *flags).refused(message)
+
+
+@pytest.mark.parametrize("name", ["vllm-0.18.1/qwen3_coder", "vllm-0.35.0/hermes"])
+def test_real_logprobs_are_found_and_blanked(name):
+    body = b'{"messages":[],"stream":true}'
+    added, lens = CaptureLens(wants_logprobs=True).asks(read_request(CHAT, body), body)
+    assert added == b'"logprobs":true'
+    lens, found = pickle.loads(pickle.dumps(lens)), []
+    for line in (STREAMS / f"{name}_reason_logprobs.response.sse").read_bytes().splitlines():
+        if line.startswith(b"data: {"):
+            expected = json.loads(line[6:])
+            text, finding = lens.reads(line[6:])
+            given = [choice.get("logprobs") or {"content": []} for choice in expected["choices"]]
+            sampled = [token["logprob"] for one in given for token in one["content"]]
+            assert list(finding.logprobs.get(0, ())) == sampled
+            found += sampled
+            for choice in expected["choices"]:
+                choice["logprobs"] = None
+            assert json.loads(text) == expected
+    assert len(found) == 2
+
+
+def test_a_stuck_disk_holds_up_nobody_and_drops_are_counted(tmp_path, monkeypatch):
+    freed, append = threading.Event(), Store.append
+    monkeypatch.setattr(Store, "append", lambda *call: freed.wait() and append(*call))
+    monkeypatch.setattr(recorder, "_HELD_BYTES", 2500)
+    registry, limits = CollectorRegistry(), {"max_bytes": 1 << 20, "max_age_s": None}
+    observer = recorder.Recorder(
+        tmp_path, mode="full", logprobs=False, secret=b"s", registry=registry, **limits
+    )
+    body = json.dumps({"prompt": "x" * 980}).encode()
+    for number in range(5):
+        facts = Facts(id=str(number), endpoint=CHAT, started_at=number, session="s")
+        timeline = Timeline(facts, lambda: 0)
+        observer.opened(timeline, [])
+        facts.witness.saw_request(facts.request, body, facts.witness.lens)
+        observer.ended(timeline.snapshot())
+    freed.set()
+    observer.close()
+    dropped = registry.get_sample_value("everytoken_captures_dropped_total", {"reason": "memory"})
+    assert (registry.get_sample_value("everytoken_captures_written_total"), dropped) == (2, 3)
+    kept = [(entry.turn, content is not None) for entry, content in read(tmp_path)]
+    assert kept == [(0, True), (1, True), (2, False), (3, False), (4, False)]
