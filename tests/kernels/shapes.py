@@ -8,9 +8,10 @@ import torch
 from everytoken_kernels.attention.cases import DecodeCase, PrefillCase
 from everytoken_kernels.cache_layout import ORDERS
 from everytoken_kernels.eight_bit.cases import EightBitCase
-from everytoken_kernels.gdn.cases import GdnDecodeCase, GdnPrefillCase
+from everytoken_kernels.gdn.cases import GdnDecodeCase, GdnPrefillCase, GdnVerifyCase
 from everytoken_kernels.int8_cache.cases import WriteCase
 from everytoken_kernels.linear.cases import LinearCase
+from everytoken_kernels.linear.weights import FORMATS
 from everytoken_kernels.norm.cases import GatedNormCase
 from everytoken_kernels.rotary.cases import RotaryCase
 
@@ -36,6 +37,10 @@ def _attention_edges():
             mixed = ((1, 2 * page), (40, 40), (2, page + 1), (1, 1), (33, 3 * page - 1), (0, 0))
             yield PrefillCase(**shape, rows=mixed, gated=head == 64)
             yield DecodeCase(**shape, rows=_decodes(1, page, page + 1, 0, 5 * page - 1, 0))
+        # The last split of 65 keys is beyond the reach of all but the last token.
+        drafted = ((4, 65), (1, 1), (3, page + 1), (0, 0), (4, 4))
+        yield DecodeCase(**shape, rows=drafted, most_new=4, gated=True)
+        yield DecodeCase(**shape, rows=((8, 131),), most_new=8)
         yield DecodeCase(**shape, rows=_decodes(1300, 3))  # more splits than one pass merges
         yield PrefillCase(**HALF_QWEN, rows=((30, 800), (3, 784)), gated=True, int8=int8)
         yield DecodeCase(**HALF_QWEN, rows=_decodes(785, 0), gated=True, int8=int8)
@@ -66,12 +71,21 @@ def _projections(hidden, inner, wide):
 
 def _others(projections, gdn, tokens, attention, kinds):
     for shape in projections:
-        yield from (LinearCase(rows=rows, **shape) for rows in (1, 5, 17))
+        yield from (LinearCase(rows=rows, **shape) for rows in (1, 5, 17, 65))
+        for index, weights in enumerate(FORMATS):
+            side = {"side_weights": weights} if index % 2 and "side" in shape else {}
+            for rows in (1, (3, 16, 33, 9)[index]):
+                yield LinearCase(rows=rows, weights=weights, **side, **shape)
         if "side" not in shape:
             yield from (EightBitCase(rows=tokens, kind=kind, **shape) for kind in kinds)
     rows = ((1, True), (tokens, True), (2, False), (64, False), (0, None))
     yield GdnPrefillCase(**gdn, rows=rows)
     yield GdnDecodeCase(**gdn, rows=((1, True), (1, None), (1, True)))
+    drafted = ((4, True), (1, True), (2, None), (3, True), (4, True), (0, None))
+    yield GdnVerifyCase(**gdn, rows=drafted, drafts=3)
+    yield GdnVerifyCase(
+        **gdn, rows=((3, True), (2, True)), drafts=2, channels_first=True, indexed=True
+    )
     yield GatedNormCase(tokens=5, heads=gdn["heads"], size=gdn["size"])
     for int8 in (False, True):
         yield RotaryCase(tokens=9, **attention, sections=SECTIONS, int8=int8)
@@ -93,6 +107,8 @@ def qwen(cards=1, kinds=KINDS):
         mixed = (*_decodes(21562, 784), (3000, 19384), (1094, 1094))
         yield PrefillCase(**shape, rows=mixed, gated=True)
         yield DecodeCase(**shape, rows=_decodes(21562), gated=True)
+        yield DecodeCase(**shape, rows=((4, 21562),), most_new=4, gated=True)
+        yield DecodeCase(**shape, rows=((8, 785), (0, 0), (5, 3000)), most_new=8, gated=True)
         yield DecodeCase(**shape, rows=_decodes(*range(0, 3840, 30)), gated=True)
     gdn = {"key_heads": 16 // cards, "heads": 48 // cards, "size": 128}
     projections = _projections(5120, 17408 // cards, 16384 // cards)

@@ -14,7 +14,7 @@ class Batch(NamedTuple):
     kv_offsets: torch.Tensor  # (rows, 2, pages) int32, from graph-prepare
     lengths: torch.Tensor  # (rows,) int32: cached tokens, the new ones included; 0 for padding
     query_starts: torch.Tensor  # (rows + 1,) int32: where each row begins among the new tokens
-    first_prefill: int  # the rows before it have one new token each
+    first_prefill: int  # the rows before it are decode attention's
     longest: int  # no length is greater
 
 

@@ -117,6 +117,8 @@ class PrefillCase(AttentionCase):
 
 @dataclass(frozen=True, kw_only=True)
 class DecodeCase(AttentionCase):
+    most_new: int = 1
+
     def candidates(self) -> list[Settings]:
         def tile(programs: int, keys: int, warps: int, stages: int) -> dict[str, int]:
             # Several rows differ in length, which smaller shares even out.
@@ -131,10 +133,12 @@ class DecodeCase(AttentionCase):
         if family() == "hip":
             tiles = [(320, 32, 4, 1), (160, 64, 4, 1), (320, 32, 2, 1), (512, 16, 2, 1)]
             return [tile(*each) | _AMD_MATRIX for each in tiles]
+        if family() == "interpreter":  # where a program takes as long whatever its size
+            return [tile(4, 64, 4, 1)]
         return [tile(216, 32, 4, 2), tile(108, 64, 4, 2)]
 
     def run(self, inputs: Inputs, settings: Settings) -> Outputs:
         query, cache, out, gate, _, batch = inputs
-        mixed = any(new != 1 for new, _ in self.rows)
-        decode_attention(query, cache, out, batch, self.scale, settings, gate, mixed)
+        mixed = any(not 0 < new <= self.most_new for new, _ in self.rows)
+        decode_attention(query, cache, out, batch, self.scale, settings, gate, mixed, self.most_new)
         return (out,)

@@ -1,4 +1,4 @@
-"""Split-KV decode attention.
+"""Decode attention for up to 8 new tokens a row, with the keys split.
 
 Each row's keys are shared out among several programs, and a second launch merges their results.
 The grid depends on the number of rows alone and lengths are read on the device, so a captured
@@ -14,22 +14,27 @@ from everytoken_kernels.attention.tiles import attend_keys
 from everytoken_kernels.card import Settings, overlap, speaks_ptx
 from everytoken_kernels.primitives import await_previous, release_next, sigmoid
 
+MOST_NEW = 8
 _MAX_SPLITS = 128
 
 
 @triton.jit
 def _row_span(
-    lengths: tl.tensor, query_starts: tl.tensor, row: tl.tensor, splits: tl.tensor
+    lengths: tl.tensor,
+    query_starts: tl.tensor,
+    row: tl.tensor,
+    splits: tl.tensor,
+    TOKENS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The row's token, whether it is ours, its length, and the keys in each of its splits."""
+    """The row's first token, how many are ours, its length, and the keys in each of its splits."""
     length = tl.load(lengths + row)
-    token = row
-    ours = row >= 0
+    token, new = row, row * 0 + 1
     if query_starts is not None:
         token = tl.load(query_starts + row)
-        ours = tl.load(query_starts + row + 1) == token + 1
+        new = tl.load(query_starts + row + 1) - token
+        new = tl.where(new <= TOKENS, new, 0)
     share = tl.maximum(tl.cdiv(tl.cdiv(length, splits), 16) * 16, 64)
-    return token.to(tl.int64), ours, length, share
+    return token.to(tl.int64), new, length, share
 
 
 @triton.jit(
@@ -39,8 +44,8 @@ def _row_span(
 def _decode_attention(
     query: tl.tensor,
     cache: tl.tensor,
-    partial: tl.tensor,  # (rows, heads, splits, HEAD): each split's own softmax-weighted values
-    log_totals: tl.tensor,  # (rows, heads, splits)
+    partial: tl.tensor,  # (rows, TOKENS, heads, splits, HEAD): each split's own weighted values
+    log_totals: tl.tensor,  # (rows, TOKENS, heads, splits)
     kv_offsets: tl.tensor,
     lengths: tl.tensor,
     query_starts: tl.tensor,
@@ -50,6 +55,7 @@ def _decode_attention(
     query_stride: tl.tensor,
     LAYOUT: tl.constexpr,
     GROUP: tl.constexpr,
+    TOKENS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     PTX: tl.constexpr,
@@ -60,31 +66,35 @@ def _decode_attention(
     kv_head, split, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     release_next(OVERLAP)
     await_previous(OVERLAP)
-    token, ours, length, share = _row_span(lengths, query_starts, row, splits)
-    if ours & (split * share < length):
-        member = tl.arange(0, BLOCK_M)
-        head = kv_head * GROUP + member
+    token, new, length, share = _row_span(lengths, query_starts, row, splits, TOKENS)
+    if (new > 0) & (split * share < length):
+        # The heads that share these keys are packed along the tile's rows, token after token.
+        packed = tl.arange(0, BLOCK_M)
+        step, head = packed // GROUP, kv_head * GROUP + packed % GROUP
         dims = tl.arange(0, HEAD)[None, :]
-        real = member[:, None] < GROUP
-        q = tl.load(query + token * query_stride + head[:, None] * HEAD + dims, real, 0.0)
+        real = step[:, None] < new
+        q = tl.load(
+            query + ((token + step) * query_stride + head * HEAD)[:, None] + dims, real, 0.0
+        )
         end = tl.minimum(split * share + share, length)
         acc, peak, total = attend_keys(
             q,
             tl.zeros([BLOCK_M, HEAD], tl.float32),
-            tl.full([BLOCK_M], float("-inf"), tl.float32),
+            tl.full([BLOCK_M], -1e30, tl.float32),  # an early token may see none of the last split
             tl.zeros([BLOCK_M], tl.float32),
             cache,
             kv_head,
             kv_offsets + row * offset_stride,
             split * share,
             end,
-            tl.zeros([BLOCK_M], tl.int32) + end - 1,
+            tl.minimum(length - new + step, end - 1),
             scale,
             LAYOUT, BLOCK_N, PTX,
         )  # fmt: skip
-        at = (row * KV_HEADS * GROUP + head) * splits + split
+        total = tl.where(total > 0, total, 1.0)
+        at = ((row * TOKENS + step) * KV_HEADS * GROUP + head) * splits + split
         tl.store(partial + at[:, None] * HEAD + dims, acc * (1.0 / total)[:, None], real)
-        tl.store(log_totals + at, peak + tl.log2(total), member < GROUP)
+        tl.store(log_totals + at, peak + tl.log2(total), step < new)
 
 
 @triton.jit(
@@ -101,21 +111,24 @@ def _merge_splits(
     gate_stride: tl.tensor,
     gate_head_stride: tl.tensor,
     HEAD: tl.constexpr,
+    TOKENS: tl.constexpr,
     SPLITS: tl.constexpr,
     DIMS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    head, row, heads = tl.program_id(1), tl.program_id(2), tl.num_programs(1)
+    head, heads = tl.program_id(1), tl.num_programs(1)
+    row, step = tl.program_id(2) // TOKENS, tl.program_id(2) % TOKENS
     dims = tl.program_id(0) * DIMS + tl.arange(0, DIMS)
     await_previous(OVERLAP)
     release_next(OVERLAP)
-    token, ours, length, share = _row_span(lengths, query_starts, row, splits)
-    if ours:
+    token, new, length, share = _row_span(lengths, query_starts, row, splits, TOKENS)
+    if step < new:
+        token += step
         result, peak, total = tl.zeros([DIMS], tl.float32), -1e30, 0.0
         for first in range(0, tl.cdiv(length, share), SPLITS):
             split = first + tl.arange(0, SPLITS)[:, None]
             used = split * share < length
-            at = (row * heads + head) * splits + split
+            at = (tl.program_id(2) * heads + head) * splits + split
             logs = tl.load(log_totals + at, used, -1e30)
             values = tl.load(partial + at * HEAD + dims[None, :], used, 0.0)
             new_peak = tl.maximum(peak, tl.max(logs))
@@ -136,33 +149,46 @@ def decode_attention(
     scale: float,
     settings: Settings,
     gate: torch.Tensor | None = None,  # the output is multiplied by its sigmoid
-    mixed: bool = False,  # serve only the rows of one new token; otherwise row i is token i
+    mixed: bool = False,  # there are longer rows, which are left alone
+    most_new: int = 1,  # tokens in a row: one and its drafts. With 1, unmixed, row i is token i
 ) -> None:
     """Rows of length 0 get zeros."""
     layout = check_layout(query, cache, out, gate)
     _, heads, head = query.shape
     kv_heads = layout.KV_HEADS
     rows, group = len(batch.lengths), heads // kv_heads
-    if not mixed and rows > len(query):
+    if not 1 <= most_new <= MOST_NEW:
+        raise ValueError(f"a row may have 1 to {MOST_NEW} new tokens, not {most_new}")
+    starts = batch.query_starts if mixed or most_new > 1 else None
+    if starts is None and rows > len(query):
         raise ValueError(f"{rows} rows need as many queries, not {len(query)}")
     options = dict(settings)
     splits = max(1, min(options.pop("programs") // (rows * kv_heads), _MAX_SPLITS))
-    partial = query.new_empty((rows, heads, splits, head), dtype=torch.float32)
-    log_totals = query.new_empty((rows, heads, splits), dtype=torch.float32)
-    starts = batch.query_starts if mixed else None
+    partial = query.new_empty((rows, most_new, heads, splits, head), dtype=torch.float32)
+    log_totals = query.new_empty((rows, most_new, heads, splits), dtype=torch.float32)
     _decode_attention[kv_heads, splits, rows](
-        *(query, cache, partial, log_totals, batch.kv_offsets, batch.lengths, starts, splits),
-        *(scale * LOG2_E, batch.kv_offsets.stride(0), query.stride(0)),
+        query=query,
+        cache=cache,
+        partial=partial,
+        log_totals=log_totals,
+        kv_offsets=batch.kv_offsets,
+        lengths=batch.lengths,
+        query_starts=starts,
+        splits=splits,
+        scale=scale * LOG2_E,
+        offset_stride=batch.kv_offsets.stride(0),
+        query_stride=query.stride(0),
         LAYOUT=layout,
         GROUP=group,
-        BLOCK_M=max(16, triton.next_power_of_2(group)),
+        TOKENS=most_new,
+        BLOCK_M=max(16, triton.next_power_of_2(group * most_new)),
         PTX=speaks_ptx(),
         **options,
         **overlap(),
     )
     # One row has many splits and few programs to merge them. Several rows have the opposite.
     at_once, dims = (triton.next_power_of_2(splits), 64) if rows == 1 else (16, head)
-    _merge_splits[head // dims, heads, rows](
+    _merge_splits[head // dims, heads, rows * most_new](
         partial=partial,
         log_totals=log_totals,
         out=out,
@@ -171,6 +197,7 @@ def decode_attention(
         splits=splits,
         **gate_arguments(gate),
         HEAD=head,
+        TOKENS=most_new,
         SPLITS=at_once,
         DIMS=dims,
         **overlap(),

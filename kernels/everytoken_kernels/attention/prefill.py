@@ -102,7 +102,7 @@ def prefill_attention(
     scale: float,
     settings: Settings,
     gate: torch.Tensor | None = None,  # the output is multiplied by its sigmoid
-    skip_decodes: bool = False,  # leave rows of one new token to decode attention
+    skip_decodes: int = 0,  # leave rows of up to this many new tokens to decode attention
 ) -> None:
     layout = check_layout(query, cache, out, gate)
     tokens, heads, head = query.shape

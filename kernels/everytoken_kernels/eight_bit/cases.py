@@ -36,12 +36,12 @@ class EightBitCase(LinearCase):
         return [tile(128, 128, 64, 4, 3)]
 
     def run(self, inputs: Inputs, settings: Settings) -> Outputs:
-        x, weight, _, norm, residual = inputs
+        x, weight, _, norm, residual = inputs[:5]
         fused = {"norm": norm, "gated": self.gated, "residual": residual}
         return (linear_8bit(x, weight, self.kind, settings, **fused),)  # type: ignore[arg-type]
 
     def expect(self, inputs: Inputs) -> Outputs:
-        x, weight, _, norm, residual = inputs
+        x, weight, _, norm, residual = inputs[:5]
         if norm is None:
             out = reference.linear(x, weight, self.kind)
         else:

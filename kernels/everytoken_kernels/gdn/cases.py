@@ -10,7 +10,15 @@ from everytoken_kernels.card import Settings, family
 from everytoken_kernels.case import Case, Outputs
 from everytoken_kernels.gdn.decode import gdn_decode
 from everytoken_kernels.gdn.prefill import gdn_prefill
-from everytoken_kernels.gdn.reference import TAPS, Checkpoints, State, Weights, gated_delta_net
+from everytoken_kernels.gdn.reference import (
+    TAPS,
+    Checkpoints,
+    State,
+    Weights,
+    gated_delta_net,
+    verify,
+)
+from everytoken_kernels.gdn.verify import gdn_verify
 from everytoken_kernels.norm.reference import Norm, gated_norm
 
 
@@ -116,6 +124,8 @@ class GdnPrefillCase(GdnCase):
 
         if family() == "hopper":
             return [tile(64, 4, 3)]
+        if family() == "interpreter":  # where a program takes as long whatever its size
+            return [tile(128, 4, 1)]
         return [tile(32, 4, 1), tile(64, 4, 1), tile(16, 2, 1)]
 
     def run(self, inputs: Inputs, settings: Settings) -> Outputs:
@@ -148,3 +158,57 @@ class GdnDecodeCase(GdnCase):
         out, *state = _advance(inputs)
         gate = inputs.qkvz[:, -self.heads * self.size :].view(out.shape)
         return gated_norm(out, gate, inputs.norm), *state, inputs.readers
+
+
+class VerifyInputs(NamedTuple):
+    plain: Inputs  # whose slots are (rows, drafts + 1)
+    accepted: torch.Tensor
+    token_index: torch.Tensor | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GdnVerifyCase(GdnCase):
+    """The rows' last steps accepted 1, 2, 3 ... tokens."""
+
+    indexed: bool = False  # whether a token index finds the rows, after a token of no row
+
+    @property
+    def slot_count(self) -> int:
+        return len(self.rows) * (self.drafts + 1) + 2
+
+    def candidates(self) -> list[Settings]:
+        warps = {"hopper": (16, 8), "interpreter": (8,)}.get(family(), (8, 16))
+        return [{"RUN": 32, "num_warps": each} for each in warps]
+
+    def inputs(self, device: str) -> VerifyInputs:  # type: ignore[override]
+        plain, most = super().inputs(device), self.drafts + 1
+        slots = 1 + torch.randperm(self.slot_count - 2).view(-1, most)
+        for row, (_, resumed) in enumerate(self.rows):
+            if resumed is None:
+                slots[row] = -(row % 2)
+        accepted = 1 + torch.arange(len(self.rows)) % most
+        plain, token_index = plain._replace(slots=slots.int().to(device)), None
+        if self.indexed:
+            token_index = 1 + torch.arange(len(plain.qkvz), device=device)
+            qkvz, ba, out = (
+                torch.cat([each[:1], each]) for each in (plain.qkvz, plain.ba, plain.out)
+            )
+            out[0] = 0
+            plain = plain._replace(qkvz=qkvz, ba=ba, out=out)
+        return VerifyInputs(plain, accepted.int().to(device), token_index)
+
+    def run(self, inputs: VerifyInputs, settings: Settings) -> Outputs:
+        plain = inputs.plain
+        arguments = plain._asdict()
+        del arguments["resumes"]
+        gdn_verify(
+            **arguments, accepted=inputs.accepted, settings=settings, token_index=inputs.token_index
+        )
+        return plain.out, *plain.state, plain.readers
+
+    def expect(self, inputs: VerifyInputs) -> Outputs:
+        qkvz, _, weights, norm, state, slots, starts, _, readers, _ = inputs.plain
+        starts = starts + self.indexed
+        out = verify(*inputs.plain.projections(), weights, state, slots, starts, inputs.accepted)
+        gate = qkvz[:, -self.heads * self.size :].view(out.shape)
+        return gated_norm(out, gate, norm), *state, readers

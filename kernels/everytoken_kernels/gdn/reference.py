@@ -1,5 +1,6 @@
 """Gated DeltaNet in plain PyTorch, a token at a time, in fp32."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -80,4 +81,36 @@ def gated_delta_net(
                 state.memory[saved] = memory
         state.conv[slot, : TAPS - 1] = inputs[1 - TAPS :]
         state.memory[slot] = memory
+    return out
+
+
+def verify(
+    qkv: torch.Tensor,
+    b: torch.Tensor,
+    a: torch.Tensor,
+    weights: Weights,
+    state: State,
+    slots: torch.Tensor,  # (rows, drafts + 1)
+    starts: torch.Tensor,
+    accepted: torch.Tensor,
+) -> torch.Tensor:
+    """`gated_delta_net` from the last accepted token on, with the states that `verify.py` lists."""
+    _, value_heads, size = state.heads()
+    out = qkv.new_zeros((len(qkv), value_heads, size), dtype=torch.float32)
+    slot, edges, resumes = torch.tensor([1]), torch.tensor([0, 1]), torch.tensor([True])
+    for own, (first, end), count in zip(
+        slots.tolist(), pairwise(starts.tolist()), accepted.tolist(), strict=True
+    ):
+        if own[0] <= 0 or first == end:
+            continue
+        history, memory = state.conv[own[0], count - 1 :][: TAPS - 1], state.memory[own[count - 1]]
+        running = State(*(torch.stack([each, each]).float() for each in (history, memory)))
+        for token in range(first, end):
+            one = slice(token, token + 1)
+            out[one] = gated_delta_net(
+                qkv[one], b[one], a[one], weights, running, slot, edges, resumes
+            )
+            state.memory[own[token - first]] = running.memory[1]
+        inputs = torch.cat([history[1:], qkv[first:end]])
+        state.conv[own[0], : len(inputs)] = inputs
     return out

@@ -25,8 +25,8 @@ def _rms_norm(
     columns = tl.arange(0, BLOCK)
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
     release_next(OVERLAP)
-    await_previous(OVERLAP)
     scale = 1.0 + tl.load(weight + columns, columns < WIDTH).to(tl.float32)
+    await_previous(OVERLAP)
     values = tl.load(x + at, columns < WIDTH, 0.0).to(tl.float32)
     values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * scale
     tl.store(out + at, values.to(out.dtype.element_ty), columns < WIDTH)

@@ -1,0 +1,102 @@
+"""The product of 2 to 64 rows for any card. The weights are the left operand."""
+
+import triton
+import triton.language as tl
+
+from everytoken_kernels.linear import parts
+from everytoken_kernels.primitives import await_previous, prefetch, release_next
+
+
+@triton.jit
+def _tile(
+    x: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    partial: tl.tensor,
+    arrivals: tl.tensor,
+    rows: tl.tensor,
+    tile: tl.tensor,
+    SHAPE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+    SPLITS: tl.constexpr,
+    AHEAD: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    K: tl.constexpr = SHAPE.K
+    first, end = parts.split_steps(tl.program_id(0) % SPLITS, (K + BLOCK_K - 1) // BLOCK_K, SPLITS)
+    row, lane = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_N)
+    own = parts.weight_row(tile, lane, BLOCK_N, SHAPE)
+    weight_rows = weight + own.to(tl.int64)[:, None] * SHAPE.STRIDE
+    factor = parts.row_scales(scales, own[:, None], SHAPE)
+    release_next(OVERLAP)
+    if AHEAD:
+        PER: tl.constexpr = BLOCK_N // (1 + SHAPE.GATED)
+        for part in tl.static_range(1 + SHAPE.GATED):
+            top = (
+                weight + (tile * PER + part * SHAPE.N).to(tl.int64) * SHAPE.STRIDE + first * BLOCK_K
+            )
+            prefetch(top, SHAPE.STRIDE, tl.minimum(PER, SHAPE.N - tile * PER), AHEAD)
+    await_previous(OVERLAP)
+    added = parts.load_residual(residual, row, tile * BLOCK_N + lane[None, :], rows, SHAPE)
+    acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    for step in tl.range(first, end, num_stages=STAGES):
+        columns = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+        if K % BLOCK_K:
+            w = tl.load(weight_rows + columns, columns < K, 0, eviction_policy="evict_first")
+            values = tl.load(x + row * K + columns, (row < rows) & (columns < K), 0.0)
+        else:
+            w = tl.load(weight_rows + columns, eviction_policy="evict_first")
+            values = tl.load(x + row * K + columns, row < rows, 0.0)
+        if scales is not None:
+            w = parts.widen(w, SHAPE).to(values.dtype, fp_downcast_rounding="rtz")  # exact
+        if SHAPE.BLOCK_STRIDE:
+            scale = parts.block_scales(scales, own, step * BLOCK_K, SHAPE)
+            acc += tl.dot(w, tl.trans(values)) * scale[:, None]
+        else:
+            acc = tl.dot(w, tl.trans(values), acc)
+    if SHAPE.FP8:
+        factor *= parts.FP8_SHORTFALL
+    sums = tl.trans(acc * factor)
+    parts.finish(sums, added, row, lane[None, :], tile, rows, out, partial, arrivals, SHAPE, SPLITS)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def matrix_product(
+    x: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    side_weight: tl.tensor,
+    side_scales: tl.tensor,
+    side_out: tl.tensor,
+    residual: tl.tensor,
+    partial: tl.tensor,
+    arrivals: tl.tensor,
+    rows: tl.tensor,
+    SHAPE: tl.constexpr,
+    SIDE: tl.constexpr,
+    SIDE_TILES: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+    SPLITS: tl.constexpr,
+    AHEAD: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    tile = tl.program_id(0) // SPLITS
+    if tile >= SIDE_TILES:
+        _tile(
+            x, weight, scales, residual, out, partial, arrivals, rows, tile - SIDE_TILES,
+            SHAPE, BLOCK_M, BLOCK_N, BLOCK_K, STAGES, SPLITS, AHEAD, OVERLAP,
+        )  # fmt: skip
+    elif SIDE_TILES:
+        _tile(
+            x, side_weight, side_scales, None, side_out, partial, arrivals, rows, tile,
+            SIDE, BLOCK_M, BLOCK_N, BLOCK_K, STAGES, SPLITS, AHEAD, OVERLAP,
+        )  # fmt: skip

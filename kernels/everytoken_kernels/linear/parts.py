@@ -1,0 +1,124 @@
+"""What the products share: a tile's rows, 8-bit weights, and all that follows the sum.
+
+A tile is BLOCK_N rows of the weight. In a gated weight's tile, each gate's row is followed by the
+row that it multiplies.
+"""
+
+import triton
+import triton.language as tl
+
+from everytoken_kernels.primitives import silu
+
+# What `widen` leaves out of an FP8 value.
+FP8_SHORTFALL = tl.constexpr(256.0)
+
+
+@triton.jit
+def weight_row(
+    tile: tl.tensor, lane: tl.tensor, BLOCK_N: tl.constexpr, SHAPE: tl.constexpr
+) -> tl.tensor:
+    """The weight's row for each lane of a tile. Lanes past the end repeat the last."""
+    index = tile * BLOCK_N + lane
+    if SHAPE.GATED:
+        row = tl.minimum(index >> 1, SHAPE.N - 1) + (index & 1) * SHAPE.N
+    else:
+        row = tl.minimum(index, SHAPE.N - 1)
+    return row
+
+
+@triton.jit
+def split_steps(
+    split: tl.tensor, STEPS: tl.constexpr, SPLITS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    return split * STEPS // SPLITS, (split + 1) * STEPS // SPLITS
+
+
+@triton.jit
+def widen(w: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """8-bit weights in fp32, with no FP8 instruction: E4M3's bits fit inside fp16's."""
+    if SHAPE.FP8:
+        w = ((w.to(tl.int16) << 7) & -0x4080).to(tl.float16, bitcast=True)
+    return w.to(tl.float32)
+
+
+@triton.jit
+def block_scales(
+    scales: tl.tensor, row: tl.tensor, column: tl.tensor, SHAPE: tl.constexpr
+) -> tl.tensor:
+    block = tl.minimum(column, SHAPE.K - 1) // 128
+    return tl.load(
+        scales + row // SHAPE.SCALE_ROWS * SHAPE.SCALE_STRIDE + block * SHAPE.BLOCK_STRIDE
+    )
+
+
+@triton.jit
+def row_scales(scales: tl.tensor, row: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """What multiplies a row's whole sum."""
+    if scales is None or SHAPE.BLOCK_STRIDE:
+        factor = SHAPE.WORTH
+    else:
+        factor = tl.load(scales + row * SHAPE.SCALE_STRIDE) * SHAPE.WORTH
+    return factor
+
+
+@triton.jit
+def load_residual(
+    residual: tl.tensor, row: tl.tensor, feature: tl.tensor, rows: tl.tensor, SHAPE: tl.constexpr
+) -> tl.tensor:
+    """Asked for before the sum, so that the end need not wait for it."""
+    if residual is None:
+        values = 0.0
+    else:
+        values = tl.load(residual + row * SHAPE.N + feature, (row < rows) & (feature < SHAPE.N))
+    return values
+
+
+@triton.jit
+def _store(
+    out: tl.tensor,
+    sums: tl.tensor,
+    row: tl.tensor,
+    feature: tl.tensor,
+    rows: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> None:
+    if SHAPE.GATED:
+        PAIRS: tl.constexpr = (sums.shape[0], sums.shape[1] // 2, 2)
+        gate, up = tl.split(tl.reshape(sums, PAIRS))
+        sums = silu(gate) * up
+        row, feature = tl.broadcast(row, feature >> 1)
+        row, feature = tl.split(tl.reshape(row, PAIRS))[0], tl.split(tl.reshape(feature, PAIRS))[0]
+    real = (row < rows) & (feature < SHAPE.N)
+    tl.store(out + row * SHAPE.N + feature, sums.to(out.dtype.element_ty), real)
+
+
+@triton.jit
+def finish(
+    sums: tl.tensor,  # (BLOCK_M, BLOCK_N), over this program's share of the columns
+    added: tl.tensor,
+    row: tl.tensor,  # (BLOCK_M, 1)
+    lane: tl.tensor,  # (1, BLOCK_N)
+    tile: tl.tensor,
+    rows: tl.tensor,
+    out: tl.tensor,
+    partial: tl.tensor,
+    arrivals: tl.tensor,
+    SHAPE: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    """Store a tile. Of a split tile's programs the last does, adding the shares in one order."""
+    feature = tile * sums.shape[1] + lane
+    if SPLITS == 1:
+        _store(out, sums + added, row, feature, rows, SHAPE)
+    else:
+        SIZE: tl.constexpr = sums.shape[0] * sums.shape[1]
+        group, split = tl.program_id(0) // SPLITS, tl.program_id(0) % SPLITS
+        shares = partial + group * (SPLITS * SIZE) + row * sums.shape[1] + lane
+        tl.store(shares + split * SIZE, sums, row < rows)
+        tl.debug_barrier()
+        if tl.atomic_add(arrivals + group, 1, sem="acq_rel") == SPLITS - 1:
+            tl.store(arrivals + group, 0)
+            sums = tl.load(shares, row < rows, cache_modifier=".cg")
+            for other in tl.static_range(1, SPLITS):
+                sums += tl.load(shares + other * SIZE, row < rows, cache_modifier=".cg")
+            _store(out, sums + added, row, feature, rows, SHAPE)

@@ -1,0 +1,103 @@
+"""The settings worth trying for a product on each kind of card, the likeliest first."""
+
+from typing import NamedTuple
+
+import triton
+
+from everytoken_kernels.card import Settings, family
+from everytoken_kernels.linear.kernel import LIBRARY, MAX_ROWS, ROW_LIMITS
+
+
+class Product(NamedTuple):
+    rows: int
+    n: int  # the weight's rows
+    k: int
+    normed: bool
+    gated: bool
+    eight_bit: bool
+
+    @property
+    def limit(self) -> int:
+        return next(limit for limit in ROW_LIMITS if self.rows <= limit)
+
+    def splits(self, block_n: int, programs: int) -> int:
+        """Into how many shares the columns go, for the card to have about that many programs."""
+        return max(1, min(programs // triton.cdiv(self.n, block_n), self.k // 512, 8))
+
+
+def _vector(n: int, k: int, warps: int, stages: int) -> Settings:
+    return {"BLOCK_M": 1, "BLOCK_N": n, "BLOCK_K": k, "STAGES": stages, "num_warps": warps}
+
+
+def _matrix(product: Product, n: int, warps: int, stages: int, splits: int) -> Settings:
+    tile = {"BLOCK_M": max(16, product.limit), "BLOCK_N": n, "BLOCK_K": 128}
+    return {**tile, "STAGES": stages, "SPLITS": splits, "num_warps": warps}
+
+
+def _direct(product: Product, n: int, k: int, warps: int, stages: int, splits: int = 1) -> Settings:
+    tile = {"DIRECT": 1, "BLOCK_M": max(8, product.limit), "BLOCK_N": n, "BLOCK_K": k}
+    return {**tile, "STAGES": stages, "SPLITS": splits, "HINT": 0, "num_warps": warps}
+
+
+def _copied(
+    product: Product, n: int, k: int, buffers: int, splits: int, warps: int = 4
+) -> Settings:
+    tile = {"BLOCK_M": max(8, product.limit), "BLOCK_N": n, "BLOCK_K": k}
+    return {**tile, "BUFFERS": buffers, "SPLITS": splits, "LATE": 0, "num_warps": warps}
+
+
+def portable(product: Product, amd: bool) -> list[Settings]:
+    """None of these has been timed by us."""
+    if product.rows > 1:
+        shapes = ((64, 4, 320), (32, 2, 320), (32, 2, 0))
+        tiles = [
+            _matrix(product, n, warps, 2, product.splits(n, most)) for n, warps, most in shapes
+        ]
+        return [tile for index, tile in enumerate(tiles) if tile not in tiles[:index]]
+    narrow = [_vector(4, 1024, 2, 1), _vector(8, 512, 1, 2), _vector(2, 2048, 4, 1)]
+    # The fastest known on a DCU: 16 warps, and a thread for each 8 weights of a short row.
+    wide = [_vector(4, 2048, 16, 1), _vector(8, 2048, 16, 1)]
+    if 4096 < product.k <= 8192:
+        wide = [_vector(2, 8192, 16, 1), _vector(4, 8192, 16, 1), wide[0]]
+    return [*wide, *narrow] if amd else narrow
+
+
+def _hopper_vector(product: Product) -> list[Settings]:
+    if product.eight_bit:
+        return [_vector(8, 1024, 4, 3)]
+    # Kernels overlap here, so the first was tuned inside a whole layer and not alone.
+    if product.k > 8192:
+        first = _vector(2, 1024, 4, 7)
+    elif product.normed:
+        first = _vector(4, 1024, 4, 3 if product.gated else 4)
+    else:
+        first = _vector(8, 1024, 4, 2)
+    return [first, _vector(2, 1024, 4, 3)]
+
+
+def _hopper_gluon(product: Product) -> list[Settings]:
+    splits = product.splits(64, 264)
+    if product.eight_bit and product.rows <= 8:
+        return [_direct(product, 16, 1024, 8, 1), _direct(product, 32, 512, 4, 1)]
+    if product.eight_bit:
+        return [_copied(product, 128, 128, 4, product.splits(128, 264), warps=8)]
+    if product.rows == 1:
+        return []
+    return [_copied(product, 64, 128, 3 if product.rows > 32 else 4, splits)]
+
+
+def candidates(product: Product) -> list[Settings]:
+    if product.rows > MAX_ROWS:
+        return [LIBRARY]
+    if family() == "interpreter":  # where a program takes as long whatever its size
+        if product.rows == 1:
+            return [_vector(128, min(triton.next_power_of_2(product.k), 1024), 4, 1)]
+        return [_matrix(product, 256, 4, 1, 1)]
+    if family() != "hopper":
+        return portable(product, amd=family() == "hip")
+    # Gluon changes between versions.
+    gluon = triton.__version__.startswith("3.6.") and product.k % 128 == 0
+    first = _hopper_gluon(product) if gluon else []
+    if product.rows == 1:
+        return [*first, *_hopper_vector(product)]
+    return [*first, _matrix(product, 64, 4, 4, product.splits(64, 264))]
