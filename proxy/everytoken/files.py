@@ -19,6 +19,7 @@ from everytoken.errors import UserError
 MAX_FILE_BYTES = 512 << 20  # of a file that is read whole, once unzipped
 MAX_LINE_BYTES = 64 << 20  # of a file that is read by line, which may have any size
 MAX_NESTING = 100
+START_CHARACTERS = 1 << 20
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 # A crash can leave zeros at a file's end, and `cat` leaves a byte order mark inside one.
@@ -83,7 +84,7 @@ def read_text(path: Path, *, max_bytes: int = MAX_FILE_BYTES) -> str:
 def read_start(path: Path) -> str:
     """Enough of a file to tell what it holds."""
     with _open(path) as stream:
-        return stream.read(1 << 20)
+        return stream.read(START_CHARACTERS)
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:

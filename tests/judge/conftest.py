@@ -27,7 +27,7 @@ def compare(tmp_path):
             (tmp_path / "own.toml").write_text(gate)
             flags += ("--gate", tmp_path / "own.toml")
         ran = everytoken("compare", *paths, "--json", *flags)
-        assert ran.code == {"pass": 0, "fail": 1}[ran.json["verdict"]]
+        assert ran.code == {"pass": 0, "fail": 1, "unknown": 2}[ran.json["verdict"]]
         return ran.json
 
     return run

@@ -115,3 +115,47 @@ def write_tokenizer(folder):
     vocabulary = {f"w{number}": number for number in range(1000)}
     model = {"type": "WordLevel", "vocab": vocabulary, "unk_token": "w0"}
     return write(folder / "tokenizer.json", [{"version": "1.0", "model": model}])
+
+
+def words(seed, count=30):
+    """Token ids with the frequencies of language: a few common ones, and many rare."""
+    return (np.random.default_rng(seed).zipf(1.3, count) % 50_000).tolist()
+
+
+def noise(seed, count=30):
+    return np.random.default_rng(seed).integers(50_000, size=count).tolist()
+
+
+def traffic(
+    count=120, *, seed=0, slowdown=1.0, gap_s=None, first=0, each=lambda number: {}, **more
+):
+    """Short prompts with answers of their own, one at a time, or one every `gap_s`.
+
+    `each` gives a request's own settings, among them `finish` and `kinds`.
+    """
+    random, rows, now_s = np.random.default_rng(seed), [], 1.7e9
+    for number in range(first, first + count):
+        ttft_s, tpot_s = ((0.2, 0.02) * random.lognormal(0, 0.05, 2) * slowdown).tolist()
+        settings = {"prompt_tokens": 100, "ttft_s": ttft_s, "tpot_s": tpot_s, "started_at": now_s}
+        settings |= {"ids": words(number), **more, **each(number)}
+        finish, kinds = settings.pop("finish", "stop"), settings.pop("kinds", "c")
+        if settings.get("outcome", "ok") == "ok":
+            row = trace(number, tokens=len(settings["ids"]), **settings)
+            row["choices"][0] |= {
+                "finish_reason": finish,
+                "chunk_kinds": kinds * row["output_tokens"],
+            }
+        else:
+            kept = settings.keys() - {"ids", "ttft_s", "tpot_s", "prompt_tokens"}
+            row = failure(number, **{key: settings[key] for key in kept})
+        if not row["stream"]:
+            row |= {"ttft_s": None, "first_answer_s": None}
+            row["choices"][0] |= {
+                "tpot_s": None,
+                "chunk_at_us": [],
+                "chunk_tokens": [],
+                "chunk_kinds": "",
+            }
+        now_s += gap_s or row["duration_s"] + 0.001
+        rows.append(row)
+    return rows

@@ -83,7 +83,7 @@ def test_a_missing_tier_fails(compare):
 
 
 def test_requests_outside_the_gate_cannot_pass_it(compare):
-    result = compare(tiered(prompt_tokens=100), tiered(prompt_tokens=100))
+    result = compare(tiered(prompt_tokens=100), tiered(prompt_tokens=100), "--gate", "contest")
     assert verdicts(result) == ["fail"] * 3
     assert warned(result, "30 of the candidate's requests are in no tier")
 

@@ -80,6 +80,13 @@ def test_limits(compare, gate, candidate, verdict):
         ("tiers.a = {weight = 1, prompt_tokens = [9, 5]}", "must rise"),
         ("tiers.4-8K.weight = 1\ntiers.a = {weight = 1, prompt_tokens = [0, 5000]}", "overlap"),
         ("accuracy.tasks = ['mmlu']", "mmlu"),
+        ("base = 'services'", 'base must be "service" or "contest"'),
+        ("limits.ttft_p50_ratio = 1.2", 'it needs base = "service"'),
+        ("base = 'service'\nscore.parity = 1", "unknown field `score`"),
+        ("base = 'service'\nbehaviour.length_ratio = 0.5", "length_ratio"),
+        pytest.param("name = " + "[" * 2000 + "]" * 2000, "limit of 100 levels", id="deep"),
+        pytest.param("a." * 20_000 + "a = 1", "limit of 100 levels", id="deep key"),
+        pytest.param("#" * 70_000, "limit of 64 KiB", id="large"),
     ],
 )
 def test_a_faulty_gate_is_refused_with_its_cause(tmp_path, text, words):

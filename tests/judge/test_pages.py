@@ -47,7 +47,7 @@ def test_a_verdict_has_its_reasons_and_shows_model_output_as_text(tmp_path):
     changes = {"4-8K": {"ttft_s": 2, "generated_texts": [MARKUP] * 10}}
     runs = write_bench(tmp_path / "a"), write_bench(tmp_path / "b", changes)
     found = page(tmp_path, "compare", *runs)
-    assert {"FAIL", "48.00", repr(MARKUP[:24])} <= set(found.texts)
+    assert {"FAIL", "48.00", MARKUP} <= set(found.texts)
     assert any(text.startswith("4-8K: TTFT P99 is 2.02 s") for text in found.texts)
 
 

@@ -1,29 +1,48 @@
 """`everytoken compare`"""
 
-from functools import partial
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from everytoken.cli.report import AsJson, Html, RunPath, Skip
+from everytoken.cli.report import AsJson, Html, Skip
+from everytoken.cli.selecting import Since, Tenants, TokenizerSource, Until
+from everytoken.errors import UserError, printable
 from everytoken.judge.accuracy.result import find_accuracy, is_accuracy_file, load_accuracy
-from everytoken.judge.compare import compare, compare_accuracy_alone
-from everytoken.judge.gate import CONTEST, load_gate
+from everytoken.judge.compare import Measured, compare, compare_accuracy_alone, default_gate
+from everytoken.judge.gate import contest_gate, load_gate
+from everytoken.judge.matching import match
+from everytoken.judge.outputs import LISTED
 from everytoken.judge.render.html import comparison_page, write_page
 from everytoken.judge.render.terminal import print_comparison, print_json
 from everytoken.judge.runs.load import load_run
+from everytoken.judge.runs.run import TIER_RANGES
+from everytoken.judge.verdict import EXIT_CODES
+from everytoken.selection import select
+from everytoken.tokenizer import open_tokenizer
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+_LISTED_ON_A_PAGE = 500
 
 
 @app.command("compare")
 def command(
-    baseline: RunPath,
+    baseline: Annotated[
+        Path, typer.Argument(help="A file or a folder of traces, or of `vllm bench serve` results.")
+    ],
     candidate: Annotated[Path, typer.Argument(help="The run to judge, in either form.")],
     gate: Annotated[
-        str, typer.Option(metavar="FILE", help="Limits, tiers and weights, in TOML.")
-    ] = CONTEST,
+        str | None,
+        typer.Option(
+            metavar="service|contest|FILE",
+            help="The limits. Default: service, or contest if the baseline has its three tiers.",
+        ),
+    ] = None,
+    since: Since = None,
+    until: Until = None,
+    tenants: Tenants = None,
     skip: Skip = 0,
     accuracy: Annotated[
         tuple[Path, Path] | None,
@@ -32,30 +51,58 @@ def command(
             help="Two results of `everytoken accuracy`. By default, those in the runs' folders.",
         ),
     ] = None,
+    tokenizer: TokenizerSource = None,
+    answers: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="How many changed answers to show.")
+    ] = None,
     as_json: AsJson = False,
     html: Html = None,
-) -> None:
-    """Judge a candidate against a baseline: exit with 0 if it passes, and 1 if it fails.
+) -> int:
+    """Judge a candidate against a baseline.
 
+    Exits with 0 if it passes, 1 if it fails, and 2 if the evidence is too little.
+    --since, --until and --tenant choose from the baseline.
     Given two accuracy.json files in place of runs, it judges accuracy alone.
     """
-    rules = load_gate(gate)
-    runs = None
+    rules = None if gate is None else load_gate(gate)
+    selection = select(since=since, until=until, tenants=tenants)
+    inputs = [baseline, candidate, *(accuracy or ()), *map(Path, filter(None, (gate, tokenizer)))]
+    runs = reason = None
     if is_accuracy_file(baseline) or is_accuracy_file(candidate):
-        names = str(baseline), str(candidate)
-        result = compare_accuracy_alone(
-            load_accuracy(baseline), load_accuracy(candidate), rules, names
-        )
+        if selection:
+            raise UserError("--since, --until and --tenant need traces, not accuracy results")
+        if rules is None:
+            rules, reason = contest_gate(), "these are two accuracy results"
+        results = Measured(baseline=load_accuracy(baseline), candidate=load_accuracy(candidate))
+        result = compare_accuracy_alone(results, rules, names=(str(baseline), str(candidate)))
     else:
+        decode = open_tokenizer(tokenizer).decode if tokenizer else None
         before, after = accuracy or (find_accuracy(baseline), find_accuracy(candidate))
-        measured = (load_accuracy(before), load_accuracy(after)) if before and after else None
-        load = partial(load_run, skip=skip, tiers=rules.named_ranges)
-        runs = load(baseline), load(candidate)
-        result = compare(*runs, rules, measured)
+        measured = None
+        if before and after:
+            measured = Measured(baseline=load_accuracy(before), candidate=load_accuracy(after))
+        tiers = rules.named_ranges if rules else TIER_RANGES
+        new = load_run(candidate, skip=skip, tiers=tiers)
+        # A replay finds its own requests among those of any number of replicas.
+        is_replay = new.replay is not None
+        old = load_run(baseline, skip=skip, tiers=tiers, selection=selection, is_fleet=is_replay)
+        if rules is None:
+            rules, reason = default_gate(baseline=old, candidate=new)
+        inputs += old.files + new.files
+        runs = match(baseline=old, candidate=new)
+        del old, new  # `runs` has copies
+        listed = answers if answers is not None else _LISTED_ON_A_PAGE if html else LISTED
+        result = compare(runs, rules, measured, decode=decode, listed=listed)
         if not measured and (before or after):
             result.warnings.append(f"accuracy is not judged: only {before or after} was found")
+    result.chosen_because = reason
     if html:
-        write_page(html, comparison_page(result, rules, runs))
-    (print_json if as_json else print_comparison)(result)
-    if result.verdict == "fail":
-        raise typer.Exit(1)
+        write_page(html, comparison_page(result, rules, runs), inputs=inputs)
+    if as_json:
+        print_json(result)
+    else:
+        print_comparison(result, answers=answers)
+    if result.verdict == "unknown":
+        sys.stdout.flush()
+        print(f"everytoken: too little evidence: {printable(result.reasons[0])}", file=sys.stderr)
+    return EXIT_CODES[result.verdict]

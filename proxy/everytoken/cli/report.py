@@ -5,19 +5,18 @@ from typing import Annotated
 
 import typer
 
+from everytoken.cli.selecting import Since, Tenants, Until
 from everytoken.errors import UserError
 from everytoken.judge.render.html import report_page, write_page
 from everytoken.judge.render.terminal import print_json, print_report
 from everytoken.judge.report import build_report
 from everytoken.judge.runs.load import load_run
 from everytoken.judge.runs.run import Slo
+from everytoken.selection import select
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 # `compare` takes these too.
-RunPath = Annotated[
-    Path, typer.Argument(help="A file or a folder of traces, or of `vllm bench serve` results.")
-]
 Skip = Annotated[
     int, typer.Option(min=0, metavar="N", help="Drop each tier's first N traced requests.")
 ]
@@ -27,7 +26,21 @@ Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a pa
 
 @app.command()
 def report(
-    run: RunPath,
+    runs: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="RUN...",
+            help="Files or folders of traces, such as one for each replica, or of "
+            "`vllm bench serve` results.",
+        ),
+    ],
+    by: Annotated[
+        str | None,
+        typer.Option(metavar="KEY", help="Also sum up by tenant, model, session or label:NAME."),
+    ] = None,
+    since: Since = None,
+    until: Until = None,
+    tenants: Tenants = None,
     skip: Skip = 0,
     slo_ttft: Annotated[
         float | None,
@@ -44,8 +57,15 @@ def report(
     for name, limit in (("--slo-ttft", slo_ttft), ("--slo-tpot", slo_tpot)):
         if limit is not None and not 0 < limit < float("inf"):
             raise UserError(f"{name} must be a number of seconds above 0")
-    loaded = load_run(run, skip=skip, slo=Slo(slo_ttft, slo_tpot), outputs=False)
-    result = build_report(loaded)
+    loaded = load_run(
+        runs,
+        skip=skip,
+        slo=Slo(ttft_s=slo_ttft, tpot_s=slo_tpot),
+        selection=select(since=since, until=until, tenants=tenants),
+        by=by,
+        outputs=False,
+    )
+    result = build_report(loaded, by=by)
     if html:
-        write_page(html, report_page(result, loaded))
+        write_page(html, report_page(result, loaded), inputs=loaded.files)
     (print_json if as_json else print_report)(result)

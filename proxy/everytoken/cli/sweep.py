@@ -6,16 +6,20 @@ from typing import Annotated, Any
 
 import typer
 
+from everytoken.cli.selecting import Since, Tenants, Until
 from everytoken.drive.accuracy.plan import DEFAULT_LENGTH
-from everytoken.drive.sweep.plan import AccuracyCheck, Load, Plan, gate_with_tiers
+from everytoken.drive.replay import check_recording
+from everytoken.drive.sweep.plan import AccuracyCheck, Load, Plan, Recording, gate_with_tiers
 from everytoken.drive.sweep.prompts import read_prompts
 from everytoken.drive.sweep.run import sweep
 from everytoken.drive.sweep.table import print_ranking
 from everytoken.drive.sweep.variants import BASELINE, make_variants, read_variant
 from everytoken.errors import UserError
-from everytoken.judge.gate import CONTEST
+from everytoken.judge.gate import CONTEST, SERVICE, ContestGate, load_gate
 from everytoken.judge.render.terminal import print_json
+from everytoken.judge.verdict import EXIT_CODES
 from everytoken.launch.display import display_for
+from everytoken.selection import select
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -43,11 +47,19 @@ def command(
         str | None, typer.Option(metavar="bench|dev", help="Flags to start MODEL with.")
     ] = None,
     gate: Annotated[
-        str, typer.Option(metavar="FILE", help="Limits, tiers and weights, in TOML.")
-    ] = CONTEST,
+        str | None,
+        typer.Option(
+            metavar="service|contest|FILE",
+            help="The limits and tiers. Default: contest, or service with --replay.",
+        ),
+    ] = None,
     rules: Annotated[
-        bool, typer.Option(help="Refuse a variant that `everytoken check` would fail.")
-    ] = True,
+        bool | None,
+        typer.Option(
+            help="Refuse a variant that breaks the contest's rules, as `everytoken check` names "
+            "them. Default: on, unless the gate is `service` or based on it."
+        ),
+    ] = None,
     control: Annotated[
         bool, typer.Option(help="Repeat the baseline's shortest tier at the end, to find drift.")
     ] = True,
@@ -65,10 +77,18 @@ def command(
     prompts: Annotated[
         list[Path] | None, _load("JSON Lines with a `prompt`. Default: random ones.", "PATH")
     ] = None,
+    replay: Annotated[
+        Path | None, _load("Recorded traffic, in place of the benchmark's tiers.", "RUN")
+    ] = None,
+    since: Since = None,
+    until: Until = None,
+    tenants: Tenants = None,
     tier: Annotated[list[str] | None, _load("Run only this tier. Repeatable.", "NAME")] = None,
     requests: Annotated[int, _load("In each tier.", min=1)] = Load.requests,
     output_tokens: Annotated[int, _load("The most in an answer.", min=1)] = Load.output_tokens,
-    concurrency: Annotated[int, _load("Requests at once.", min=1, max=1024)] = Load.concurrency,
+    concurrency: Annotated[
+        int | None, _load("Requests at once. Default: 1, or a recording's times.", min=1, max=1024)
+    ] = None,
     warmups: Annotated[int, _load("Before each tier, not counted.", min=0)] = Load.warmups,
     seed: Annotated[int, _load("Of random prompts.", min=0, max=2**31)] = Load.seed,
     accuracy: Annotated[bool, _accuracy("Run the accuracy tasks too.", "--accuracy")] = False,
@@ -85,28 +105,57 @@ def command(
 ) -> int:
     """Benchmark variants of an engine, and rank them against the baseline.
 
-    Exits with 0 if some variant passes the gate or all are the baseline, and otherwise with 1.
+    Exits with 0 if some variant passes the gate or all are the baseline, with 2 if the evidence
+    is too little, and otherwise with 1.
     """
     if not 0 < timeout < float("inf"):
         raise UserError("--timeout must be a number of seconds above 0")
     has_tasks = bool(accuracy or accuracy_data or accuracy_samples)
     check = AccuracyCheck(
-        accuracy_data or (), perplexity, accuracy_length, accuracy_samples, seed, has_tasks
+        data=accuracy_data or (),
+        perplexity=perplexity,
+        length=accuracy_length,
+        samples=accuracy_samples,
+        seed=seed,
+        has_tasks=has_tasks,
     )
+    selection = select(since=since, until=until, tenants=tenants)
+    load = Load(
+        requests=requests,
+        output_tokens=output_tokens,
+        concurrency=concurrency or Load.concurrency,
+        warmups=warmups,
+        seed=seed,
+    )
+    recording = None
+    if replay:
+        if prompts or tier or load != Load(concurrency=load.concurrency, seed=seed):
+            raise UserError(
+                "--replay is the whole load: it takes no --prompts, --tier, --requests, "
+                "--output-tokens or --warmups"
+            )
+        check_recording(replay)
+        recording = Recording(path=replay, selection=selection, concurrency=concurrency)
+        limits = load_gate(gate or SERVICE)
+    elif selection:
+        raise UserError("--since, --until and --tenant choose from a recording: give --replay RUN")
+    else:
+        limits = gate_with_tiers(gate or CONTEST, tier or (), has_prompts=bool(prompts))
     plan = Plan(
         model=engine[0],
         flags=engine[1:],
         profile=profile,
         baseline=read_variant(BASELINE, baseline),
         variants=make_variants(block_size, kv_cache, kernels, variant or ()),
-        gate=gate_with_tiers(gate, tier or (), bool(prompts)),
-        load=Load(requests, output_tokens, concurrency, warmups, seed),
+        gate=limits,
+        load=load,
+        recording=recording,
         prompts=read_prompts(prompts or ()),
         accuracy=check if has_tasks or perplexity else None,
-        keeps_rules=rules,
+        keeps_rules=isinstance(limits, ContestGate) if rules is None else rules,
         has_control=control,
         timeout_s=timeout,
     )
     ranking = sweep(plan, out, display_for(sys.stderr))
     (print_json if as_json else print_ranking)(ranking)
-    return 0 if ranking.verdict == "pass" else 1
+    return EXIT_CODES[ranking.verdict]

@@ -1,5 +1,5 @@
-"""Turns recorded runs into figures and verdicts.
+"""Files in, figures out. It starts nothing and sends nothing.
 
-`runs.load.load_run` reads a run, `report.build_report` sums one up, and `compare.compare` judges
-one against another under a gate from `gate.load_gate`. `render` shows the results.
+`runs.load.load_run` reads a run, and `report.build_report` sums one up. `matching.match` lines two
+up, and `compare.compare` judges them under a gate from `gate.load_gate`. `render` shows results.
 """

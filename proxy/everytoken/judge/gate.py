@@ -1,18 +1,19 @@
 """A gate: the limits, tiers and weights that a candidate is judged by, and its score."""
 
 import math
+import re
 import sys
 from collections.abc import Iterable
 from importlib import resources
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
 
 from everytoken.errors import UserError
-from everytoken.files import read_text
+from everytoken.files import MAX_NESTING, read_text
 from everytoken.judge.runs.run import TIER_RANGES, Tiers
 
 if sys.version_info >= (3, 11):
@@ -20,12 +21,15 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-CONTEST = "contest"
+CONTEST, SERVICE = "contest", "service"
+_MAX_BYTES = 64 << 10
 # A figure exactly at its limit passes, whatever floating point makes of it.
 TOLERANCE = 1e-9
 
 _Positive = Annotated[float, Meta(gt=0)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
+_Amount = Annotated[float, Meta(ge=0)]
+_Ratio = Annotated[float, Meta(ge=1)]
 TaskName = Literal["hotpotqa", "gov_report", "retrieval", "aggregation"]
 
 
@@ -39,6 +43,33 @@ class Limits(_Table, frozen=True):
     completion_drop: _Share
     ttft_p99_s: _Positive = math.inf
     tpot_p99_s: _Positive = math.inf
+
+
+class ServiceLimits(Limits, frozen=True, kw_only=True):
+    duration_p99_ratio: _Positive
+    duration_p99_s: _Positive = math.inf
+    ttft_p50_ratio: _Positive
+    tpot_p50_ratio: _Positive
+    duration_p50_ratio: _Positive
+    throughput_drop: _Share
+    negligible_s: _Amount
+    negligible_tpot_s: _Amount
+
+
+class Behaviour(_Table, frozen=True):
+    finish_shift: _Share
+    reasoning_shift: _Share
+    tool_call_ratio: _Ratio
+    length_ratio: _Ratio
+    degenerate_rise: _Share
+    repeat_rise: _Share
+    unrelated_share: _Share
+
+
+class Evidence(_Table, frozen=True):
+    min_requests: Annotated[int, Meta(ge=1)]
+    min_coverage: _Share
+    false_alarms: Annotated[float, Meta(gt=0, lt=1)]
 
 
 class Tier(_Table, frozen=True):
@@ -71,7 +102,6 @@ class Accuracy(_Table, frozen=True):
 class Gate(_Table, frozen=True):
     name: str
     limits: Limits
-    score: Score
     accuracy: Accuracy
     tiers: dict[str, Tier]  # empty: those that the baseline has, with equal weights
 
@@ -83,7 +113,7 @@ class Gate(_Table, frozen=True):
     def ranges(self) -> list[tuple[float, float]]:
         return list(self.named_ranges.values())
 
-    def only(self, names: Iterable[str]) -> "Gate":
+    def only(self: "_Gate", names: Iterable[str]) -> "_Gate":
         """The gate for some tiers alone. If it has no tiers, these standard ones share 100."""
         names = list(names)
         if self.tiers:
@@ -93,7 +123,22 @@ class Gate(_Table, frozen=True):
         return msgspec.structs.replace(self, tiers=tiers)
 
 
-def _read_tiers(tables: Any) -> dict[str, Tier]:
+_Gate = TypeVar("_Gate", bound=Gate)
+
+
+class ContestGate(Gate, frozen=True):
+    score: Score
+
+
+class ServiceGate(Gate, frozen=True):
+    """Its tiers only divide the requests: those outside them are judged too."""
+
+    limits: ServiceLimits
+    behaviour: Behaviour
+    evidence: Evidence
+
+
+def _read_tiers(tables: Any, defaults: dict[str, float]) -> dict[str, Tier]:
     if not isinstance(tables, dict):
         raise ValueError("tiers must be tables, such as [tiers.4-8K] weight = 20")
     tiers = {}
@@ -106,7 +151,8 @@ def _read_tiers(tables: Any) -> dict[str, Tier]:
                 f"or one of the names {', '.join(TIER_RANGES)}"
             )
         try:
-            tiers[name] = msgspec.convert({"prompt_tokens": TIER_RANGES.get(name), **table}, Tier)
+            fields = {"prompt_tokens": TIER_RANGES.get(name), **defaults, **table}
+            tiers[name] = msgspec.convert(fields, Tier)
         except msgspec.ValidationError as error:
             raise ValueError(f"tier {name}: {error}") from None
         low, high = tiers[name].prompt_tokens
@@ -119,18 +165,60 @@ def _read_tiers(tables: Any) -> dict[str, Tier]:
     return dict(ordered)
 
 
-def load_gate(source: str | Path = CONTEST) -> Gate:
-    """The built-in gate by its name, or the one in a TOML file."""
-    contest = resources.files("everytoken.judge").joinpath("contest.toml").read_text("utf-8")
-    settings = tomllib.loads(contest)
+def _built_in(name: str) -> dict[str, Any]:
+    text = resources.files("everytoken.judge").joinpath(f"{name}.toml").read_text("utf-8")
+    settings = tomllib.loads(text)
+    if name == SERVICE:
+        settings["accuracy"] = _built_in(CONTEST)["accuracy"] | settings["accuracy"]
+    return {"tiers": {}, **settings}
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        raise UserError(f"--gate {path} is neither `service`, `contest` nor a file")
+    text = read_text(path, max_bytes=_MAX_BYTES)
+    # The parser's time and memory grow with the square of a key's depth.
+    bare = re.sub(r"""#.*|"(?:[^"\\\n]|\\.)*"|'[^'\n]*'""", "", text)
+    depths = accumulate(1 if mark in "[{" else -1 for mark in re.findall(r"[][{}]", bare))
+    dots = (key.count(".") for key in re.split(r"[,=\n]", bare))
+    if max([*depths, *dots]) > MAX_NESTING:
+        raise ValueError(f"nested deeper than the limit of {MAX_NESTING} levels")
+    return tomllib.loads(text)
+
+
+def _convert(settings: dict[str, Any], kind: type[_Gate], *, weighs: bool) -> _Gate:
+    gate = msgspec.convert({**settings, "tiers": {}}, kind)
+    tiers = _read_tiers(settings["tiers"], defaults={} if weighs else {"weight": 1.0})
+    return msgspec.structs.replace(gate, tiers=tiers)
+
+
+def contest_gate() -> ContestGate:
+    return _convert(_built_in(CONTEST), ContestGate, weighs=True)
+
+
+def service_gate() -> ServiceGate:
+    return _convert(_built_in(SERVICE), ServiceGate, weighs=False)
+
+
+def load_gate(source: str | Path = CONTEST) -> ContestGate | ServiceGate:
+    """A built-in gate by its name, or the one in a TOML file."""
+    if source in (CONTEST, SERVICE):
+        return contest_gate() if source == CONTEST else service_gate()
+    path, hint = Path(source), ""
     try:
-        if source != CONTEST:
-            path = Path(source)
-            own = {"name": path.stem, "tiers": {}, **tomllib.loads(read_text(path))}
-            for key, value in own.items():
-                merges = key in ("limits", "score", "accuracy") and isinstance(value, dict)
-                settings[key] = {**settings[key], **value} if merges else value
-        gate = msgspec.convert({**settings, "tiers": {}}, Gate)
-        return msgspec.structs.replace(gate, tiers=_read_tiers(settings["tiers"]))
-    except (ValueError, msgspec.ValidationError) as error:
-        raise UserError(f"{source}: not a gate: {error}") from None
+        own = {"name": path.stem, "tiers": {}, **_read_toml(path)}
+        if (base := own.pop("base", CONTEST)) not in (CONTEST, SERVICE):
+            raise ValueError(f'base must be "{SERVICE}" or "{CONTEST}"')
+        settings = _built_in(base)
+        for key, value in own.items():
+            merges = key != "tiers" and all(isinstance(v, dict) for v in (value, settings.get(key)))
+            settings[key] = {**settings[key], **value} if merges else value
+        if base == SERVICE:
+            return _convert(settings, ServiceGate, weighs=False)
+        limits = settings["limits"] if isinstance(settings["limits"], dict) else {}
+        service_only = {*ServiceGate.__struct_fields__, *ServiceLimits.__struct_fields__}
+        service_only -= {*ContestGate.__struct_fields__, *Limits.__struct_fields__}
+        hint = f'; it needs base = "{SERVICE}"' if service_only & {*settings, *limits} else ""
+        return _convert(settings, ContestGate, weighs=True)
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise UserError(f"{source}: not a gate: {error}{hint}") from None

@@ -1,21 +1,22 @@
 """A run's figures, by tier and in all. As JSON, `Report` is what `report --json` prints."""
 
 from collections import Counter
+from dataclasses import replace
 
 import msgspec
 import numpy as np
 
-from everytoken.judge.runs.run import OK, OUTCOMES, SLO_CODES, TIER_RANGES, Batch, Run
-from everytoken.judge.stats import Spread, spread_of, time_covered
+from everytoken.judge.runs.run import OK, OUTCOMES, SLO_CODES, TIER_RANGES, Batch, Run, Usage
+from everytoken.judge.stats import ENOUGH_FOR_P99, Spread, spread_of, time_covered
 from everytoken.meter.formulas import UNKNOWN
 
-# With fewer samples, a P99 is little more than the largest one.
-ENOUGH_FOR_P99 = 100
+_CAUSES = 20
 
 
 class Goodput(msgspec.Struct, kw_only=True):
     met: int
     missed: int
+    unjudged: int  # not streamed, given up by their clients in time, or refused as mistaken
     requests_per_s: float
     tokens_per_s: float
 
@@ -43,17 +44,33 @@ class Figures(msgspec.Struct, kw_only=True):
     def completion(self) -> float:
         return self.completed / self.requests if self.requests else 0.0
 
+    @property
+    def timed(self) -> int:
+        """The samples behind its thinnest P99."""
+        counts = (self.ttft_s.count, self.tpot_s.count, self.completed)
+        return min((count for count in counts if count), default=0)
+
+
+class Group(Figures, kw_only=True):
+    usage: Usage
+
 
 class Report(msgspec.Struct, kw_only=True):
     schema: int = 1
     run: str
     source: str
     models: list[str]
+    dates: tuple[str, str] | None
+    selection: str | None
     skipped: int
     slo_ttft_s: float | None
     slo_tpot_s: float | None
     tiers: dict[str, Figures]
     total: Figures
+    by: str | None
+    groups: dict[str, Group]  # requests without a name are under ""
+    causes: dict[str, int]  # why requests failed
+    exact: bool  # false if a summary's figures stand in for pooled ones
     warnings: list[str]
 
 
@@ -107,6 +124,7 @@ def figures_of(run: Run) -> Figures:
     goodput = Goodput(
         met=int(met.sum()),
         missed=int((requests["slo"] == SLO_CODES[False]).sum()),
+        unjudged=int((requests["slo"] == SLO_CODES[None]).sum()),
         requests_per_s=rate(met.sum()),
         tokens_per_s=rate(requests["output_tokens"][met].sum()),
     )
@@ -132,27 +150,53 @@ def by_tier(run: Run) -> dict[str, Run]:
     return {name: part for name, part in parts.items() if len(part.rows) or part.batches}
 
 
-def few_for_p99(completed: dict[str, int]) -> list[str]:
-    """The warning, if any tier has some completed requests and too few."""
-    few = [f"{name} ({count})" for name, count in completed.items() if 0 < count < ENOUGH_FOR_P99]
+def few_for_p99(samples: dict[str, int]) -> list[str]:
+    """The warning, if any tier has some timed requests and too few."""
+    few = [f"{name} ({count})" for name, count in samples.items() if 0 < count < ENOUGH_FOR_P99]
     why = f"under {ENOUGH_FOR_P99}, it is close to the slowest one"
     return [f"too few requests for a P99 in {', '.join(few)}: {why}"] if few else []
 
 
-def build_report(run: Run) -> Report:
+def _groups(run: Run) -> dict[str, Group]:
+    """Those with the most tokens first."""
+    order = np.argsort(run.rows["group"], kind="stable")
+    keys = run.rows["group"][order]
+    groups = {}
+    for key, usage in sorted(
+        run.usage.items(), key=lambda item: -item[1].prompt_tokens - item[1].output_tokens
+    ):
+        own = order[np.searchsorted(keys, key) : np.searchsorted(keys, key, side="right")]
+        figures = figures_of(replace(run, rows=run.rows[own], gaps={}))
+        figures.itl_s = Spread()  # gaps are tallied by tier alone
+        groups[run.names[key]] = Group(**msgspec.structs.asdict(figures), usage=usage)
+    return groups
+
+
+def build_report(run: Run, by: str | None = None) -> Report:
+    """`by` is what the run was loaded with."""
     tiers = {name: figures_of(part) for name, part in by_tier(run).items()}
     total = figures_of(run)
     warnings = list(run.warnings)
     if not total.completed:
         warnings.append("no request completed")
-    warnings += few_for_p99({name: tier.completed for name, tier in tiers.items()})
+    warnings += few_for_p99({name: tier.timed for name, tier in tiers.items()})
     if not run.detailed:
         warnings.append(
             "without --save-detailed a bench result has no goodput, "
             "and each latency over all tiers is the worst tier's"
         )
+    groups = _groups(run)
+    if by and list(groups) == [""]:
+        option = "--label" if by.startswith("label:") else "--tenant"
+        warnings.append(f"no request has a {by}: `everytoken serve {option}` records it")
     return Report(
-        run=str(run.path),
+        run=run.name,
+        dates=run.dates,
+        selection=run.selection,
+        by=by,
+        groups=groups,
+        causes=dict(run.causes.most_common(_CAUSES)),
+        exact=run.detailed or len(run.batches) == 1,
         source=run.source,
         models=run.models,
         skipped=run.skipped,

@@ -8,6 +8,8 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 
 PERCENTILES = (50, 90, 95, 99)
+# With fewer samples, a P99 is little more than the largest one.
+ENOUGH_FOR_P99 = 100
 
 
 class Spread(msgspec.Struct, kw_only=True):
@@ -75,3 +77,16 @@ def time_covered(starts_s: Floats, durations_s: Floats) -> float:
     reach_s = np.maximum.accumulate(starts_s + durations_s[order])
     idle_s = np.maximum(starts_s[1:] - reach_s[:-1], 0).sum()
     return float(reach_s[-1] - idle_s)
+
+
+def time_shares(starts_s: Floats, durations_s: Floats) -> Floats:
+    """Each interval's part of `time_covered`: a moment is split among those that are open."""
+    starts_s = starts_s - starts_s.min()
+    edges_s = np.concatenate([starts_s, starts_s + durations_s])
+    order = np.argsort(edges_s, kind="stable")
+    open_after = np.cumsum(np.where(order < len(starts_s), 1, -1))[:-1]
+    steps_s = np.diff(edges_s[order]) * (open_after > 0) / np.maximum(open_after, 1)
+    reached_s = np.empty(len(edges_s))
+    reached_s[order] = np.concatenate([[0.0], np.cumsum(steps_s)])
+    shares_s: Floats = reached_s[len(starts_s) :] - reached_s[: len(starts_s)]
+    return shares_s

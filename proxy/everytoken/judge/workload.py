@@ -1,45 +1,44 @@
-"""Makes two runs comparable, and says where they are not."""
+"""What load two runs were under, and where their loads are not the same."""
 
-from dataclasses import replace
+from math import inf
 
 import numpy as np
 
 from everytoken.judge.report import Figures
-from everytoken.judge.runs.run import EXTRA_CHOICE, OK, Run
+from everytoken.judge.runs.run import Run
 
 # How far the runs may differ before the comparison is in doubt.
 _REQUESTS, _PROMPT_TOKENS, _OUTPUT_TOKENS, _CONCURRENCY = 0.05, 0.02, 0.10, 0.25
 _SHARED_PROMPTS = 0.95
+_AT_ONCE = 0.1  # of the mean time between arrivals
 
 
-def place_failures(run: Run, other: Run) -> tuple[Run, int]:
-    """Give a tier to failures that have none, so that they count against its completion rate.
+def _waits_for_answers(run: Run) -> bool:
+    """Whether requests were sent as others ended, or all at once, and not by a clock."""
+    if run.source == "bench":
+        return not any(batch.is_paced for batch in run.batches)
+    if run.replay:
+        return run.replay.load.startswith("concurrency")
+    requests = run.requests
+    starts_s = np.sort(requests["started_s"])
+    ends_s = np.sort(requests["started_s"] + requests["duration_s"])
+    ended = np.searchsorted(ends_s, starts_s + 1e-6)
+    if (ended >= np.arange(len(starts_s))).all():  # one at a time
+        return True
+    if not ended.any():
+        return bool(np.ptp(starts_s) <= _AT_ONCE * (ends_s[-1] - starts_s[0]))
+    waits_s = starts_s[ended > 0] - ends_s[ended[ended > 0] - 1]
+    return bool(np.median(waits_s) <= _AT_ONCE * np.ptp(starts_s) / len(starts_s))
 
-    An engine that refuses a request reports no prompt length. The same prompt's length in either
-    run stands in, or else that of the request nearest in time. Also returns how many took the
-    latter, which is a guess.
-    """
-    outcomes = run.rows["outcome"]
-    lost = np.flatnonzero(np.isnan(run.rows["size"]) & ~np.isin(outcomes, [OK, EXTRA_CHOICE]))
-    if not len(lost):
-        return run, 0
-    rows = run.rows.copy()
-    prompts = np.concatenate([rows["prompt"], other.rows["prompt"]])
-    sizes = np.concatenate([rows["size"], other.rows["size"]])
-    known = (prompts != 0) & ~np.isnan(sizes)
-    prompts, firsts = np.unique(prompts[known], return_index=True)
-    found = lost[np.isin(rows["prompt"][lost], prompts)]
-    rows["size"][found] = sizes[known][firsts][np.searchsorted(prompts, rows["prompt"][found])]
 
-    lost = np.setdiff1d(lost, found)
-    sized = np.flatnonzero(~np.isnan(rows["size"]))
-    if not len(sized):
-        return replace(run, rows=rows), 0
-    sized = sized[np.argsort(rows["started_s"][sized])]
-    times_s = rows["started_s"][sized]
-    nearest = np.searchsorted((times_s[1:] + times_s[:-1]) / 2, rows["started_s"][lost])
-    rows["size"][lost] = rows["size"][sized[nearest]]
-    return replace(run, rows=rows), len(lost)
+def is_speed_bound(runs: tuple[Run, Run], figures: tuple[Figures, Figures]) -> bool:
+    """Whether both runs kept the same number of requests open, so that speed set throughput."""
+    if not all(side.completed for side in figures) or not all(map(_waits_for_answers, runs)):
+        return False
+    if all(run.batches for run in runs):
+        return {one.load for one in runs[0].batches} == {one.load for one in runs[1].batches}
+    before, after = (side.concurrency for side in figures)
+    return not before or not after or abs(after / before - 1) <= _CONCURRENCY
 
 
 def run_differences(baseline: Run, candidate: Run) -> list[str]:
@@ -51,6 +50,17 @@ def run_differences(baseline: Run, candidate: Run) -> list[str]:
         found.append(
             "one run is traces and the other bench results, which are timed at the client, "
             "from the first chunk even if it has no token"
+        )
+    replays = [run.replay for run in (candidate, baseline)]
+    loads = [replay.load if replay else "recorded" for replay in replays]
+    if loads[0] != loads[1]:
+        found.append(f"the workloads differ: the load is {loads[0]} against {loads[1]}")
+    if len({bool(replay and replay.is_greedy) for replay in replays}) > 1:
+        found.append("only one run was replayed with --greedy, so sampled answers differ")
+    if any(replay and replay.is_of_shapes for replay in replays):
+        found.append(
+            "replayed from shapes: completion and speed alone are judged, "
+            "and speculation is misstated"
         )
     return found
 
@@ -72,8 +82,11 @@ def tier_differences(runs: tuple[Run, Run], figures: tuple[Figures, Figures]) ->
     old, new = (side.output_tokens / side.completed for side in figures)
     check("mean output tokens", old, new, _OUTPUT_TOKENS, ",.0f")
     loads = [sorted({batch.load for batch in run.batches}) for run in runs]
-    if not all(loads):
+    if not all(loads) and (any(run.batches for run in runs) or all(map(_waits_for_answers, runs))):
         check("requests open at once", before.concurrency, after.concurrency, _CONCURRENCY, ".1f")
+    elif not all(loads):
+        rates = [len(run.requests) / (np.ptp(run.rows["started_s"]) or inf) for run in runs]
+        check("arrivals a second", rates[0], rates[1], _CONCURRENCY, ".3g")
     elif loads[0] != loads[1]:
         found.append(f"{' and '.join(loads[1])} against {' and '.join(loads[0])}")
     if runs[0].source == runs[1].source:

@@ -20,8 +20,10 @@ from everytoken.drive.sweep.variants import Variant
 from everytoken.errors import UserError
 from everytoken.files import indented_json, read_text, write_file
 from everytoken.judge.accuracy.result import FILE_NAME as ACCURACY_FILE
+from everytoken.launch.vllm_options import installed_options
 
 DRAFT = ".draft-"
+REPLAY = "replay"  # the one tier of a sweep whose load is a recording
 
 _SCHEMA = 1
 _VARIANT = "variant.json"
@@ -37,6 +39,7 @@ class _Versioned(msgspec.Struct):
 class _Settings(_Versioned):
     digests: dict[str, str]  # flags and variables may hold keys, so their text is not kept
     accuracy: str | None
+    vllm: str | None = None
 
 
 class _Started(_Versioned):
@@ -140,7 +143,11 @@ class SweepFolder:
                     raise UserError(f"{path} is in the way: choose another --out")
             stored = _Settings(_SCHEMA, now, None)
         names = now.keys() | stored.digests.keys()
-        if changed := sorted(name for name in names if now.get(name) != stored.digests.get(name)):
+        changed = sorted(name for name in names if now.get(name) != stored.digests.get(name))
+        vllm = installed_options().version
+        if stored.vllm not in (None, vllm):
+            changed.append(f"vLLM {stored.vllm}")
+        if changed:
             if any(self.path.glob(f"*/{_RESULTS}")):
                 raise UserError(
                     f"{self.path} holds a sweep with other settings ({', '.join(changed)}): "
@@ -154,7 +161,13 @@ class SweepFolder:
             stale += [folder / "accuracy" / ACCURACY_FILE for folder in variants]
         for path in (*stale, self.ranking):
             path.unlink(missing_ok=True)
-        save(self._settings, _Settings(_SCHEMA, now, accuracy or stored.accuracy))
+        save(self._settings, _Settings(_SCHEMA, now, accuracy or stored.accuracy, vllm))
+
+
+def _load_of(plan: Plan) -> dict[str, object]:
+    if plan.recording:
+        return {"--replay": [str(plan.recording.path.resolve()), *plan.recording.arguments()]}
+    return {"tiers": {name: str(tier.prompt_tokens) for name, tier in plan.gate.tiers.items()}}
 
 
 def _settings_of(plan: Plan) -> dict[str, object]:
@@ -164,7 +177,7 @@ def _settings_of(plan: Plan) -> dict[str, object]:
         "MODEL": launch.model,
         "--profile": plan.profile,
         "vLLM flags": [launch.settings, launch.unknown],
-        "tiers": {name: str(tier.prompt_tokens) for name, tier in plan.gate.tiers.items()},
+        **_load_of(plan),
         "--prompts": plan.prompts,
         **{f"--{name.replace('_', '-')}": value for name, value in asdict(plan.load).items()},
         **{name: value for name, value in launch.env.items() if name.startswith(_ENGINE_VARIABLES)},

@@ -1,19 +1,22 @@
 """A sweep's settings, with all that can be checked before an engine starts."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import datetime, timezone
 from pathlib import Path
 
 from everytoken.drive.accuracy.plan import Plan as AccuracyPlan
 from everytoken.drive.accuracy.plan import make_plan
 from everytoken.drive.sweep.variants import KERNELS, Variant
 from everytoken.errors import UserError
-from everytoken.judge.gate import CONTEST, Gate, load_gate
+from everytoken.judge.gate import CONTEST, ContestGate, ServiceGate, load_gate
 from everytoken.judge.runs.run import TIER_RANGES
 from everytoken.launch.command import Launch, plan_launch
 from everytoken.launch.flags import read_flags
 from everytoken.launch.rules import Finding, breaches
+from everytoken.selection import Selection
 
 
 @dataclass(frozen=True)
@@ -63,15 +66,33 @@ class AccuracyCheck:
 
 
 @dataclass(frozen=True)
+class Recording:
+    """Recorded traffic as the load, in place of the benchmark's tiers."""
+
+    path: Path
+    selection: Selection
+    concurrency: int | None  # None: at the recorded times
+
+    def arguments(self) -> list[str]:
+        """Of `everytoken replay`. Times are spelt out, since an age would move between variants."""
+        words = ["--greedy", *(f"--tenant={name}" for name in sorted(self.selection.tenants))]
+        for name, unix_s in (("since", self.selection.since_s), ("until", self.selection.until_s)):
+            if math.isfinite(unix_s):
+                words.append(f"--{name}={datetime.fromtimestamp(unix_s, timezone.utc).isoformat()}")
+        return words + ([f"--concurrency={self.concurrency}"] if self.concurrency else [])
+
+
+@dataclass(frozen=True)
 class Plan:
     model: str
     flags: list[str]  # for the baseline and every variant
     profile: str | None
     baseline: Variant
     variants: list[Variant]
-    gate: Gate
+    gate: ContestGate | ServiceGate
     load: Load
     prompts: list[str] = field(default_factory=list)  # none: random ones
+    recording: Recording | None = None
     accuracy: AccuracyCheck | None = None
     keeps_rules: bool = True
     has_control: bool = True
@@ -107,13 +128,14 @@ class Plan:
         limits = self.gate.accuracy
         if limits.required and not (self.accuracy and self.accuracy.has_tasks):
             raise UserError(f"the gate {self.gate.name} requires accuracy: give --accuracy")
-        if limits.perplexity_rise < float("inf") and not (
-            self.accuracy and self.accuracy.perplexity
-        ):
+        needs_text = isinstance(self.gate, ContestGate) and math.isfinite(limits.perplexity_rise)
+        if needs_text and not (self.accuracy and self.accuracy.perplexity):
             raise UserError(f"the gate {self.gate.name} limits perplexity: give --perplexity FILE")
 
 
-def gate_with_tiers(source: str, wanted: Sequence[str], has_prompts: bool) -> Gate:
+def gate_with_tiers(
+    source: str, wanted: Sequence[str], has_prompts: bool
+) -> ContestGate | ServiceGate:
     """The gate, with the tiers to run from the shortest up."""
     gate = load_gate(source)
     known = list(gate.tiers or TIER_RANGES)

@@ -5,11 +5,12 @@ from typing import Literal
 import msgspec
 
 from everytoken.drive.sweep.configuration import Configuration
-from everytoken.judge.compare import Comparison
-from everytoken.judge.gate import TOLERANCE, Gate
+from everytoken.judge.gate import TOLERANCE, ContestGate, Gate
+from everytoken.judge.verdict import Comparison, Verdict
 
-# `dropped` failed in the shortest tier, `refused` breaks a rule, `error` could not be measured.
-Status = Literal["baseline", "pass", "fail", "dropped", "identical", "refused", "error"]
+# `dropped` failed in the shortest tier, `refused` breaks a rule, `error` could not be measured,
+# and `unknown` gave too little evidence.
+Status = Literal["baseline", "pass", "fail", "unknown", "dropped", "identical", "refused", "error"]
 
 
 class Entry(msgspec.Struct, kw_only=True):
@@ -17,7 +18,9 @@ class Entry(msgspec.Struct, kw_only=True):
     status: Status
     rank: int | None = None  # among the baseline and the variants that pass
     score: float | None = None
-    is_gain: bool = False  # whether the score's whole interval is above what drift could give
+    is_gain: bool = (
+        False  # whether the whole interval of its score, or speed, is above what drift could give
+    )
     identical_to: str | None = None
     reasons: list[str] = []
     configuration: Configuration | None = None
@@ -27,7 +30,7 @@ class Entry(msgspec.Struct, kw_only=True):
 
 class Ranking(msgspec.Struct, kw_only=True):
     schema: int = 1
-    verdict: Literal["pass", "fail"]  # pass: some variant does, or all are the baseline
+    verdict: Verdict  # pass: some variant does, or all are the baseline
     best: str  # the baseline, unless a variant's gain is more than noise
     model: str
     gate: str
@@ -46,25 +49,44 @@ def judged(name: str, comparison: Comparison, status: Status) -> Entry:
     return entry
 
 
+def _merit(entry: Entry) -> float:
+    """The score, or under `service` the change in speed."""
+    speed = entry.comparison.speed if entry.comparison else None
+    change = speed.change if speed else None
+    return round((change if entry.score is None else entry.score) or 0, 9)
+
+
+def _is_gain(comparison: Comparison, gate: Gate, drift: float) -> bool:
+    if isinstance(gate, ContestGate):
+        edges = comparison.score_interval
+        by_chance = sum(gate.score.of(tier.weight, drift) for tier in gate.tiers.values())
+    else:
+        edges, by_chance = comparison.speed.interval if comparison.speed else None, drift
+    return edges is not None and edges[0] > by_chance + TOLERANCE
+
+
 def rank(
-    entries: list[Entry], model: str, gate: Gate, drift: float | None, warnings: list[str]
+    entries: list[Entry], *, model: str, gate: Gate, drift: float | None, warnings: list[str]
 ) -> Ranking:
     """The first entry is the baseline's, so it wins a tie. `gate` has the tiers that were run."""
-    by_chance = sum(gate.score.of(tier.weight, abs(drift or 0)) for tier in gate.tiers.values())
     baseline, *variants = entries
     ranked = [entry for entry in entries if entry.status in ("baseline", "pass")]
-    ranked.sort(key=lambda entry: -round(entry.score or 0, 9))
+    ranked.sort(key=_merit, reverse=True)
     for place, entry in enumerate(ranked, 1):
         entry.rank = place
-        if entry.comparison and entry.comparison.score_interval:
-            entry.is_gain = entry.comparison.score_interval[0] > by_chance + TOLERANCE
-    passed = len(ranked) > 1 or all(entry.status == "identical" for entry in variants)
+        if entry.comparison:
+            entry.is_gain = _is_gain(entry.comparison, gate, drift=abs(drift or 0))
+    verdict: Verdict = "fail"
+    if len(ranked) > 1 or all(entry.status == "identical" for entry in variants):
+        verdict = "pass"
+    elif any(entry.status == "unknown" for entry in variants):
+        verdict = "unknown"
     return Ranking(
-        verdict="pass" if passed else "fail",
+        verdict=verdict,
         best=next((entry for entry in ranked if entry.is_gain), baseline).name,
         model=model,
         gate=gate.name,
-        tiers=list(gate.tiers),
+        tiers=list(baseline.tokens_per_s),
         drift=drift,
         variants=ranked + [entry for entry in variants if entry.rank is None],
         warnings=warnings + _doubts(variants),

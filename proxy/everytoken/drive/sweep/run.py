@@ -7,24 +7,31 @@ from pathlib import Path
 
 import msgspec
 
-from everytoken.drive.sweep.folder import SweepFolder, VariantFolder, save
+from everytoken.drive.sweep.folder import REPLAY, SweepFolder, VariantFolder, save
 from everytoken.drive.sweep.plan import Plan
-from everytoken.drive.sweep.prompts import Workload
+from everytoken.drive.sweep.prompts import TierPrompts, Workload
 from everytoken.drive.sweep.ranking import Entry, Ranking, judged, rank
 from everytoken.drive.sweep.station import Station
-from everytoken.drive.sweep.variants import CONTROL, Variant
+from everytoken.drive.sweep.variants import CONTROL, KERNELS, Variant
 from everytoken.errors import UserError
 from everytoken.judge.accuracy.result import AccuracyResult, load_accuracy
-from everytoken.judge.compare import Comparison, compare
-from everytoken.judge.gate import CONTEST
+from everytoken.judge.compare import Measured, compare
+from everytoken.judge.gate import CONTEST, ContestGate, ServiceGate
+from everytoken.judge.matching import match
 from everytoken.judge.render import units
 from everytoken.judge.report import outcomes_of
 from everytoken.judge.runs.bench import read_bench
+from everytoken.judge.runs.load import load_run
 from everytoken.judge.runs.run import Run, Slo
+from everytoken.judge.verdict import Comparison
 from everytoken.launch.display import LogDisplay
 from everytoken.launch.profiles import NOTICES
 
 _STEADY = 0.05  # how far the baseline's throughput may drift without a warning
+
+
+def _step_name(plan: Plan, tier: str) -> str:
+    return "the replay" if plan.recording else f"tier {tier}"
 
 
 class _Trial:
@@ -43,16 +50,24 @@ class _Trial:
             self.folder.started(await self._station.start())
         return self._station
 
-    async def identity(self) -> str:
+    async def identity(self) -> tuple[str, str]:
+        """The same for engines that differ in nothing."""
         if self.folder.configuration is None:
             await self.station()
-        assert self.folder.configuration is not None
-        return self.folder.configuration.identity
+        configuration = self.folder.configuration
+        assert configuration is not None
+        # `auto` can name the same kernels as `all`, and yet leave some shapes to stock.
+        uses_kernels = configuration.kernels not in (None, "none")
+        asked = self._plan.env_of(self.variant)[KERNELS].replace(" ", "").split(",")
+        return configuration.identity, ",".join(sorted(asked)) * uses_kernels
 
     async def benchmark(self, tier: str, workload: Workload) -> None:
         if self.folder.result(tier).exists():
-            self._display.say(f"{self.variant.name}: tier {tier} is taken from {self.folder.path}")
+            step = _step_name(self._plan, tier)
+            self._display.say(f"{self.variant.name}: {step} is taken from {self.folder.path}")
             return
+        if self._plan.recording:
+            return await (await self.station()).replay(self._plan.recording)
         # With one seed, the tiers' random prompts would begin alike and share the prefix cache.
         seed = self._plan.load.seed + list(workload.tiers).index(tier)
         await (await self.station()).benchmark(tier, workload.tiers[tier], seed)
@@ -63,8 +78,12 @@ class _Trial:
             await (await self.station()).measure_accuracy()
 
     def run_of(self, tiers: list[str]) -> Run:
+        if self._plan.recording:
+            return load_run(self.folder.traces)
         files = list(map(self.folder.result, tiers))
-        return read_bench(self.folder.path, files, tiers=self._plan.gate.named_ranges, slo=Slo())
+        return read_bench(
+            str(self.folder.path), files, tiers=self._plan.gate.named_ranges, slo=Slo()
+        )
 
     async def end(self) -> None:
         if self._station is not None:
@@ -81,7 +100,9 @@ class _Sweep:
             for variant in (plan.baseline, replace(plan.baseline, name=CONTROL), *plan.variants)
         )
         self._workload = Workload()
-        self._measured: dict[str, str] = {}  # variants' names by their engines' identity
+        self._measured: dict[
+            tuple[str, str], str
+        ] = {}  # variants' names by their engines' identity
 
     async def run(self) -> Ranking:
         plan = self._plan
@@ -108,7 +129,11 @@ class _Sweep:
         drift, warnings = None, self._warnings()
         if plan.has_control and any(entry.comparison for entry in entries):
             drift = await self._measure_drift(warnings)
-        return rank(entries, plan.model, plan.gate.only(self._workload.tiers), drift, warnings)
+        gate = self._gate_for(list(self._workload.tiers))
+        return rank(entries, model=plan.model, gate=gate, drift=drift, warnings=warnings)
+
+    def _gate_for(self, tiers: list[str]) -> ContestGate | ServiceGate:
+        return self._plan.gate if self._plan.recording else self._plan.gate.only(tiers)
 
     async def _measure_drift(self, warnings: list[str]) -> float | None:
         """Resampling a run's requests cannot show a machine that got warmer, or busier."""
@@ -123,10 +148,14 @@ class _Sweep:
             return None
         finally:
             await trial.end()
-        drift = comparison.tiers[tier].changes["tokens_per_s"].change
+        if self._plan.recording:
+            figure, drift = "speed", comparison.speed.change if comparison.speed else None
+        else:
+            figure = f"tokens/s in tier {tier}"
+            drift = comparison.tiers[tier].changes["tokens_per_s"].change
         if drift is None or abs(drift) > _STEADY:
             warnings.append(
-                f"the machine is not steady: the baseline's own tokens/s in tier {tier} moved by "
+                f"the machine is not steady: the baseline's own {figure} moved by "
                 f"{units.change(drift)} during the sweep, so the variants' results are in doubt"
             )
         return drift
@@ -134,7 +163,11 @@ class _Sweep:
     async def _measure_baseline(self) -> Entry:
         trial = self._baseline
         self._measured[await trial.identity()] = trial.variant.name
-        if (workload := self._folder.load_workload()) is None:
+        if self._plan.recording:
+            workload: Workload | None = Workload(tiers={REPLAY: TierPrompts()})
+        else:
+            workload = self._folder.load_workload()
+        if workload is None:
             workload = await (await trial.station()).make_workload()
             self._folder.save_workload(workload)
         self._workload = workload
@@ -144,7 +177,8 @@ class _Sweep:
             await trial.benchmark(tier, workload)
             if not outcomes_of(trial.run_of([tier]))["ok"]:
                 trial.folder.result(tier).unlink()  # so that the same command tries again
-                raise UserError(f"no request completed in tier {tier} (see {trial.folder.path})")
+                step = _step_name(self._plan, tier)
+                raise UserError(f"no request completed in {step} (see {trial.folder.path})")
         await trial.measure_accuracy()
         if self._plan.accuracy:
             _require_answers(load_accuracy(trial.folder.accuracy))
@@ -184,14 +218,17 @@ class _Sweep:
         return judged(name, comparison, comparison.verdict)
 
     def _compare(self, trial: _Trial, tiers: list[str], *, is_final: bool) -> Comparison:
-        gate, accuracy = self._plan.gate.only(tiers), None
+        gate, accuracy = self._gate_for(tiers), None
         if not is_final:
             optional = msgspec.structs.replace(gate.accuracy, required=False)
             gate = msgspec.structs.replace(gate, accuracy=optional)
         elif self._plan.accuracy:
-            files = self._baseline.folder.accuracy, trial.folder.accuracy
-            accuracy = load_accuracy(files[0]), load_accuracy(files[1])
-        return compare(self._baseline.run_of(tiers), trial.run_of(tiers), gate, accuracy)
+            accuracy = Measured(
+                baseline=load_accuracy(self._baseline.folder.accuracy),
+                candidate=load_accuracy(trial.folder.accuracy),
+            )
+        runs = match(baseline=self._baseline.run_of(tiers), candidate=trial.run_of(tiers))
+        return compare(runs, gate, accuracy)
 
     def _warnings(self) -> list[str]:
         plan = self._plan
@@ -201,7 +238,10 @@ class _Sweep:
         elif plan.profile is None and plan.gate.name == CONTEST:
             warnings.append("the contest's locked flags are set only by --profile bench")
         if plan.keeps_rules and (shared := plan.breaches_of(plan.baseline)):
-            warnings.append("the baseline breaks the rules: " + "; ".join(map(str, shared)))
+            warnings.append(
+                f"the baseline breaks the rules: {'; '.join(map(str, shared))}. They are the "
+                "contest's, and --no-rules or --gate service sets them aside"
+            )
         return warnings
 
 

@@ -14,11 +14,12 @@ import httpx
 
 from everytoken.drive.sweep.bench import bench_command
 from everytoken.drive.sweep.configuration import Configuration, is_telling, read_configuration
-from everytoken.drive.sweep.folder import DRAFT, VariantFolder
-from everytoken.drive.sweep.plan import Plan
+from everytoken.drive.sweep.folder import DRAFT, REPLAY, VariantFolder
+from everytoken.drive.sweep.plan import Plan, Recording
 from everytoken.drive.sweep.prompts import TierPrompts, Workload, make_workload
 from everytoken.drive.sweep.variants import Variant
 from everytoken.errors import UserError
+from everytoken.files import write_file
 from everytoken.launch.child import Child, reserve_port
 from everytoken.launch.command import Launch
 from everytoken.launch.display import LogDisplay
@@ -123,6 +124,22 @@ class Station:
                 shutil.move(file, folder.traces)
             (draft / "result.json").replace(folder.result(tier))
 
+    async def replay(self, recording: Recording) -> None:
+        """The result is the replay's own traces. Its file here only says that they are whole."""
+        folder = self._folder
+        folder.clear()
+        with tempfile.TemporaryDirectory(prefix=DRAFT, dir=folder.path) as name:
+            out = Path(name).absolute() / "traces"
+            async with self._proxy() as url:  # which counts the requests as they end
+                command = [*_EVERYTOKEN, "replay", str(recording.path.absolute()), url]
+                command += [f"--out={out}", f"--model={self._engine.served_name}"]
+                command += [f"--timeout={self._plan.timeout_s}", *recording.arguments()]
+                status, cause = await self._run("replay", command, total=None)
+            if status:
+                raise UserError(f"the replay failed: {cause}")
+            out.replace(folder.traces)
+        write_file(folder.result(REPLAY), b'{"traces": "traces"}\n')
+
     async def measure_accuracy(self) -> None:
         """Requests that failed are in the result, for the judge to weigh."""
         assert self._plan.accuracy is not None
@@ -174,7 +191,7 @@ class Station:
             finally:
                 await child.stop()
 
-    async def _run(self, step: str, command: Sequence[str], total: int) -> tuple[int, str]:
+    async def _run(self, step: str, command: Sequence[str], total: int | None) -> tuple[int, str]:
         """Run a client of the proxy. Returns its status, and the cause in case it failed."""
         launch, log = self._engine.launch, EngineLog()
         env = {**launch.env, "OPENAI_API_KEY": _api_key(launch) or "none", "no_proxy": "127.0.0.1"}
@@ -194,7 +211,9 @@ class Station:
                 await child.stop()
         return ended.result(), f"{log.cause(ended.result())} (see {file.name})"
 
-    async def _watch(self, step: str, total: int, ends: Sequence[asyncio.Future[Any]]) -> None:
+    async def _watch(
+        self, step: str, total: int | None, ends: Sequence[asyncio.Future[Any]]
+    ) -> None:
         began_s = moved_s = time.monotonic()
         answered = 0
         while not any(end.done() for end in ends):
@@ -202,7 +221,7 @@ class Station:
                 answered, moved_s = self._answered, time.monotonic()
             elif time.monotonic() - moved_s > self._plan.timeout_s:
                 raise UserError(f"{step}: no request ended in {self._plan.timeout_s:g} s")
-            detail = f"{answered} of {total} requests"
+            detail = f"{answered} of {total} requests" if total else f"{answered} requests"
             self._display.progress(step, time.monotonic() - began_s, detail)
             await asyncio.wait(ends, timeout=_PROGRESS_S, return_when=asyncio.FIRST_COMPLETED)
 

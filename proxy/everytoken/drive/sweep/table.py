@@ -6,6 +6,10 @@ from everytoken.judge.render.tables import TONES, Cell, Table
 from everytoken.judge.render.terminal import Page, _text
 from everytoken.judge.render.units import MISSING
 
+RULES_NOTE = (
+    "These rules are the contest's, and not faults. Without --profile bench, --no-rules or "
+    "--gate service runs such variants."
+)
 _TONES = {**TONES, "dropped": "bad", "refused": "bad", "error": "bad", "identical": "quiet"}
 
 
@@ -25,6 +29,9 @@ def _judgement(entry: Entry) -> dict[str, str]:
             cells["Perplexity"] = f"{comparison.accuracy.perplexity.change:+.2%}"
         if outputs := comparison.outputs:
             cells["Outputs changed"] = f"{outputs.changed} of {outputs.paired}"
+        if comparison.base == "service" and (speed := comparison.speed):
+            cells["Speed"] = units.change(speed.change)
+            cells["95% interval"] = units.interval(speed.interval)
     if entry.score is not None:
         cells["Score"] = f"{entry.score:.2f}"
         if comparison and (edges := comparison.score_interval):
@@ -34,7 +41,7 @@ def _judgement(entry: Entry) -> dict[str, str]:
 
 def _table(ranking: Ranking) -> Table:
     judgements = [_judgement(entry) for entry in ranking.variants]
-    possible = ("Outputs changed", "Perplexity", "Accuracy", "Score", "95% interval")
+    possible = ("Outputs changed", "Perplexity", "Accuracy", "Score", "Speed", "95% interval")
     columns = [name for name in possible if any(name in cells for cells in judgements)]
     note = "Block is the size that vLLM used. Tiers show tokens/s, then the change from that."
     if ranking.drift is not None:
@@ -57,14 +64,21 @@ def _conclusion(ranking: Ranking) -> str:
     first, *rest = ranking.variants
     if ranking.verdict == "fail":
         return "no variant passes the gate"
+    if ranking.verdict == "unknown":
+        return "too little evidence for any variant to pass: give it more requests"
     if any(entry.is_gain for entry in ranking.variants):
         return f"{ranking.best} is the best variant, and its gain is more than noise"
     if first.comparison is None:
         is_alone = all(entry.rank is None for entry in rest)
         return "keep the baseline: " + (
-            "every variant is the same" if is_alone else "it scores highest"
+            "every variant is the same"
+            if is_alone
+            else "it scores highest"
+            if first.score
+            else "it is the fastest"
         )
-    if first.comparison.score_interval is None:
+    speed = first.comparison.speed if first.score is None else None
+    if (speed.interval if speed else first.comparison.score_interval) is None:
         return f"keep the baseline: too few requests to tell {first.name}'s lead from noise"
     return f"keep the baseline: {first.name}'s lead is within noise"
 
@@ -75,8 +89,10 @@ def print_ranking(ranking: Ranking) -> None:
     for entry in ranking.variants:
         for reason in entry.reasons:
             page.line(_text(f"{entry.name}:", "bold"), _text(reason))
+    if any(entry.status == "refused" for entry in ranking.variants):
+        page.say(RULES_NOTE, "dim")
     page.warnings(ranking.warnings)
     if ranking.warnings or any(entry.reasons for entry in ranking.variants):
         page.line()
-    colour = "green" if ranking.verdict == "pass" else "red"
+    colour = {"pass": "green", "fail": "red", "unknown": "yellow"}[ranking.verdict]
     page.line(_text(ranking.verdict.upper(), f"bold {colour}"), _text(_conclusion(ranking)))

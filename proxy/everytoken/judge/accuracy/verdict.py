@@ -8,7 +8,7 @@ import msgspec
 
 from everytoken.errors import UserError
 from everytoken.judge.accuracy.result import AccuracyResult, Perplexity, TaskResult
-from everytoken.judge.gate import TOLERANCE, Gate
+from everytoken.judge.gate import TOLERANCE, Gate, ServiceGate
 
 
 class TaskVerdict(msgspec.Struct, kw_only=True):
@@ -37,6 +37,11 @@ class AccuracyVerdict(msgspec.Struct, kw_only=True):
 def _judge_task(
     name: str, before: TaskResult, after: TaskResult | None, gate: Gate, warnings: list[str]
 ) -> tuple[TaskVerdict, list[str]]:
+    if after is not None and after.metric != before.metric:
+        raise UserError(
+            f"{name} was scored by {before.metric} in the baseline and by {after.metric} in the "
+            "candidate: measure both from the same files, or score their predictions again"
+        )
     if after is not None and not before.samples.keys() & after.samples.keys():
         raise UserError(
             f"the accuracy results have no {name} sample in common: "
@@ -119,7 +124,7 @@ def judge_accuracy(
         elif tasks:
             warnings.append(f"the baseline lacks {unmeasured}: the coefficient covers the rest")
     most = gate.accuracy.perplexity_rise
-    if perplexity is None and not math.isinf(most):
+    if perplexity is None and not math.isinf(most) and not isinstance(gate, ServiceGate):
         reasons.append("the gate limits perplexity, which was not compared")
     elif perplexity is not None and perplexity.change > most + TOLERANCE:
         reasons.append(f"perplexity rose by {perplexity.change:.2%}, more than {most * 100:g}%")

@@ -1,6 +1,5 @@
 """One HTML file for a report or a verdict: no script, and nothing loaded from elsewhere."""
 
-import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -10,14 +9,15 @@ import jinja2
 from everytoken import __version__
 from everytoken.errors import UserError
 from everytoken.files import is_json_name, write_file
-from everytoken.judge.compare import Comparison, prepare
-from everytoken.judge.gate import Gate
-from everytoken.judge.render import plots, tables, units
+from everytoken.judge.gate import Gate, ServiceGate
+from everytoken.judge.matching import Runs
+from everytoken.judge.render import plots, tables, units, verdict_tables
 from everytoken.judge.report import Report, by_tier
-from everytoken.judge.runs.run import Run
+from everytoken.judge.runs.run import TIER_RANGES, Run
+from everytoken.judge.service.judge import ranges_of
+from everytoken.judge.verdict import WOULD_FAIL, Comparison
 from everytoken.meter.formulas import TIERS
 
-_DIFFERENCES_SHOWN = 15
 _SMALLEST_REACH, _LARGEST_REACH = 0.05, 3.0
 
 
@@ -57,7 +57,7 @@ def report_page(report: Report, run: Run) -> bytes:
         plots.ttft_by_length(tiers),
         plots.distribution("Inter-token latency", "itl_s", tiers),
         plots.ttft_over_time(run, tiers),
-        plots.throughput_over_time(run),
+        plots.throughput_over_time({"all tiers": ("ink", run)}),
     ]
     return render(
         "report.html",
@@ -66,12 +66,15 @@ def report_page(report: Report, run: Run) -> bytes:
         throughput=tables.throughput_table(report),
         outcomes=tables.outcome_table(report),
         latency=tables.latency_table(report),
+        causes=tables.cause_table(report.causes),
+        groups=tables.group_tables(report),
+        exact=report.exact,
     )
 
 
 def _bars(comparison: Comparison) -> list[_Bar | None]:
     """One for each row of the table of changes, all on one scale."""
-    changes = [change for _, _, change in tables.shown_changes(comparison)]
+    changes = [change for _, _, change in verdict_tables.shown_changes(comparison)]
     sizes = [abs(edge) for c in changes for edge in (c.change or 0, *(c.interval or ()))]
     reach = min(max([_SMALLEST_REACH, *sizes]), _LARGEST_REACH)
     bars: list[_Bar | None] = []
@@ -81,51 +84,66 @@ def _bars(comparison: Comparison) -> list[_Bar | None]:
             continue
         figures = (change.change, *(change.interval or (change.change, change.change)))
         point, low, high = (round(50 + 48 * max(-1, min(1, f / reach)), 1) for f in figures)
-        bars.append(_Bar(point, low, high, tables.finding_cell(change).tone))
+        bars.append(_Bar(point, low, high, verdict_tables.finding_cell(change).tone))
     return bars
 
 
-def _comparison_plots(
-    comparison: Comparison, baseline: Run, candidate: Run, gate: Gate
-) -> list[plots.Plot]:
-    runs, gate, _ = prepare(baseline, candidate, gate)
+def _comparison_plots(comparison: Comparison, runs: Runs, gate: Gate) -> list[plots.Plot]:
+    whole = {
+        name: (name, run) for name, run in zip(("baseline", "candidate"), runs.both, strict=True)
+    }
 
-    def sides(*ranges: tuple[float, float]) -> dict[str, tuple[str, Run]]:
-        names = ("baseline", "candidate")
-        return {name: (name, run.within(*ranges)) for name, run in zip(names, runs, strict=True)}
+    def sides(ranges: list[tuple[float, float]]) -> dict[str, tuple[str, Run]]:
+        return {name: (colour, run.within(*ranges)) for name, (colour, run) in whole.items()}
 
+    if isinstance(gate, ServiceGate):
+        ranges, judged = ranges_of(gate), whole
+    else:
+        ranges = {name: [(gate.named_ranges or TIER_RANGES)[name]] for name in comparison.tiers}
+        judged = sides([edges for (edges,) in ranges.values()])
     drawn = []
-    for name, tier in gate.tiers.items():
-        limit_s = comparison.tiers[name].ttft_p99_limit_s
+    for name, tier in comparison.tiers.items():
         title = f"Time to first token, {name}"
-        drawn.append(plots.distribution(title, "ttft_s", sides(tier.prompt_tokens), limit_s))
-    judged = sides(*gate.ranges)
+        drawn.append(
+            plots.distribution(title, "ttft_s", sides(ranges[name]), tier.ttft_p99_limit_s)
+        )
     limit_s = comparison.tpot.limit_s if comparison.tpot else None
     drawn.append(plots.distribution("Time per output token, all tiers", "tpot_s", judged, limit_s))
     drawn.append(plots.ttft_by_length(judged))
     # Gaps are tallied by the standard tiers, which a gate's own may cut across.
-    drawn.append(plots.distribution("Inter-token latency", "itl_s", sides((0, math.inf))))
+    if all(run.gaps for run in runs.both):
+        drawn.append(plots.distribution("Inter-token latency", "itl_s", whole))
+    if all(run.source == "traces" for run in runs.both):
+        drawn.append(plots.throughput_over_time(whole))
     return _drawn(drawn)
 
 
-def comparison_page(comparison: Comparison, gate: Gate, runs: tuple[Run, Run] | None) -> bytes:
+def comparison_page(comparison: Comparison, gate: Gate, runs: Runs | None) -> bytes:
     """Without the runs, the page has its tables and no plots."""
-    accuracy, outputs = comparison.accuracy, comparison.outputs
+    accuracy = comparison.accuracy
+    is_doubtful = any(warning.startswith(WOULD_FAIL) for warning in comparison.warnings)
     return render(
         "comparison.html",
         comparison=comparison,
-        score=tables.headline(comparison),
-        sla=tables.sla_table(comparison),
-        changes=tables.change_table(comparison),
+        tone="unknown" if is_doubtful and comparison.verdict == "pass" else comparison.verdict,
+        runs=runs,
+        score=verdict_tables.headline(comparison),
+        sla=verdict_tables.sla_table(comparison),
+        causes=tables.cause_table(comparison.causes, "Why the candidate's requests failed"),
+        changes=verdict_tables.change_table(comparison),
         bars=_bars(comparison),
-        accuracy=accuracy and tables.coefficient_table(accuracy),
-        outputs=outputs and tables.output_table(outputs, _DIFFERENCES_SHOWN),
-        plots=_comparison_plots(comparison, *runs, gate) if runs else [],
+        behaviour=verdict_tables.behaviour_table(comparison),
+        accuracy=accuracy and verdict_tables.coefficient_table(accuracy),
+        words=verdict_tables,
+        plots=_comparison_plots(comparison, runs, gate) if runs else [],
+        exact=not runs or all(run.detailed for run in runs.both),
     )
 
 
-def write_page(path: Path, page: bytes) -> None:
-    # `--html RUN.json` is an easy slip, and would replace a measurement with its picture.
+def write_page(path: Path, page: bytes, *, inputs: Iterable[Path] = ()) -> None:
+    """`--html RUN` is an easy slip, and must not replace a measurement with its picture."""
     if is_json_name(path):
         raise UserError(f"--html {path}: that is the name of a JSON file; end it in .html")
+    if path.is_file() and any(file.exists() and path.samefile(file) for file in inputs):
+        raise UserError(f"--html {path}: that is one of the inputs; give the page another name")
     write_file(path, page)

@@ -12,7 +12,7 @@ from everytoken.judge.stats import Floats, Tally
 
 WIDTH, HEIGHT = 480, 250
 LEFT, RIGHT, TOP, BOTTOM = 58, WIDTH - 18, 12, HEIGHT - 42
-_MOST_DOTS = 1200
+_MOST_DOTS, _MOST_FAILURES = 1200, 200
 _SLICES = 60
 # Finer towards the slowest requests, which are what a limit is about.
 _PERCENTS = np.concatenate([np.linspace(0, 98, 197), np.linspace(98.05, 100, 40)])
@@ -66,7 +66,7 @@ class _Axis:
             stride = math.ceil((last - first) / 6)
             self.ticks = [10.0**power for power in range(first, last + stride, stride)]
             return
-        rough = max(high - low, high / 100, 1e-6) / 5
+        rough = max(high - low, high / 100, 1e-6 if high else 1) / 5
         unit = 10.0 ** math.floor(math.log10(rough))
         step = unit * next(multiple for multiple in (1, 2, 5, 10, 20) if multiple * unit >= rough)
         first = math.floor(low / step)
@@ -141,6 +141,8 @@ def _scatter(
     x_label: str,
     show: Callable[[float], str],
     points: dict[str, tuple[str, Floats, Floats]],
+    *,
+    more: Sequence[Series] = (),
 ) -> Plot | None:
     known = {label: ~(np.isnan(x) | np.isnan(y)) for label, (_, x, y) in points.items()}
     stride = max(1, math.ceil(sum(int(kept.sum()) for kept in known.values()) / _MOST_DOTS))
@@ -150,7 +152,9 @@ def _scatter(
         # Thinning must not hide the stalls that the plot is there to show.
         chosen = np.union1d(np.arange(0, len(x), stride), np.argsort(y)[-10:])
         series.append(Series(label, colour, x[chosen], y[chosen], dots=True))
-    plot = _plot(title, x_label, series, (show, _time))
+    if not any(len(one.x) for one in series):
+        return None
+    plot = _plot(title, x_label, [*series, *more], (show, _time))
     if plot and stride > 1:
         plot.note = f"1 request in {stride:,}, and the slowest"
     return plot
@@ -178,28 +182,49 @@ def _clock(run: Run) -> tuple[float, float, str]:
     return float(start_s), unit_s, f"{name} into the run"
 
 
+def _failures(run: Run, label: str, *, start_s: float, unit_s: float) -> Series:
+    """A mark on the axis where each request began that did not complete."""
+    requests = run.requests
+    times = (requests["started_s"][requests["outcome"] != OK] - start_s) / unit_s
+    times = np.sort(times[~np.isnan(times)])
+    if len(times) > _MOST_FAILURES:  # one for each stretch of the axis that has any
+        stretches = np.floor((times - times[0]) / (np.ptp(times) or 1) * _MOST_FAILURES)
+        times = times[np.unique(stretches, return_index=True)[1]]
+    return Series(label, "failed", times, np.zeros(len(times)), dots=True)
+
+
 def ttft_over_time(run: Run, tiers: dict[str, tuple[str, Run]]) -> Plot | None:
     start_s, unit_s, label = _clock(run)
     points = {
         name: (colour, (part.rows["started_s"] - start_s) / unit_s, part.rows["ttft_s"])
         for name, (colour, part) in tiers.items()
     }
-    return _scatter("TTFT over the run", label, _count, points)
+    failed = _failures(run, "failed", start_s=start_s, unit_s=unit_s)
+    return _scatter("TTFT over the run", label, _count, points, more=[failed])
 
 
-def throughput_over_time(run: Run) -> Plot | None:
+def _token_steps(run: Run, *, start_s: float, unit_s: float) -> tuple[Floats, Floats]:
     """Each completed request's tokens are spread evenly from its first token to its end."""
     rows = run.rows
-    start_s, unit_s, label = _clock(run)
-    kept = (rows["outcome"] == OK) & ~np.isnan(rows["started_s"])
-    if not kept.any():
-        return None
-    begins_s = rows["started_s"][kept] - start_s
-    ends_s = begins_s + rows["duration_s"][kept]
-    begins_s += np.nan_to_num(rows["ttft_s"][kept])
-    lengths_s, tokens = np.maximum(ends_s - begins_s, 1e-9), rows["output_tokens"][kept]
-    edges_s = np.linspace(0, max(ends_s.max(), 1e-3), _SLICES + 1)
+    ends_s = rows["started_s"] - start_s + rows["duration_s"]
+    if np.isnan(ends_s).all():
+        return np.empty(0), np.empty(0)
+    edges_s = np.linspace(0, max(np.nanmax(ends_s), 1e-3), _SLICES + 1)
+    kept = (rows["outcome"] == OK) & ~np.isnan(ends_s)
+    begins_s = rows["started_s"][kept] - start_s + np.nan_to_num(rows["ttft_s"][kept])
+    lengths_s, tokens = np.maximum(ends_s[kept] - begins_s, 1e-9), rows["output_tokens"][kept]
     made = [(tokens * np.clip((edge - begins_s) / lengths_s, 0, 1)).sum() for edge in edges_s]
-    per_s = np.diff(made) / np.diff(edges_s)
-    steps = Series("all tiers", "ink", np.repeat(edges_s / unit_s, 2)[1:-1], np.repeat(per_s, 2))
-    return rates("Output tokens per second", label, [steps])
+    return np.repeat(edges_s / unit_s, 2)[1:-1], np.repeat(np.diff(made) / np.diff(edges_s), 2)
+
+
+def throughput_over_time(runs: dict[str, tuple[str, Run]]) -> Plot | None:
+    """Each run from its own start. The last one's failures are marked."""
+    *_, (last, (_, run)) = runs.items()
+    own_start_s, unit_s, axis = _clock(run)
+    series = [
+        Series(label, colour, *_token_steps(one, start_s=_clock(one)[0], unit_s=unit_s))
+        for label, (colour, one) in runs.items()
+    ]
+    label = f"{last} failed" if len(runs) > 1 else "failed"
+    series.append(_failures(run, label, start_s=own_start_s, unit_s=unit_s))
+    return rates("Output tokens per second", axis, series)

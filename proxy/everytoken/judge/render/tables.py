@@ -1,18 +1,14 @@
-"""The tables of a report and of a verdict, for the terminal and the HTML page alike."""
+"""The tables of a report, for the terminal and the HTML page alike."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Literal, NamedTuple
 
-from rich.cells import cell_len, set_cell_size
-
 from everytoken.judge.accuracy.result import AccuracyResult
-from everytoken.judge.accuracy.verdict import AccuracyVerdict
-from everytoken.judge.bootstrap import Change
-from everytoken.judge.compare import Comparison
-from everytoken.judge.outputs import Outputs
-from everytoken.judge.render import units
-from everytoken.judge.render.units import MISSING, number, seconds
+from everytoken.judge.render.units import MISSING, number, seconds, share
 from everytoken.judge.report import Figures, Report
+from everytoken.meter.formulas import UNKNOWN
 
 Tone = Literal["", "good", "bad", "quiet"]
 
@@ -23,28 +19,14 @@ LATENCIES = {
     "itl_s": "ITL",
     "duration_s": "Duration",
 }
-CHANGES = {
-    "tokens_per_s": "Tokens/s",
-    "ttft_p50_s": "TTFT P50",
-    "ttft_p99_s": "TTFT P99",
-    "tpot_p50_s": "TPOT P50",
-    "tpot_p99_s": "TPOT P99",
-}
 TONES: dict[str | None, Tone] = {"pass": "good", "better": "good", "fail": "bad", "worse": "bad"}
-_EXCERPT_COLUMNS = 24  # a Chinese character takes two
+STAND_IN = "*"
+_GROUPS_SHOWN = 50
 
 
 class Cell(NamedTuple):
     text: str
     tone: Tone = ""
-
-
-class Headline(NamedTuple):
-    """The one figure that stands beside a verdict."""
-
-    name: str
-    figure: str
-    details: list[str]
 
 
 @dataclass
@@ -74,6 +56,13 @@ def slo_note(report: Report) -> str:
 def throughput_table(report: Report) -> Table:
     headers = ["Tier", "Requests", "Prompt", "Output", "Tokens/s", "Req/s", "Goodput/s", "Met"]
     note = f"Prompt and Output are mean tokens. {slo_note(report)}"
+    unjudged = report.total.goodput.unjudged if report.total.goodput else 0
+    if unjudged:
+        headers.append("Not judged")
+        note += (
+            f" Goodput and Met leave out {unjudged:,} request(s) that were not streamed, were "
+            "cancelled, or were refused as the client's mistake."
+        )
     table = Table("Throughput", headers, note=note)
     for name, tier in _tiers(report).items():
         means = (
@@ -82,8 +71,10 @@ def throughput_table(report: Report) -> Table:
         )
         good = [Cell(MISSING), Cell(MISSING)]
         if tier.goodput and (judged := tier.goodput.met + tier.goodput.missed):
-            share = Cell(f"{tier.goodput.met / judged:.1%}", "bad" if tier.goodput.missed else "")
-            good = [Cell(number(tier.goodput.requests_per_s)), share]
+            met = Cell(share(tier.goodput.met / judged), "bad" if tier.goodput.missed else "")
+            good = [Cell(number(tier.goodput.requests_per_s)), met]
+        if unjudged and tier.goodput:
+            good.append(Cell(f"{tier.goodput.unjudged:,}"))
         rates = number(tier.tokens_per_s), number(tier.requests_per_s)
         table.add(name, f"{tier.requests:,}", *means, *rates, *good)
     return table
@@ -94,10 +85,47 @@ def outcome_table(report: Report) -> Table:
     table = Table("Outcomes", ["Tier", *outcomes, "Completed"])
     for name, tier in _tiers(report).items():
         counts = (f"{tier.outcomes.get(outcome, 0):,}" for outcome in outcomes)
-        table.add(
-            name, *counts, Cell(f"{tier.completion:.1%}", "bad" if tier.completion < 1 else "")
+        table.add(name, *counts, Cell(share(tier.completion), "bad" if tier.completion < 1 else ""))
+    if (lost := report.tiers.get(UNKNOWN)) and lost.completion < 1 and len(report.tiers) > 1:
+        table.note = (
+            "A refused request has no prompt length, so it is under `unknown`, and lowers no "
+            "other tier's rate."
         )
     return table
+
+
+def cause_table(causes: Mapping[str, int], title: str = "Why requests failed") -> Table:
+    table = Table(title, ["Cause", "Requests"])
+    for cause, count in causes.items():
+        table.add(cause, f"{count:,}")
+    return table
+
+
+def group_tables(report: Report) -> list[Table]:
+    """None without `--by`."""
+    if not report.by:
+        return []
+    heading = report.by.removeprefix("label:")
+    headers = [heading, "Requests", "Prompt tokens", "Cached", "Output tokens", "Uncounted"]
+    note = (
+        "Every request counts here, however it ended, and embeddings too. Uncounted ones were "
+        "served without a whole count of their tokens."
+    )
+    if len(report.groups) > _GROUPS_SHOWN:
+        note += f" These are the largest {_GROUPS_SHOWN} of {len(report.groups):,}; --json has all."
+    usage = Table(f"Usage by {heading}", headers, note=note)
+    headers = [heading, "Completed", "TTFT P50", "TTFT P99", "TPOT P50", "TPOT P99", "Duration P99"]
+    service = Table(f"Latency by {heading}", headers)
+    for name, group in islice(report.groups.items(), _GROUPS_SHOWN):
+        label, used = Cell(name) if name else Cell("(none)", "quiet"), group.usage
+        counts = used.requests, used.prompt_tokens, used.cached_tokens, used.output_tokens
+        usage.add(label, *(f"{count:,}" for count in (*counts, used.uncounted)))
+        if group.requests:
+            ttft, tpot = group.ttft_s, group.tpot_s
+            times = map(seconds, (ttft.p50, ttft.p99, tpot.p50, tpot.p99, group.duration_s.p99))
+            completed = Cell(share(group.completion), "bad" if group.completion < 1 else "")
+            service.add(label, completed, *times)
+    return [usage, service]
 
 
 def latency_table(report: Report) -> Table:
@@ -109,122 +137,12 @@ def latency_table(report: Report) -> Table:
         for name, spread in spreads.items():
             figures = (spread.mean, spread.p50, spread.p90, spread.p95, spread.p99, spread.max)
             if any(figure is not None for figure in figures):
-                table.add(label, name, *map(seconds, figures))
+                mark = STAND_IN * (not report.exact and (name == "all" or len(spreads) == 1))
+                table.add(label, name + mark, *map(seconds, figures))
                 label = ""
+    if not report.exact:
+        table.note = f"{STAND_IN} A stand-in: the worst of the results' own figures."
     return table
-
-
-def _verdict_cell(verdict: str | None) -> Cell:
-    return Cell(verdict or MISSING, TONES.get(verdict, "quiet"))
-
-
-def sla_table(comparison: Comparison) -> Table:
-    headers = ["Tier", "Verdict", "Completed", "TTFT P99", "Limit", "Score", "Weight"]
-    table = Table("SLA", headers, left=(0, 1))
-    for name, tier in comparison.tiers.items():
-        table.add(
-            name,
-            _verdict_cell(tier.verdict),
-            f"{tier.candidate.completed:,} of {tier.candidate.requests:,}",
-            seconds(tier.changes["ttft_p99_s"].candidate),
-            seconds(tier.ttft_p99_limit_s),
-            f"{tier.score:.2f}",
-            f"{tier.weight:.4g}",
-        )
-    if (tpot := comparison.tpot) and tpot.limit_s:
-        table.note = (
-            f"TPOT P99 over all tiers: {seconds(tpot.p99_s.candidate)}, against the baseline's "
-            f"{seconds(tpot.p99_s.baseline)} and a limit of {seconds(tpot.limit_s)}."
-        )
-    return table
-
-
-def finding_cell(change: Change) -> Cell:
-    if change.finding == "unknown":
-        return Cell("too few" if change.interval else MISSING, "quiet")
-    return Cell(change.finding, TONES.get(change.finding, "quiet"))
-
-
-def shown_changes(comparison: Comparison) -> list[tuple[str, str, Change]]:
-    """Each change that has a figure on either side, with its tier and its key."""
-    return [
-        (name, key, change)
-        for name, tier in comparison.tiers.items()
-        for key, change in tier.changes.items()
-        if change.baseline or change.candidate
-    ]
-
-
-def change_table(comparison: Comparison) -> Table:
-    headers = ["Tier", "", "Baseline", "Candidate", "Change", "95% interval", ""]
-    table = Table("Changes", headers, left=(0, 1, 6))
-    previous = None
-    for name, key, change in shown_changes(comparison):
-        show = number if key == "tokens_per_s" else seconds
-        figures = show(change.baseline), show(change.candidate)
-        moved = units.change(change.change), units.interval(change.interval)
-        tier, previous = "" if name == previous else name, name
-        table.add(tier, CHANGES[key], *figures, *moved, finding_cell(change))
-    return table
-
-
-def coefficient_table(accuracy: AccuracyVerdict) -> Table:
-    headers = ["Task", "Samples", "Baseline", "Candidate", "Change", "Coefficient"]
-    table = Table("Accuracy", headers)
-    for name, task in accuracy.tasks.items():
-        scores = (MISSING if s is None else f"{s:.2f}" for s in (task.baseline, task.candidate))
-        moved = MISSING if task.drop is None else f"{0.0 - task.drop:+.2%}"
-        coefficient = Cell(f"{task.coefficient:.2f}", "bad" if task.coefficient < 1 else "")
-        table.add(name, str(task.samples), *scores, moved, coefficient)
-    if perplexity := accuracy.perplexity:
-        values = f"{perplexity.baseline:.3f}", f"{perplexity.candidate:.3f}"
-        table.add("perplexity", MISSING, *values, f"{perplexity.change:+.2%}", MISSING)
-        if perplexity.top1_agreement is not None:
-            table.note = (
-                f"The likeliest token agrees at {perplexity.top1_agreement:.2%} of positions."
-            )
-    return table
-
-
-def _continuation(part: int | str | None) -> str:
-    if isinstance(part, str):
-        return repr(set_cell_size(part, min(cell_len(part), _EXCERPT_COLUMNS)))
-    return "(ended)" if part is None else f"id {part}"
-
-
-def output_table(outputs: Outputs, most: int) -> Table:
-    title = f"Outputs: {outputs.changed:,} of {outputs.paired:,} paired prompts changed"
-    headers = ["Candidate's request", f"Same {outputs.unit}s", "Then baseline", "Then candidate"]
-    table = Table(title, headers, left=(0, 2, 3))
-    for difference in outputs.differences[:most]:
-        parts = map(_continuation, (difference.baseline, difference.candidate))
-        choice = f", choice {difference.choice}" if difference.choice else ""
-        table.add(difference.candidate_request + choice, f"{difference.position:,}", *parts)
-    if outputs.changed > len(table.rows):
-        table.note = f"These are the {len(table.rows)} that part earliest. "
-    if outputs.unsteady:
-        table.note += (
-            f"The baseline itself answered {outputs.unsteady:,} prompt(s) in several ways: "
-            "is the temperature 0?"
-        )
-    return table
-
-
-def headline(comparison: Comparison) -> Headline:
-    accuracy = comparison.accuracy
-    coefficient = accuracy.coefficient if accuracy else None
-    if comparison.score is None:
-        if coefficient is not None:
-            return Headline("accuracy coefficient", f"{coefficient:.4f}", [])
-        perplexity = accuracy.perplexity if accuracy else None
-        return Headline("perplexity", f"{perplexity.change:+.2%}" if perplexity else MISSING, [])
-    details = ["before accuracy"]
-    if coefficient is not None:
-        details = [f"{comparison.speed_score:.2f} for speed, times {coefficient:.4g} for accuracy"]
-    if edges := comparison.score_interval:
-        details.append(f"95% interval {edges[0]:.2f} to {edges[1]:.2f}")
-    details.append(f"no change scores {comparison.parity_score:.4g}")
-    return Headline("score", f"{comparison.score:.2f}", details)
 
 
 def task_table(result: AccuracyResult) -> Table:

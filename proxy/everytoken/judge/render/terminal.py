@@ -12,9 +12,10 @@ from rich.text import Text
 from everytoken.errors import printable
 from everytoken.files import indented_json
 from everytoken.judge.accuracy.result import AccuracyResult
-from everytoken.judge.compare import Comparison
-from everytoken.judge.render import tables
+from everytoken.judge.outputs import Outputs
+from everytoken.judge.render import tables, verdict_tables
 from everytoken.judge.report import Report
+from everytoken.judge.verdict import Comparison
 
 _STYLES = {"": "", "good": "green", "bad": "red", "quiet": "dim"}
 _DIFFERENCES_SHOWN = 5
@@ -71,34 +72,79 @@ def print_report(report: Report) -> None:
     if report.skipped:
         facts.append(f"{report.skipped:,} warm-ups skipped")
     page.line(_text(f"{report.run}:", "bold"), _text(", ".join(facts)))
+    if report.selection:
+        page.say(f"Only {report.selection}.")
     page.line()
-    for build in (tables.throughput_table, tables.outcome_table, tables.latency_table):
-        if (table := build(report)).rows:
+    for table in (
+        *tables.group_tables(report),
+        tables.throughput_table(report),
+        tables.outcome_table(report),
+        tables.cause_table(report.causes),
+        tables.latency_table(report),
+    ):
+        if table.rows:
             page.table(table)
     page.warnings(report.warnings)
 
 
-def print_comparison(comparison: Comparison) -> None:
-    page = Page()
-    names = f"{comparison.candidate} against {comparison.baseline}"
-    page.line(_text(f"{names},", "bold"), _text(f"gate {comparison.gate}"))
+def _print_outputs(page: Page, outputs: Outputs, most: int) -> None:
+    page.say(verdict_tables.output_title(outputs), "bold")
+    for difference in outputs.differences[:most]:
+        choice = f", choice {difference.choice}" if difference.choice else ""
+        page.say(
+            f"{difference.candidate_request}{choice} parts from {difference.baseline_request} "
+            f"after {difference.position:,} {outputs.unit}(s)"
+        )
+        text = verdict_tables.excerpt_of(difference)
+        for side, own in (("baseline ", text.baseline), ("candidate", text.candidate)):
+            rest = _text(own, "bold") if own else _text("(ended)", "dim")
+            page.line(_text(f"  {side}"), _text(text.lead_in, "dim") + rest)
+    shown = len(outputs.differences[:most])
+    if note := verdict_tables.output_note(
+        outputs, shown=shown, way_to_all="--answers N shows more"
+    ):
+        page.say(note, "dim")
     page.line()
-    for build in (tables.change_table, tables.sla_table):
-        if (table := build(comparison)).rows:
+
+
+def print_comparison(comparison: Comparison, *, answers: int | None = None) -> None:
+    """`answers` is how many changed ones to show."""
+    page = Page()
+    tone = tables.TONES.get(comparison.verdict)
+    style = f"bold {_STYLES[tone] if tone else 'yellow'}"
+    page.say(f"{comparison.summary}.", style)
+    page.line()
+    names = f"{comparison.candidate} against {comparison.baseline}"
+    why = f", because {comparison.chosen_because}" if comparison.chosen_because else ""
+    page.line(_text(f"{names},", "bold"), _text(f"gate {comparison.gate}{why}"))
+    if comparison.selection:
+        page.say(f"Of the baseline, only {comparison.selection}.")
+    page.line()
+    for table in (
+        verdict_tables.change_table(comparison),
+        verdict_tables.sla_table(comparison),
+        tables.cause_table(comparison.causes, "Why the candidate's requests failed"),
+        verdict_tables.behaviour_table(comparison),
+    ):
+        if table.rows:
             page.table(table)
     if comparison.outputs:
-        page.table(tables.output_table(comparison.outputs, _DIFFERENCES_SHOWN))
+        _print_outputs(page, comparison.outputs, _DIFFERENCES_SHOWN if answers is None else answers)
+    elif comparison.tiers:
+        page.say(verdict_tables.NOT_COMPARED, "dim")
+        page.line()
     if comparison.accuracy:
-        page.table(tables.coefficient_table(comparison.accuracy))
+        page.table(verdict_tables.coefficient_table(comparison.accuracy))
     if comparison.warnings:
         page.warnings(comparison.warnings)
         page.line()
-    style = f"bold {_STYLES[tables.TONES[comparison.verdict]]}"
-    name, figure, details = tables.headline(comparison)
-    summary = f"{name} {figure}" + (f" ({'; '.join(details)})" if details else "")
-    page.line(_text(comparison.verdict.upper(), style), _text(summary))
+    words = f"under {comparison.gate}"
+    if headline := verdict_tables.headline(comparison):
+        name, figure, details = headline
+        words = f"{name} {figure}" + (f" ({'; '.join(details)})" if details else "")
+    page.line(_text(comparison.verdict.upper(), style), _text(words))
     for reason in comparison.reasons:
-        page.line(_text(f"  {reason}"))
+        page.say(f"  {reason}")
 
 
 def print_accuracy(result: AccuracyResult) -> None:

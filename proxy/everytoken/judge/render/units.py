@@ -11,6 +11,25 @@ def seconds(value: float | None) -> str:
     return f"{value * 1000:.{2 if value < 0.01 else 1}f} ms"
 
 
+def apart(value: float, limit: float) -> tuple[str, str]:
+    """Two times, with as many digits as it takes to tell them apart."""
+    shown = seconds(value), seconds(limit)
+    scale, unit = (1, "s") if limit >= 0.9995 else (1000, "ms")
+    for digits in range(2, 10):
+        if shown[0] != shown[1]:
+            break
+        shown = f"{value * scale:,.{digits}f} {unit}", f"{limit * scale:,.{digits}f} {unit}"
+    return shown
+
+
+def share(value: float) -> str:
+    """Never 0% or 100% unless it is."""
+    digits = 1
+    while 0 < value < 1 and round(100 * value, digits) in (0, 100):
+        digits += 1
+    return f"{value:.{digits}%}"
+
+
 def number(value: float | None) -> str:
     if value is None:
         return MISSING

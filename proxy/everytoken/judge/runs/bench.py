@@ -1,6 +1,8 @@
 """Reads the results that `vllm bench serve --save-result` writes, detailed or not."""
 
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from math import isfinite, nan
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,13 +12,14 @@ import numpy as np
 
 from everytoken.errors import UserError
 from everytoken.files import read_json_values
+from everytoken.judge.runs.answers import Answers, is_degenerate
 from everytoken.judge.runs.run import (
+    COMPARED_ROW,
     FAILED,
     OK,
-    ROW,
     SLO_CODES,
     Batch,
-    Output,
+    Compared,
     Run,
     Slo,
     Tiers,
@@ -28,7 +31,15 @@ from everytoken.meter import formulas
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
-_LATENCIES = {"ttft_s": "ttft", "tpot_s": "tpot", "itl_s": "itl", "duration_s": "e2el"}
+# By their names in vLLM's results, and then in SGLang's.
+_LATENCIES = {
+    "ttft_s": ("ttft",),
+    "tpot_s": ("tpot",),
+    "itl_s": ("itl",),
+    "duration_s": ("e2el", "e2e_latency"),
+}
+_DATE = re.compile(r"(\d{4})(\d\d)(\d\d)-(\d\d)(\d\d)(\d\d)")
+_CAUSE_CHARACTERS = 200
 
 
 class _Result(msgspec.Struct, kw_only=True):
@@ -39,6 +50,7 @@ class _Result(msgspec.Struct, kw_only=True):
     output_throughput: _Amount | None = None
     failed: _Count | None = None
     num_prompts: _Count | None = None
+    date: str | int | None = None
     model_id: str | None = None
     max_concurrency: int | None = None
     request_rate: float | str | None = None
@@ -80,10 +92,10 @@ class _Result(msgspec.Struct, kw_only=True):
         return self.output_lens[index] > 0 and not (self.errors and self.errors[index])
 
 
-def _summary(fields: dict[str, Any], metric: str) -> Spread:
+def _summary(fields: dict[str, Any], metrics: tuple[str, ...]) -> Spread:
     def seconds(*names: str) -> float | None:
-        for name in names:
-            value = fields.get(f"{name}_{metric}_ms")
+        for key in (f"{name}_{metric}_ms" for name in names for metric in metrics):
+            value = fields.get(key)
             # Where it has no sample, the benchmark writes 0.
             if isinstance(value, int | float) and isfinite(value) and value > 0:
                 return value / 1000
@@ -115,14 +127,17 @@ def _batch(file: Path, result: _Result, fields: dict[str, Any]) -> Batch:
         prompt_tokens=result.total_input_tokens,
         output_tokens=result.total_output_tokens,
         busy_s=busy_s,
-        latencies={name: _summary(fields, metric) for name, metric in _LATENCIES.items()},
+        latencies={name: _summary(fields, keys) for name, keys in _LATENCIES.items()},
+        model=hash(result.model_id or ""),
+        is_paced=str(result.request_rate).lower() not in ("inf", "infinity", "none"),
         load=f"concurrency {result.max_concurrency or 'unlimited'}, rate {result.request_rate}",
     )
 
 
-def _rows(result: _Result, slo: Slo, outputs: dict[int, Output], label: str) -> bytearray:
+def _rows(result: _Result, *, slo: Slo, answers: Answers, first: int) -> bytearray:
+    """`first` is the place of its first request among the run's."""
     rows = bytearray()
-    size = result.size
+    size, model = result.size, hash(result.model_id or "")
     prompt = 0
     for index, prompt_tokens in enumerate(result.input_lens):
         ok = result.succeeded(index)
@@ -141,59 +156,109 @@ def _rows(result: _Result, slo: Slo, outputs: dict[int, Output], label: str) -> 
             ttft_limit_s=slo.ttft_s,
             tpot_limit_s=slo.tpot_s,
         )
-        rows += pack_row(
-            *(size, prompt_tokens, started_s, duration_s, (ok and ttft_s) or nan, nan),
-            *(tpot_s or nan, tokens, prompt, OK if ok else FAILED, SLO_CODES[met]),
-        )
-        if ok and result.generated_texts:
-            text = result.generated_texts[index]
-            known = outputs.setdefault(prompt, Output(index, size, f"{label}#{index}", (text,)))
-            if known.choices != (text,):
-                outputs[prompt] = known._replace(steady=False)
+        times_s = (started_s, duration_s, (ok and ttft_s) or nan, nan, tpot_s or nan)
+        outcome = OK if ok else FAILED
+        rows += pack_row(size, prompt_tokens, *times_s, tokens, model, outcome, SLO_CODES[met])
+        answer = (result.generated_texts[index],) if ok and result.generated_texts else None
+        rows += Compared(
+            request=first + index,
+            prompt=prompt,
+            pair=prompt,
+            answer=answers.add(answer) if answer else 0,
+            degenerate=is_degenerate(answer) if answer else -1,
+            blank=not answer[0].strip() if answer else -1,
+        ).pack()
     return rows
 
 
-def read_bench(path: Path, files: list[Path], *, tiers: Tiers, slo: Slo) -> Run:
-    rows = bytearray()
-    results: list[_Result] = []
-    by_tier: dict[str, list[Batch]] = defaultdict(list)
-    gaps: dict[str, Tally] = defaultdict(Tally)
-    outputs: dict[int, Output] = {}
-    warnings = []
-    for file in files:
-        for line, fields in read_json_values(file):  # --append-result adds a line for each run
+def _causes(result: _Result) -> Iterator[str]:
+    for index in range(len(result.input_lens)):
+        if not result.succeeded(index):
+            # An error is often a whole traceback, whose last line says what happened.
+            lines = ((result.errors[index] if result.errors else None) or "").strip().splitlines()
+            yield lines[-1][:_CAUSE_CHARACTERS] if lines else "no token came"
+
+
+def _values(file: Path) -> Iterator[tuple[str, Any, bool]]:
+    """Each result with its place, and whether it is an entry of a list."""
+    for line, value in read_json_values(file):  # --append-result adds a line for each run
+        if isinstance(value, list):  # the summary.json of `vllm bench sweep serve`
+            yield from ((f"{file}, entry {n}", entry, True) for n, entry in enumerate(value, 1))
+        else:
+            yield f"{file}, line {line}", value, False
+
+
+def _results(
+    files: list[Path], warnings: list[str]
+) -> Iterator[tuple[Path, _Result, dict[str, Any]]]:
+    """Each result once."""
+    seen: list[_Result] = []
+    for file in sorted(files, key=lambda file: file.name.startswith("summary.json")):
+        for place, fields, is_listed in _values(file):
             try:
                 result = msgspec.convert(fields, _Result, strict=False)
             except msgspec.ValidationError as error:
-                raise UserError(
-                    f"{file}, line {line}: not a `vllm bench serve` result: {error}"
-                ) from None
-            if result in results:
-                warnings.append(f"{file}, line {line}: a copy of another result, counted once")
-                continue
-            results.append(result)
-            by_tier[tier_name(result.size, tiers)].append(_batch(file, result, fields))
-            if result.detailed:
-                rows += _rows(result, slo, outputs, file.name)
-                itls = (itl for index, itl in enumerate(result.itls) if result.succeeded(index))
-                gaps_s = np.array([gap_s for itl in itls for gap_s in itl], float)
-                gaps[tier_name(result.size)].add(gaps_s)
+                raise UserError(f"{place}: not a `vllm bench serve` result: {error}") from None
+            if result not in seen:
+                seen.append(result)
+                yield file, result, fields
+            elif not is_listed:
+                warnings.append(f"{place}: a copy of another result, counted once")
+
+
+def _check_pooling(name: str, tier: str, batches: list[Batch], *, merges: bool) -> str:
+    """The warning that several results share a tier."""
+    files = ", ".join(dict.fromkeys(str(batch.file) for batch in batches))
+    # vLLM's sweep names a folder for the server's settings, and then for the benchmark's.
+    services = {re.sub(r"BENCH-[^/]*$", "", str(batch.file.parent)) for batch in batches}
+    if len(services) > 1 and not merges:
+        raise UserError(f"{name} holds several runs of tier {tier} ({files}): name one")
+    exact = all(batch.detailed for batch in batches)
+    how = "pooled" if exact else "pooled, and each latency is the worst of them"
+    return f"{len(batches)} results in tier {tier} ({files}) are {how}"
+
+
+def read_bench(
+    name: str, files: list[Path], *, tiers: Tiers, slo: Slo, merges: bool = False
+) -> Run:
+    """With `merges`, results of one tier may come from several folders."""
+    rows = bytearray()
+    by_tier: dict[str, list[Batch]] = defaultdict(list)
+    gaps: dict[str, Tally] = defaultdict(Tally)
+    answers = Answers()
+    causes: Counter[str] = Counter()
+    ids: list[str] = []
+    models: set[str] = set()
+    dates: list[str] = []
+    warnings: list[str] = []
+    for file, result, fields in _results(files, warnings):
+        by_tier[tier_name(result.size, tiers)].append(_batch(file, result, fields))
+        models.add(result.model_id or "")
+        if date := _DATE.fullmatch(str(result.date)):
+            dates.append(date.expand(r"\1-\2-\3 \4:\5:\6"))
+        if result.detailed:
+            rows += _rows(result, slo=slo, answers=answers, first=len(ids))
+            ids += [f"{file.name}#{index}" for index in range(len(result.input_lens))]
+            causes.update(_causes(result))
+            itls = (itl for index, itl in enumerate(result.itls) if result.succeeded(index))
+            gaps_s = np.array([gap_s for itl in itls for gap_s in itl], float)
+            gaps[tier_name(result.size)].add(gaps_s)
     for tier, batches in by_tier.items():
         if len(batches) > 1 and tier != formulas.UNKNOWN:
-            names = ", ".join(dict.fromkeys(str(batch.file) for batch in batches))
-            if len({batch.file.parent for batch in batches}) > 1:
-                raise UserError(f"{path} holds several runs of tier {tier} ({names}): name one")
-            exact = all(batch.detailed for batch in batches)
-            how = "pooled" if exact else "pooled, and each latency is the worst of them"
-            warnings.append(f"{len(batches)} results in tier {tier} ({names}) are {how}")
+            warnings.append(_check_pooling(name, tier, batches, merges=merges))
     return Run(
-        path,
-        "bench",
-        np.frombuffer(rows, ROW),
+        name=name,
+        source="bench",
+        rows=np.frombuffer(rows, COMPARED_ROW),
         batches=[batch for batches in by_tier.values() for batch in batches],
         gaps=dict(gaps),
-        outputs=outputs,
-        models=sorted({result.model_id for result in results if result.model_id}),
+        files=files,
+        names={hash(model): model for model in models},
+        ids=ids,
+        answers=answers.kept,
+        causes=causes,
+        dates=(min(dates), max(dates)) if dates else None,
+        models=sorted(filter(None, models)),
         slo=slo,
         warnings=warnings,
     )

@@ -1,0 +1,1 @@
+"""The gate `service`: completion, latency, throughput and behaviour, by model and tier."""
