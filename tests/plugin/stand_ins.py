@@ -16,7 +16,6 @@ def run_as_on_a_card():
 
     from everytoken_engine import worker
     from everytoken_engine.compat.cpu.device import TorchCpuPlatform
-    from everytoken_engine.compat.cpu.worker import TorchCpuWorker
     from everytoken_engine.models import shapes
 
     shapes.LEAST_EIGHT_BIT_TOKENS = 48
@@ -33,6 +32,8 @@ def run_as_on_a_card():
 
     TorchCpuPlatform.check_and_update_config = classmethod(configure)
     TorchCpuPlatform.simple_compile_backend = "eager"
+    from everytoken_engine.compat.cpu.worker import TorchCpuWorker  # its sampler reads that
+
     TorchCpuWorker.compile_or_warm_up_model = lambda self: worker.warm_up(self) or 0.0
 
 
