@@ -57,10 +57,10 @@ def ttft_ms(url, prompt_tokens):
     return stream(url, prompt_tokens, 2)[0][0]
 
 
-def tiers(engine, url):
+def tiers(engine, url, lengths=TIERS):
     """Dummy weights cannot show how many drafts would be accepted, so drafts go by the step."""
     found = collections.defaultdict(list)
-    for length in TIERS:
+    for length in lengths:
         (ttft, _), *_, (end, steps) = stream(url, length, OUTPUT_TOKENS)
         found["step_ms"].append((end - ttft) / (steps if engine.drafts else OUTPUT_TOKENS - 1))
         median = statistics.median([ttft, *(ttft_ms(url, length) for _ in range(REPEATS - 1))])
@@ -68,6 +68,10 @@ def tiers(engine, url):
         if not engine.drafts:
             found["tok_s"].append(1e3 * OUTPUT_TOKENS / (median + end - ttft))
     return found
+
+
+def longest(engine, url):
+    return tiers(engine, url, TIERS[-1:])
 
 
 def short(engine, url):
@@ -111,14 +115,14 @@ def time_by_kernel(kernels, steps):
     spent, calls, reached = collections.Counter(), collections.Counter(), 0
     for kernel in kernels:
         end, name = kernel["ts"] + kernel["dur"], kernel["name"][:60]
-        name += f" {kernel['args']['grid'][0]}" if name.startswith("_linear") else ""
+        name += f" {kernel['args']['grid'][0]}" if name.endswith("_product") else ""
         spent[name] += max(0, end - max(reached, kernel["ts"])) / 1000 / steps
         calls[name] += 1 / steps
         reached = max(reached, end)
     return {name: [round(ms, 3), round(calls[name], 1)] for name, ms in spent.most_common()}
 
 
-PARTS = {part.__name__: part for part in (tiers, short, ten, crowds, profile)}
+PARTS = {part.__name__: part for part in (tiers, longest, short, ten, crowds, profile)}
 
 
 def measure(engine, parts):

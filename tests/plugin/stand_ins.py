@@ -1,13 +1,11 @@
 """Changes to vLLM that stand in for a card, and for a vendor's build."""
 
 import contextlib
-import importlib
-
-from everytoken_engine import compat
+import importlib.metadata
 
 
 def is_latest():
-    return compat.version().startswith("0.35")
+    return importlib.metadata.version("vllm").startswith("0.35")
 
 
 def run_as_on_a_card():

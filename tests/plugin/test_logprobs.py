@@ -19,6 +19,7 @@ import torch
 
 from tests.plugin.quantised import FORMATS
 from tests.plugin.small_models import FOR_A_CARD, FOR_THE_INTERPRETER, SmallLlama, SmallQwen
+from tests.plugin.stand_ins import is_latest
 from tests.support.real_engine import engine_environment
 
 pytestmark = [pytest.mark.slow, pytest.mark.engine, pytest.mark.both_vllms]
@@ -27,10 +28,12 @@ on_card = [pytest.mark.gpu, pytest.mark.skipif(not ON_CARD, reason="needs a card
 interpreted = pytest.mark.skipif(ON_CARD, reason="the card's tests cover it")
 
 ATTENTION = {"_prepare", "prefill_attention", "_decode_attention", "_merge_splits"}
-UNFUSED = ATTENTION | {"_linear", "_gdn_convolve", "_gdn_chunks", "_gdn_recur"}
+UNFUSED = ATTENTION | {"vector_product", "_gdn_convolve", "_gdn_chunks", "_gdn_recur"}
 FUSIONS = {"_gdn_decode", "_rotate_and_cache", "_gated_norm", "_rms_norm", "_silu_and_mul"}
 EVERY = UNFUSED | FUSIONS
 EIGHT_BIT = {"_quantise_rows", "_multiply_8bit"}
+# vLLM 0.35's sampler compiles this for the number of logprobs that we ask for, with or without us.
+FOR_ALL_LOGPROBS = {"_topk_log_softmax_kernel"}
 # A launch that only this kernel makes.
 LAUNCHES = {"prefill_attention": "prefill_attention", "decode_attention": "_decode_attention"}
 LAUNCHES |= {"gdn_prefill": "_gdn_chunks", "fusions": "_gdn_decode"}
@@ -79,7 +82,7 @@ VARIANTS = {
     "stock-drafts": Variant({}, set(), DRAFTS, model="drafting"),
     "drafts": Variant(ALL, VERIFYING, DRAFTS, model="drafting", stock="stock-drafts"),
     "drafts-int8": Variant(EIGHT_BITS, VERIFYING, DRAFTS, model="drafting", stock="stock-drafts"),
-    "llama": Variant(ALL, ATTENTION | {"_linear"}, model="llama"),
+    "llama": Variant(ALL, ATTENTION | {"vector_product"}, model="llama"),
 }
 for kind in FORMATS:
     options = {"quantization": "fp8"} if kind == "fp8-tensor" else {}
@@ -111,6 +114,8 @@ class Engines:
         env = {key: value for key, value in env.items() if not key.startswith("EVERYTOKEN_")}
         env |= variant.variables | {"VLLM_CACHE_ROOT": str(self.folder / f"cache-{name}")}
         env |= {} if ON_CARD else {"EVERYTOKEN_CPU": "1", "TRITON_INTERPRET": "1"}
+        if variant.model == "llama" and is_latest() and torch.__version__ < "2.14":
+            env["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "1"  # its torch.compile needs the torch it pins
         arguments = [self._model(variant.model).folder, f"{name}.json"]
         arguments.append(json.dumps(variant.options or {}))
         with (self.folder / f"{name}.log").open("wb") as log:
@@ -140,10 +145,9 @@ class Engines:
         model = self._model(variant.model)
         errors = {batch: model.error(replies) for batch, replies in result["batches"].items()}
         print(name, errors, "compiled in a request:", result["compiled"])
-        for kernel in variant.launches:
-            assert any(kernel in each for each in result["launched"]), result["log"][-6000:]
+        assert not {name for name in variant.launches if name not in " ".join(result["launched"])}
         if variant.launches >= EVERY:
-            assert not result["compiled"]
+            assert set(result["compiled"]) <= FOR_ALL_LOGPROBS
         return errors
 
     def assert_near_stock(self, name, *, times):

@@ -92,8 +92,10 @@ class Engine:
         return shared
 
     def from_each_rank(self, value: T) -> list[T]:
-        ranks = range(self._ranks.world_size)
-        return [self._ranks.broadcast_object(value, src=rank) for rank in ranks]
+        values = [value] * self._ranks.world_size
+        if len(values) > 1:
+            torch.distributed.all_gather_object(values, value, group=self._ranks.cpu_group)
+        return values
 
     def sum_over_ranks(self, x: torch.Tensor) -> torch.Tensor:
         total: torch.Tensor = self._ranks.all_reduce(x)

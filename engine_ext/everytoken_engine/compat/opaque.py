@@ -2,7 +2,8 @@
 
 vLLM drops Dynamo's guards, so a branch on the number of rows must be inside an operator. The
 operator finds its call by a handle. That is a tensor and not a constant, so that layers of one
-shape still compile to one graph.
+shape still compile to one graph. It comes last, since Inductor takes an operator's device from its
+first tensor.
 """
 
 import itertools
@@ -38,7 +39,7 @@ class RowsCall:
     def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         if not torch.compiler.is_compiling():
             return self.function(*inputs)
-        return list(torch.ops.vllm.everytoken_rows(self.handle, list(inputs), self.widths))
+        return list(torch.ops.vllm.everytoken_rows(list(inputs), self.widths, self.handle))
 
 
 class StepCall:
@@ -49,25 +50,25 @@ class StepCall:
 
     def __call__(self, first: torch.Tensor, second: torch.Tensor, out: torch.Tensor) -> None:
         if torch.compiler.is_compiling():
-            torch.ops.vllm.everytoken_step(self.handle, first, second, out)
+            torch.ops.vllm.everytoken_step(first, second, out, self.handle)
         else:
             self.function(first, second, out)
 
 
 def _rows(
-    handle: torch.Tensor, inputs: list[torch.Tensor], widths: list[int]
+    inputs: list[torch.Tensor], widths: list[int], handle: torch.Tensor
 ) -> list[torch.Tensor]:
     return list(_CALLS[int(handle)].function(*inputs))
 
 
 def _fake_rows(
-    handle: torch.Tensor, inputs: list[torch.Tensor], widths: list[int]
+    inputs: list[torch.Tensor], widths: list[int], handle: torch.Tensor
 ) -> list[torch.Tensor]:
     return [inputs[0].new_empty((inputs[0].shape[0], width)) for width in widths]
 
 
 def _step(
-    handle: torch.Tensor, first: torch.Tensor, second: torch.Tensor, out: torch.Tensor
+    first: torch.Tensor, second: torch.Tensor, out: torch.Tensor, handle: torch.Tensor
 ) -> None:
     _CALLS[int(handle)].function(first, second, out)
 

@@ -9,12 +9,12 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from everytoken_kernels.linear.weights import SCALE_BLOCK
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.forward_context import override_forward_context
 from vllm.model_executor.layers.utils import dispatch_unquantized_gemm
 
 from everytoken_engine.compat import part
+from everytoken_kernels.linear.weights import SCALE_BLOCK
 
 Call = Callable[[], object]
 _FLASH_SPLITS = 32  # vLLM's default under graphs

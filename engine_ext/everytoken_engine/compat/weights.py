@@ -3,9 +3,9 @@
 from typing import Any, NamedTuple
 
 import torch
-from everytoken_kernels.linear.weights import SCALE_BLOCK
 
 from everytoken_engine.compat import layers
+from everytoken_kernels.linear.weights import SCALE_BLOCK
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 

@@ -107,7 +107,7 @@ class Fusions(Operation):
         cache = {**shapes.attention, "dtype": dtype, "int8": self.request.int8_cache}
         yield Trial(KERNEL, "rotary", RotaryCase(**cache, tokens=9, sections=shapes.sections))
         mlp = next(each.case for each in shapes.fused if each.case.gated)
-        yield Trial(KERNEL, "norm and silu", replace(mlp, rows=MAX_ROWS + 1))
+        yield Trial(KERNEL, "norm and silu", replace(mlp, rows=MAX_ROWS + 1, weights=None))
 
     def settle(self, choice: Choice) -> None:
         choice.win_as_one(KERNEL)

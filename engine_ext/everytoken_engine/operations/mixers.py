@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from everytoken_kernels.gdn.verify import gdn_verify
 
 from everytoken_engine.compat import running
 from everytoken_engine.compat.steps import GdnDrafts, GdnStep
@@ -12,6 +11,7 @@ from everytoken_engine.operations.gdn import Prefill, weights_of
 from everytoken_engine.operations.projections import norm_of
 from everytoken_kernels.card import Settings
 from everytoken_kernels.gdn.decode import gdn_decode
+from everytoken_kernels.gdn.verify import gdn_verify
 from everytoken_kernels.norm.kernel import gated_norm_
 from everytoken_kernels.norm.reference import Norm
 from everytoken_kernels.rotary.kernel import rotate_and_cache
