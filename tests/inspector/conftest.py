@@ -1,7 +1,14 @@
+import asyncio
 import shutil
+import socket
+from types import SimpleNamespace
 
 import pytest
+import uvicorn
 from playwright.async_api import async_playwright, expect
+
+from everytoken.inspector.app import Inspector
+from tests.inspector.fakes import Engine
 
 
 @pytest.fixture
@@ -21,4 +28,27 @@ async def page():
         yield tab
         await browser.close()
     assert errors == []
-    assert [url for url in urls if not url.startswith("http://127.0.0.1:")] == []
+    ours = ("http://127.0.0.1:", "blob:http://127.0.0.1:")
+    assert [url for url in urls if not url.startswith(ours)] == []
+
+
+@pytest.fixture
+async def admin():
+    """A live inspector on a port. Clearing `thawed` freezes it."""
+    engine = Engine()
+    inspector = Inspector(engine.client, engine=engine, url="http://127.0.0.1:8000")
+    state = SimpleNamespace(engine=engine, inspector=inspector, thawed=asyncio.Event())
+    state.thawed.set()
+
+    async def app(scope, receive, send):
+        await state.thawed.wait()
+        await state.inspector.app(scope, receive, send)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        state.url = f"http://127.0.0.1:{listener.getsockname()[1]}/"
+        state.server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_config=None))
+        serving = asyncio.create_task(state.server.serve([listener]))
+        yield state
+        state.thawed.set()
+        state.server.should_exit = True
+        await serving

@@ -1,6 +1,7 @@
 """Records, and an engine with a small byte-level vocabulary."""
 
 import json
+from types import SimpleNamespace
 
 import httpx
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from everytoken.meter.record import Choice, Record
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script>'
 WORDS = ["<think>", "</think>", "<|im_end|>", " hmm", " Hello", " world", "\n", MARKUP, "\u202e"]
 VOCABULARY = [bytes([byte]) for byte in range(256)] + [word.encode() for word in WORDS]
+VOCABULARY.append("好好".encode()[2:4])  # the end of one character and the start of the next
 
 
 def token(word):
@@ -20,17 +22,23 @@ class Engine:
     def __init__(self):
         self.calls = []
         self.reply = None
+        self.vocabulary = VOCABULARY
+        self.metrics = ""
+        self.is_up, self.trouble, self.is_news_stale = True, "", False
+        self.models = SimpleNamespace(listed={"m": None})
         self.client = httpx.AsyncClient(
             transport=httpx.MockTransport(self.answer), base_url="http://engine"
         )
 
     def answer(self, request):
+        if request.url.path == "/metrics":
+            return httpx.Response(200, text=self.metrics)
         assert request.url.path == "/detokenize"
         ids = json.loads(request.content)["tokens"]
         self.calls.append(ids)
         if isinstance(self.reply, Exception):
             raise self.reply
-        text = b"".join(VOCABULARY[each] for each in ids).decode(errors="replace")
+        text = b"".join(self.vocabulary[each] for each in ids).decode(errors="replace")
         return self.reply or httpx.Response(200, json={"prompt": text})
 
 

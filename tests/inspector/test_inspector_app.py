@@ -1,8 +1,11 @@
 import asyncio
 import subprocess
 import sys
+import time
 import tracemalloc
+from importlib import resources
 from itertools import pairwise
+from typing import get_args
 
 import httpx
 import msgspec
@@ -10,8 +13,12 @@ import pytest
 
 from everytoken.inspector import store
 from everytoken.inspector.app import MAX_OPEN_LISTED, Inspector
-from everytoken.meter.record import Record
+from everytoken.meter.record import Error, Record
+from tests.deploy.programs import eventually
+from tests.deploy.traffic import MODEL, Script, ask_at_once, scripted_engine
+from tests.explain.scheduler import Sent, serve, streams
 from tests.inspector.fakes import Engine, Open, choice, record, token
+from tests.support.proxy import proxy_in_a_thread
 
 
 @pytest.fixture
@@ -78,7 +85,12 @@ async def test_a_request_moves_from_open_to_ended_and_is_sent_once(inspector, cl
 
 
 async def test_listing_many_open_requests_is_bounded_and_shares_the_loop(inspector, client):
-    requests = [Open(record(n)) for n in range(2000)]
+    class Slow(Open):
+        def snapshot(self, *, chunks=True):
+            time.sleep(0.0005)
+            return super().snapshot(chunks=chunks)
+
+    requests = [Slow(record(n)) for n in range(2000)]
     for request in requests:
         inspector.opened(request, [])
     asking = asyncio.ensure_future(listing(client))
@@ -113,6 +125,65 @@ async def test_one_huge_request_evicts_no_other(inspector, client):
     inspector.ended(record("huge", choice([100_000] * 600_000)))
     assert [row["id"] for row in (await listing(client))["ended"]] == ["small", "huge"]
     assert (await client.get("/api/timeline?request=small")).status_code == 200
+    assert len((await client.get("/api/timeline?request=huge")).content) < 2000
+
+
+async def test_the_chunks_of_a_huge_open_request_are_never_copied(inspector, client):
+    request = Open(record("huge", output_tokens=store.MAX_TIMELINE_TOKENS + 1))
+    inspector.opened(request, [])
+    assert (await client.get("/api/timeline?request=huge")).status_code == 200
+    assert request.snapshots == [False]
+
+
+async def test_an_open_request_is_explained_by_another_that_is_open(inspector, client):
+    for trace in serve([*streams(), Sent("long", 3, 20_000)]):
+        inspector.opened(Open(trace), [])
+    story = (await client.get("/api/story?request=stream-0")).json()
+    assert "so far: 4.0 s stalled behind long" in story["request"]["summary"]
+    assert [lane["id"] for lane in story["lanes"][:2]] == ["stream-0", "long"]
+
+
+async def test_a_missing_request_is_named_with_the_likely_reason(inspector, client):
+    async def reason(**params):
+        return (await client.get("/api/timeline", params=params)).json()["detail"]
+
+    assert "request a+b. No such id" in await reason(request="a+b")
+    assert "before this proxy started" in await reason(request="a", at=1e9)
+    for n in range(store.MAX_REQUESTS + 1):
+        inspector.ended(record(n))
+    assert "may have dropped" in await reason(request="0")
+
+
+async def test_a_restart_of_the_engine_is_noticed(engine, client):
+    async def changed_at():
+        return (await client.get("/api/engine")).json()["changed_at"]
+
+    assert (await changed_at(), await changed_at()) == (None, None)
+    engine.vocabulary = engine.vocabulary[::-1]
+    assert await changed_at() == pytest.approx(time.time(), abs=60)
+    engine.metrics = "# TYPE\nprocess_start_time_seconds 1.7000001e+09\n"
+    assert await changed_at() == 1_700_000_100
+
+
+def test_a_real_proxy_gives_its_engines_state_and_a_story():
+    with scripted_engine() as engine, proxy_in_a_thread(engine.url) as proxy:
+
+        def get(path, **params):
+            url = f"{proxy.admin_url}/api/{path}"
+            return httpx.get(url, params=params, trust_env=False, timeout=60).json()
+
+        ask_at_once([(proxy.url, Script())])
+        listed = eventually(lambda: (reply := get("requests"))["ended"] and reply, "the request")
+        assert (listed["url"], listed["engine"]) == (proxy.url, {"trouble": None, "model": MODEL})
+        assert " took " in get("story", request=listed["ended"][0]["id"])["request"]["summary"]
+        engine.stop()
+        ask_at_once([(proxy.url, Script())])
+        assert get("requests")["engine"]["trouble"]
+
+
+def test_every_failure_has_its_reason_in_words():
+    reasons = (resources.files("everytoken.inspector") / "page/reasons.js").read_text()
+    assert [code for code in get_args(Error) if f"  {code}: " not in reasons] == []
 
 
 async def test_many_ids_are_named_in_two_calls(engine, client):

@@ -1,49 +1,19 @@
-import asyncio
 import random
-import socket
 from pathlib import Path
-from types import SimpleNamespace
 
 import httpx
 import msgspec
 import numpy as np
 import pytest
-import uvicorn
 from msgspec.structs import replace
 from playwright.async_api import expect
 
 from everytoken.inspector.app import Inspector
 from everytoken.meter.record import Record
-from tests.inspector.fakes import MARKUP, Engine, Open, choice, record, token
+from tests.inspector.browsing import ROWS, TOKENS, show
+from tests.inspector.fakes import MARKUP, Open, choice, record, token
 
 pytestmark = pytest.mark.slow
-
-ROWS = "#requests tbody tr"
-TOKENS = "#tokens .token"
-
-
-@pytest.fixture
-async def admin():
-    engine = Engine()
-    state = SimpleNamespace(engine=engine, inspector=Inspector(engine.client))
-
-    async def app(scope, receive, send):
-        await state.inspector.app(scope, receive, send)
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        state.url = f"http://127.0.0.1:{listener.getsockname()[1]}/"
-        state.server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_config=None))
-        serving = asyncio.create_task(state.server.serve([listener]))
-        yield state
-        state.server.should_exit = True
-        await serving
-
-
-async def show(page, admin, shown):
-    admin.inspector.ended(shown)
-    await page.goto(admin.url)
-    await page.locator(ROWS).first.click()
-    await expect(page.locator("#request-id")).to_have_text(shown.id)
 
 
 async def test_a_request_is_followed_live_from_open_to_ended(page, admin):
@@ -112,6 +82,7 @@ async def test_stalls_silent_tokens_and_the_start_of_the_answer_are_shown(page, 
     await expect(page.locator(".boundary")).to_have_text("The answer begins at 160 ms")
     await expect(page.locator(".boundary + .token")).to_have_text("Hello")
 
+    await page.locator("#why li").first.wait_for()  # which moves the chart
     await page.locator("#chart").hover()
     await expect(page.locator("#readout")).to_contain_text("after a stall of 740 ms")
     await expect(page.locator(".marked")).to_have_text("world")

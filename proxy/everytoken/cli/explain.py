@@ -21,13 +21,15 @@ _SHOWN, _SHOWN_IN_JSON = 5, 1000
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
+Runs = Annotated[
+    list[Path],
+    typer.Argument(metavar="RUN...", help="Files or folders of traces, one for each replica."),
+]
+
 
 @app.command()
 def explain(
-    runs: Annotated[
-        list[Path],
-        typer.Argument(metavar="RUN...", help="Files or folders of traces, one for each replica."),
-    ],
+    runs: Runs,
     request: Annotated[
         str | None, typer.Option(metavar="ID", help="Explain this request alone.")
     ] = None,

@@ -16,6 +16,7 @@ from everytoken.errors import UserError, printable
 _COMMANDS = {
     "serve": "Run the proxy, alone or before a vLLM engine that it starts.",
     "explain": "Say why requests were slow, and whose requests held them up.",
+    "inspect": "Open saved traces in the inspector.",
     "report": "Show a run's percentiles, throughput and outcomes by tier.",
     "replay": "Send recorded traffic to an engine, or find its capacity.",
     "compare": "Judge a candidate run against a baseline.",

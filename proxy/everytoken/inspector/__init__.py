@@ -1,1 +1,1 @@
-"""The web page on the admin port."""
+"""The web page that shows requests: a running proxy's on its admin port, or saved traces."""

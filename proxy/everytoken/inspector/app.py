@@ -1,131 +1,173 @@
-"""The admin port's app: the page's files, and the private routes that the page polls."""
+"""The inspector of a running proxy. It shares the relay's loop, so it computes little."""
 
 import asyncio
-import ipaddress
+import contextlib
 import secrets
-from importlib import resources
+import sys
+import time
+from collections.abc import AsyncIterator
+from functools import partial
 from itertools import islice
-from pathlib import PurePath
-from typing import Annotated
-from urllib.parse import urlsplit
+from pathlib import Path
+from typing import Any, Protocol
 
 import httpx
 import msgspec
-from fastapi import Depends, FastAPI, HTTPException, Request, Response
 
-from everytoken.inspector.names import NamesUnavailable, TokenNames
-from everytoken.inspector.store import Store, summarise
-from everytoken.meter.formulas import TIERS, UNKNOWN
+import everytoken
+from everytoken.inspector.names import TokenNames, ask_engine
+from everytoken.inspector.restarts import Restarts
+from everytoken.inspector.site import Asked, Site, Unavailable
+from everytoken.inspector.store import Held, Store, so_far, summarise
 from everytoken.meter.observer import Headers, Observer, OpenRequest
 from everytoken.meter.record import Record
 
 MAX_OPEN_LISTED = 200
 
-_SNAPSHOTS_PER_TURN = 10
-_MAX_NAMES_BODY_BYTES = 64 << 10
-_MEDIA_TYPES = {
-    ".html": "text/html",
-    ".css": "text/css",
-    ".js": "text/javascript",
-    ".svg": "image/svg+xml",
-}
-_HEADERS = {
-    # The page shows a model's output, so the browser is told to refuse any markup made from text.
-    "content-security-policy": "default-src 'self'; base-uri 'none'; form-action 'none'; "
-    "frame-ancestors 'none'; require-trusted-types-for 'script'",
-    "x-content-type-options": "nosniff",
-    "cache-control": "no-store",
-}
-
-_Id = Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]
-_Piece = Annotated[list[_Id], msgspec.Meta(min_length=1, max_length=16)]
-_PIECES = msgspec.json.Decoder(Annotated[list[_Piece], msgspec.Meta(min_length=1, max_length=128)])
+_MAX_OPEN_EXPLAINED = 1000
+_TURN_S = 0.002
+_PROBE_WAIT_S = 0.5
+_NEARBY_S = 60.0
+_STORY_LIMIT_S = 25.0
 
 
-def _is_no_sites_name(host_header: str) -> bool:
-    try:
-        name = (urlsplit(f"//{host_header}").hostname or ".").removesuffix(".")
-        return bool(name) and ("." not in name or bool(ipaddress.ip_address(name)))
-    except ValueError:
-        return False
+class _Models(Protocol):
+    listed: dict[str, None]
 
 
-async def _refuse_other_hosts(request: Request) -> None:
-    """A web site can point its own name at 127.0.0.1, but the browser still sends that name."""
-    if not _is_no_sites_name(request.headers.get("host", "")):
-        raise HTTPException(403, "open the inspector by its IP address, or by a name with no dot")
+class EngineNews(Protocol):
+    is_up: bool
+    trouble: str
 
+    @property
+    def models(self) -> _Models: ...
 
-def _json(body: bytes) -> Response:
-    return Response(body, media_type="application/json", headers=_HEADERS)
+    @property
+    def is_news_stale(self) -> bool: ...
+
+    async def probe(self, wait_s: float | None = None) -> None: ...
 
 
 class Inspector(Observer):
-    def __init__(self, engine: httpx.AsyncClient) -> None:
+    def __init__(
+        self, client: httpx.AsyncClient, *, engine: EngineNews | None = None, url: str | None = None
+    ) -> None:
+        """`url` is the proxy's own, for the page to show."""
+        self._engine = engine
+        self._url = url
         self._store = Store()
-        self._names = TokenNames(engine)
+        self._restarts = Restarts(client)
         self._run = secrets.token_hex(8)  # tells an open page that the proxy was restarted
-        self._files = {
-            file.name: (file.read_bytes(), media_type)
-            for file in resources.files("everytoken.inspector").joinpath("page").iterdir()
-            if (media_type := _MEDIA_TYPES.get(PurePath(file.name).suffix))
-        }
-        self.app = FastAPI(openapi_url=None, dependencies=[Depends(_refuse_other_hosts)])
-        self.app.add_api_route("/api/requests", self._requests)
-        self.app.add_api_route("/api/timeline", self._timeline)
-        self.app.add_api_route("/api/names", self._token_names, methods=["POST"])
-        self.app.add_api_route("/{name:path}", self._file, methods=["GET", "HEAD"])
+        self._started_at = time.time()
+        self._telling = asyncio.Lock()
+        self.app = Site(self, TokenNames(partial(ask_engine, client))).app
 
     def opened(self, request: OpenRequest, headers: Headers) -> None:
         self._store.open[request.id] = request
 
     def ended(self, record: Record) -> None:
         self._store.add(record)
+        if record.error == "engine_unreachable":
+            self._restarts.saw_it_down()
 
-    async def _file(self, name: str) -> Response:
-        if not (file := self._files.get(name or "index.html")):
-            raise HTTPException(404)
-        content, media_type = file
-        return Response(content, media_type=media_type, headers=_HEADERS)
-
-    async def _requests(self, run: str = "", after: int = 0) -> Response:
-        """Open requests, and those that ended since the page last asked."""
-        store = self._store
-        summaries: dict[str, bytes] = {}
-        for position, request_id in enumerate(list(islice(store.open, MAX_OPEN_LISTED)), 1):
-            if request := store.open.get(request_id):
-                summaries[request_id] = summarise(request.snapshot(chunks=False))
-            if position % _SNAPSHOTS_PER_TURN == 0:
+    async def _oldest_open(self, most: int) -> AsyncIterator[OpenRequest]:
+        """Lets other streams' tokens through while the caller works on these."""
+        due_s = time.monotonic() + _TURN_S
+        for request_id in list(islice(self._store.open, most)):
+            if request := self._store.open.get(request_id):
+                yield request
+            if time.monotonic() > due_s:
                 await asyncio.sleep(0)
-        ended = store.summaries_after(max(after, 0) if run == self._run else 0)
-        reply = {
+                due_s = time.monotonic() + _TURN_S
+
+    async def _engine_state(self) -> dict[str, Any] | None:
+        if not (engine := self._engine):
+            return None
+        if engine.is_news_stale:
+            await engine.probe(_PROBE_WAIT_S)
+        if not engine.is_up:
+            self._restarts.saw_it_down()
+        trouble = None if engine.is_up else engine.trouble or "it does not answer"
+        return {"trouble": trouble, "model": min(engine.models.listed, default=None)}
+
+    async def listing(self, asked: Asked) -> dict[str, Any]:
+        """Open requests, and those that ended since the page last asked."""
+        store, engine = self._store, await self._engine_state()
+        summaries = {
+            request.id: summarise(request.snapshot(chunks=False))
+            async for request in self._oldest_open(MAX_OPEN_LISTED)
+        }
+        ended = store.summaries_after(max(asked.after, 0) if asked.run == self._run else 0)
+        return {
             "run": self._run,
-            "tiers": [*TIERS, UNKNOWN],
+            "started_at": self._started_at,
+            "url": self._url,
+            "engine": engine,
             "open_count": len(store.open),
             "ended_count": store.ended_count,
             "kept_count": store.kept_count,
             "open": [msgspec.Raw(row) for key, row in summaries.items() if key in store.open],
             "ended": msgspec.Raw(b"[%b]" % b",".join(ended)),
         }
-        return _json(msgspec.json.encode(reply))
 
-    async def _timeline(self, request: str, at: float | None = None) -> Response:
-        if not (timeline := self._store.timeline(request, at)):
-            raise HTTPException(404, "The inspector does not hold this request's tokens.")
-        return _json(timeline + b"\n")  # saved, it is a line of a trace file
+    def _find(self, request_id: str, started_at: float | None) -> Held:
+        if held := self._store.find(request_id, started_at):
+            return held
+        if started_at is not None and started_at < self._started_at:
+            reason = "It arrived before this proxy started."
+        elif self._store.has_forgotten:
+            reason = "It keeps only the most recent requests, and may have dropped this one."
+        else:
+            reason = "No such id has come through this proxy since it started: is it another's?"
+        raise Unavailable(
+            f"The inspector does not hold the request {request_id}. {reason} "
+            "`everytoken inspect` opens saved traces."
+        )
 
-    async def _token_names(self, request: Request) -> Response:
-        # Another site's page can send this type only after a preflight, which is never granted.
-        if request.headers.get("content-type") != "application/json":
-            raise HTTPException(415, "send application/json")
-        body = b""
-        async for part in request.stream():
-            body += part
-            if len(body) > _MAX_NAMES_BODY_BYTES:
-                raise HTTPException(413, "too many ids")
+    async def timeline(self, request_id: str, started_at: float | None) -> bytes:
+        return self._find(request_id, started_at).line
+
+    async def engine_changed_at(self) -> float | None:
+        return await self._restarts.changed_at()
+
+    async def _lines_around(self, subject: Held) -> AsyncIterator[bytes]:
+        since, until = subject.started_at - _NEARBY_S, subject.ended_at + _NEARBY_S
+        yield subject.line
+        async for request in self._oldest_open(_MAX_OPEN_EXPLAINED):
+            yield so_far(request).line
+        for held in self._store.ended_lines():
+            if held.ended_at >= since and held.started_at <= until:
+                yield held.line
+
+    async def story(self, request_id: str, started_at: float | None) -> bytes:
+        """Told by another process: its arithmetic would delay tokens, and NumPy would stay."""
+        async with self._telling:
+            subject = self._find(request_id, started_at)
+            try:
+                return await asyncio.wait_for(self._ask_teller(subject), _STORY_LIMIT_S)
+            except (OSError, RuntimeError, asyncio.TimeoutError) as error:
+                raise Unavailable(f"It could not be explained: {error!r}") from None
+
+    async def _ask_teller(self, subject: Held) -> bytes:
+        teller = await asyncio.create_subprocess_exec(
+            sys.executable,
+            "-m",
+            "everytoken.inspector.story",
+            cwd=Path(everytoken.__file__).parents[1],  # so that it imports this very package
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+        )
+        assert teller.stdin and teller.stdout
         try:
-            return _json(msgspec.json.encode(await self._names.of(_PIECES.decode(body))))
-        except msgspec.DecodeError as error:
-            raise HTTPException(400, str(error)) from None
-        except NamesUnavailable as error:
-            raise HTTPException(502, str(error)) from None
+            async for line in self._lines_around(subject):
+                teller.stdin.write(line + b"\n")
+                await teller.stdin.drain()
+                await asyncio.sleep(0)
+            teller.stdin.close()
+            story = await teller.stdout.read()
+            if code := await teller.wait():
+                raise OSError(f"the process for it exited with {code}")
+            return story
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                teller.kill()

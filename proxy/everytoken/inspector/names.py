@@ -1,12 +1,13 @@
-"""The text of token ids, special ones included, from the engine's `/detokenize`."""
+"""The text of token ids, special ones included, from an engine or a tokenizer."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 
 import httpx
 import msgspec
 
-# The route returns one string for all its ids. With these four between the pieces, one call names
-# many. Any vocabulary has them, and text hardly ever has them in this order.
+# A tokenizer returns one string for all its ids. With these four between the pieces, one call
+# names many. Any vocabulary has them, and text hardly ever has them in this order.
 _SEPARATOR = [3, 5, 2, 4]
 _TIMEOUT_S = 10.0
 
@@ -19,9 +20,24 @@ class _Reply(msgspec.Struct):
     prompt: str
 
 
+async def ask_engine(engine: httpx.AsyncClient, ids: list[int]) -> str:
+    try:
+        response = await asyncio.wait_for(
+            engine.post("/detokenize", json={"tokens": ids}), _TIMEOUT_S
+        )
+    except (httpx.HTTPError, asyncio.TimeoutError):
+        raise NamesUnavailable("the engine did not answer /detokenize") from None
+    if response.status_code != 200:
+        raise NamesUnavailable(f"the engine answered /detokenize with {response.status_code}")
+    try:
+        return msgspec.json.decode(response.content, type=_Reply).prompt
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise NamesUnavailable("the engine's /detokenize is not vLLM's") from None
+
+
 class TokenNames:
-    def __init__(self, engine: httpx.AsyncClient) -> None:
-        self._engine = engine
+    def __init__(self, detokenize: Callable[[list[int]], Awaitable[str]]) -> None:
+        self._detokenize = detokenize
         # However many pages are open, the engine sees one call at a time.
         self._turn = asyncio.Lock()
 
@@ -35,17 +51,3 @@ class TokenNames:
                 if not before and len(texts) == len(pieces):
                     return texts
             return [await self._detokenize(piece) for piece in pieces]
-
-    async def _detokenize(self, ids: list[int]) -> str:
-        try:
-            response = await asyncio.wait_for(
-                self._engine.post("/detokenize", json={"tokens": ids}), _TIMEOUT_S
-            )
-        except (httpx.HTTPError, asyncio.TimeoutError):
-            raise NamesUnavailable("the engine did not answer /detokenize") from None
-        if response.status_code != 200:
-            raise NamesUnavailable(f"the engine answered /detokenize with {response.status_code}")
-        try:
-            return msgspec.json.decode(response.content, type=_Reply).prompt
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            raise NamesUnavailable("the engine's /detokenize is not vLLM's") from None

@@ -6,6 +6,7 @@ and leaves a page request nothing to compute on the loop that relays tokens.
 
 from collections import deque
 from itertools import islice
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -16,6 +17,13 @@ from everytoken.meter.record import Record
 MAX_REQUESTS = 2000
 MAX_SUMMARY_BYTES = 2 << 20
 MAX_TIMELINE_BYTES = 8 << 20
+MAX_TIMELINE_TOKENS = 200_000  # encoding more at once would delay other streams' tokens
+
+
+class Held(NamedTuple):
+    started_at: float
+    ended_at: float
+    line: bytes
 
 
 def _encode(record: Record) -> bytes:
@@ -32,6 +40,16 @@ def summarise(record: Record) -> bytes:
     return _encode(replace(record, choices=choices))
 
 
+def _hold(record: Record) -> Held:
+    line = summarise(record) if record.output_tokens > MAX_TIMELINE_TOKENS else _encode(record)
+    return Held(record.started_at, record.started_at + record.duration_s, line)
+
+
+def so_far(request: OpenRequest) -> Held:
+    record = request.snapshot(chunks=False)
+    return _hold(record if record.output_tokens > MAX_TIMELINE_TOKENS else request.snapshot())
+
+
 class Store:
     def __init__(self) -> None:
         self.open: dict[str, OpenRequest] = {}  # oldest first
@@ -39,12 +57,16 @@ class Store:
         self._summaries: deque[bytes] = deque()
         self._summary_bytes = 0
         # Oldest first, by id and arrival: a client may use an id again once it has ended.
-        self._timelines: dict[tuple[str, float], bytes] = {}
+        self._timelines: dict[tuple[str, float], Held] = {}
         self._timeline_bytes = 0
 
     @property
     def kept_count(self) -> int:
         return len(self._summaries)
+
+    @property
+    def has_forgotten(self) -> bool:
+        return len(self._timelines) < self.ended_count
 
     def add(self, record: Record) -> None:
         self.open.pop(record.id, None)
@@ -57,10 +79,8 @@ class Store:
 
         key = (record.id, record.started_at)
         self._forget_timeline(key)
-        timeline = _encode(record)
-        if len(timeline) <= MAX_TIMELINE_BYTES:
-            self._timelines[key] = timeline
-            self._timeline_bytes += len(timeline)
+        self._timelines[key] = held = _hold(record)
+        self._timeline_bytes += len(held.line)
         while len(self._timelines) > MAX_REQUESTS or self._timeline_bytes > MAX_TIMELINE_BYTES:
             self._forget_timeline(next(iter(self._timelines)))
 
@@ -68,16 +88,20 @@ class Store:
         """Those kept of the requests that ended after the first `seen_count`, oldest first."""
         return list(islice(reversed(self._summaries), max(0, self.ended_count - seen_count)))[::-1]
 
-    def timeline(self, request_id: str, started_at: float | None) -> bytes | None:
-        """Without `started_at`, that of the latest request with this id."""
+    def find(self, request_id: str, started_at: float | None) -> Held | None:
+        """Without `started_at`, the latest request with this id."""
         if request := self.open.get(request_id):
-            so_far = request.snapshot()
-            if started_at in (None, so_far.started_at):
-                return msgspec.json.encode(so_far)
+            held = so_far(request)
+            if started_at in (None, held.started_at):
+                return held
         if started_at is not None:
             return self._timelines.get((request_id, started_at))
         newest_first = reversed(self._timelines.items())
-        return next((timeline for key, timeline in newest_first if key[0] == request_id), None)
+        return next((held for key, held in newest_first if key[0] == request_id), None)
+
+    def ended_lines(self) -> list[Held]:
+        return list(self._timelines.values())
 
     def _forget_timeline(self, key: tuple[str, float]) -> None:
-        self._timeline_bytes -= len(self._timelines.pop(key, b""))
+        if held := self._timelines.pop(key, None):
+            self._timeline_bytes -= len(held.line)

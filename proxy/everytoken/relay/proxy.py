@@ -70,7 +70,7 @@ class Proxy:
             registry=registry,
         )
         self._say_refusal_at_s = 0.0
-        inspector, turns = Inspector(client), Turns()
+        inspector, turns = Inspector(client, engine=self.engine, url=port.url), Turns()
         self._relay = relay = Relay(
             settings=settings,
             identity=identity,

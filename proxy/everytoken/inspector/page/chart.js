@@ -8,7 +8,7 @@ const RIBBON = 22;
 const TOP = 46;
 const BOTTOM = 24;
 const MIN_DRAG_PX = 5;
-const MIN_SPAN_S = 0.001;
+export const MIN_SPAN_S = 0.001;
 
 /** The least of 1, 2, 2.5 or 5 times a power of ten that is not below `value`. */
 function roundUp(value) {
@@ -28,7 +28,7 @@ export class Chart {
   #drag = null;
   #style;
 
-  constructor(canvas, { onHover, onZoom }) {
+  constructor(canvas, { onHover, onPick, onZoom }) {
     this.#canvas = canvas;
     this.#pen = canvas.getContext("2d");
     this.#style = getComputedStyle(canvas);
@@ -46,7 +46,8 @@ export class Chart {
       const edges = this.#drag?.sort((a, b) => a - b) ?? [0, 0];
       const [from, to] = edges.map((x) => this.#timeAt(x));
       this.#drag = null;
-      if (edges[1] - edges[0] >= MIN_DRAG_PX && to - from >= MIN_SPAN_S) onZoom([from, to]);
+      if (edges[1] - edges[0] < MIN_DRAG_PX) onPick(this.#chunkNear(from));
+      else if (to - from >= MIN_SPAN_S) onZoom([from, to]);
       this.#draw();
     });
     canvas.addEventListener("pointercancel", () => (this.#drag = null));
@@ -144,12 +145,13 @@ export class Chart {
 
   #drawPhases() {
     const { timeline, endS } = this.#view;
-    const { chunks, reasoning, answer } = timeline;
+    const { chunks, reasoning, answer, tail } = timeline;
     const phases = [
       { name: "Waiting", colour: "muted", at: 0 },
       chunks[0]?.kind === "silent" && { name: "Silent", colour: "silent", at: chunks[0].at },
       reasoning && { name: "Reasoning", colour: "reasoning", at: reasoning.at },
       answer && { name: "Answer", colour: answer.kind, at: answer.at },
+      tail && { name: "No tokens", colour: "stall", at: tail.at - tail.gap },
     ].filter(Boolean);
     phases.forEach(({ name, colour, at }, position) => {
       const until = phases[position + 1]?.at ?? endS;
@@ -170,7 +172,8 @@ export class Chart {
 
   #drawStalls() {
     let labelledTo = 0;
-    for (const { at, gap } of this.#view.chunks.filter((chunk) => chunk.stall)) {
+    for (const { at, gap } of this.#view.timeline.stalls) {
+      if (at < this.#view.from || at - gap > this.#view.to) continue;
       const [from, to] = [this.#x(at - gap), this.#x(at)];
       this.#ink("stall", 0.14).fillRect(from, TOP, Math.max(1, to - from), this.#floor - TOP);
       this.#ink("stall").fillRect(from, TOP - 2, Math.max(2, to - from), 2);

@@ -1,35 +1,47 @@
-// One request: its figures, its chart and its tokens.
+// One request: its figures, its story, its chart and its tokens.
 
-import { Chart } from "./chart.js";
+import { Chart, MIN_SPAN_S } from "./chart.js";
 import {
-  NONE, api, byId, clock, count, duration, element, keyOf, outcomeOf, plural, setText,
+  NONE, api, byId, clock, count, day, duration, element, keyOf, outcomeOf, plural, setText,
 } from "./common.js";
-import { applyNames, fetchNames } from "./names.js";
+import { Names } from "./names.js";
+import { reasonOf } from "./reasons.js";
 import { timelineOf } from "./timeline.js";
+import { chipAt, clearTokens, drawTokens, isAtEnd, scrollToToken, visible } from "./tokens.js";
+import { showNoStory, showStory } from "./why.js";
 
 const PAGE_TOKENS = 2000;
-const RETRY_NAMES_MS = 10_000;
+const RETRY_MS = 10_000;
+const STORY_EVERY_MS = 5000;
+const TIMELINE_TIMEOUT_MS = 5000;
+const ZOOM = 3;
 const KIND_NAMES = {
   content: "answer",
   reasoning: "reasoning",
   tool: "tool call",
   silent: "silent",
 };
-const HINT = "Point at a bar or a token for its details. Drag across the chart to zoom.";
+const HINT = "Point at a token, or use ← →. S finds a stall. Drag, or press + and −, to zoom.";
+const UNREACHABLE = "the proxy does not answer";
 
 let wantedKey = null;
 let view = null;
-let chips = new Map();
-let marked = null;
 
+const firstOf = (chunk) => view?.timeline.tokens[chunk?.first];
 const chart = new Chart(byId("chart"), {
-  onHover: (chunk) => mark(view?.timeline.tokens[chunk?.first]),
+  onHover: (chunk) => mark(firstOf(chunk)),
+  onPick: (chunk) => goTo(chunk?.first),
   onZoom: (zoom) => change({ zoom, page: 0 }),
 });
 
-export function showPlaceholder(text) {
+/** The full key of the request on show, which an address may name by its id alone. */
+export const shownKey = () => (view && view.key === wantedKey ? keyOf(view.record) : wantedKey);
+
+export function showPlaceholder(text, command = "") {
   wantedKey = view = null;
   setText(byId("placeholder"), text);
+  setText(byId("command"), command);
+  byId("command").hidden = !command;
   byId("request").hidden = true;
 }
 
@@ -39,58 +51,107 @@ export async function showRequest(key) {
   const isFinal = () => view?.key === key && view.record.outcome;
   if (isFinal()) {
     if (view.namesError) loadNames();
-    return;
+    return loadStory();
   }
   let record;
   try {
-    record = await api(`timeline?${key}`);
+    const asked = view?.key === key ? keyOf(view.record) : key;
+    record = await api(`timeline?${asked}`, { timeoutMs: TIMELINE_TIMEOUT_MS });
   } catch (error) {
-    if (wantedKey === key && error.status) showPlaceholder(error.message);
+    if (wantedKey !== key || (view?.key === key && !error.status)) return;
+    const id = new URLSearchParams(key).get("request");
+    showPlaceholder(error.status ? error.message : `Cannot show ${id}: ${UNREACHABLE}.`);
+    wantedKey = key;
     return;
   }
   if (wantedKey !== key || isFinal()) return;
-  if (view?.key === key) return change({ record });
-  view = { key, retryNamesAt: 0 };
+  if (view?.key === key) return grow(record);
+  view = { key, names: new Names(), retryNamesAt: 0, storyAt: 0, follows: !record.outcome };
+  showNoStory("Working out where its time went…");
   change({ record, choice: 0, zoom: null, page: 0 });
+  loadStory();
+  checkEngine();
+}
+
+/** More of an open request. The tokens follow it, unless the user has gone elsewhere. */
+function grow(record) {
+  const isOnLastPage = (view.page + 1) * PAGE_TOKENS >= view.zoomed.length;
+  const isLooking = view.zoom || view.chosen !== undefined || !getSelection().isCollapsed;
+  view.follows = isOnLastPage && isAtEnd() && !isLooking;
+  change({ record });
+  loadStory();
 }
 
 function change(changes) {
+  if (!("record" in changes)) view.follows = false;
+  const pageBefore = view.page;
   Object.assign(view, changes);
   const { record, zoom } = view;
-  view.timeline = timelineOf(record.choices[view.choice]);
-  const inZoom = ({ chunk }) => !zoom || (chunk.at >= zoom[0] && chunk.at <= zoom[1]);
-  const tokens = view.timeline.tokens.filter(inZoom);
-  view.tokens = tokens.slice(view.page * PAGE_TOKENS, (view.page + 1) * PAGE_TOKENS);
+  view.timeline = timelineOf(record, view.choice);
+  const inZoom = ({ chunk }) => !zoom || (chunk?.at >= zoom[0] && chunk.at <= zoom[1]);
+  view.zoomed = view.timeline.tokens.filter(inZoom);
+  if (view.follows) view.page = Math.max(0, Math.ceil(view.zoomed.length / PAGE_TOKENS) - 1);
+  view.tokens = view.zoomed.slice(view.page * PAGE_TOKENS, (view.page + 1) * PAGE_TOKENS);
 
   setText(byId("placeholder"), "");
+  byId("command").hidden = true;
   byId("request").hidden = false;
   byId("timing").hidden = !record.stream;
   byId("unzoom").hidden = !zoom;
+  byId("above-tokens").hidden = !view.timeline.tokens.length;
   drawHeading();
   drawFigures();
-  drawPages(tokens.length);
+  drawPages();
   chart.show(view.timeline, record.duration_s, zoom);
-  drawTokens();
-  if ("page" in changes) byId("tokens").scrollTop = 0;
+  if ("page" in changes || view.page !== pageBefore) clearTokens();
+  drawPage(view.follows);
   loadNames();
 }
 
 async function loadNames() {
   const asked = view;
-  if (!asked.timeline.hasIds || asked.loadingNames || Date.now() < asked.retryNamesAt) return;
-  const { tokens } = asked;
+  const { tokens, timeline } = asked;
+  if (!timeline.hasIds || !tokens.length) return;
+  if (asked.loadingNames || Date.now() < asked.retryNamesAt) return;
   asked.loadingNames = true;
   try {
-    await fetchNames(tokens);
+    await asked.names.fetch(timeline.tokens, tokens[0].position, tokens.at(-1).position + 1);
     asked.namesError = null;
   } catch (error) {
-    asked.namesError = error.status ? error.message : "the proxy is unreachable";
-    asked.retryNamesAt = Date.now() + RETRY_NAMES_MS;
+    asked.namesError = error.status ? error.message : UNREACHABLE;
+    asked.retryNamesAt = Date.now() + RETRY_MS;
   }
   asked.loadingNames = false;
   if (view !== asked) return;
-  drawTokens();
+  drawPage(view.follows && isAtEnd());
   if (view.tokens !== tokens) loadNames();
+}
+
+/** Once for a request that has ended, and now and then for an open one. */
+function loadStory() {
+  const asked = view;
+  const isFinal = Boolean(asked.record.outcome);
+  const isDue = Date.now() >= asked.storyAt || (isFinal && !asked.storyIsFinal);
+  if (asked.loadingStory || !isDue) return;
+  Object.assign(asked, { loadingStory: true, storyIsFinal: isFinal });
+  const settle = (nextAt, draw) => {
+    Object.assign(asked, { loadingStory: false, storyAt: nextAt });
+    if (view === asked) draw();
+  };
+  api(`story?${keyOf(asked.record)}`).then(
+    (story) => settle(isFinal ? Infinity : Date.now() + STORY_EVERY_MS, () => showStory(story)),
+    (error) => {
+      const text = error.status ? error.message : `It cannot be explained: ${UNREACHABLE}.`;
+      settle(Date.now() + RETRY_MS, () => showNoStory(text));
+    },
+  );
+}
+
+async function checkEngine() {
+  const asked = view;
+  const reply = await api("engine").catch(() => null);
+  asked.engineChanged = reply?.changed_at > asked.record.started_at + asked.record.duration_s;
+  if (view === asked) drawNotes();
 }
 
 function drawHeading() {
@@ -100,9 +161,13 @@ function drawHeading() {
   byId("request-outcome").className = `outcome ${outcomeOf(record)}`;
   const finish = record.choices[choice]?.finish_reason;
   const facts = [
+    record.tenant && `tenant\u00a0${record.tenant}`,
+    record.session && `session\u00a0${record.session}`,
+    ...Object.entries(record.labels ?? {}).map(([name, value]) => `${name}=${value}`),
     record.model,
     record.endpoint,
-    `arrived ${clock(record.started_at)}`,
+    `arrived ${day(record.started_at)} ${clock(record.started_at)}`,
+    record.cached_tokens !== null && `${count(record.cached_tokens)}\u00a0cached`,
     record.status && `HTTP ${record.status}`,
     finish && `finish:\u00a0${finish}`,
   ];
@@ -116,12 +181,10 @@ function drawHeading() {
   select.selectedIndex = choice;
   select.hidden = labels.length < 2;
   byId("download").hidden = !record.outcome;
-  byId("download").href = `api/timeline?${keyOf(record)}`;
 }
 
 function drawFigures() {
   const { record, timeline } = view;
-  const stalls = timeline.chunks.filter((chunk) => chunk.stall);
   const figures = [
     ["First token", duration(record.ttft_s)],
     ["First answer", duration(record.first_answer_s)],
@@ -130,7 +193,7 @@ function drawFigures() {
     ["Prompt", count(record.prompt_tokens)],
     ["Output", count(record.output_tokens)],
     ["Silent", count(record.silent_tokens)],
-    ["Stalls", timeline.chunks.length ? count(stalls.length) : NONE],
+    ["Stalls", timeline.chunks.length ? count(timeline.stalls.length) : NONE],
   ];
   const tile = ([name, text]) =>
     element("div", "", element("dt", "", name), element("dd", "", text));
@@ -138,58 +201,45 @@ function drawFigures() {
 }
 
 function drawNotes() {
-  const { record, timeline, namesError } = view;
+  const { record, timeline, namesError, engineChanged } = view;
+  const choice = record.choices[view.choice];
   const notes = [
+    reasonOf(record),
     !record.stream && record.outcome === "ok" && "Not streamed, so its tokens have no times.",
     record.held_back_s > 0 &&
       `A slow client held this stream back for ${duration(record.held_back_s)}. ` +
         "That wait is not the engine's.",
     !timeline.hasIds && "The engine did not give an id for every token, so there is no text.",
+    choice?.output_tokens > 0 && !timeline.tokens.length && "Its tokens were not kept.",
+    choice?.gaps_observed === false &&
+      "The engine sent some tokens together, so no wait is a stall.",
     namesError && `Ids are shown in place of text: ${namesError}.`,
+    engineChanged &&
+      timeline.tokens.length > 0 &&
+      "The engine has restarted since this request. If its tokenizer changed, this text is wrong.",
     record.misses > 0 && `${plural(record.misses, "event")} could not be measured.`,
-  ];
-  byId("notes").replaceChildren(...notes.filter(Boolean).map((note) => element("li", "", note)));
+  ].filter(Boolean);
+  if (byId("notes").textContent === notes.join("")) return;
+  byId("notes").replaceChildren(...notes.map((note) => element("li", "", note)));
 }
 
-function drawPages(total) {
+function drawPages() {
   const [first, last] = [view.tokens[0], view.tokens.at(-1)].map((token) => token?.position + 1);
   const all = view.timeline.tokens.length;
-  byId("pages").hidden = total <= PAGE_TOKENS;
+  byId("pages").hidden = view.zoomed.length <= PAGE_TOKENS;
   byId("earlier").disabled = view.page === 0;
-  byId("later").disabled = (view.page + 1) * PAGE_TOKENS >= total;
+  byId("later").disabled = (view.page + 1) * PAGE_TOKENS >= view.zoomed.length;
   setText(byId("page-range"), `Tokens ${count(first)} to ${count(last)} of ${count(all)}`);
 }
 
-/** Characters that would be invisible, or would reorder their neighbours, are spelled out. */
-function visible(text) {
-  const spell = (character) => `\\u{${character.codePointAt(0).toString(16)}}`;
-  return text.replaceAll("\n", "↵").replaceAll("\t", "⇥").replace(/[\p{Cc}\p{Cf}]/gu, spell);
-}
-
-function drawTokens() {
-  const { tokens, timeline } = view;
-  applyNames(tokens);
-  const nodes = document.createDocumentFragment();
-  chips = new Map();
+function drawPage(follow) {
+  const { tokens, timeline, names, record } = view;
   for (const token of tokens) {
-    const { chunk, text } = token;
-    if (token.position === chunk?.first) {
-      if (chunk.stall) nodes.append(element("span", "pause", `stall ${duration(chunk.gap)}`));
-      if (chunk === timeline.answer && timeline.reasoning) {
-        nodes.append(element("div", "boundary", `The answer begins at ${duration(chunk.at)}`));
-      }
-    }
-    const label = text === undefined ? String(token.id ?? "·") : visible(text);
-    const chip = element("span", `token ${chunk?.kind ?? "content"}`, label);
-    chip.classList.toggle("unnamed", text === undefined);
-    chip.dataset.position = token.position;
-    chips.set(token.position, chip);
-    nodes.append(chip);
-    if (text?.endsWith("\n")) nodes.append(element("br"));
+    token.text = names.textOf(timeline.tokens, token.position, Boolean(record.outcome));
   }
-  byId("tokens").replaceChildren(nodes);
+  drawTokens(tokens, timeline, { follow, tailText: record.outcome ? "until the end" : "so far" });
   drawNotes();
-  mark(byId("request").matches(":hover") ? timeline.tokens[marked?.position] : null);
+  mark(timeline.tokens[view.marked]);
 }
 
 function describe({ position, id, text, chunk }) {
@@ -206,22 +256,92 @@ function describe({ position, id, text, chunk }) {
     .join(" · ");
 }
 
-function mark(token) {
-  chips.get(marked?.position)?.classList.remove("marked");
-  marked = token;
-  chips.get(token?.position)?.classList.add("marked");
+/** Marks the token under the pointer, or else the one that a click or the keys chose. */
+function mark(pointed) {
+  if (!view) return;
+  const token = pointed ?? view.timeline.tokens[view.chosen];
+  chipAt(view.marked)?.classList.remove("marked");
+  view.marked = token?.position;
+  chipAt(view.marked)?.classList.add("marked");
   chart.mark(token?.chunk);
-  setText(byId("readout"), token ? describe(token) : view?.timeline.chunks.length ? HINT : "");
+  setText(byId("readout"), token ? describe(token) : view.timeline.chunks.length ? HINT : "");
   byId("readout").classList.toggle("muted", !token);
 }
 
-byId("tokens").addEventListener("pointerover", ({ target }) => {
+function goTo(position) {
+  if (!view.timeline.tokens[position]) return;
+  const place = () => view.zoomed.findIndex((token) => token.position === position);
+  if (place() < 0) change({ zoom: null, page: 0 });
+  const page = Math.floor(place() / PAGE_TOKENS);
+  if (page !== view.page) change({ page });
+  Object.assign(view, { chosen: position, follows: false });
+  mark(null);
+  scrollToToken(position);
+}
+
+/** Around the chosen token, or the middle. */
+function zoomBy(factor) {
+  const { record, timeline, chosen } = view;
+  const [from, to] = view.zoom ?? [0, record.duration_s];
+  const span = Math.max((to - from) / factor, MIN_SPAN_S);
+  const middle = timeline.tokens[chosen]?.chunk?.at ?? (from + to) / 2;
+  const start = Math.max(0, Math.min(middle - span / 2, record.duration_s - span));
+  if (!timeline.chunks.length) return;
+  change({ zoom: span < record.duration_s * 0.999 ? [start, start + span] : null, page: 0 });
+  goTo(chosen);
+}
+
+function nextStall() {
+  const last = view.timeline.tokens.length - 1;
+  const stalls = view.timeline.stalls.map((stall) => stall.first ?? last);
+  goTo(stalls.find((position) => position > (view.chosen ?? -1)) ?? stalls[0]);
+}
+
+const step = (by) => goTo(view.chosen === undefined ? view.tokens[0]?.position : view.chosen + by);
+const KEYS = {
+  ArrowRight: () => step(1),
+  ArrowLeft: () => step(-1),
+  Home: () => goTo(view.zoomed[0]?.position),
+  End: () => goTo(view.zoomed.at(-1)?.position),
+  s: nextStall,
+  S: nextStall,
+  "+": () => zoomBy(ZOOM),
+  "=": () => zoomBy(ZOOM),
+  "-": () => zoomBy(1 / ZOOM),
+  Escape: () => {
+    view.chosen = view.marked = undefined;
+    change({ zoom: null, page: 0 });
+  },
+};
+
+function onKey(event) {
+  if (!(event.key in KEYS) || event.ctrlKey || event.metaKey || event.altKey) return;
+  event.preventDefault();
+  KEYS[event.key]();
+}
+
+/** From what the page holds, so that it works after the proxy has dropped the request. */
+function save() {
+  const link = element("a");
+  link.href = URL.createObjectURL(new Blob([`${JSON.stringify(view.record)}\n`]));
+  link.download = `${view.record.id.replace(/[^\w.+-]+/g, "_").replace(/^\./, "_")}.jsonl`;
+  link.click();
+  setTimeout(() => URL.revokeObjectURL(link.href), RETRY_MS);
+}
+
+for (const id of ["chart", "tokens"]) byId(id).addEventListener("keydown", onKey);
+byId("tokens").addEventListener("pointermove", ({ target }) => {
   mark(view.timeline.tokens[target.dataset.position]);
 });
 byId("tokens").addEventListener("pointerleave", () => mark(null));
 byId("choice").addEventListener("change", ({ target }) => {
-  change({ choice: target.selectedIndex, page: 0 });
+  change({ choice: target.selectedIndex, page: 0, chosen: undefined, marked: undefined });
 });
-byId("unzoom").addEventListener("click", () => change({ zoom: null, page: 0 }));
+byId("download").addEventListener("click", save);
+byId("zoom").addEventListener("click", () => zoomBy(ZOOM));
+byId("unzoom").addEventListener("click", () => {
+  zoomBy(0);
+  byId("zoom").focus();
+});
 byId("earlier").addEventListener("click", () => change({ page: view.page - 1 }));
 byId("later").addEventListener("click", () => change({ page: view.page + 1 }));

@@ -1,0 +1,109 @@
+"""`everytoken inspect`"""
+
+import re
+import subprocess
+import sys
+import tempfile
+from datetime import datetime
+from pathlib import Path
+
+import httpx
+import pytest
+from msgspec.structs import replace
+from playwright.async_api import expect
+
+from everytoken.inspector import saved
+from everytoken.selection import Selection
+from tests.explain.scheduler import EPOCH, Sent, serve, streams, write
+from tests.inspector.browsing import ROWS, TOKENS
+from tests.judge.command import everytoken
+
+RELEASED = Path(__file__).parents[1] / "traces/schema-1.jsonl"
+
+
+@pytest.fixture
+def run(tmp_path):
+    sent = [*streams(tenant="b"), Sent("long", 3, 20_000, tenant="a"), Sent("late", 90, tenant="b")]
+    *traces, late = serve(sent)
+    late.choices[0].token_ids = [7] * 5
+    return write(tmp_path / "run", [*traces, replace(late, outcome="timeout")])
+
+
+@pytest.fixture
+def opened():
+    with tempfile.TemporaryFile() as scratch:
+
+        def open_file(file, tokenizer=None, **selection):
+            run = saved.SavedRun(
+                [file], Selection(**selection), name="run", tokenizer=tokenizer, scratch=scratch
+            )
+            transport = httpx.ASGITransport(run.app)
+            return httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1")
+
+        yield open_file
+
+
+async def test_filters_reach_beyond_what_one_listing_holds(run, opened, monkeypatch):
+    monkeypatch.setattr(saved, "MAX_REQUESTS", 1)
+    client = opened(run / "traces.jsonl")
+
+    async def listed(**params):
+        reply = (await client.get("/api/requests", params=params)).json()
+        return reply["ended"][0]["id"], reply["saved"]["matching"]
+
+    assert await listed() == ("late", 5)
+    assert await listed(order="ttft") == ("long", 5)
+    assert await listed(tenant="a") == ("long", 1)
+    assert await listed(outcome="not ok", order="duration") == ("late", 1)
+    assert await listed(since=EPOCH + 0.05, until=EPOCH + 1) == ("stream-2", 2)
+    assert (await client.get("/api/requests?since=noon")).status_code == 400
+
+
+async def test_it_tells_the_story_that_explain_tells(run, opened):
+    client = opened(run / "traces.jsonl", tenants=frozenset("b"))
+    (said,) = everytoken("explain", run, "--request", "stream-0", "--json").json["requests"]
+    assert (await client.get("/api/story?request=stream-0")).json()["request"] == said
+    assert (await client.get("/api/timeline?request=long")).json()["tenant"] == "a"
+    assert "request none" in (await client.get("/api/timeline?request=none")).json()["detail"]
+
+
+async def test_the_first_releases_traces_open_with_a_tokenizer(opened):
+    class Letters:
+        def decode(self, ids):
+            return "".join(map(chr, ids))
+
+    client = opened(RELEASED, Letters())
+    listed = (await client.get("/api/requests")).json()["ended"]
+    assert len(listed) == 7
+    for each in listed:
+        assert (await client.get("/api/story", params={"request": each["id"]})).status_code == 200
+    assert (await client.post("/api/names", json=[[65], [66, 67]])).json() == ["A", "BC"]
+
+
+def test_mistakes_are_named(run, tmp_path):
+    everytoken("inspect", tmp_path / "none").refused("no such file")
+    everytoken("inspect", run, "--port", 0, "--tenant", "c").refused("'a', 'b'")
+
+
+@pytest.mark.slow
+async def test_the_command_serves_the_page(page, run):
+    command = [sys.executable, "-m", "everytoken", "inspect", run, "--port", "0", "--tenant", "b"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            banner = process.stdout.readline()
+            assert "with 4 requests of tenant 'b'" in banner
+            await page.goto(re.search(r"http://\S+", banner)[0])
+            await expect(page.locator("#status")).to_have_text("Saved traces")
+            await expect(page.locator(ROWS)).to_have_count(4)
+            await page.locator(ROWS).first.click()
+            await expect(page.locator(TOKENS)).to_have_text(["7"] * 5)
+            await expect(page.locator("#notes")).to_contain_text("--tokenizer")
+
+            await page.get_by_text("Time range").click()
+            await page.fill("#until", datetime.fromtimestamp(EPOCH + 30).isoformat())
+            await expect(page.locator(ROWS)).to_have_count(3)
+            await page.locator(ROWS).first.click()
+            await page.locator("#lanes .culprit a").click()
+            await expect(page.locator("#request-facts")).to_contain_text("tenant\u00a0a")
+        finally:
+            process.terminate()
