@@ -298,6 +298,45 @@ def why() -> list[timeseries.Panel]:
     ]
 
 
+def tenants() -> list[timeseries.Panel]:
+    """The tenants' counters have no model label."""
+
+    def of(counter: str, labels: str = INSTANCE) -> str:
+        return rate(f"everytoken_tenant_{counter}_total", labels, by="tenant")
+
+    def top(expression: str) -> dict[str, str]:
+        return {"{{tenant}}": f"topk(10, {expression})"}
+
+    missed = of("slo_requests", f'result="missed", {INSTANCE}')
+    return [
+        graph(
+            "Requests by tenant",
+            "The ten busiest tenants at each time, over all models. Needs --tenant.",
+            "reqps",
+            top(f"{of('requests')} > 0"),
+        ),
+        graph(
+            "Uncached prompt tokens by tenant",
+            "Prompt tokens less those that the engine said were cached. Reading them is what "
+            "stalls other streams: `everytoken explain` names the requests.",
+            "suffix: tok/s",
+            top(f"{of('prompt_tokens')} - {of('cached_tokens')} > 0"),
+        ),
+        graph(
+            "Output tokens by tenant",
+            "Counted when each request ends.",
+            "suffix: tok/s",
+            top(f"{of('output_tokens')} > 0"),
+        ),
+        graph(
+            "Missed the SLA, by tenant",
+            "Share of each tenant's judged requests that missed a limit or failed.",
+            "percentunit",
+            top(f"{missed} / ({of('slo_requests')} > 0)"),
+        ).max(1),
+    ]
+
+
 def details() -> list[timeseries.Panel]:
     in_flight = f"sum by (instance) (everytoken_requests_in_flight{{{INSTANCE}}})"
     return [
@@ -371,9 +410,10 @@ def build() -> dict[str, Any]:
     board.with_variable(choice("instance", 'up{job="everytoken"}').all_value(".*"))
     for panel in (*verdict(), *what_clients_get(), *why()):
         board.with_panel(panel)
-    board.with_row(dashboard.Row("Details"))
-    for panel in details():
-        board.with_panel(panel)
+    for title, panels in (("Tenants", tenants()), ("Details", details())):
+        board.with_row(dashboard.Row(title))
+        for panel in panels:
+            board.with_panel(panel)
     built: dict[str, Any] = json.loads(JSONEncoder().encode(board.build()))
     for number, built_panel in enumerate(built["panels"], 1):
         built_panel["id"] = number

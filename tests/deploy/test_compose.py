@@ -77,6 +77,7 @@ def test_variables_reach_the_engine():
 def test_the_dcu_overlay_has_the_devices_the_plugin_and_the_locked_flags():
     engine = compose_services("dcu", DCU_IMAGE=DCU_IMAGE)["engine"]
     assert engine["build"]["args"] == {"BASE_IMAGE": DCU_IMAGE}
+    assert engine["environment"]["VLLM_USE_NN"] == "0"
     assert {d["source"] for d in engine["devices"]} == {"/dev/kfd", "/dev/mkfd", "/dev/dri"}
     assert any(v["source"] == "/opt/hyhal" and v["read_only"] for v in engine["volumes"])
     assert (engine["group_add"], engine["ipc"]) == (["video"], "host")

@@ -92,7 +92,8 @@ def test_each_variant_serves_what_its_compose_twin_does(variant, containers):
     assert [ours, *(part for flag in our_flags for part in flag.split("=", 1))] == [model, *flags]
     for name, container in containers.items():
         assert container["image"] == services[name]["image"]
-        for variable in ("EVERYTOKEN_KERNELS", "EVERYTOKEN_SLO_TTFT", "EVERYTOKEN_SLO_TPOT"):
+        ours = ("EVERYTOKEN_KERNELS", "EVERYTOKEN_SLO_TTFT", "EVERYTOKEN_SLO_TPOT")
+        for variable in (*ours, "VLLM_USE_NN"):
             assert variables(container).get(variable) == services[name]["environment"].get(variable)
 
 

@@ -140,7 +140,8 @@ def story(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("monitoring")
     with ExitStack() as stack:
         engines = [stack.enter_context(scripted_engine()) for _ in range(2)]
-        flags = ["--slo-ttft", LIMITS_S["ttft"], "--slo-tpot", LIMITS_S["tpot"], "--trace-dir"]
+        flags = ["--slo-ttft", LIMITS_S["ttft"], "--slo-tpot", LIMITS_S["tpot"]]
+        flags += ["--tenant", "header:user-agent", "--trace-dir"]
         fast, slow, real = proxies = [
             stack.enter_context(running_proxy(engine.url, *flags, folder / f"traces{number}"))
             for number, engine in enumerate([*engines, real_engine])
@@ -252,6 +253,13 @@ class TestUnderTraffic:
         assert total("requests") == total("silent_tokens") == len(story.answers)
         assert total("output_tokens") == sum(answer.chunks for answer in story.answers)
         assert total("prompt_tokens") == sum(script.prompt_tokens for script in story.scripts)
+
+    def test_a_tenants_tokens_are_its_clients(self, story):
+        scripted = "|".join(story.instances[:2])
+        query = f'sum by (tenant) (everytoken_tenant_output_tokens_total{{instance=~"{scripted}"}})'
+        counts = story.prometheus.values(f"{query} > 0", "tenant", time=story.measured_at)
+        tenant = f"python-httpx/{httpx.__version__}"
+        assert counts == {tenant: sum(answer.chunks for answer in story.answers)}
 
     def test_shares_are_exact(self, story):
         _, slow, _ = story.instances
