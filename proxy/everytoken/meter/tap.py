@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 
+from everytoken.meter.shortcut import Shortcut
 from everytoken.meter.timeline import Timeline
 from everytoken.wire import added_usage, effort, sse
-from everytoken.wire.dialects.vllm import match_tokens
+from everytoken.wire.dialects.vllm import match_event
 from everytoken.wire.jsonedit import Text
 from everytoken.wire.negotiation import Negotiation
 from everytoken.wire.reader import Read, Reader
@@ -24,9 +25,11 @@ class Tap:
     __slots__ = (
         "_dropped",
         "_framer",
+        "_is_plain",
         "_is_quick",
         "_negotiation",
         "_on_model",
+        "_shortcut",
         "_timeline",
         "kept_finish",
         "overflowed",
@@ -54,6 +57,8 @@ class Tap:
         self._on_model: Callable[[str], None] | None = on_model
         self._is_quick = quick
         self._dropped = False
+        self._is_plain = False  # the events are vLLM's, and have named their model
+        self._shortcut: Callable[[bytes, int], bool] | None = None
         request = timeline.facts.request
         timeline.expected_choices = request.n * request.prompts
 
@@ -129,6 +134,7 @@ class Tap:
         if self._on_model and read.reading.model:
             self._on_model(read.reading.model)
             self._on_model = None
+        self._is_plain = self._on_model is None and self.reader.dialect.name == "vllm"
 
     def whole(self, body: Text) -> Text:
         """A response that was not streamed."""
@@ -156,24 +162,29 @@ class Tap:
         return self.release() + (self.last(*self.reader.unit(rest), now_ns) if rest else b"")
 
     def _plain_tokens(self, event: Text, now_ns: int) -> bytes | None:
-        """The hot path. It gives what the reader would give, for the one shape that it matches."""
-        if self._on_model or self.kept_finish or len(event) > _SMALL_BYTES:
+        """It gives what the reader would give, for the one shape that it matches."""
+        if not self._is_plain or self.kept_finish or len(event) > _SMALL_BYTES:
             return None
-        if not (found := match_tokens(event)):
+        if not (found := match_event(event)):
             return None
-        index, field, text, ids, rest = found.groups()
+        before, index, reasoning, text, ids, _, after = found.groups()
         timeline = self._timeline
         if (track := timeline.tracks.get(int(index))) is None or not track.at_us:
             return None
-        kind = SILENT if not text else REASONING if field == b"reasoning" else CONTENT
         track.at_us.append((now_ns - timeline.arrived_ns) // 1000)
-        track.kinds.append(kind)
-        track.sizes.append(tokens := ids.count(b",") + 1)
-        track.ids.extend(map(int, ids.split(b",")))
-        track.extra += tokens - 1
-        if not text:
-            track.extra_silent += tokens - 1
+        track.kinds.append(SILENT if not text else REASONING if reasoning else CONTENT)
+        track.add_ids(ids, is_silent=not text)
         self._dropped = False
-        if self.reader.hide_ids:
-            return b"%bnull%b" % (event[: -2 - len(ids) - len(rest)], rest)
-        return bytes(event)
+        return b"%bnull%b" % (before, after) if self.reader.hide_ids else bytes(event)
+
+    def shortcut(self, write: Callable[[bytes], None]) -> Callable[[bytes, int], bool] | None:
+        """What may take the next read in this tap's stead, and `write` it as an HTTP chunk."""
+        if self._framer.held or self._dropped or self.kept_finish or self.waiting:
+            return None
+        if self._shortcut is None and self._is_plain:
+            timeline, hides_ids = self._timeline, self.reader.hide_ids
+            if (track := timeline.tracks.get(0)) and track.at_us:
+                self._shortcut = Shortcut(
+                    track, write, arrived_ns=timeline.arrived_ns, hides_ids=hides_ids
+                ).take
+        return self._shortcut

@@ -59,6 +59,15 @@ class Track:
         elif kind in (CONTENT, TOOL_CALL) and self._answer_at_us is None:
             self._answer_at_us = at_us
 
+    def add_ids(self, ids: bytes, *, is_silent: bool) -> None:
+        """The ids of a chunk whose time and kind are noted, with commas between them."""
+        each = ids.split(b",")
+        self.ids.extend(map(int, each))
+        self.sizes.append(tokens := len(each))
+        self.extra += tokens - 1
+        if is_silent:
+            self.extra_silent += tokens - 1
+
     @property
     def tokens(self) -> int:
         return len(self.at_us) + self.extra

@@ -20,6 +20,7 @@ _WRITE_BYTES = 1 << 18
 Sink = Callable[[bytes, int], bool | None]
 # Takes a read, framing and all, if it is exactly one HTTP chunk of a kind that it knows.
 Shortcut = Callable[[bytes, int], bool]
+Offer = Callable[[], Shortcut | None]  # asked after each read that went the long way
 Parts = Sequence[bytes | memoryview]
 
 
@@ -39,13 +40,14 @@ class EngineConnection(asyncio.Protocol):
         "_body",
         "_error",
         "_expects_body",
+        "_fault",
         "_head_bytes",
         "_inflow",
         "_is_between_chunks",
         "_is_full",
         "_keep_alive",
         "_loss",
-        "_open_shortcut",
+        "_offer",
         "_parser",
         "_shortcut",
         "_sink",
@@ -71,10 +73,11 @@ class EngineConnection(asyncio.Protocol):
         self._body: list[bytes] = []
         self._parser = httptools.HttpResponseParser(self)  # type: ignore[arg-type,unused-ignore]
         self._sink: Sink | None = None
-        self._shortcut: Shortcut | None = None
-        self._open_shortcut: Shortcut | None = None  # the same, while it may be taken
+        self._offer: Offer | None = None
+        self._shortcut: Shortcut | None = None  # while it may be taken
         self._waiter: asyncio.Future[None] | None = None
         self._error: RelayError | None = None
+        self._fault: Exception | None = None  # of the sink
         self._loss: str | None = None
         self._head_bytes = 0
         self._expects_body = self._keep_alive = True
@@ -123,21 +126,23 @@ class EngineConnection(asyncio.Protocol):
         while not self.status:
             await self._wait()
 
-    async def read_body(self, sink: Sink, shortcut: Shortcut | None = None) -> bool:
+    async def read_body(self, sink: Sink, shortcut: Offer | None = None) -> bool:
         """Call `sink` from each socket read. False if it asked for a halt, True at the body's end.
 
         It may raise RelayError.
         """
-        self._sink, self._shortcut = sink, shortcut
+        self._sink, self._offer = sink, shortcut
         try:
             if self._body:
                 self._deliver(sink, self.active_ns)
             self._regulate()
             while self._sink and not self.is_complete:
                 await self._wait()
+            if self._fault:
+                raise self._fault
             return self._sink is not None
         finally:
-            self._sink = self._shortcut = None
+            self._sink = self._offer = self._fault = None
             self._regulate()
 
     def pause(self, paused: bool) -> None:
@@ -153,7 +158,7 @@ class EngineConnection(asyncio.Protocol):
     def close(self) -> None:
         """At once: a closed connection is how the engine learns to stop generating."""
         self._keep_alive = False
-        self._open_shortcut = self._shortcut = None
+        self._shortcut = self._offer = None
         self._inflow.close()
         self._transport.abort()
 
@@ -166,7 +171,7 @@ class EngineConnection(asyncio.Protocol):
         is_held = self.is_paused or bool(self.status and not (self._sink or self.is_complete))
         self._inflow.hold(is_held)
         is_open = self._is_between_chunks and not (is_held or self._inflow.waiting)
-        self._open_shortcut = self._shortcut if is_open else None
+        self._shortcut = self._offer() if is_open and self._offer else None
 
     async def _wait(self) -> None:
         if self._error:
@@ -199,8 +204,8 @@ class EngineConnection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self.active_ns = now_ns = monotonic_ns()
-        if self._open_shortcut is None or not self._open_shortcut(data, now_ns):
-            self._open_shortcut = None
+        if (shortcut := self._shortcut) is None or not shortcut(data, now_ns):
+            self._shortcut = None
             self._inflow.add(data, now_ns)
 
     def _feed(self, data: bytes, now_ns: int) -> None:
@@ -225,16 +230,15 @@ class EngineConnection(asyncio.Protocol):
             except RelayError as refusal:
                 self.is_complete, error = False, refusal.with_traceback(None)
             except Exception as fault:  # raised in the reading task, which reports it
-                self._sink = None
-                if self._waiter and not self._waiter.done():
-                    self._waiter.set_exception(fault)
+                self._sink, self._fault = None, fault
+                self._wake()
         if error:
             self.fail(error)
         self._regulate()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._loss = f" ({exc})" if exc else ""
-        self._open_shortcut = None
+        self._shortcut = None
         self._is_full = False
         if self._inflow.waiting:  # what was read before comes first
             self._inflow.add(b"", self.active_ns)

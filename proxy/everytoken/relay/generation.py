@@ -130,9 +130,12 @@ class Generation(Measured):
     async def _stream(self, connection: EngineConnection, tap: Tap) -> None:
         """Up to the stream's last event. Reads are relayed by `_on_read`, without this task."""
         timeline, response = self._timeline, self._response
+        shortcut = (
+            partial(tap.shortcut, self._client.transport.write) if response.is_chunked else None
+        )
         has_ended = False
         while not (has_ended or timeline.has_last_event):
-            has_ended = await connection.read_body(self._on_read)
+            has_ended = await connection.read_body(self._on_read, shortcut)
             if tap.waiting:
                 await self._read_heavy_units(tap)
             if tap.overflowed:
