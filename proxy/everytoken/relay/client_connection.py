@@ -16,7 +16,7 @@ from typing import Any, Protocol
 import httptools
 from starlette.types import Scope
 from uvicorn.protocols.http.flow_control import FlowControl
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from everytoken.relay.inflow import Inflow
 from everytoken.relay.turns import Turns
@@ -77,6 +77,8 @@ class ClientConnection(HttpToolsProtocol):
         self._watcher: Watcher | None = None
         self._head_bytes: int | None = 0  # None while a body is being read
         self._timer: asyncio.TimerHandle | None = None
+        self._answering: RequestResponseCycle | None = None
+        self._is_relayed = False
         self._is_lingering = self._wants_websocket = self._had_taken_all = False
 
     @staticmethod
@@ -103,7 +105,13 @@ class ClientConnection(HttpToolsProtocol):
         return not int.from_bytes(unsent, sys.byteorder)
 
     def tell(self, watcher: Watcher | None) -> None:
-        self._watcher = watcher
+        self._watcher, self._is_relayed = watcher, True
+
+    def abandon_response(self) -> None:
+        """The client has left. uvicorn notes that only later, and only of its latest request."""
+        if self._answering:
+            self._answering.disconnected = True
+            self._answering.message_event.set()
 
     def end_body_by_closing(self) -> None:
         """For HTTP/1.0, which has no chunks. uvicorn would send them all the same."""
@@ -144,10 +152,15 @@ class ClientConnection(HttpToolsProtocol):
         self._inflow.close()
         self.door.connections -= 1
         self.door.idle.pop(self, None)
+        self.abandon_response()
+        while self.pipeline:  # these have arrived too, and must be counted
+            cycle, app = self.pipeline.pop()
+            cycle.disconnected = True
+            self.tasks.add(task := self.loop.create_task(cycle.run_asgi(app)))
+            task.add_done_callback(self.tasks.discard)
         # These are cycles, which would leave this object to the collector.
         self.app_state.clear()
-        self.pipeline.clear()
-        self.cycle = self.scope = None  # type: ignore[assignment]
+        self.cycle = self.scope = self._answering = None  # type: ignore[assignment]
         if self._watcher:
             self._watcher.client_left()
 
@@ -216,6 +229,8 @@ class ClientConnection(HttpToolsProtocol):
             self._stop_timer()
             self.scope[WEBSOCKET], self._wants_websocket = self._wants_websocket, False  # type: ignore[literal-required]
             super().on_headers_complete()
+            if not self.pipeline:
+                self._answering = self.cycle
             if self.is_surplus:
                 self.cycle.keep_alive = False
 
@@ -226,6 +241,7 @@ class ClientConnection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         is_last = not self.pipeline
+        self._answering = None if is_last else self.pipeline[-1][0]
         super().on_response_complete()
         if self.has_left or not is_last:
             return
@@ -233,7 +249,7 @@ class ClientConnection(HttpToolsProtocol):
             self._linger()
         elif self._head_bytes != 0:  # the rest of a refused body, or the start of another head
             self._start_timer(self.door.timeout_s)
-        else:
+        elif self._is_relayed:  # a scraper's or a probe's connection never has to give way
             self.door.idle[self] = None
 
     def _decline_upgrade(self, rest: bytes) -> None:

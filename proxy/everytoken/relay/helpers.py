@@ -45,9 +45,11 @@ class _Helper:
     def __init__(self) -> None:
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
+        for end in (self._socket, theirs):  # so that the two need not take turns at every slice
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16 * _SLICE_BYTES)
         self.idle_timer: asyncio.TimerHandle | None = None
         try:
-            self._process = subprocess.Popen(
+            self.process = subprocess.Popen(
                 [sys.executable, "-c", _MAIN, *sys.path],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
@@ -62,7 +64,7 @@ class _Helper:
 
     @property
     def is_alive(self) -> bool:
-        return self._process.poll() is None
+        return self.process.poll() is None
 
     async def run(self, job: Job[_T], text: Text) -> tuple[_T, Text]:
         loop = asyncio.get_running_loop()
@@ -96,7 +98,7 @@ class _Helper:
         if self.idle_timer:
             self.idle_timer.cancel()
         self._socket.close()
-        self._process.kill()
+        self.process.kill()
         self._reap()
 
     def _reap(self) -> None:
@@ -138,8 +140,9 @@ class _Lane:
         helper.close()
 
     def close(self) -> None:
-        while self._idle:
-            self._dismiss(self._idle[-1])
+        for helper in list(self._idle):
+            self._dismiss(helper)
+            helper.process.wait()
 
 
 def _if_light(job: Job[Any], text: Text) -> tuple[Any, Text] | None:

@@ -129,6 +129,8 @@ class Response:
         self._client.transport.close()
 
     async def end(self) -> None:
-        if self._timeline.status is not None and not (self._has_ended or self._client.has_left):
-            self._has_ended = True
+        has_ended, self._has_ended = self._has_ended, True
+        if self._client.has_left:
+            self._client.abandon_response()
+        elif self._timeline.status is not None and not has_ended:
             await self._send({"type": "http.response.body"})
