@@ -8,7 +8,7 @@ import platform
 from collections.abc import Awaitable, Callable, Sequence
 from statistics import median
 
-from benchmarks.relay import measure
+from benchmarks.relay import measure, stalls
 from benchmarks.relay.client import RigError
 from benchmarks.relay.servers import Rig, Server, main
 
@@ -73,7 +73,37 @@ class Benchmark:
     async def cpu(self) -> None:
         rounds = await self._interleave(await self._running_proxies(), self._cpu)
         show(f"CPU per chunk: {CPU_STREAMS} streams of {self._options.tokens} tokens", rounds, "us")
-        self._judge("CPU per chunk, to nginx's", ratios(rounds, "everytoken", "nginx"), "x", 2.2)
+        self._judge("CPU per chunk, to nginx's", ratios(rounds, "everytoken", "nginx"), "x", 1.8)
+
+    async def steady(self) -> None:
+        rounds = await self._interleave(
+            await self._running_proxies(),
+            lambda server: measure.steady_cpu_us_per_chunk(server, CPU_STREAMS, seconds=3),
+        )
+        show(f"CPU per chunk, while {CPU_STREAMS} streams run", rounds, "us")
+        self._judge("The same while streams run", ratios(rounds, "everytoken", "nginx"), "x", 1.8)
+
+    async def speculation(self) -> None:
+        proxy, *_ = await self._running_proxies()
+        rounds: Rounds = {"one token": [], "three tokens": []}
+        for _ in range(self._options.rounds):
+            for values, size in zip(rounds.values(), (1, 3), strict=True):
+                gc.collect()
+                values.append(
+                    await measure.cpu_us_per_chunk(proxy, CPU_STREAMS, self._options.tokens, size)
+                )
+        show("CPU per chunk, by its tokens", rounds, "us")
+        self._judge(
+            "A chunk of three tokens, to one of one", ratios(rounds, *reversed(rounds)), "x", 1.5
+        )
+
+    async def stalls(self) -> None:
+        print("\nThe proxy's CPU time for which a token waited, at worst")
+        worst_ms = 0.0
+        async for name, waited_ms in stalls.measure(self._rig):
+            print(f"  {name:<56}{waited_ms:6.1f} ms", flush=True)
+            worst_ms = max(worst_ms, waited_ms)
+        self._judge("Longest wait of a token", [worst_ms], "ms", 50)
 
     async def delivery(self) -> None:
         rounds = await self._interleave(
@@ -134,7 +164,7 @@ class Benchmark:
         self._judge("CPU per chunk added by --trace-dir", added, "%", 10)
 
 
-PARTS = ("cpu", "delivery", "ttft", "memory", "traces")
+PARTS = ("cpu", "steady", "speculation", "stalls", "delivery", "ttft", "memory", "traces")
 
 
 def parse_options() -> argparse.Namespace:

@@ -6,6 +6,7 @@ python -m benchmarks.relay.engine PORT
 import asyncio
 import functools
 import gc
+import gzip
 import itertools
 import sys
 from http import HTTPStatus
@@ -23,7 +24,9 @@ _STREAM_HEAD = (
     b"transfer-encoding: chunked\r\n\r\n"
 )
 _CHUNKS_PER_TURN = 16
+_LISTED_ADAPTERS = 8
 _numbers = itertools.count()
+_adapters: dict[str, None] = {}  # oldest first
 
 
 def _error(status: int) -> dict[str, Any]:
@@ -43,7 +46,7 @@ class _Answer:
     """The JSON of one request's answer."""
 
     def __init__(self, body: bytes) -> None:
-        request = msgspec.json.decode(body)
+        request = msgspec.json.decode(body if body.startswith(b"{") else gzip.decompress(body))
         prompt = request["messages"][-1]["content"]
         self.script = msgspec.json.decode(prompt[: prompt.index("\n")], type=Script)
         self.number = next(_numbers)
@@ -55,8 +58,10 @@ class _Answer:
             "id": f"chatcmpl-{self.number:016x}",
             "object": "chat.completion.chunk" if self.stream else "chat.completion",
             "created": 1_800_000_000,
-            "model": MODEL,
+            "model": self.script.model,
         }
+        if self.script.adapter:
+            _adapters[self.script.model] = None
 
     def role(self) -> dict[str, Any]:
         delta = {"role": "assistant", "content": ""}
@@ -72,8 +77,9 @@ class _Answer:
             "logprobs": None,
             "finish_reason": None,
         }
-        if stop == script.tokens:
-            choice.update(finish_reason="length", stop_reason=None)
+        if stop == script.tokens and script.fault != "unfinished":
+            reason = "abort" if script.fault == "abort" else "length"
+            choice.update(finish_reason=reason, stop_reason=None)
         choice["token_ids"] = script.ids(start, stop) if self._wants_ids else None
         chunk = {**self._envelope, "choices": [choice]}
         return {**chunk, "padding": "x" * script.padding_bytes} if script.padding_bytes else chunk
@@ -129,7 +135,8 @@ class _Connection(asyncio.Protocol):
         if path == CHAT:
             self._task = asyncio.ensure_future(self._answer(_Answer(body)))
         elif path == "/v1/models":
-            self._reply(200, {"object": "list", "data": [{"id": MODEL, "object": "model"}]})
+            names = (MODEL, *list(_adapters)[-_LISTED_ADAPTERS:])
+            self._reply(200, {"data": [{"id": name, "owned_by": "vllm"} for name in names]})
         elif path == "/rig/rest":
             self._reply(200, self._close_idle_and_count_busy())
         else:

@@ -45,9 +45,12 @@ def check(server: Server, script: Script, replies: Sequence[Reply], *, whole: bo
             raise RigError(f"{server.name} broke a stream (status {reply.status}): {ending!r}")
 
 
-async def cpu_us_per_chunk(server: Server, count: int, tokens: int) -> float:
-    """Over whole requests, from connecting until a scrape and all deferred work are done."""
-    script = Script(tokens=tokens, step_ms=STEP_MS)
+async def cpu_us_per_chunk(server: Server, count: int, tokens: int, chunk_tokens: int = 1) -> float:
+    """Over whole requests, from connecting until a scrape and all deferred work are done.
+
+    Each stream has `tokens` chunks, of `chunk_tokens` each.
+    """
+    script = Script(tokens=tokens * chunk_tokens, step_ms=STEP_MS, chunk_tokens=chunk_tokens)
     before_s = server.cpu_s()
     async with streams(server, script.request(), count) as replies:
         await asyncio.sleep(tokens * STEP_MS / 1000)
@@ -59,6 +62,19 @@ async def cpu_us_per_chunk(server: Server, count: int, tokens: int) -> float:
     used_s = server.cpu_s() - before_s
     check(server, script, replies, whole=True)
     return used_s * 1e6 / (count * tokens)
+
+
+async def steady_cpu_us_per_chunk(server: Server, count: int, seconds: float) -> float:
+    """In a window while all the streams run, so without the cost of their starts and ends."""
+    script = Script(tokens=_ENDLESS, step_ms=STEP_MS)
+    async with streams(server, script.request(), count) as replies:
+        await asyncio.sleep(0.5)
+        before_s, before = server.cpu_s(), sum(reply.tokens for reply in replies)
+        await asyncio.sleep(seconds)
+        used_s, chunks = server.cpu_s() - before_s, sum(reply.tokens for reply in replies) - before
+        check(server, script, replies, whole=False)
+    await server.settle()
+    return used_s * 1e6 / chunks
 
 
 async def delivered_percent(server: Server, count: int, seconds: float) -> float:

@@ -1,5 +1,7 @@
 """What a request tells the fake engine to do. It travels as the first line of the prompt."""
 
+import gzip
+from collections.abc import Mapping
 from typing import Literal
 
 import msgspec
@@ -22,6 +24,8 @@ Fault = Literal[
     "cut",  # half an event, then an orderly close
     "error_event",
     "close_idle",  # a whole answer, then the connection is closed without notice
+    "unfinished",  # [DONE], with no finish reason before it
+    "abort",  # the finish reason of an engine that gave up
 ]
 
 
@@ -35,6 +39,11 @@ class Script(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     fault: Fault = "none"
     fault_after: int = 0  # tokens
     stall_ms: int = 0
+    adapter: int = 0  # a model that the engine lists from its first request, until later ones come
+
+    @property
+    def model(self) -> str:
+        return f"adapter-{self.adapter}" if self.adapter else MODEL
 
     def ids(self, start: int, stop: int) -> list[int]:
         return [(self.seed * 31 + n * 7919) % _VOCABULARY for n in range(start, stop)]
@@ -48,17 +57,24 @@ class Script(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         prose = (_PROSE * (prompt_bytes // len(_PROSE) + 1))[:prompt_bytes]
         return [{"role": "user", "content": f"{msgspec.json.encode(self).decode()}\n{prose}"}]
 
-    def request(self, prompt_bytes: int = 0, *, stream: bool = True, ids: bool = False) -> bytes:
-        """A whole HTTP request."""
+    def request(
+        self,
+        prompt_bytes: int = 0,
+        *,
+        stream: bool = True,
+        more: Mapping[str, object] = {},
+        packed: bool = False,
+    ) -> bytes:
+        """A whole HTTP request, with `more` fields in its body."""
         fields = {
-            "model": MODEL,
+            "model": self.model,
             "messages": self.messages(prompt_bytes),
             "max_tokens": self.tokens,
             "stream": stream,
         }
-        body = msgspec.json.encode({**fields, "return_token_ids": True} if ids else fields)
-        head = (
-            f"POST {CHAT} HTTP/1.1\r\nhost: 127.0.0.1\r\ncontent-type: application/json\r\n"
-            f"content-length: {len(body)}\r\n\r\n"
-        )
-        return head.encode() + body
+        body = msgspec.json.encode({**fields, **more})
+        lines = [f"POST {CHAT} HTTP/1.1", "host: 127.0.0.1", "content-type: application/json"]
+        if packed:
+            body = gzip.compress(body, compresslevel=1)
+            lines.append("content-encoding: gzip")
+        return "\r\n".join([*lines, f"content-length: {len(body)}", "", ""]).encode() + body

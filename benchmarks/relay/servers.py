@@ -61,10 +61,11 @@ def _program(name: str, install: str) -> str:
 
 
 class Server:
-    """One process. None of the servers here starts another."""
+    """One process. Its figures leave out the helpers that everytoken starts for large bodies."""
 
     def __init__(self, name: str, port: int, command: Sequence[object], log: Path) -> None:
         self.name, self.port, self.log = name, port, log
+        self.admin_port = 0
         self._command = [str(word) for word in command]
         self.start()
 
@@ -149,12 +150,23 @@ class Rig:
         self._stack.callback(server.kill)
         return server
 
-    async def everytoken(self, *flags: object, name: str = "everytoken") -> Server:
+    async def everytoken(
+        self, *flags: object, name: str = "everytoken", upstream: str = ""
+    ) -> Server:
         """With its default settings, so with the request log and the inspector."""
-        port = _free_port()
-        command = [sys.executable, "-m", "everytoken", "serve", "--upstream", self._upstream]
-        options = ["--host", HOST, "--port", port, "--admin-host", HOST, "--admin-port", 0, *flags]
-        return await self._start(name, port, [*command, *options]).ready("/readyz")
+        port, admin_port = _free_port(), _free_port()
+        command = [
+            sys.executable,
+            "-m",
+            "everytoken",
+            "serve",
+            "--upstream",
+            upstream or self._upstream,
+        ]
+        options = ["--host", HOST, "--port", port, "--admin-host", HOST, "--admin-port", admin_port]
+        server = self._start(name, port, [*command, *options, *flags])
+        server.admin_port = admin_port
+        return await server.ready("/readyz")
 
     async def nginx(self) -> Server:
         """At its fastest: a long prompt stays in memory, where by default it goes to a file."""

@@ -10,19 +10,22 @@ from time import perf_counter
 from benchmarks.relay.servers import Rig, main
 from benchmarks.soak.run import Soak
 
-ROUNDS = 10
+ROUNDS = 20
 MIN_REQUESTS = 10_000  # fewer would end before the proxy's bounded stores are full
 
 
 async def soak(rig: Rig, requests: int, seed: int) -> bool:
-    run, started_s = await Soak.start(rig, seed), perf_counter()
+    run, started_s = await Soak.start(rig, seed, engine_timeout_s=10), perf_counter()
     totals = run.totals
     print(f"{'requests':>9}{'tokens':>11}{'memory MB':>11}{'descriptors':>13}{'problems':>10}")
     for number in range(1, ROUNDS + 1):
+        known = len(totals.problems)
         await run.round(requests * number // ROUNDS - totals.requests)
         print(
             f"{totals.requests:>9,}{totals.tokens:>11,}{totals.memory_kb[-1] / 1024:>11.1f}"
             f"{totals.descriptors[-1]:>13}{len(totals.problems):>10,}",
+            *totals.problems[known : known + 5],
+            sep="\n    ",
             flush=True,
         )
     run.finish()
@@ -41,7 +44,7 @@ async def soak(rig: Rig, requests: int, seed: int) -> bool:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
-    parser.add_argument("--requests", type=int, default=100_000, help="default: 100000")
+    parser.add_argument("--requests", type=int, default=1_000_000, help="default: 1000000")
     parser.add_argument("--seed", type=int, default=1, help="default: 1")
     options = parser.parse_args()
     if options.requests < MIN_REQUESTS:

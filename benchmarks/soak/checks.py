@@ -20,7 +20,9 @@ class Seen(NamedTuple):
 
 def read(plan: Plan, reply: Reply, *, left: bool) -> Seen:
     if reply.status != 200:
-        by_status = {400: "client_error", 502: "engine_error", 504: "timeout"}
+        is_ours = b"scripted" not in b"".join(reply.parts)
+        by_status = {400: "rejected" if is_ours else "client_error", 413: "rejected"}
+        by_status |= {502: "engine_error", 504: "timeout"}
         return Seen("cancelled" if left else by_status.get(reply.status or 0, f"{reply.status}"))
     try:
         events = (
@@ -45,6 +47,8 @@ def read(plan: Plan, reply: Reply, *, left: bool) -> Seen:
         outcome = "engine_error"
     elif errors:
         outcome = "timeout" if errors[0]["code"] == 504 else "truncated"
+    elif reply.whole and choices and choices[-1]["finish_reason"] != "length":
+        outcome = "truncated"
     elif reply.whole and (not plan.kind.stream or events[-1] == "[DONE]"):
         outcome = "ok"
     else:
@@ -60,7 +64,7 @@ def problems(plan: Plan, seen: Seen, record: Record | None, *, disturbed: bool) 
         yield f"the client saw {seen.outcome}, not {kind.outcome}"
     if record is None:
         # One that leaves before its body is read has a trace without a hash.
-        if kind.habit not in ("leaves_uploading", "leaves_waiting"):
+        if kind.habit not in ("leaves_uploading", "leaves_waiting") and kind.outcome != "rejected":
             yield "it has no trace"
         return
     # A client can leave just as the engine dies, and then either may be noticed first.
@@ -68,7 +72,9 @@ def problems(plan: Plan, seen: Seen, record: Record | None, *, disturbed: bool) 
         yield f"the client saw {seen.outcome}, but the trace says {record.outcome}"
 
     count = record.output_tokens
-    if seen.outcome == "ok":
+    if seen.outcome == "ok" and record.model != script.model and not disturbed:
+        yield f"the trace's model is {record.model}, not {script.model}"
+    if seen.outcome == "ok" or (kind.fault in ("unfinished", "abort") and not disturbed):
         sent = script.tokens
     elif kind.fault in ("cut", "error_event", "hang") and kind.habit == "reads" and not disturbed:
         sent = script.fault_after

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,19 +12,21 @@ from time import perf_counter
 from typing import NamedTuple
 
 import msgspec
-from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.relay.client import Connection, Reply, get, reset
 from benchmarks.relay.servers import Rig, Server
 from benchmarks.soak import checks
-from benchmarks.soak.plan import Plan, plan
+from benchmarks.soak.plan import MAX_BODY_BYTES, Plan, plan
 from everytoken.meter.record import Record
 
 CLIENTS = 48
 MAX_GROWTH_KB = 4096
 
-_ENGINE_TIMEOUT_S = 5
-_REST_S = 20
+_REST_S = 60
+_SAMPLE = re.compile(r"^everytoken_(\w+(?<!_bucket))(\{.*\})? (\S+)$", re.MULTILINE)
+_BYSTANDER_EVERY_S = 5
+_WEBSOCKET = b"GET /v1/responses HTTP/1.1\r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\n"
+_ENDLESS_HEAD = b"GET /health HTTP/1.1\r\nx: " + b"a" * 200_000
 
 
 class Result(NamedTuple):
@@ -39,6 +42,7 @@ class Totals:
     restarts: int = 0
     disturbed: int = 0
     held_back: int = 0
+    bystanders: int = 0
     outcomes: Counter[str] = field(default_factory=Counter)
     kinds: Counter[str] = field(default_factory=Counter)
     memory_kb: list[int] = field(default_factory=list)  # after each round
@@ -71,20 +75,25 @@ async def _perform(connection: Connection, plan: Plan) -> checks.Seen:
         await asyncio.sleep(0.5)
         if not transport.is_closing():
             transport.resume_reading()
-    return checks.read(plan, await reply.wait(), left=left)
+    await reply.wait()
+    if plan.kind.body == "too_large":  # it never sends the rest
+        transport.close()
+    return checks.read(plan, reply, left=left)
 
 
 class Soak:
     def __init__(self, rig: Rig, proxy: Server, traces: Path, seed: int) -> None:
         self._rig, self._proxy, self._traces, self._seed = rig, proxy, traces, seed
         self._engine_up = True
+        self._series: dict[tuple[str, str], str] = {}
         self._results: list[Result] = []
         self.totals = Totals()
 
     @classmethod
-    async def start(cls, rig: Rig, seed: int) -> "Soak":
+    async def start(cls, rig: Rig, seed: int, *, engine_timeout_s: float = 5) -> "Soak":
         traces = rig.folder / "traces"
-        proxy = await rig.everytoken("--trace-dir", traces, "--engine-timeout", _ENGINE_TIMEOUT_S)
+        limits = ["--engine-timeout", engine_timeout_s, "--max-body-bytes", MAX_BODY_BYTES]
+        proxy = await rig.everytoken("--trace-dir", traces, "--tenant", "user", *limits)
         return cls(rig, proxy, traces, seed)
 
     async def round(self, requests: int) -> None:
@@ -94,7 +103,11 @@ class Soak:
         totals.requests += requests
         self._results = []
         clients = (self._client(numbers) for _ in range(CLIENTS))
+        is_over = asyncio.Event()
+        bystander = asyncio.create_task(self._bystander(is_over))
         await asyncio.gather(self._restart_engine(int(restart_after * requests)), *clients)
+        is_over.set()
+        await bystander
         metrics = await self._rest()
         self._audit_traces()
         self._audit_metrics(metrics)
@@ -133,9 +146,22 @@ class Soak:
         if connection:
             connection.transport.close()
 
+    async def _bystander(self, is_over: asyncio.Event) -> None:
+        """Scrapes, and sends what is refused before it is a request to the engine."""
+        while not is_over.is_set():
+            await self._metrics()
+            for request, status in ((_WEBSOCKET, 426), (_ENDLESS_HEAD, 431)):
+                connection = await Connection.to(self._proxy.port)
+                if (got := (await connection.send(request).wait()).status) != status:
+                    self.totals.problems.append(f"a bystander got {got}, not {status}")
+                connection.transport.close()
+            self.totals.bystanders += 2
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(is_over.wait(), _BYSTANDER_EVERY_S)
+
     async def _restart_engine(self, after_requests: int) -> None:
         while len(self._results) < after_requests:
-            await asyncio.sleep(0.005)
+            await asyncio.sleep(0.02)
         self._engine_up = False
         self.totals.restarts += 1
         self._rig.engine.kill()
@@ -145,14 +171,15 @@ class Soak:
 
     async def _metrics(self) -> Counter[str]:
         """Each metric summed over its labels, and the requests of each outcome."""
-        sums: Counter[str] = Counter()
         text = (await get(self._proxy.port, "/metrics")).decode()
-        for family in text_string_to_metric_families(text):
-            for sample in family.samples:
-                name = sample.name.removeprefix("everytoken_")
-                sums[name] += int(sample.value)
-                if name == "requests_total":
-                    sums[sample.labels["outcome"]] += int(sample.value)
+        # The series of a model that is long gone are dropped, so each counter's last value is kept.
+        self._series = {key: v for key, v in self._series.items() if key[0] != "requests_in_flight"}
+        self._series |= {(name, labels): value for name, labels, value in _SAMPLE.findall(text)}
+        sums: Counter[str] = Counter()
+        for (name, labels), value in self._series.items():
+            sums[name] += int(float(value))
+            if name == "requests_total":
+                sums[labels.partition('outcome="')[2].partition('"')[0]] += int(float(value))
         return sums
 
     async def _rest(self) -> Counter[str]:
@@ -191,7 +218,7 @@ class Soak:
             totals.problems.append(f"{len(self._results)} requests left {len(records)} traces")
         if len({record.id for record in records}) != len(records):
             totals.problems.append("two traces have one id")
-        if others := {record.outcome for record in nameless} - {"cancelled"}:
+        if others := {record.outcome for record in nameless} - {"cancelled", "rejected"}:
             totals.problems.append(f"traces without a prompt hash ended as {others}")
         for request, seen, disturbed in self._results:
             record = by_hash.get(request.prompt_hash())
@@ -211,7 +238,11 @@ class Soak:
             "requests_total": totals.requests,
             "request_duration_seconds_count": totals.requests,
             "traces_written_total": totals.requests,
+            "tenant_requests_total": totals.requests,
+            "tenant_output_tokens_total": totals.tokens,
+            "refusals_total": totals.bystanders + totals.outcomes["rejected"],
             "output_tokens_total": totals.tokens,
+            "buffered_bytes": 0,
             "requests_in_flight": 0,
             **totals.outcomes,
         }

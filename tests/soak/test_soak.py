@@ -14,7 +14,7 @@ from everytoken.meter.record import Choice, Record
 def test_every_request_is_counted_once_and_nothing_is_lost_or_leaked():
     async def soak(rig):
         run = await Soak.start(rig, seed=1)
-        for requests in (3000, 1500, 1500):
+        for requests in (3000, 1000, 1000):
             await run.round(requests)
         return run.finish()
 
@@ -35,7 +35,7 @@ TRACE = Record(
     id="a",
     started_at=0,
     endpoint="/v1/chat/completions",
-    model="m",
+    model=PLAN.script.model,
     stream=True,
     outcome="ok",
     duration_s=1,

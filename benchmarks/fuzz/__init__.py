@@ -1,0 +1,1 @@
+"""Coverage-guided fuzzing of the parsers in `wire/`, against Python's own `json`."""
