@@ -1,6 +1,5 @@
 """Starting, an engine that comes and goes, and stopping."""
 
-import asyncio
 import os
 import signal
 import socket
@@ -12,7 +11,7 @@ import pytest
 
 from tests.proxy.recordings import payloads
 from tests.proxy.rig import Rig, eventually, pair
-from tests.support.fake_engine import DONE, FakeEngine, role, token
+from tests.support.fake_engine import DONE, FakeEngine, finishing_when
 
 
 async def test_the_proxy_outlives_its_engine_and_recovers_by_itself():
@@ -56,18 +55,6 @@ async def test_an_engine_that_never_accepts():
             async with Rig(*running) as rig:
                 response = await rig.post()
     assert response.status_code == 504 and "--connect-timeout" in response.text
-
-
-def finishing_when(flag):
-    async def handler(call):
-        await call.start()
-        await call.send(role(), token("a"))
-        while not flag.is_set():
-            await asyncio.sleep(0.01)
-        await call.send(token("b", finish="stop"), DONE)
-        await call.end()
-
-    return handler
 
 
 async def test_sigterm_drains(new_rig):

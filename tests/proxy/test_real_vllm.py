@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import anthropic
@@ -22,6 +23,12 @@ GREEDY = {"model": "m", "temperature": 0, "max_tokens": 8}
 IM_START, END = 1, 2  # special tokens
 FRACTION = re.compile(rb"-?\d+\.\d+(e-?\d+)?")  # logprobs vary in their last digits
 WORDS = re.compile(rb'"(?:content|text|reasoning|arguments)":"((?:[^"\\]|\\.)*)"')
+
+pytestmark = pytest.mark.both_vllms
+
+
+def is_latest():
+    return not version("vllm").startswith("0.18")
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +82,21 @@ async def test_through_the_proxy_is_the_same_as_direct(rig, case, stream):
     record = await rig.record(relayed)
     assert record["outcome"] == ("ok" if direct.is_success else "client_error")
     assert record["misses"] == 0
+
+
+@pytest.mark.parametrize("case", ["chat", "completion"])
+async def test_asking_for_usage_changes_no_byte(real_engine, new_rig, case):
+    rig = await new_rig("--ask-usage", "--engine-metrics", engine=real_engine)
+    path, fields = CASES[case]
+    direct, relayed = await both(rig, path, {**GREEDY, **fields, "stream": True})
+    assert_same(relayed, direct)
+    assert relayed.text.count("system_fingerprint") == direct.text.count("system_fingerprint")
+    record = await rig.record(relayed)
+    assert record["engine"]["name"] == "vllm" and version("vllm").startswith(
+        record["engine"]["version"]
+    )
+    names = {sample.name for sample in rig.proxy.samples()}
+    assert {"vllm:num_requests_running", "everytoken_requests_total"} <= names
 
 
 async def test_the_sdk_streams_chat_and_the_ids_add_up_to_usage(rig):
@@ -184,12 +206,18 @@ async def test_reasoning_and_tool_calls(real_engine_with_parsers, new_rig):
         assert '"delta":{},"logprobs":null,"finish_reason":null' not in relayed.text
         record = await rig.record(relayed)
         (choice,) = record["choices"]
-        assert (choice["token_ids"], choice["finish_reason"]) == (ids, "tool_calls")
+        assert (record["output_tokens"], choice["finish_reason"]) == (len(ids), "tool_calls")
+        if is_latest() and "include_reasoning" in change:  # it withholds the ids on purpose
+            assert (choice["token_ids"], choice["tpot_s"]) == (None, None)
+            continue
+        assert choice["token_ids"] == ids
         assert not record["stream"] or record["ttft_s"] < record["first_answer_s"]
 
 
 @pytest.mark.slow
 async def test_vllms_own_benchmark_agrees_with_our_figures(rig, tmp_path):
+    if is_latest():
+        pytest.skip("one version is enough")
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "bench", "serve"]
     command += ["--base-url", rig.proxy.url, "--model", "m", "--tokenizer", model_folder()]
     command += ["--random-input-len", "256", "--random-output-len", "24", "--num-prompts", "8"]
@@ -212,13 +240,15 @@ async def test_vllms_own_benchmark_agrees_with_our_figures(rig, tmp_path):
 @pytest.mark.slow
 async def test_the_newest_sdk(rig):
     """vLLM holds the SDK of this environment at 2.24, so the newest gets one of its own."""
+    if is_latest():
+        pytest.skip("this environment has the newest")
     uv = shutil.which("uv", path=Path(sys.executable).parent) or "uv"
     command = [uv, "run", "--isolated", "--no-project", "--python", sys.executable, "--upgrade"]
     command += ["--with", "openai", Path(__file__).with_name("sdk_user.py")]
     done = subprocess.run(
         [*command, rig.proxy.url, rig.engine.url], stdout=subprocess.PIPE, check=True
     )
-    version, relayed, direct = json.loads(done.stdout)
-    assert version != openai.__version__
+    newest, relayed, direct = json.loads(done.stdout)
+    assert newest != openai.__version__
     assert relayed == direct and all(relayed)
     assert rig.outcomes() == {"ok": 3}

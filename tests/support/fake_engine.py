@@ -89,12 +89,27 @@ async def say_hi(call):
     await call.stream(*events, token("", asked and [2], "stop"), DONE)
 
 
+def finishing_when(flag):
+    """A handler that streams one token, and the rest once the flag is set."""
+
+    async def handler(call):
+        await call.start()
+        await call.send(role(), token("a"))
+        while not flag.is_set():
+            await asyncio.sleep(0.01)
+        await call.send(token("b", finish="stop"), DONE)
+        await call.end()
+
+    return handler
+
+
 class FakeEngine:
     """`handler` answers every request but the proxy's own, and `calls` lists those requests."""
 
     def __init__(self, handler=say_hi, *, models=("m",), owner="vllm", tls=None, socket_path=None):
         self.handler = handler
         self.models = models
+        self.listed = ()  # as the proxy last saw them
         self.owner = owner
         self.version = "0.18.1"
         self.health = 200
@@ -179,6 +194,7 @@ class FakeEngine:
             elif is_own and call.target.endswith(("/version", "/server_info", "/props")):
                 await call.reply({"version": self.version})
             elif is_own and call.target.endswith("/v1/models"):
+                self.listed = self.models
                 listed = [{"id": name, "owned_by": self.owner} for name in self.models or ()]
                 await call.reply({"data": listed}, 200 if listed else 404)
             else:
