@@ -156,6 +156,15 @@ def test_a_hang_stays_unexplained(bystander):
     assert (found.incidents[0].kind, found.incidents[0].requests) == ("freeze", 3)
 
 
+@pytest.mark.parametrize(
+    "ending", [{"outcome": "rejected"}, {"outcome": "timeout", "error": "upload_timeout"}]
+)
+def test_a_request_that_never_reached_the_engine_is_never_blamed(ending):
+    unsent = timed("unsent", 2.99, [9], choices=[], ttft_s=None, prompt_tokens=None, **ending)
+    _, by_id = explained([*serve(streams(), hang=(3, 5)), unsent])
+    assert by_id["stream-0"].culprits == []
+
+
 def test_a_slow_client_blames_nobody():
     times = [0.05 + step * PACE_S + 4 * (step > 50) for step in range(100)]
     _, by_id = explained([*serve(streams()), timed("slow", 1, times, held_back_s=4.0)])

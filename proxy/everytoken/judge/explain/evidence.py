@@ -29,6 +29,7 @@ _BATCH_BYTES = 4 << 20
 _NEIGHBOURS = np.array([-3, -2, -1, 1, 2, 3])
 _OUTCOME_CODES = {outcome: code for code, outcome in enumerate(OUTCOMES)}
 _REFUSED = ("client_error", "rejected")
+_UNSENT = ("engine_unreachable", "connect_timeout", "upload_timeout")
 
 # Times but the first count from the arrival. NaN is unknown.
 _COLUMNS = {
@@ -73,6 +74,7 @@ class Sighting(msgspec.Struct, kw_only=True, gc=False):
     cached_tokens: int | None = None
     queue_s: float | None = None
     misses: int = 0
+    error: str | None = None
     tenant: str | None = None
     instance: str | None = None
     choices: list[_Choice] = []
@@ -171,7 +173,7 @@ class Collector:
             self._tenants.setdefault(trace.tenant, len(self._tenants)),
             self._engines.setdefault(trace.instance or (place,), len(self._engines)),
             _OUTCOME_CODES[trace.outcome],
-            trace.outcome not in _REFUSED,
+            trace.outcome not in _REFUSED and trace.error not in _UNSENT,
             len(times) > 1 and is_seen and not trace.held_back_s,
         )
         self._ids.append(trace.id)
