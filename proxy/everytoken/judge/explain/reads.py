@@ -123,8 +123,8 @@ def _seconds_a_token(seconds: Floats, tokens: Floats, most_s: Floats) -> float:
 
 
 def _most_s(tokens: Floats, pace: Floats) -> Floats:
-    """No engine reads fewer than two tokens in the time of a decode step."""
-    return np.where(np.isnan(tokens), np.inf, tokens * pace / 2 + slack(pace))
+    """No engine reads fewer than four tokens in the time of a decode step."""
+    return np.where(np.isnan(tokens), np.inf, tokens * pace / 4 + slack(pace))
 
 
 def _share_out(scene: Scene, line: Line, steps: Steps, read_by: Floats) -> Reads:
