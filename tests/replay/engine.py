@@ -124,6 +124,7 @@ class Model:
 
         def raw(ids):
             message = {"message": decode(ids), "tokens": ids, "type": "raw_message_tokens"}
+            message = json.dumps(message) if fields.get("stream") else message
             return [message] if fields.get("enable_response_messages") else None
 
         part = {"text": decode(call.output), "logprobs": logprobs(call.output) or None}

@@ -1,4 +1,4 @@
-"""Capture and replay at real vLLM, whose parsers hold tokens back."""
+"""Capture and replay at real vLLM, with parsers that hold tokens back."""
 
 import re
 
@@ -6,23 +6,40 @@ import pytest
 
 from everytoken import traces
 from tests.judge.command import everytoken
-from tests.replay.recordings import CHAT, SECRET, events_of, post
-from tests.support.proxy import running_proxy
+from tests.replay.recordings import CHAT, SECRET, post
+from tests.support.proxy import proxy_in_a_thread
+
+pytestmark = pytest.mark.both_vllms
 
 _OWN_TO_A_REQUEST = re.compile(r'"(id|item_id|call_id)":"[^"]*"|"created(_at)?":\d+')
 _ASK = [{"role": "user", "content": "Say hi, and then tell me what you know of Paris."}]
+_FULL = ("full", "--capture-logprobs")
 # Reasoning, `</think>`, a word, a special token that is skipped, a word, and the end.
 _SCRIPT = [49, 14, 26843, 1, 17, 2]
-_COMMON = {"model": "m", "temperature": 0, "vllm_xargs": {"script": ",".join(map(str, _SCRIPT))}}
-_REQUESTS = [
-    (route, {**_COMMON, "stream": stream, **fields})
-    for stream in (True, False)
-    for route, fields in {
-        CHAT: {"messages": _ASK},
-        "/v1/completions": {"prompt": _ASK[0]["content"]},
-        "/v1/responses": {"input": _ASK},
-    }.items()
-]
+_SCRIPTED = {"vllm_xargs": {"script": ",".join(map(str, _SCRIPT))}}
+
+
+def on_each_route(*, tokens, streams=(True, False), **more):
+    routes = {
+        CHAT: {"messages": _ASK, "max_tokens": tokens},
+        "/v1/completions": {"prompt": "The capital of France is", "max_tokens": tokens},
+        "/v1/responses": {"input": _ASK, "max_output_tokens": tokens},
+    }
+    return [
+        (route, {"model": "m", "temperature": 0, "stream": stream, **fields, **more})
+        for stream in streams
+        for route, fields in routes.items()
+    ]
+
+
+def capturing(engine, run, *flags):
+    return proxy_in_a_thread(engine.url, "--trace-dir", run, "--capture", *flags, env=SECRET)
+
+
+def assert_invisible(engine, proxy, requests):
+    for route, body in requests:
+        direct, relayed = (post(server.url, route, body).text for server in (engine, proxy))
+        assert _OWN_TO_A_REQUEST.sub("", relayed) == _OWN_TO_A_REQUEST.sub("", direct)
 
 
 def asked_for(url, route, body):
@@ -41,55 +58,47 @@ def asked_for(url, route, body):
 
 
 def test_episodes_equal_what_the_engine_gives_and_a_replay_repeats_them(real_engine, tmp_path):
-    url, flags = real_engine.url, ("--capture", "full", "--capture-logprobs")
-    requests = [(route, {**body, "vllm_xargs": None, **limit}) for route, body, limit in _limited()]
-    for route, body in requests:  # so that each later one finds the same cache
-        post(url, route, body)
-    with running_proxy(url, "--trace-dir", tmp_path, *flags, env=SECRET) as proxy:
-        for route, body in requests:
-            direct, relayed = (post(base, route, body).text for base in (url, proxy.url))
-            assert _OWN_TO_A_REQUEST.sub("", relayed) == _OWN_TO_A_REQUEST.sub("", direct)
-        message = {"model": "m", "messages": _ASK, "max_tokens": 3, "stream": True}
-        assert events_of(post(proxy.url, "/v1/messages", message))
+    requests = on_each_route(tokens=3)
+    for route, body in requests[:3]:  # so that each later one finds the same cache
+        post(real_engine.url, route, body)
+    with capturing(real_engine, tmp_path, *_FULL) as proxy:
+        assert_invisible(real_engine, proxy, requests)
+        post(proxy.url, "/v1/messages", requests[0][1]).raise_for_status()
     *episodes, without_ids = traces.episodes(tmp_path)
     assert [gap.cause for gap in without_ids.gaps] == ["no_ids"]
     for episode, (route, body) in zip(episodes, requests, strict=True):
-        ids, logprobs = asked_for(url, route, body)
+        ids, logprobs = asked_for(real_engine.url, route, body)
         (segment,) = episode.segments
         assert episode.complete and segment.token_ids == ids
-        assert segment.logprobs[-len(logprobs) :] == pytest.approx(logprobs, abs=1e-3)
-        assert sum(segment.loss_mask) == len(logprobs)
-    out = ("--out", tmp_path / "out", "--concurrency", 1, "--json")
-    summary = everytoken("replay", tmp_path, url, *out).json
+        assert segment.logprobs[-3:] == pytest.approx(logprobs, abs=1e-3)
+        assert sum(segment.loss_mask) == 3
+    out = ("--out", tmp_path / "out", "--concurrency", 4, "--json")
+    summary = everytoken("replay", tmp_path, real_engine.url, *out).json
     assert summary["outcomes"] == {"ok": 7}
     assert summary["fidelity"]["same_prompt_length"] == 7
 
 
-def _limited():
-    for route, body in _REQUESTS:
-        yield route, body, {"max_output_tokens" if "input" in body else "max_tokens": 3}
-
-
 def test_tokens_that_no_client_sees_are_in_the_episode(real_engine_with_parsers, tmp_path):
-    url, flags = real_engine_with_parsers.url, ("--capture", "full", "--capture-logprobs")
-    with running_proxy(url, "--trace-dir", tmp_path, *flags, env=SECRET) as proxy:
-        for route, body in _REQUESTS:
-            direct, relayed = (post(base, route, body).text for base in (url, proxy.url))
-            assert _OWN_TO_A_REQUEST.sub("", relayed) == _OWN_TO_A_REQUEST.sub("", direct)
-    for episode in traces.episodes(tmp_path):
+    """A dictated token was not sampled, so its logprob means nothing, and may be missing."""
+    with capturing(real_engine_with_parsers, tmp_path, *_FULL) as proxy:
+        assert_invisible(real_engine_with_parsers, proxy, on_each_route(tokens=9, **_SCRIPTED))
+    episodes = list(traces.episodes(tmp_path))
+    assert len(episodes) == 6
+    for episode in episodes:
         (segment,) = episode.segments
-        assert episode.complete and segment.token_ids[segment.turns[0].start :] == _SCRIPT
+        assert segment.token_ids[segment.turns[0].start :] == _SCRIPT
 
 
 def test_shapes_are_answered_at_their_lengths(real_engine, tmp_path):
-    flags = ("--trace-dir", tmp_path, "--capture", "shape")
-    with running_proxy(real_engine.url, *flags, env=SECRET) as proxy:
-        for route, body in _REQUESTS[:3]:
+    with capturing(real_engine, tmp_path, "shape") as proxy:
+        for route, body in on_each_route(tokens=4, streams=[True]):
             post(proxy.url, route, body)
         batch = {"model": "m", "prompt": ["One " * 20, "Two"], "n": 2, "ignore_eos": True}
         post(proxy.url, "/v1/completions", batch | {"max_tokens": 2})
-    out = ("--out", tmp_path / "out", "--concurrency", 2, "--json")
+    out = ("--out", tmp_path / "out", "--concurrency", 4, "--json")
     summary = everytoken("replay", tmp_path, real_engine.url, *out).json
     assert summary["without_ids"] == 0
     assert summary["fidelity"]["same_prompt_length"] == 4
     assert summary["fidelity"]["same_output_length"] == 4
+    for trace in traces.read(tmp_path / "out"):
+        assert len({token for choice in trace.choices for token in choice.token_ids}) == 1

@@ -2,6 +2,7 @@
 
 import re
 from array import array
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -34,12 +35,12 @@ class _Choices(msgspec.Struct, gc=False):
 
 
 class _Sampled(msgspec.Struct, gc=False):
-    logprob: float
+    logprob: float | None = None
 
 
 class _Logprobs(msgspec.Struct, gc=False):
     content: list[_Sampled] | None = None  # chat
-    token_logprobs: list[float] | None = None  # completions
+    token_logprobs: list[float | None] | None = None  # completions
 
 
 class _Part(msgspec.Struct, gc=False):
@@ -70,7 +71,7 @@ _decode_choices = msgspec.json.Decoder(_Choices).decode
 _decode_logprobs = msgspec.json.Decoder(_Logprobs | None).decode
 _decode_response = msgspec.json.Decoder(_Response).decode
 _decode_sampled = msgspec.json.Decoder(list[_Sampled] | None).decode
-_decode_messages = msgspec.json.Decoder(list[_Message]).decode
+_decode_messages = msgspec.json.Decoder(list[_Message | str]).decode
 
 
 def _blanked(text: bytes, key: bytes, value: msgspec.Raw, blank: bytes = b"null") -> bytes:
@@ -81,10 +82,17 @@ def _blanked(text: bytes, key: bytes, value: msgspec.Raw, blank: bytes = b"null"
     return text
 
 
+def _given(logprobs: Iterable[float | None]) -> "array[float]":
+    """One that is missing leaves too few for the tokens, which marks the gap."""
+    return array("f", [value for value in logprobs if value is not None])
+
+
 def _ids_in(messages: msgspec.Raw) -> bytes | None:
     """Several messages mean that the engine ran a tool, and gpt-oss's have no ids."""
     try:
         (message,) = _decode_messages(messages)
+        if isinstance(message, str):  # in a stream, vLLM encodes each message twice
+            message = msgspec.json.decode(message, type=_Message)
     except _UNREADABLE:
         return None
     return bytes(message.tokens)[1:-1]
@@ -158,7 +166,7 @@ class CaptureLens(NamedTuple):
                 finding.prompts[choice.index // self.n] = bytes(choice.prompt_token_ids)[1:-1]
             if self.wants_logprobs and (given := _decode_logprobs(choice.logprobs)):
                 sampled = given.token_logprobs or [token.logprob for token in given.content or ()]
-                finding.logprobs.setdefault(choice.index, array("f")).extend(sampled)
+                finding.logprobs.setdefault(choice.index, array("f")).extend(_given(sampled))
                 if self.hides_logprobs:
                     text = _blanked(text, b"logprobs", choice.logprobs)
         return text, finding
@@ -175,7 +183,7 @@ class CaptureLens(NamedTuple):
         # The last event has a logprob for every token; the deltas have only those of the text.
         for part in (part for item in response.output for part in item.content or ()):
             if self.wants_logprobs and (sampled := _decode_sampled(part.logprobs)):
-                finding.logprobs[0] = array("f", [token.logprob for token in sampled])
+                finding.logprobs[0] = _given(token.logprob for token in sampled)
             if self.hides_logprobs:
                 text = _blanked(text, b"logprobs", part.logprobs)
         if self.hides_logprobs and event.logprobs != _NULL:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import secrets
 import time
 from time import monotonic, monotonic_ns
@@ -11,6 +10,7 @@ import httpx
 import msgspec
 
 from everytoken import __version__
+from everytoken.api_key import read_api_key
 from everytoken.drive.replay.options import Options
 from everytoken.drive.replay.recording import Outgoing, Target
 from everytoken.errors import UserError
@@ -59,13 +59,6 @@ def _labels(options: Options) -> dict[str, str]:
     return {name: value for name, value in labels.items() if value}
 
 
-def _key() -> str:
-    key = os.environ.get("OPENAI_API_KEY", "").strip()
-    if not (key.isascii() and key.isprintable()):
-        raise UserError("OPENAI_API_KEY holds characters that no header can")
-    return key
-
-
 class Sender:
     def __init__(self, url: str, options: Options) -> None:
         try:
@@ -77,7 +70,7 @@ class Sender:
             ) from None
         self.url = upstream.name
         self._pool = Pool(upstream, Settings(engine_timeout_s=options.timeout_s))
-        self._key = _key()
+        self._key = read_api_key()
         self._negotiation = Negotiation(ask_usage=True)
         self._labels = _labels(options)
         self._instance = secrets.token_hex(6)
