@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import sys
 import tempfile
 import uuid
 from pathlib import Path
@@ -14,7 +15,9 @@ _SHARED_ENGINES = {"real_engine", "real_engine_with_parsers"}
 _SITE = Path(__file__).parent / "support/site"
 _ALARM = "UNMARKED_TEST_ALARM"
 
-collect_ignore = [] if importlib.util.find_spec("torch") else ["kernels", "plugin", "cpu_engine"]
+if not importlib.util.find_spec("torch"):
+    collect_ignore = ["kernels", "plugin", "cpu_engine"]
+    sys.path.append(str(Path(__file__).parent / "support/no_engine"))
 
 
 @pytest.fixture(scope="session")

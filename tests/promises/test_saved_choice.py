@@ -13,7 +13,7 @@ from tests.promises.interface import json_facts
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM"),
+    pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs vLLM"),
 ]
 # Each was saved by its release's plugin, for a small model in Triton's interpreter.
 SAVED = sorted(Path(__file__).parent.glob("releases/*/cache/everytoken/choice-*.json"))

@@ -49,9 +49,10 @@ def model_folder():
     """The model's files, downloaded once. They go by name, since not every mirror lists them."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    for name in _MODEL_FILES:
-        path = try_to_load_from_cache(MODEL, name) or hf_hub_download(MODEL, name)
-    return Path(path).parent
+    paths = [try_to_load_from_cache(MODEL, name) for name in _MODEL_FILES]
+    if not all(paths):
+        paths = [hf_hub_download(MODEL, name) for name in _MODEL_FILES]
+    return Path(paths[0]).parent
 
 
 def engine_environment(**extra):
