@@ -56,10 +56,13 @@ def _about_waits(request: Request) -> tuple[float, str]:
         whose = f", mostly of {tenant}" if tenant is not None and most_s >= _MOST * held_s else ""
         batch = counted(len(holders), "request")
         return held_s, f"{seconds(held_s)} queued for a place in a full batch of {batch}{whose}"
-    text = about_culprit(readers[0])
-    others = {(each.id, each.started_at) for each in readers[1:]}
-    if (rest_s := read_s - readers[0].seconds) >= read_s / 5:
-        text += f", and {seconds(rest_s)} behind {counted(len(others), 'more prefill')}"
+    worst, *rest = readers
+    text = about_culprit(worst)
+    if (rest_s := read_s - worst.seconds) >= read_s / 5:
+        # One request can be a culprit twice: of the queue, and of a stall.
+        others = {(each.id, each.started_at) for each in rest} - {(worst.id, worst.started_at)}
+        whom = counted(len(others), "more prefill") if others else "it again"
+        text += f", and {seconds(rest_s)} behind {whom}"
     return read_s, text
 
 
