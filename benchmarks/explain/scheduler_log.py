@@ -35,7 +35,6 @@ def register() -> None:
             "reading": reading,
             "decoding": decoding,
             "preempted": sorted(output.preempted_req_ids or ()),
-            "waiting": len(scheduler.waiting),
         }
         return output
 

@@ -23,7 +23,6 @@ class Step:
     reading: dict[str, int]  # prompt tokens computed, by request
     decoding: set[str]
     preempted: list[str]
-    waiting: int
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,6 @@ def read_steps(log: Path) -> list[Step]:
                 reading={_ours(name): tokens for name, (_, tokens) in step["reading"].items()},
                 decoding=set(map(_ours, step["decoding"])),
                 preempted=list(map(_ours, step["preempted"])),
-                waiting=step["waiting"],
             )
         )
     return steps
