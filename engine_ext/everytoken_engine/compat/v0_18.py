@@ -25,6 +25,20 @@ def _in_int8(make_spec: Callable[..., Any]) -> Callable[..., Any]:
     return make
 
 
+def _compile_stocks_rest(worker: Any) -> None:
+    """The prefix cache's copy of a state, and the vision tower's rotary. 0.35 does this itself."""
+    from vllm.v1.worker import mamba_utils
+
+    if worker.vllm_config.cache_config.mamba_cache_mode == "align":
+        nowhere = torch.zeros(1, dtype=torch.int64, device=worker.device)
+        mamba_utils.batch_memcpy(nowhere, nowhere, sizes=nowhere.int())
+    tower = getattr(worker.get_model(), "visual", None)
+    if tower is not None and type(tower).__name__ == "Qwen3_VisionTransformer":
+        for side in (2, 4):  # it compiles apart for multiples of 16 patches
+            patches = torch.zeros(side * side, tower.patch_embed.proj.weight[0].numel())
+            tower(patches, grid_thw=[[1, side, side]])
+
+
 class _Part(Part):
     backend_name = "TRITON_ATTN"  # its drafter and its platforms know backends by vLLM's names
     cache_order = None
@@ -68,6 +82,7 @@ class _Part(Part):
     def run_steps(self, worker: Any, *, prompts: list[int], decodes: list[int]) -> None:
         """Dummy runs, which use the null block."""
         from vllm.config import CUDAGraphMode
+        from vllm.forward_context import set_forward_context
 
         runner, limits = worker.model_runner, worker.vllm_config.scheduler_config
         eagerly = {"cudagraph_runtime_mode": CUDAGraphMode.NONE, "force_attention": True}
@@ -82,6 +97,8 @@ class _Part(Part):
             runner._dummy_run(tokens, uniform_decode=True, **eagerly)
         for blocks in (1, 2, 16):
             runner._zero_block_ids([0] * blocks)
+        with set_forward_context(None, worker.vllm_config):
+            _compile_stocks_rest(worker)
         runner._sync_device()
 
     def quantise_inputs_alone(self, patches: Patches, layer: Any) -> None:

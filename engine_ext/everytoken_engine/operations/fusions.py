@@ -85,12 +85,11 @@ class Fusions(Operation):
         peer = partial(peers.gdn, backend=shapes.stock_gdn)
         return Trial(KERNEL, "gdn decode", checked, replace(checked, rows=rows[:1]), peer)
 
-    def _gdn_verify(self, *, among_others: bool) -> Trial:
+    def _gdn_verify(self) -> Trial:
         drafts, dtype = self.shapes.limits.drafts, self.shapes.limits.dtype
         rows = (*((1 + count, True) for count in range(drafts + 1)), (1 + drafts, None))
-        case = GdnVerifyCase(**self.shapes.gdn, dtype=dtype, rows=rows, indexed=among_others)
-        name = "gdn verify among prompts" if among_others else "gdn verify"
-        return Trial(KERNEL, name, case, timed=replace(case, rows=rows[-2:-1]), warm=True)
+        case = GdnVerifyCase(**self.shapes.gdn, dtype=dtype, rows=rows)
+        return Trial(KERNEL, "gdn verify", case, timed=replace(case, rows=rows[-2:-1]))
 
     def trials(self, choice: Choice) -> Iterator[Trial]:
         shapes, dtype = self.shapes, self.shapes.limits.dtype
@@ -98,7 +97,7 @@ class Fusions(Operation):
             return
         yield self._gdn_decode()
         if shapes.limits.drafts:
-            yield from (self._gdn_verify(among_others=each) for each in (False, True))
+            yield self._gdn_verify()
         # The rest replace several stock launches with one, so they are checked and not timed.
         heads, size = shapes.gdn["heads"], shapes.gdn["size"]
         yield Trial(
@@ -173,8 +172,7 @@ class Fusions(Operation):
             block.mixer.layer,
             prefill=GdnPrefill(self.shapes, self.request).bind(block.mixer.layer, choice),
             decode=decode,
-            verify=choice.settings(self._gdn_verify(among_others=False)),
-            verify_among_others=choice.settings(self._gdn_verify(among_others=True)),
+            verify=choice.settings(self._gdn_verify()),
             most_rows=self.shapes.limits.decode_tokens,
         )
         return mixer, (shape["heads"], shape["size"])

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from everytoken_engine.compat import running
-from everytoken_engine.compat.steps import GdnDrafts, GdnStep
+from everytoken_engine.compat.steps import GdnStep
 from everytoken_engine.models.block import GatedAttention
 from everytoken_engine.operations.gdn import Prefill, weights_of
 from everytoken_engine.operations.projections import norm_of
@@ -44,11 +44,9 @@ class GdnMixer:
         prefill: Prefill | None,  # or else steps with a prompt are stock's
         decode: Settings,
         verify: Settings | None,  # None without speculation
-        verify_among_others: Settings | None,
         most_rows: int,
     ) -> None:
-        self._layer, self._prefill, self._decode = layer, prefill, decode
-        self._verify_alone, self._verify_among_others = verify, verify_among_others
+        self._layer, self._prefill, self._decode, self._verify = layer, prefill, decode, verify
         self._readers = layer.A_log.new_zeros((most_rows, layer.num_k_heads), dtype=torch.int32)
 
     def __call__(self, qkvz: torch.Tensor, ba: torch.Tensor, out: torch.Tensor) -> None:
@@ -58,16 +56,18 @@ class GdnMixer:
         if self._prefill is None and (step is None or step.has_prefills):
             self._prompts(step, qkvz=qkvz, ba=ba, out=out)
             return
-        if step and step.drafts:
-            self._verify(step, step.drafts, qkvz=qkvz, ba=ba, out=out)
-        if step and step.plain:
-            advance = self._prompts if step.has_prefills else self._decodes
-            if (places := step.plain.tokens) is None:
+        if step is None:
+            return
+        for rows, advance in [
+            (step.drafts, self._drafts),
+            (step.plain, self._prompts if step.has_prefills else self._decodes),
+        ]:
+            if rows and rows.tokens is None:
                 advance(step, qkvz=qkvz, ba=ba, out=out)
-            else:
-                own = out.new_empty((len(places), *out.shape[1:]))
-                advance(step, qkvz=qkvz[places], ba=ba[places], out=own)
-                out[places] = own
+            elif rows and rows.tokens is not None:
+                own = out.new_empty((len(rows.tokens), *out.shape[1:]))
+                advance(step, qkvz=qkvz[rows.tokens], ba=ba[rows.tokens], out=own)
+                out[rows.tokens] = own
 
     def _norm(self) -> Norm:
         return Norm(weight=self._layer.norm.weight, eps=self._layer.norm.eps)
@@ -99,17 +99,11 @@ class GdnMixer:
             settings=self._decode,
         )
 
-    def _verify(
-        self,
-        step: GdnStep,
-        drafts: GdnDrafts,
-        *,
-        qkvz: torch.Tensor,
-        ba: torch.Tensor,
-        out: torch.Tensor,
+    def _drafts(
+        self, step: GdnStep, *, qkvz: torch.Tensor, ba: torch.Tensor, out: torch.Tensor
     ) -> None:
-        settings = self._verify_alone if drafts.tokens is None else self._verify_among_others
-        assert settings is not None
+        drafts = step.drafts
+        assert drafts is not None and self._verify is not None
         gdn_verify(
             qkvz=qkvz,
             ba=ba,
@@ -121,6 +115,5 @@ class GdnMixer:
             accepted=drafts.accepted,
             readers=self._readers,
             out=out,
-            settings=settings,
-            token_index=drafts.tokens,
+            settings=self._verify,
         )
