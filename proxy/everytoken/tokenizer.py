@@ -1,11 +1,11 @@
 """Turns token ids into text, for `--tokenizer`: from a file, a model's name or an engine."""
 
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
+from everytoken.api_key import read_api_key
 from everytoken.errors import UserError
 from everytoken.files import read_text
 
@@ -45,9 +45,7 @@ class _Remote:
     def __init__(self, url: str) -> None:
         import httpx
 
-        key = os.environ.get("OPENAI_API_KEY", "").strip()
-        if not (key.isascii() and key.isprintable()):
-            raise UserError("OPENAI_API_KEY has characters that a header cannot carry")
+        key = read_api_key()
         try:
             given = httpx.URL(url)
         except httpx.InvalidURL as error:

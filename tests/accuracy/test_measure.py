@@ -143,7 +143,10 @@ def test_a_silent_engine_is_given_up_and_has_no_score(measure, engine):
     ran = measure(*RETRIEVAL, "--model", "m", "--timeout", 0.2)
     task = ran.json["tasks"]["retrieval"]
     assert (ran.code, task["score"]) == (2, None)
-    assert task["errors"] == {"ReadTimeout": 3, "not sent, after 3 failures in a row": 1}
+    assert task["errors"] == {
+        "Timeout: no whole answer in 0.2 s": 3,
+        "not sent, after 3 failures in a row": 1,
+    }
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
@@ -180,6 +183,49 @@ def test_the_key_is_sent_and_never_saved(measure, engine, tmp_path, monkeypatch)
     measure(*RETRIEVAL)
     assert {call.headers["authorization"] for call in engine.calls} == {"Bearer test-key"}
     assert not any(b"test-key" in file.read_bytes() for file in tmp_path.rglob("*.json*"))
+
+
+@pytest.mark.parametrize("status", [200, 401])
+def test_a_key_that_the_endpoint_quotes_is_never_shown(
+    measure, engine, tmp_path, monkeypatch, status
+):
+    async def quote(call):
+        text = f"{'x' * 170} Incorrect API key provided: sk-made-up-123"
+        await call.reply(
+            {"error": {"message": text}, "choices": [{"message": {"content": text}}]}, status
+        )
+
+    engine.handler = quote
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-made-up-123")
+    runs = measure(*RETRIEVAL, "--model", "m"), measure(*RETRIEVAL)
+    shown = [ran.out + ran.err for ran in runs]
+    shown += [file.read_text() for file in (tmp_path / "out").rglob("*.json*")]
+    assert "Incorrect API key" in "".join(shown) and not any("sk-" in text for text in shown)
+
+
+def test_the_timeout_ends_an_answer_that_drips(measure, engine):
+    async def drip(call):
+        await call.start()
+        for _ in range(3000):
+            await call.send(b" ")
+            await asyncio.sleep(0.02)
+
+    engine.handler = drip
+    ran = measure(*RETRIEVAL, "--samples", 1, "--model", "m", "--timeout", 0.5)
+    assert ran.json["tasks"]["retrieval"]["errors"] == {"Timeout: no whole answer in 0.5 s": 1}
+
+
+def test_rulers_folder_is_asked_as_ruler_asks(measure, engine, tmp_path):
+    for task in ("niah_single_1", "niah_multikey_2", "cwe", "fwe"):
+        row = {"input": f"{task}. ", "answer_prefix": "SAY It is Ab-12.!", "outputs": ["ab-12"]}
+        write(tmp_path / "data" / task / "validation.jsonl", [row, row | {"input": "second. "}])
+    ran = measure("--data", tmp_path / "data", "--samples", 2)
+    assert scores(ran) == {"retrieval": 100, "aggregation": 100}
+    sent = [call.json["messages"][0]["content"] for call in posts(engine)]
+    assert sent[0] == "niah_multikey_2. SAY It is Ab-12.!" and sent[1].startswith("niah_single_1")
+    assert scores(everytoken("accuracy", tmp_path / "out", "--json")) == scores(ran)
+    alone = measure("--data", tmp_path / "data/cwe/validation.jsonl", "--task", "aggregation")
+    assert alone.json["tasks"]["aggregation"]["answered"] == 2
 
 
 def test_perplexity_covers_the_whole_text_and_no_generated_token(measure, engine, tmp_path):

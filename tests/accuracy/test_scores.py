@@ -127,3 +127,70 @@ def test_a_saved_failure_is_not_a_wrong_answer(tmp_path):
 def test_faulty_predictions_are_named(tmp_path, name, text, words):
     (tmp_path / name).write_text(text)
     everytoken("accuracy", tmp_path / name).refused(name, words)
+
+
+UUID = "3f2a9c1e-7b44-4d0a-9e55-0c1d2e3f4a5b"
+
+
+def ruler_rows(*predictions, outputs=(UUID,)):
+    return [{"index": 0, "input": "?", "outputs": outputs, "pred": text} for text in predictions]
+
+
+def tasks_of(*arguments):
+    return everytoken("accuracy", *arguments, "--json").json["tasks"]
+
+
+def test_rulers_predictions_score_by_substring_recall(tmp_path):
+    folder = tmp_path / "synthetic" / "4096"
+    write(folder / "data/cwe/validation.jsonl", [{"input": "?", "outputs": ["a"]}])
+    write(folder / "pred/niah_single_1.jsonl", ruler_rows(f"The uuid for tall-fern is {UUID}."))
+    write(folder / "pred/niah_multikey_1.jsonl", ruler_rows(UUID.upper(), "I cannot find it."))
+    write(folder / "pred/cwe.jsonl", ruler_rows("1. Cat 2. cow", outputs=["cat", "dog"]))
+    write(folder / "pred/fwe.jsonl", ruler_rows("dog and cat", outputs=["cat", "dog"]))
+    write(folder / "pred/vt.jsonl", ruler_rows("a task of no gate"))
+    found = {name: (task["metric"], task["score"]) for name, task in tasks_of(tmp_path).items()}
+    assert found == {
+        "retrieval": ("substring recall", approx(200 / 3)),
+        "aggregation": ("substring recall", 75),
+    }
+
+
+def test_opencompasss_folder(tmp_path):
+    def save(name, rows):
+        write(tmp_path / "20260101_000000" / name, [dict(enumerate(rows))])
+
+    save("predictions/qwen/LongBench_hotpotqa_0.json", ROWS[:1])
+    save("predictions/qwen/LongBench_hotpotqa_1.json", ROWS[1:])
+    save(
+        "predictions/qwen/ruler_niah_single_1_4k.json", [{"prediction": "It is A7", "gold": ["a7"]}]
+    )
+    write(tmp_path / "20260101_000000/results/qwen/LongBench_hotpotqa.json", [{"score": 50.0}])
+    scores = {name: task["score"] for name, task in tasks_of(tmp_path).items()}
+    assert scores == {"hotpotqa": 50, "retrieval": 100}
+    save("predictions/llama/LongBench_hotpotqa.json", ROWS)
+    everytoken("accuracy", tmp_path).refused("several sets", "llama")
+
+
+def test_two_metrics_are_never_mixed_or_compared(tmp_path):
+    ruler = write(tmp_path / "a/niah_single_1.jsonl", ruler_rows("7", outputs=["7"]))
+    contest = write(tmp_path / "b/retrieval_multi_point.jsonl", [{"prediction": "7", "gold": "7"}])
+    for file in (ruler, contest):
+        everytoken("accuracy", file, "--out", file.parent / "out")
+    results = (file.parent / "out/accuracy.json" for file in (ruler, contest))
+    everytoken("compare", *results).refused("substring recall", "multiset")
+    contest.rename(ruler.with_name(contest.name))
+    everytoken("accuracy", ruler.parent).refused("give one kind")
+
+
+def test_it_says_where_the_contests_scorer_would_give_0(tmp_path):
+    answers = [
+        ("5765053", "5765053"),
+        ("The number is 5765053", "5765053"),
+        ("Cat", "cat"),
+        ("X", "X"),
+    ]
+    rows = [{"prediction": prediction, "gold": gold} for prediction, gold in answers]
+    file = write(tmp_path / "retrieval_multi_point.jsonl", rows)
+    task = tasks_of(file)["retrieval"]
+    assert (task["score"], task["contest_zeros"]) == (100, [2, 3])
+    assert "would give 0 to row(s) 2, 3 of retrieval, and 50.00" in everytoken("accuracy", file).out

@@ -141,3 +141,59 @@ def test_nothing_never_passes(tmp_path):
         everytoken("compare", good, tmp_path / name).refused(tmp_path / name)
         everytoken("compare", tmp_path / name, good).refused(tmp_path / name)
     everytoken("compare", good, good, "--skip", 2).refused("--skip 2 leaves none")
+
+
+def swept(folder, *sizes):
+    """One combination's folder, as `vllm bench sweep serve` leaves it."""
+    repeats = [bench(6000, ttft_s=1 + n / 10, run_number=n) for n in range(3)]
+    results = [bench(size, run_number=0) for size in sizes] or repeats
+    folder.mkdir(parents=True)
+    for number, result in enumerate(results):
+        (folder / f"run={number}.json").write_text(json.dumps(result, indent=4))
+    (folder / "summary.json").write_text(json.dumps(results, indent=4))
+    write(folder / "warmup.json", [bench(6000, count=2)])
+    return folder
+
+
+def test_each_result_of_vllms_sweep_counts_once(tmp_path):
+    folder = swept(tmp_path / "20260101_000000" / "SERVE--max_num_seqs=8-BENCH--seed=1")
+    for run in (tmp_path, folder, folder / "summary.json"):
+        report = everytoken("report", run, "--json").json
+        assert report["total"]["requests"] == 30
+        assert not any("copy" in warning for warning in report["warnings"])
+    write(folder / "run=3.failure.json", [{"error": "no memory"}])
+    assert "run=3.failure.json records a benchmark that failed" in everytoken("report", folder).out
+
+
+def test_vllms_sweep_pools_one_servers_loads_and_never_two_servers(tmp_path):
+    swept(tmp_path / "SERVE--max_num_seqs=8-BENCH--len=100", 100)
+    swept(tmp_path / "SERVE--max_num_seqs=8-BENCH--len=900", 900)
+    assert figures(tmp_path)["0-4K"]["requests"] == 20
+    swept(tmp_path / "SERVE--max_num_seqs=64-BENCH--len=100", 101)
+    everytoken("report", tmp_path).refused("several runs", "max_num_seqs=64")
+
+
+def test_sglangs_duration(tmp_path):
+    latencies = {"mean_e2e_latency_ms": 2500, "median_e2e_latency_ms": 2400}
+    result = bench(6000, detailed=False, request_rate=float("inf"), **latencies)
+    duration = figures(write(tmp_path / "sglang.jsonl", [result]))["4-8K"]["duration_s"]
+    assert (duration["mean"], duration["p50"]) == (2.5, 2.4)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"", bytes(500), b'{"date": "2026', b"<html>502</html>", b'{"total_output_tokens": 5}'],
+    ids=range(5),
+)
+def test_a_damaged_file_among_good_ones_is_named(tmp_path, content):
+    write_bench(tmp_path / "run")
+    (file := tmp_path / "run" / "32K+.json").write_bytes(content)
+    for arguments in (("report", file.parent), ("compare", file.parent, file.parent)):
+        warnings = everytoken(*arguments, "--json").json["warnings"]
+        assert sum(warning.startswith(str(file)) for warning in warnings) == 1
+
+
+def test_a_clock_that_stepped_back_is_named(tmp_path):
+    rows = [trace(n, started_at=1.7e9 + 2 * n - 5 * (n >= 5)) for n in range(10)]
+    write(tmp_path / "everytoken-20260101T000000.000000Z-0123abcd.jsonl", rows)
+    assert "line 6: the clock stepped back by 3.0 s" in everytoken("report", tmp_path).out

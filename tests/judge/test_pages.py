@@ -80,3 +80,13 @@ def test_a_page_never_replaces_a_measurement(tmp_path):
     everytoken("report", run, "--html", run).refused("end it in .html")
     assert run.read_bytes() == before
     everytoken("report", run, "--html", tmp_path).refused("cannot write")
+
+
+def test_a_page_replaces_no_input_under_any_name(tmp_path):
+    run = write(tmp_path / "run.txt", tiered())
+    (gate := tmp_path / "gate.toml").write_text("")
+    (link := tmp_path / "link.html").symlink_to(run)
+    for target in (run, link, gate):
+        everytoken("compare", run, run, "--gate", gate, "--html", target).refused("the inputs")
+    everytoken("report", run, "--html", link).refused("the inputs")
+    assert everytoken("report", run).code == 0 and not gate.read_text()

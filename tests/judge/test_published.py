@@ -14,6 +14,10 @@ STOCK, TUNED, FAILED = (PUBLISHED / "dcu-runs" / name for name in ("stock", "tun
 def test_tuned_passes_against_stock(compare):
     result = compare(STOCK, TUNED)
     assert (result["verdict"], result["score"]) == ("pass", approx(69.57, abs=0.005))
+    assert result["summary"] == (
+        "Within every limit; 24% faster; 53 of 150 answers drift; accuracy not measured"
+    )
+    assert compare(STOCK, TUNED, "--gate", "service")["verdict"] == "pass"
     tpot = result["tpot"]["p99_s"]
     assert (tpot["candidate"], tpot["baseline"]) == approx((0.0704, 0.0718), abs=5e-5)
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
+from everytoken.judge.render import units
 from everytoken.judge.runs import gaps
 from tests.judge.command import everytoken
 from tests.judge.runs import bench, failure, tiered, trace, write, write_bench
@@ -152,3 +153,88 @@ def test_the_scale_benchmark_runs():
     ran = subprocess.run([*command, "--tokens", "8"], cwd=root, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stdout + ran.stderr
     assert "4,100 requests" in ran.stdout
+
+
+def fleet(tmp_path):
+    """Two replicas. Tenant a has 3 requests, one of them cancelled, and an embedding."""
+    embedding = failure(4, outcome="ok", status=200, endpoint="/v1/embeddings") | {
+        "prompt_tokens": 7
+    }
+    rows = [
+        trace(0, tenant="a", cached_tokens=1000, session="s"),
+        trace(1, tenant="a", outcome="cancelled", tokens=5),
+        trace(2, tenant="b", ttft_s=3.0, model="other"),
+        trace(3, tenant="a"),
+        embedding | {"tenant": "a"},
+        trace(5),
+    ]
+    for name, own in (("x", rows[:3]), ("y", rows[3:])):
+        write(tmp_path / name / "t.jsonl", [row | {"labels": {"replica": name}} for row in own])
+    return tmp_path / "x", tmp_path / "y"
+
+
+def test_usage_by_tenant_counts_every_token_of_every_replica(tmp_path):
+    runs = fleet(tmp_path)
+    report = everytoken("report", *runs, runs[0], "--by", "tenant", "--json").json
+    assert report["total"]["requests"] == 5 and list(report["groups"]) == ["a", "b", ""]
+    assert report["groups"]["a"]["usage"] == {
+        "requests": 4,
+        "prompt_tokens": 18_007,
+        "cached_tokens": 1000,
+        "output_tokens": 27,
+        "uncounted": 0,
+    }
+    assert (report["groups"]["a"]["completed"], report["groups"]["b"]["ttft_s"]["p99"]) == (2, 3)
+    lines = [
+        line.split() for line in everytoken("report", *runs, "--by", "tenant").out.splitlines()
+    ]
+    assert ["a", "4", "18,007", "1,000", "27", "0"] in lines
+
+
+@pytest.mark.parametrize(
+    ("by", "requests"),
+    [
+        ("model", {"m": 5, "other": 1}),
+        ("session", {"": 5, "s": 1}),
+        ("label:replica", {"x": 3, "y": 3}),
+        ("label:absent", {"": 6}),
+    ],
+)
+def test_other_groups(tmp_path, by, requests):
+    groups = everytoken("report", *fleet(tmp_path), "--by", by, "--json").json["groups"]
+    assert {name: group["usage"]["requests"] for name, group in groups.items()} == requests
+
+
+def test_a_run_of_embeddings_alone_has_its_usage(tmp_path):
+    run = write(tmp_path / "run.jsonl", [trace(0, endpoint="/v1/embeddings", tenant="a")])
+    ran = everytoken("report", run, "--by", "tenant", "--html", tmp_path / "page.html")
+    assert ran.code == 0 and "6,000" in ran.out
+
+
+def test_requests_are_chosen_by_time_and_tenant(tmp_path):
+    runs, since = fleet(tmp_path), "2023-11-14T22:30:00Z"  # when the second request arrived
+    ran = everytoken("report", *runs, "--since", since, "--tenant", "a", "--tenant", "b")
+    assert "3 requests" in ran.out and "Only requests of tenants 'a', 'b' from 2023-11-1" in ran.out
+    assert everytoken("report", *runs, "--until", since, "--json").json["total"]["requests"] == 1
+    everytoken("report", *runs, "--since", "1h").refused("its requests arrived from 2023-11-1")
+    everytoken("report", *runs, "--by", "team").refused("label:NAME")
+    everytoken("report", write_bench(tmp_path / "b"), "--tenant", "a").refused("need traces")
+
+
+def test_gaps_that_were_not_observed_are_no_samples(report):
+    row = trace(0)
+    row["choices"][0]["gaps_observed"] = False
+    assert report([row, trace(1)])["total"]["itl_s"]["count"] == 10
+
+
+def test_goodput_says_how_many_it_did_not_judge(tmp_path):
+    whole = [trace(n, stream=False, choices=[]) | {"ttft_s": None} for n in range(10, 110)]
+    out = everytoken("report", write(tmp_path / "run.jsonl", tiered()[:10] + whole)).out
+    assert "leave out 100 request(s)" in out and "too few requests for a P99 in 4-8K (10)" in out
+
+
+def test_figures_have_the_digits_that_show_a_difference():
+    assert (units.share(19_995 / 20_000), units.share(1e-5)) == ("99.98%", "0.001%")
+    assert (units.share(1), units.share(0)) == ("100.0%", "0.0%")
+    assert units.apart(3.0004, 3) == ("3.0004 s", "3.0000 s")
+    assert units.apart(0.45, 0.45) == ("450.0 ms", "450.0 ms")

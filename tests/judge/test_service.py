@@ -358,3 +358,19 @@ def test_perplexity_is_judged_if_it_was_measured(compare, tmp_path, value, verdi
     for contest in (compare(tiered(), tiered(), "--accuracy", *files), compare(*files)):
         is_said = any("perplexity rose by 900.0%" in warning for warning in contest["warnings"])
         assert (contest["verdict"], is_said) == ("pass", verdict == "fail")
+
+
+def test_what_a_replay_says_of_itself_is_repeated(compare, tmp_path):
+    folder = write(tmp_path / "replay" / "traces.jsonl", replay()).parent
+    write(folder / "replay.json", [{"interrupted": True, "kept_up": False}])
+    warnings = " ".join(compare(traffic(), folder)["warnings"])
+    assert "was interrupted" in warnings and "could not keep up" in warnings
+    scaled = write(tmp_path / "scaled.jsonl", replay(labels={"replay_scale": "0.1"}))
+    everytoken("compare", tmp_path / "baseline.jsonl", scaled).refused("the same --scale")
+
+
+def test_a_benchmarks_rate_sets_the_load_unless_its_cap_holds_requests_back(compare):
+    for rate, is_judged in ((1, True), (0.5, False)):  # each request takes 2 s
+        run = [bench(100, count=50, request_rate=rate)]
+        change = compare(run, run)["tiers"]["0-4K"]["changes"]["tokens_per_s"]["change"]
+        assert (change is not None) == is_judged

@@ -28,6 +28,7 @@ def is_found(part, name, percent):
     return chance < 0.025 if after > before else chance > 0.975
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOADS)
 def test_equal_services_give_each_finding_about_5_times_in_100(name):
     random, load, found = np.random.default_rng(1), LOADS[name], Counter()
@@ -41,6 +42,7 @@ def test_equal_services_give_each_finding_about_5_times_in_100(name):
     assert 0.015 <= found.total() / 5 / len(ways) <= 0.065, found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOADS)
 def test_equal_services_fail_at_most_5_times_in_100(name):
     random, load = np.random.default_rng(2), LOADS[name]

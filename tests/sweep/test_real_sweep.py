@@ -51,6 +51,7 @@ def test_a_real_sweep(sweeper):
     assert [(trace["outcome"], trace["output_tokens"]) for trace in traces] == [("ok", 4)] * 5
 
 
+@pytest.mark.both_vllms
 def test_the_real_benchmark_takes_the_users_prompts(real_engine, tmp_path):
     launch = plan_launch(MODEL, [], None, engine_environment())
     prompts = TierPrompts(prompts=[TEXT, "Say «hi».\nThen stop."])

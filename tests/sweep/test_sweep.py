@@ -7,8 +7,11 @@ import signal
 import pytest
 
 from tests.launch.fake_vllm import FakeVllm, wait_until
+from tests.replay.recordings import request, write
 
 BASE = "m --out out --gate gate.toml --requests 8 --no-control"
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -47,7 +50,7 @@ def test_variants_are_ranked_dropped_refused_and_survived(sweeper, vllm):
     assert entries["late"]["score"] == pytest.approx(40 * 0.6)
     assert "broken: the engine did not start: ValueError: No memory is left" in table
     assert "slow: short: TTFT P99 is 1.00 s, over the limit" in table
-    assert "speculative decoding" in table
+    assert "speculative decoding" in table and "rules are the contest's" in table
     assert table.splitlines()[-1].startswith("PASS fast is the best variant")
     assert "variant 2 of 5: slow" in progress and "slow: tier short" in progress
 
@@ -190,3 +193,60 @@ def test_accuracy_scales_the_score_and_can_be_added_later(sweeper, vllm):
     asked = len(vllm.events("chat"))
     sweeper.run(f"{line} --accuracy-samples 5", env)  # the first five, which `worse` gets right
     assert (sweeper.entries()["worse"]["score"], len(vllm.events("chat"))) == (24, asked)
+
+
+def test_auto_and_all_are_both_measured_though_they_name_the_same_kernels(sweeper, vllm):
+    line = f"{BASE} --tier short --kernels auto,all --variant 'again: EVERYTOKEN_KERNELS=all'"
+    main = sweeper.folder / "fake/site/vllm/entrypoints/cli/main.py"
+    said = "print('everytoken: kernels in use: linear, fusions', flush=True)\n"
+    main.write_text(said + main.read_text())
+    sweeper.run(line, vllm.environment())
+    statuses = {name: entry["status"] for name, entry in sweeper.entries().items()}
+    assert [statuses[name] for name in ("kernels-auto", "kernels-all", "again")] == [
+        "pass",
+        "pass",
+        "identical",
+    ]
+
+
+def test_under_service_variants_rank_by_speed_and_no_rule_applies(sweeper, vllm):
+    gate = sweeper.folder / "gate.toml"
+    gate.write_text('base = "service"\n' + gate.read_text())
+    variants = [
+        variant("slow", slowdown='{"10": 1.3}'),
+        variant("fast", slowdown='{"10": 0.5}'),
+        "--variant 'drafts: --speculative_config.method=ngram'",
+    ]
+    line = f"{BASE} --tier short --requests 20 {' '.join(variants)}"
+    status, table, _ = sweeper.run(line, vllm.environment())
+    found = [(name, entry["status"], entry["score"]) for name, entry in sweeper.entries().items()]
+    assert found == [
+        ("fast", "pass", None),
+        ("baseline", "baseline", None),
+        ("drafts", "pass", None),
+        ("slow", "fail", None),
+    ]
+    assert status == 0 and "+100.0%" in table and "PASS fast is the best variant" in table
+
+
+def test_a_recording_is_the_load(sweeper, vllm):
+    tenants = ["a"] * 20 + ["b"] * 5
+    whole = {"stream": False, "messages": [{"content": "Capital?"}]}
+    recorded = [request(n, at=n / 100, body=whole, tenant=name) for n, name in enumerate(tenants)]
+    write(sweeper.folder / "prod", recorded)
+    loose = "duration_p50_ratio = inf\nduration_p99_ratio = inf\n"
+    (sweeper.folder / "gate.toml").write_text(f'base = "service"\n[limits]\n{loose}')
+    line = "m --out out --gate gate.toml --replay prod --block-size 32"
+    status, table, progress = sweeper.run(f"{line} --tenant a", vllm.environment())
+    assert status == 0, table + progress
+    comparison = sweeper.entries()["block-32"]["comparison"]
+    assert (comparison["verdict"], comparison["paired_by"]) == ("pass", "replay_of")
+    assert (len(vllm.events("serve")), len(vllm.events("chat"))) == (3, 60)  # with the control
+
+    assert sweeper.run(f"{line} --tenant a", vllm.environment())[:2] == (0, table)
+    assert len(vllm.events("serve")) == 3
+    assert sweeper.run("out/baseline out/block-32 --gate gate.toml", None, "compare")[0] == 0
+    assert "other settings (--replay)" in sweeper.run(line, vllm.environment())[2]
+    line += " --out few --tenant b --no-control"
+    status, table, _ = sweeper.run(line, vllm.environment())
+    assert status == 2 and table.splitlines()[-1].startswith("UNKNOWN too little evidence")

@@ -1,12 +1,12 @@
 """`everytoken accuracy`"""
 
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 import typer
 
+from everytoken.api_key import read_api_key
 from everytoken.drive.accuracy.endpoint import Endpoint
 from everytoken.drive.accuracy.measure import measure, save_result
 from everytoken.drive.accuracy.plan import DEFAULT_GENERATED, DEFAULT_LENGTH, make_plan, score_saved
@@ -75,7 +75,7 @@ def accuracy(
     ] = "{}",
     concurrency: Annotated[int, typer.Option(min=1, max=1024, help="Requests at once.")] = 1,
     timeout: Annotated[
-        float, typer.Option(min=0.001, metavar="SECONDS", help="For one request.")
+        float, typer.Option(min=0.001, metavar="SECONDS", help="For one request, to its end.")
     ] = Endpoint.timeout_s,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
@@ -86,8 +86,14 @@ def accuracy(
     if source.lower().startswith(("http://", "https://")):
         if out is None:
             raise UserError("give --out DIR, a folder for this engine's answers")
-        key = os.environ.get("OPENAI_API_KEY")
-        endpoint = Endpoint(source, model, key, _extra_body(extra_body), concurrency, timeout)
+        endpoint = Endpoint(
+            url=source,
+            model=model,
+            api_key=read_api_key(),
+            extra_body=_extra_body(extra_body),
+            concurrency=concurrency,
+            timeout_s=timeout,
+        )
         plan = make_plan(
             data=data or (),
             tasks=task or (),

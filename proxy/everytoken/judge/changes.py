@@ -36,6 +36,8 @@ class Rate:
     """One sum over another, such as tokens over seconds, in each of two runs.
 
     Every array is in order of arrival, with FEWEST entries or more. `keys` pair the requests.
+    `kinds` number the kinds of request, if both runs were sent the same mix of them: that one kind
+    gained more than another is then no noise.
     """
 
     def __init__(
@@ -44,8 +46,14 @@ class Rate:
         keys: tuple[Ints, Ints],
         amounts: tuple[Floats, Floats],
         costs: tuple[Floats, Floats],
+        kinds: tuple[Ints, Ints] | None = None,
     ) -> None:
         terms = [a / a.sum() - c / c.sum() for a, c in zip(amounts, costs, strict=True)]
+        for own, kind in zip(terms, kinds or (), strict=False):
+            counts = np.bincount(kind)
+            own -= np.where(counts >= FEWEST, np.bincount(kind, own) / np.maximum(counts, 1), 0)[
+                kind
+            ]
         self._noise = Timeline(keys, (terms[0], terms[1])).noise(terms[0], terms[1])
 
     def chance_of(self, ratio: float) -> float:

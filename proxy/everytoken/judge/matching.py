@@ -164,6 +164,12 @@ def _under_baselines_name(baseline: Run, candidate: Run) -> Run:
 def match(baseline: Run, candidate: Run) -> Runs:
     warnings = list(dict.fromkeys([*baseline.warnings, *candidate.warnings]))
     baseline, candidate = _in_order(baseline), _in_order(candidate)  # copies, which change below
+    scales = [run.replay.scale if run.replay else "1" for run in (baseline, candidate)]
+    if scales[0] != scales[1]:
+        raise UserError(
+            f"the baseline's lengths are at scale {scales[0]} and the candidate's at {scales[1]}: "
+            "replay at both engines with the same --scale, and compare those"
+        )
     paired_by = None
     if baseline.source == candidate.source:
         paired_by = "prompt_hash" if baseline.source == "traces" else "position"

@@ -6,15 +6,16 @@ from typing import Literal
 import numpy as np
 
 from everytoken.judge.changes import Change, Latencies, Rate, untested
-from everytoken.judge.noise import FEWEST
+from everytoken.judge.noise import FEWEST, pair_rows
 from everytoken.judge.report import figures_of
-from everytoken.judge.runs.run import OK, Rows, Run
-from everytoken.judge.stats import Floats, time_shares
+from everytoken.judge.runs.run import OK, TIER_RANGES, Rows, Run
+from everytoken.judge.stats import Floats, Ints, time_shares
 from everytoken.judge.workload import is_speed_bound
 
 Latency = Literal["ttft", "tpot", "duration"]  # the last is that of answers that are not streamed
 LATENCIES: dict[Latency, str] = {"ttft": "TTFT", "tpot": "TPOT", "duration": "Unstreamed duration"}
 
+_PAIRED = 0.9
 _LONGEST_PAUSE = 20  # in typical gaps between arrivals; a longer one lies between two benchmarks
 
 
@@ -40,11 +41,22 @@ def _time_taken(run: Run, rows: Rows) -> Floats:
     return taken_s
 
 
+def _kinds(rows: Rows) -> Ints:
+    """A number for each tier of each model."""
+    tiers = np.searchsorted([low for low, _ in TIER_RANGES.values()], rows["size"], side="right")
+    models = np.unique(rows["group"], return_inverse=True)[1]
+    kinds: Ints = models * (len(TIER_RANGES) + 1) + tiers
+    return kinds
+
+
 def _rate(sides: tuple[Rows, Rows], costs: tuple[Floats, Floats]) -> Rate | None:
     before, after = (np.where(rows["outcome"] == OK, rows["output_tokens"], 0.0) for rows in sides)
     if not all(amounts.any() for amounts in (before, after, *costs)):
         return None
-    return Rate(keys=(sides[0]["pair"], sides[1]["pair"]), amounts=(before, after), costs=costs)
+    keys = sides[0]["pair"], sides[1]["pair"]
+    is_paired = len(pair_rows(*keys)[0]) >= _PAIRED * max(map(len, keys))
+    kinds = (_kinds(sides[0]), _kinds(sides[1])) if is_paired else None
+    return Rate(keys=keys, amounts=(before, after), costs=costs, kinds=kinds)
 
 
 class Part:

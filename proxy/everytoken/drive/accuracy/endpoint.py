@@ -1,7 +1,9 @@
 """Asks an OpenAI-compatible endpoint, and tells a failure from an answer."""
 
 import asyncio
+import json
 import math
+import re
 import secrets
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -15,6 +17,7 @@ from everytoken.judge.runs.run import ACCURACY_ID_PREFIX
 CHAT, COMPLETIONS = "chat/completions", "completions"
 _RETRY_WAITS_S = (0.5, 2.0)
 _GIVE_UP_AFTER = 3  # requests in a row that failed through no fault of their own
+_SHORTEST_SECRET = 8  # a shorter key is a placeholder such as `none`, which an answer may hold
 _ABOUT_THE_REQUEST = (400, 413, 422)
 _WORTH_A_RETRY = (408, 429, 500, 502, 503, 504)
 
@@ -77,14 +80,13 @@ class _Models(msgspec.Struct):
     data: list[_Model]
 
 
-def _cause(response: httpx.Response) -> str:
+def _message(response: httpx.Response) -> str:
     try:
         body = response.json()
         error = body.get("error", body)
-        text = str(error["message"] if isinstance(error, dict) else error)
-    except (ValueError, KeyError, AttributeError):
-        text = response.text
-    return f"HTTP {response.status_code}: {' '.join(text.split())[:200]}"
+        return str(error["message"] if isinstance(error, dict) else error)
+    except (ValueError, KeyError, AttributeError, RecursionError):
+        return response.text
 
 
 def _prompt_logprobs(choice: _Choice, prompt_tokens: int | None) -> Reply:
@@ -108,15 +110,26 @@ class Client:
         path = url.path.rstrip("/").removesuffix(f"/{CHAT}").removesuffix("/v1")
         self._shown_url = url.copy_with(userinfo=b"")
         self._failures = 0
-        key = (endpoint.api_key or "").strip()
-        if not (key.isascii() and key.isprintable()):
-            raise UserError("the API key has characters that a header cannot carry")
+        self._timeout_s = endpoint.timeout_s
+        self._key = key = endpoint.api_key or ""
         self.http = httpx.AsyncClient(
             base_url=url.copy_with(path=f"{path}/v1/"),
             headers={"authorization": f"Bearer {key}"} if key else {},
-            timeout=httpx.Timeout(endpoint.timeout_s, connect=10),
+            timeout=httpx.Timeout(None, connect=10),
             limits=httpx.Limits(max_connections=None),
         )
+
+    def _hide_key(self, text: str) -> str:
+        """An endpoint may quote the key, and what it says is printed and saved."""
+        if not self._key:
+            return text
+        forms = "|".join(map(re.escape, (self._key, json.dumps(self._key)[1:-1])))
+        is_a_word = len(self._key) < _SHORTEST_SECRET
+        return re.sub(rf"(?<!\w)(?:{forms})(?!\w)" if is_a_word else forms, "[the key]", text)
+
+    def _cause(self, response: httpx.Response) -> str:
+        text = " ".join(self._hide_key(_message(response)).split())
+        return f"HTTP {response.status_code}: {text[:200]}"
 
     async def _call(self, route: str, body: dict[str, Any] | None, shape: type[_Body]) -> _Body:
         if self._failures >= _GIVE_UP_AFTER:
@@ -125,29 +138,33 @@ class Client:
         for wait_s in (*_RETRY_WAITS_S, None):
             headers = {"x-request-id": ACCURACY_ID_PREFIX + secrets.token_hex(8)}
             try:
-                response = await self.http.request(method, route, json=body, headers=headers)
+                # The library's own timeout starts again with every byte that arrives.
+                request = self.http.request(method, route, json=body, headers=headers)
+                response = await asyncio.wait_for(request, self._timeout_s)
+            except asyncio.TimeoutError:
+                cause, retry = f"Timeout: no whole answer in {self._timeout_s:g} s", False
             except httpx.HTTPError as error:
-                cause = f"{type(error).__name__}: {error}".removesuffix(": ")
+                cause = self._hide_key(f"{type(error).__name__}: {error}".removesuffix(": "))
                 retry = not isinstance(error, httpx.TimeoutException)
             else:
                 if response.is_success or response.status_code in _ABOUT_THE_REQUEST:
                     self._failures = 0
                     return self._decode(response, shape)
-                cause, retry = _cause(response), response.status_code in _WORTH_A_RETRY
+                cause, retry = self._cause(response), response.status_code in _WORTH_A_RETRY
             if not retry or wait_s is None:
                 break
             await asyncio.sleep(wait_s)
         self._failures += 1
         raise RequestFailed(cause)
 
-    @staticmethod
-    def _decode(response: httpx.Response, shape: type[_Body]) -> _Body:
+    def _decode(self, response: httpx.Response, shape: type[_Body]) -> _Body:
         if not response.is_success:
-            raise RequestFailed(_cause(response))
+            raise RequestFailed(self._cause(response))
         try:
             return msgspec.json.decode(response.content, type=shape)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise RequestFailed(f"not an OpenAI response ({error}): {_cause(response)}") from None
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            cause = self._cause(response)
+            raise RequestFailed(f"not an OpenAI response ({error}): {cause}") from None
 
     async def served_model(self) -> str:
         try:
@@ -171,4 +188,6 @@ class Client:
         if choice.message is None:
             raise RequestFailed("the response has no message")
         text = choice.message.content or ""
+        if len(self._key) >= _SHORTEST_SECRET:
+            text = self._hide_key(text)
         return Reply(text=text, finish_reason=choice.finish_reason, prompt_tokens=prompt_tokens)

@@ -7,7 +7,7 @@ generated here: a change to it needs a new option, not an edit.
 from collections.abc import Callable
 from random import Random
 
-from everytoken.drive.accuracy.tasks import Sample
+from everytoken.drive.accuracy.tasks import GeneratedSample, Sample
 
 SHORTEST = 512
 
@@ -58,7 +58,7 @@ def _retrieval(random: Random, tokens: int, depth: float) -> Sample:
         f"Some things in this text have a code.\n\n{' '.join(text)}\n\n"
         f"What is the code of the {keys[0]}? Reply with the number alone."
     )
-    return Sample(prompt, [str(codes[0])])
+    return GeneratedSample(prompt, [str(codes[0])])
 
 
 def _aggregation(random: Random, tokens: int, depth: float) -> Sample:
@@ -74,7 +74,7 @@ def _aggregation(random: Random, tokens: int, depth: float) -> Sample:
         f"{', '.join(listed)}\n\n"
         f"Which {_COMMON_WORDS} words occur most often? Reply with a JSON list of them alone."
     )
-    return Sample(prompt, common)
+    return GeneratedSample(prompt, common)
 
 
 GENERATORS: dict[str, Callable[[Random, int, float], Sample]] = {

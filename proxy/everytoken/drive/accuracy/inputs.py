@@ -1,21 +1,21 @@
 """Reads the user's task files and saved predictions."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from everytoken.drive.accuracy.metrics import listed_items
-from everytoken.drive.accuracy.tasks import TASKS, Answer, Sample, Task
+from everytoken.drive.accuracy.tasks import RECALL, Answer, Sample, Task
 from everytoken.errors import UserError
-from everytoken.files import json_files, read_json_values
+from everytoken.files import read_json_values
 
-_NAMES = ", ".join(TASKS)
+_Row = TypeVar("_Row", Sample, Answer)
 
 
-def _rows(file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_rows(file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each row with its place. A JSON list, or OpenCompass's numbered mapping, is rows too."""
     empty = True
     for line, value in read_json_values(file):
@@ -32,43 +32,11 @@ def _rows(file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         raise UserError(f"{file} is empty")
 
 
-def _task_named(name: str) -> str | None:
-    name = name.lower().replace("-", "_")
-    return next((task.name for task in TASKS.values() if name.startswith(task.file_names)), None)
-
-
-def _in_folder(folder: Path, wanted: Sequence[str]) -> Iterator[tuple[str, Path]]:
-    found = defaultdict(list)
-    for file in json_files(folder):
-        if name := _task_named(file.name):
-            found[name].append(file)
-    if not found:
-        raise UserError(f"{folder} holds no JSON file named after a task ({_NAMES})")
-    for name, files in found.items():
-        if name in wanted or not wanted:
-            # LongBench's own folder has hotpotqa_e beside hotpotqa.
-            exact = [file for file in files if file.name.lower().split(".")[0] == name]
-            yield from ((name, file) for file in exact or files)
-
-
-def _task_of(file: Path, wanted: Sequence[str]) -> str:
-    dataset = next(_rows(file))[1].get("dataset")
-    if name := _task_named(str(dataset)) or _task_named(file.name):
-        return name
-    if len(wanted) == 1:
-        return wanted[0]
-    raise UserError(f"{file}: begin its name with its task ({_NAMES}), or give one --task")
-
-
-def task_files(paths: Sequence[Path], wanted: Sequence[str]) -> dict[str, Path]:
-    """The file of each task among files and folders; of the `wanted` tasks only, if any."""
-    files: dict[str, Path] = {}
-    for path in paths:
-        found = _in_folder(path, wanted) if path.is_dir() else [(_task_of(path, wanted), path)]
-        for name, file in found:
-            if files.setdefault(name, file) != file:
-                raise UserError(f"{files[name]} and {file} are both for {name}: name one")
-    return {name: files[name] for name in wanted or TASKS if name in files}
+def _is_rulers(task: Task, row: dict[str, Any], file: Path) -> bool:
+    """RULER's own rows have `outputs`, and OpenCompass names its RULER files so."""
+    is_contests = "target_list" in row or "target_text" in row
+    is_rulers = ("outputs" in row and not is_contests) or file.name.lower().startswith("ruler_")
+    return task.template is None and (is_rulers or row.get("metric") == RECALL)
 
 
 def _gold(task: Task, place: str, row: dict[str, Any], *fields: str) -> list[str]:
@@ -91,12 +59,13 @@ def _text(task: Task, place: str, row: dict[str, Any], field: str) -> str:
     return value.encode(errors="replace").decode()  # JSON can spell half a surrogate pair
 
 
-def read_samples(task: Task, file: Path) -> list[Sample]:
+def _samples(task: Task, file: Path) -> list[Sample]:
     samples = []
-    for place, row in _rows(file):
+    for place, row in read_rows(file):
         if task.template is None:
-            # RULER's own generator writes `input` and `outputs`.
             prompt = _text(task, place, row, "input" if "outputs" in row else "prompt")
+            if row.get("answer_prefix"):  # which RULER sends right after the input
+                prompt += _text(task, place, row, "answer_prefix")
             gold = _gold(task, place, row, "target_list", "target_text", "outputs")
         else:
             if "prompt" in row:
@@ -105,21 +74,46 @@ def read_samples(task: Task, file: Path) -> list[Sample]:
                 fields = [name for name in ("context", "input") if f"{{{name}}}" in task.template]
                 prompt = task.template.format(**{f: _text(task, place, row, f) for f in fields})
             gold = _gold(task, place, row, "answers")
-        samples.append(Sample(prompt, gold))
+        metric = RECALL if _is_rulers(task, row, file) else None
+        samples.append(Sample(prompt=prompt, gold=gold, metric=metric))
     return samples
 
 
-def read_answers(task: Task, file: Path) -> list[Answer]:
+def _answers(task: Task, file: Path) -> list[Answer]:
     answers = []
-    for place, row in _rows(file):
+    for place, row in read_rows(file):
         if "prediction" not in row and "pred" not in row:
             raise UserError(
                 f"{place}: no `prediction`; to run a task file, give a URL and --data {file}"
             )
         gold = _gold(task, place, row, "gold", "answers", "target_list", "target_text", "outputs")
         prediction = None if row.get("error") else row.get("prediction", row.get("pred"))
+        metric = RECALL if _is_rulers(task, row, file) else None
+        own = {"prediction": prediction, "gold": gold, "metric": metric}
         try:
-            answers.append(msgspec.convert({**row, "prediction": prediction, "gold": gold}, Answer))
+            answers.append(msgspec.convert(row | own, Answer))
         except msgspec.ValidationError as error:
             raise UserError(f"{place}: {error}") from None
     return answers
+
+
+def _pooled(
+    task: Task, files: Sequence[Path], read: Callable[[Task, Path], list[_Row]]
+) -> list[_Row]:
+    """A row of each file in turn, so that the first few are of them all."""
+    turns = zip_longest(*(read(task, file) for file in files))
+    rows = [row for turn in turns for row in turn if row is not None]
+    if len({row.metric for row in rows}) > 1:
+        raise UserError(
+            f"{task.name} has rows that RULER scores by {RECALL} and others that are scored as a "
+            f"{task.metric} ({', '.join(map(str, files))}): give one kind"
+        )
+    return rows
+
+
+def read_samples(task: Task, files: Sequence[Path]) -> list[Sample]:
+    return _pooled(task, files, _samples)
+
+
+def read_answers(task: Task, files: Sequence[Path]) -> list[Answer]:
+    return _pooled(task, files, _answers)

@@ -20,7 +20,14 @@ from everytoken.drive.accuracy.endpoint import (
 )
 from everytoken.drive.accuracy.journal import Journal
 from everytoken.drive.accuracy.plan import Plan
-from everytoken.drive.accuracy.tasks import TASKS, Answer, Sample, digest, score_answers
+from everytoken.drive.accuracy.tasks import (
+    TASKS,
+    Answer,
+    GeneratedSample,
+    Sample,
+    digest,
+    score_answers,
+)
 from everytoken.files import indented_json, write_file
 from everytoken.judge.accuracy.result import FILE_NAME, AccuracyResult, Perplexity
 
@@ -52,7 +59,7 @@ def _requests(plan: Plan, model: str, extra_body: dict[str, Any]) -> dict[str, l
 
     requests = {}
     for name, samples in plan.samples.items():
-        settings = {"max_tokens": TASKS[name].max_tokens, **extra_body}
+        settings = {"max_tokens": samples[0].max_tokens(TASKS[name]), **extra_body}
         chats = ([{"role": "user", "content": sample.prompt}] for sample in samples)
         requests[name] = [request(name, CHAT, **settings, messages=chat) for chat in chats]
     if plan.windows:
@@ -97,14 +104,14 @@ async def _collect(
 
 
 def _answer(sample: Sample, reply: Reply | str) -> Answer:
+    generated = isinstance(sample, GeneratedSample)
+    answer = Answer(prediction=None, gold=sample.gold, metric=sample.metric, generated=generated)
     if isinstance(reply, str):
-        return Answer(prediction=None, gold=sample.gold, error=reply)
-    return Answer(
-        prediction=reply.text,
-        gold=sample.gold,
-        finish_reason=reply.finish_reason,
-        prompt_tokens=reply.prompt_tokens,
-    )
+        answer.error = reply
+    else:
+        answer.prediction, answer.finish_reason = reply.text, reply.finish_reason
+        answer.prompt_tokens = reply.prompt_tokens
+    return answer
 
 
 def _perplexity(windows: list[str], replies: list[Reply | str]) -> Perplexity:

@@ -66,7 +66,7 @@ def rouge_l(prediction: str, references: list[str]) -> float:
 
 
 def _plain(item: str) -> str:
-    return unicodedata.normalize("NFKC", item).strip(_DECORATION).casefold()
+    return unicodedata.normalize("NFKC", item).strip(_DECORATION)
 
 
 def listed_items(text: str) -> list[str]:
@@ -81,8 +81,19 @@ def listed_items(text: str) -> list[str]:
 
 def same_multiset(prediction: str, expected: list[str]) -> float:
     """1 if the answer lists exactly the expected items, in any order."""
-    wanted = list(map(_plain, expected))
-    given = listed_items(prediction)
+    wanted = [_plain(item).casefold() for item in expected]
+    given = [item.casefold() for item in listed_items(prediction)]
     if all(item.isdecimal() for item in wanted):  # words around a number do not make it wrong
         given = re.findall(r"\d+", " ".join(given))
     return float(Counter(given) == Counter(wanted))
+
+
+def is_strict_match(prediction: str, expected: list[str]) -> bool:
+    """`same_multiset` as the contest scores it: with case, and with no number taken out of text."""
+    return Counter(listed_items(prediction)) == Counter(map(_plain, expected))
+
+
+def substring_recall(prediction: str, expected: list[str]) -> float:
+    """RULER's score: the share of the expected items that occur in the answer, in any case."""
+    text = prediction.lower()
+    return sum(item.lower() in text for item in expected) / len(expected)

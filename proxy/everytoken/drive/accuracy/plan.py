@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from everytoken.drive.accuracy.generate import GENERATORS, SHORTEST, generate
-from everytoken.drive.accuracy.inputs import read_answers, read_samples, task_files
+from everytoken.drive.accuracy.inputs import read_answers, read_samples
+from everytoken.drive.accuracy.layouts import DATA, PREDICTIONS, task_files
 from everytoken.drive.accuracy.tasks import TASKS, Sample, score_answers
 from everytoken.errors import UserError
 from everytoken.files import read_text
@@ -51,7 +52,7 @@ def make_plan(
     _check_names(tasks)
     if length < SHORTEST:
         raise UserError(f"--length must be at least {SHORTEST}")
-    files = task_files(data, tasks)
+    files = task_files(data, tasks, preferred=DATA)
     if not tasks and (data or perplexity is None):
         tasks = [name for name in TASKS if name in files or name in GENERATORS]
     chosen = {}
@@ -71,8 +72,8 @@ def score_saved(
 ) -> AccuracyResult:
     """Score a file or a folder of predictions, such as a measurement leaves."""
     _check_names(tasks)
-    files = task_files([path / "predictions" if (path / "predictions").is_dir() else path], tasks)
+    files = task_files([path], tasks, preferred=PREDICTIONS)
     if missing := [name for name in tasks if name not in files]:
         raise UserError(f"{path} holds no predictions for {', '.join(missing)}")
-    answers = {name: read_answers(TASKS[name], file)[:samples] for name, file in files.items()}
+    answers = {name: read_answers(TASKS[name], files[name])[:samples] for name in files}
     return AccuracyResult(tasks={name: score_answers(TASKS[name], answers[name]) for name in files})

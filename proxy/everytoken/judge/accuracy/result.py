@@ -22,6 +22,7 @@ class TaskResult(msgspec.Struct, kw_only=True):
     cut_off: int = 0  # answers that ended at the token limit
     mean_prompt_tokens: float | None = None
     errors: dict[str, int] = {}  # why requests failed, and how many for each cause
+    contest_zeros: list[int] = []  # rows, from 1, that score here and would not in the contest
     # Each sample's score out of 1, or null if its request failed, by an id that pairs results.
     samples: dict[str, Annotated[float, msgspec.Meta(ge=0, le=1)] | None]
 

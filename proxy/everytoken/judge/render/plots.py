@@ -165,7 +165,7 @@ def ttft_by_length(runs: dict[str, tuple[str, Run]]) -> Plot | None:
         label: (colour, run.rows["prompt_tokens"], run.rows["ttft_s"])
         for label, (colour, run) in runs.items()
     }
-    lengths = np.concatenate([x[~np.isnan(y)] for _, x, y in points.values()])
+    lengths = np.concatenate([[], *(x[~np.isnan(y)] for _, x, y in points.values())])
     lengths = lengths[~np.isnan(lengths)]
     if not len(lengths) or np.ptp(lengths) <= 0.05 * lengths.max():
         return None  # prompts of one length show no trend

@@ -18,7 +18,7 @@ from everytoken.judge.report import Report
 from everytoken.judge.verdict import Comparison
 
 _STYLES = {"": "", "good": "green", "bad": "red", "quiet": "dim"}
-_DIFFERENCES_SHOWN = 5
+_DIFFERENCES_SHOWN, _ROWS_NAMED = 5, 10
 
 
 def _text(words: str, style: str = "") -> Text:
@@ -162,3 +162,12 @@ def print_accuracy(result: AccuracyResult) -> None:
         for name, task in result.tasks.items()
         if task.cut_off > task.answered / 2
     )
+    for name, task in result.tasks.items():
+        if zeros := task.contest_zeros:
+            rows = ", ".join(map(str, zeros[:_ROWS_NAMED])) + ", ..." * (len(zeros) > _ROWS_NAMED)
+            strict = (task.score or 0) - 100 * len(zeros) / task.answered
+            warning = (
+                f"the contest's scorer keeps case and takes no number out of text, so it would "
+                f"give 0 to row(s) {rows} of {name}, and {max(strict, 0):.2f} to the task"
+            )
+            page.warnings([warning])

@@ -1,5 +1,7 @@
 """Numbers as people read them. A missing figure is a dash, never a zero."""
 
+import math
+
 MISSING = "-"
 
 
@@ -16,7 +18,7 @@ def apart(value: float, limit: float) -> tuple[str, str]:
     shown = seconds(value), seconds(limit)
     scale, unit = (1, "s") if limit >= 0.9995 else (1000, "ms")
     for digits in range(2, 10):
-        if shown[0] != shown[1]:
+        if shown[0] != shown[1] or math.isclose(value, limit):
             break
         shown = f"{value * scale:,.{digits}f} {unit}", f"{limit * scale:,.{digits}f} {unit}"
     return shown

@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from math import isfinite, nan
+from math import inf, isfinite, nan
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -40,6 +40,7 @@ _LATENCIES = {
 }
 _DATE = re.compile(r"(\d{4})(\d\d)(\d\d)-(\d\d)(\d\d)(\d\d)")
 _CAUSE_CHARACTERS = 200
+_HELD_BACK = 0.7
 
 
 class _Result(msgspec.Struct, kw_only=True):
@@ -105,6 +106,16 @@ def _summary(fields: dict[str, Any], metrics: tuple[str, ...]) -> Spread:
     return Spread(mean=seconds("mean"), p50=p50 or seconds("median"), p90=p90, p95=p95, p99=p99)
 
 
+def _is_paced(result: _Result, requests: int) -> bool:
+    """Not if a cap on open requests held them well under their rate, as the contest's does."""
+    try:
+        rate = float(result.request_rate or inf)
+    except ValueError:  # SGLang's "trace"
+        return True
+    is_capped = bool(result.max_concurrency) and requests < _HELD_BACK * rate * result.duration
+    return isfinite(rate) and not is_capped
+
+
 def _batch(file: Path, result: _Result, fields: dict[str, Any]) -> Batch:
     completed = result.completed
     if result.detailed:
@@ -129,7 +140,7 @@ def _batch(file: Path, result: _Result, fields: dict[str, Any]) -> Batch:
         busy_s=busy_s,
         latencies={name: _summary(fields, keys) for name, keys in _LATENCIES.items()},
         model=hash(result.model_id or ""),
-        is_paced=str(result.request_rate).lower() not in ("inf", "infinity", "none"),
+        is_paced=_is_paced(result, requests),
         load=f"concurrency {result.max_concurrency or 'unlimited'}, rate {result.request_rate}",
     )
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from everytoken.errors import UserError
-from everytoken.files import START_CHARACTERS, json_files, read_start, subfolders
+from everytoken.files import START_CHARACTERS, json_files, read_start, read_text, subfolders
 from everytoken.judge.accuracy.result import find_accuracy, is_accuracy_file
 from everytoken.judge.runs.bench import read_bench
 from everytoken.judge.runs.run import TIER_RANGES, Run, Slo, Tiers
@@ -83,6 +83,20 @@ def _files(path: Path, warnings: list[str]) -> dict[Path, str]:
     raise UserError(f"{path}, line 1: neither a trace nor a `vllm bench serve` result{hint}")
 
 
+def _doubts_of_replay(folder: Path) -> list[str]:
+    """What `everytoken replay` noted beside its traces."""
+    try:
+        summary = json.loads(read_text(folder / "replay.json"))
+    except (UserError, ValueError, RecursionError):  # `_find` has named a damaged one
+        return []
+    doubts = []
+    if isinstance(summary, dict) and summary.get("interrupted"):
+        doubts.append(f"{folder}: the replay was interrupted, so it covers only the start")
+    if isinstance(summary, dict) and summary.get("kept_up") is False:
+        doubts.append(f"{folder}: the replayer could not keep up, which changed the load")
+    return doubts
+
+
 def load_run(
     paths: Path | Sequence[Path],
     *,
@@ -127,6 +141,8 @@ def load_run(
             by=by,
             is_compared=outputs,
         )
+        if run.replay:
+            warnings += _doubts_of_replay(traces[0].parent)
         if results:
             unused = ", ".join(map(str, results))
             warnings.append(f"{name} holds traces, so its bench results are unused: {unused}")

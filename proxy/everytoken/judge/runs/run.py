@@ -131,6 +131,7 @@ class Replay:
     load: str  # "recorded", "speed=2" or "concurrency=8"
     is_greedy: bool
     is_of_shapes: bool
+    scale: str  # of its lengths to the recorded ones
 
 
 @dataclass(frozen=True)

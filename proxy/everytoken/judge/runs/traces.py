@@ -199,6 +199,7 @@ class _Collector:
                 load=labels.get("replay_load", "recorded"),
                 is_greedy=labels.get("replay_greedy") == "true",
                 is_of_shapes=record.capture == "shape",
+                scale=labels.get("replay_scale", "1"),
             )
         self.ids.append(record.id)
         answer = _answer_of(record) if record.outcome == "ok" else None

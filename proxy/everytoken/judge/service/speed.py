@@ -25,8 +25,8 @@ def completion_check(before: Figures, after: Figures, *, most_drop: float) -> Ch
         return check
     failed = after.requests - after.completed
     check.breach = (
-        f"completion fell from {units.share(expected)} to {units.share(after.completion)}: "
-        f"{failed:,} of {after.requests:,} requests did not complete"
+        f"{failed:,} of {after.requests:,} requests did not complete "
+        f"(completion fell from {units.share(expected)} to {units.share(after.completion)})"
     )
     # Where the baseline has no such requests, it is taken to have served as many.
     reference = before.requests or after.requests
