@@ -7,6 +7,7 @@ import pytest
 from everytoken.drive.replay.options import Options, Skip
 from everytoken.drive.replay.recording import Recording, Target
 from tests.judge.command import PUBLISHED, everytoken, needs_published
+from tests.replay.recordings import request, write
 
 REAL = PUBLISHED / "traces/mooncake-conversation-2000.jsonl"
 LINES = [
@@ -88,3 +89,21 @@ def test_the_published_trace_keeps_its_reuse():
             seen.add(chain)
         total += len(prompt)
     assert reused / total == pytest.approx(0.294, abs=0.002)  # as its source measured
+
+
+@pytest.mark.parametrize(
+    ("real", "rebuilt"),
+    [(15, 0), (100, 96), (1030, 1024), (1087, 1024), (1088, 1088), (5000, 4992)],
+)
+def test_a_shapes_prefix_is_shared_to_its_block(tmp_path, real, rebuilt):
+    prompts = [[*range(real), *[mark] * 200] for mark in (1, 2)]
+    write(tmp_path, [request(n, prompt, mode="shape", at=n) for n, prompt in enumerate(prompts)])
+    assert shared(*(body["prompt"] for body in bodies(tmp_path))) == rebuilt
+
+
+def test_a_scaled_replay_is_held_to_the_scaled_lengths(tmp_path, engine):
+    (file := tmp_path / "trace.jsonl").write_text(TEXT)
+    flags = ("--out", tmp_path / "out", "--scale", 0.1, "--json")
+    summary = everytoken("replay", file, engine.url, *flags).json
+    assert summary["fidelity"]["same_prompt_length"] == 3
+    assert any("all 3 were scaled to 0.1" in note for note in summary["notes"])

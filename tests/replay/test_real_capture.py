@@ -14,9 +14,6 @@ pytestmark = pytest.mark.both_vllms
 _OWN_TO_A_REQUEST = re.compile(r'"(id|item_id|call_id)":"[^"]*"|"created(_at)?":\d+')
 _ASK = [{"role": "user", "content": "Say hi, and then tell me what you know of Paris."}]
 _FULL = ("full", "--capture-logprobs")
-# Reasoning, `</think>`, a word, a special token that is skipped, a word, and the end.
-_SCRIPT = [49, 14, 26843, 1, 17, 2]
-_SCRIPTED = {"vllm_xargs": {"script": ",".join(map(str, _SCRIPT))}}
 
 
 def on_each_route(*, tokens, streams=(True, False), **more):
@@ -78,15 +75,18 @@ def test_episodes_equal_what_the_engine_gives_and_a_replay_repeats_them(real_eng
     assert summary["fidelity"]["same_prompt_length"] == 7
 
 
-def test_tokens_that_no_client_sees_are_in_the_episode(real_engine_with_parsers, tmp_path):
-    """A dictated token was not sampled, so its logprob means nothing, and may be missing."""
+@pytest.mark.parametrize("token", [1, 14], ids=["skipped special token", "end of reasoning"])
+def test_tokens_that_no_client_sees_are_in_the_episode(real_engine_with_parsers, tmp_path, token):
+    requests = on_each_route(tokens=2, streams=[True], logit_bias={token: 100})
     with capturing(real_engine_with_parsers, tmp_path, *_FULL) as proxy:
-        assert_invisible(real_engine_with_parsers, proxy, on_each_route(tokens=9, **_SCRIPTED))
-    episodes = list(traces.episodes(tmp_path))
-    assert len(episodes) == 6
-    for episode in episodes:
+        assert_invisible(real_engine_with_parsers, proxy, requests)
+    chat, completion, response = traces.episodes(tmp_path)
+    assert chat.complete and completion.complete
+    # With no text, a response has nowhere to put its logprobs.
+    assert {gap.cause for gap in response.gaps} <= {"no_logprobs"}
+    for episode in (chat, completion, response):
         (segment,) = episode.segments
-        assert segment.token_ids[segment.turns[0].start :] == _SCRIPT
+        assert segment.token_ids[segment.turns[0].start :] == [token, token]
 
 
 def test_shapes_are_answered_at_their_lengths(real_engine, tmp_path):

@@ -18,6 +18,13 @@ from tests.support.fake_engine import DONE, FakeEngine, role, token
 from tests.support.proxy import proxy_in_a_thread
 
 HELLO = [{"role": "user", "content": "Hello " * 9}]
+LOOSE_GATE = """
+base = "service"
+[limits]
+negligible_s = 60
+negligible_tpot_s = 60
+throughput_drop = 1
+"""
 
 
 def replay(run, engine, *flags, out="out"):
@@ -266,3 +273,29 @@ def test_what_cannot_be_replayed_is_named(tmp_path, engine):
     engine.stop()
     refused("cannot reach", out=tmp_path / "other")
     engine.start()
+
+
+@pytest.mark.parametrize("mode", ["shape", "full"])
+def test_compare_judges_a_replay_against_its_recording(tmp_path, mode):
+    """Speed is left out, since the machine may be busy."""
+    gate, run = tmp_path / "gate.toml", tmp_path / "prod"
+    gate.write_text(LOOSE_GATE)
+    flags = ("--trace-dir", run, "--capture", mode)
+    with modelled_engine(answer_tokens=3) as engine:
+        with proxy_in_a_thread(engine.url, *flags, env=SECRET) as proxy:
+            converse(proxy.url, map(str, range(24)))
+        replay(run, engine, "--concurrency", 1, out=tmp_path / "same")
+        model = engine.handler
+
+        async def fail_some(call):
+            is_long = len(call.body) > len(engine.calls[36].body)
+            await (call.reply({"error": {}}, 500) if is_long else model(call))
+
+        engine.handler = fail_some
+        replay(run, engine, "--concurrency", 1, out=tmp_path / "broken")
+    same, broken = (
+        everytoken("compare", run, tmp_path / name, "--gate", gate, "--json").json
+        for name in ("same", "broken")
+    )
+    assert (same["verdict"], same["paired_by"]) == ("pass", "replay_of"), same["summary"]
+    assert broken["verdict"] == "fail"

@@ -1,34 +1,32 @@
 """Finds the stored request that a new one repeats most of, with or without a session."""
 
 import zlib
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate, pairwise
 
-from everytoken.traces._blocks import HASH_BYTES
 from everytoken.traces._capture_format import Content, Entry
 
 _MOST_MARKS = 100_000
 _MESSAGES_READ = 64  # from a body's end
 _SLICE_BYTES = 512
 
-Marks = list[list[bytes | int]]  # of each kind, in order: the later, the more a match is worth
+Marks = list[list[int]]  # of each kind, in order: the later, the more a match is worth
 
 
-def _marks_of_body(body: bytes) -> list[bytes | int]:
+def _marks_of_body(body: bytes) -> list[int]:
     """One for each pair of messages. Unlike a prefix, they survive a change further up."""
     sums = map(zlib.crc32, body.rsplit(b'"role"', _MESSAGES_READ))
     return [first << 32 | second for first, second in pairwise(sums)]
 
 
-def _marks_of_ids(ids: bytes) -> list[bytes | int]:
+def _marks_of_ids(ids: bytes) -> list[int]:
     slices = (ids[at : at + _SLICE_BYTES] for at in range(0, len(ids), _SLICE_BYTES))
     sums = accumulate(slices, lambda total, part: zlib.crc32(part, total), initial=0)
-    return [*islice(sums, 1, None)]
+    return list(sums)[1:]
 
 
 def marks_of(content: Content) -> Marks:
     if content.hashes:
-        chain = content.hashes[0]
-        return [[chain[at : at + HASH_BYTES] for at in range(0, len(chain), HASH_BYTES)]]
+        return [memoryview(content.hashes[0]).cast("q").tolist()]
     return [_marks_of_body(content.body or b""), *map(_marks_of_ids, content.prompts[:1])]
 
 
@@ -36,7 +34,7 @@ class Likeness:
     """The marks of one file's frames. A wrong guess costs space and nothing else."""
 
     def __init__(self) -> None:
-        self._tenants: dict[str | None, dict[bytes | int | str | None, int]] = {}
+        self._tenants: dict[str | None, dict[int | str | None, int]] = {}
         self._count = 0
 
     def find(self, entry: Entry, marks: Marks) -> int:

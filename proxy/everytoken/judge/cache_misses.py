@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from everytoken.judge.render import units
-from everytoken.traces._blocks import BLOCK_TOKENS, hashes_of
+from everytoken.traces._blocks import BLOCK_TOKENS, hashes_of, shape_tokens_at
 from everytoken.traces._capture_file import find_captures
 from everytoken.traces._capture_format import Content, Entry
 from everytoken.traces._capture_index import Index, Stored
@@ -56,7 +56,9 @@ class Reuse(msgspec.Struct, kw_only=True, gc=False):
             )
         at = self.changed_at_token or 0
         where = (
-            f"at token {at:,}" if self.exact else f"in tokens {at:,} to {at + BLOCK_TOKENS - 1:,}"
+            f"at token {at:,}"
+            if self.exact
+            else f"in tokens {at:,} to {at + shape_tokens_at(at) - 1:,}"
         )
         return f"the prompt changed {where} since {self.earlier}: {missed} were read again{cost}"
 
@@ -109,9 +111,9 @@ def _first_difference(first: npt.NDArray[Any], second: npt.NDArray[Any]) -> int:
 def _change_of_shape(now: Content, before: Content, earlier: str) -> _Change | None:
     """Hashes cannot show what follows a change, so a session's longer prompt is taken to repeat
     the last one. Its answer is not counted: a template may drop the reasoning on purpose."""
-    hashes = [np.frombuffer(content.hashes[0], np.int64) for content in (now, before)]
+    hashes = [np.array(hashes_of(content)[0], np.int64) for content in (now, before)]
     at = _first_difference(*hashes) * BLOCK_TOKENS
-    if not at + BLOCK_TOKENS <= before.prompt_lengths[0] < now.prompt_lengths[0]:
+    if not at + shape_tokens_at(at) <= before.prompt_lengths[0] < now.prompt_lengths[0]:
         return None
     return _Change(at, False, before.prompt_lengths[0], earlier)
 

@@ -55,7 +55,7 @@ class Content(msgspec.Struct, array_like=True, kw_only=True, gc=False):
 
     # Both modes. A completion may have several prompts.
     prompt_lengths: list[int] = []
-    # `shape`: for each prompt, 8 bytes for each whole block of it, and of its answer if it has one.
+    # `shape`: for each prompt, 8 bytes for each block of it and of its answer. See `_blocks`.
     hashes: list[bytes] = []
     # `full`
     scope: bytes = b""  # equal for requests that can share the engine's cache

@@ -98,7 +98,7 @@ async def replay(
 ) -> Summary:
     """Requests that are open at an interruption are closed, and leave no trace."""
     check_out(out)
-    tally, registry = Tally(), CollectorRegistry()
+    tally, registry = Tally(scale=options.scale), CollectorRegistry()
     async with contextlib.AsyncExitStack() as stack:
         sender = await stack.enter_async_context(Sender(url, options))
         target = await sender.look()

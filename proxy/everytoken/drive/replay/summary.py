@@ -7,6 +7,7 @@ import msgspec
 
 from everytoken.drive.replay.options import Options, Skip
 from everytoken.drive.replay.recording import Outgoing, Recording
+from everytoken.drive.replay.tokens import scaled
 from everytoken.meter.record import Record
 
 _LATE_S = 0.05  # past this at P99, the replayer has changed the load
@@ -98,7 +99,8 @@ class _Side:
 
 
 class Tally:
-    def __init__(self) -> None:
+    def __init__(self, *, scale: float) -> None:
+        self._scale = scale
         self.outcomes: Counter[str] = Counter()
         self.skipped: Counter[Skip] = Counter()
         self.open = 0
@@ -127,6 +129,13 @@ class Tally:
             self._new_failures[f"{record.outcome} with status {record.status}"] += 1
         if entry.outcome != "ok" or record.outcome != "ok":
             return
+        if self._scale != 1:
+            entry = msgspec.structs.replace(
+                entry,
+                prompt_tokens=scaled(entry.prompt_tokens or 0, self._scale),
+                output_tokens=scaled(entry.output_tokens, self._scale),
+                cached_tokens=entry.cached_tokens and scaled(entry.cached_tokens, self._scale),
+            )
         self._paired += 1
         self._same_prompt += entry.prompt_tokens == record.prompt_tokens
         self._same_output += entry.output_tokens == record.output_tokens
@@ -170,7 +179,8 @@ class Tally:
             )
         if options.scale != 1:
             notes.append(
-                f"all {self.outcomes.total():,} were scaled to {options.scale:g} of their length"
+                f"all {self.outcomes.total():,} were scaled to {options.scale:g} of their length, "
+                "and so are the recorded means"
             )
         if self._sampled:
             notes.append(
