@@ -10,7 +10,10 @@ FIRST_PHASE = "importing vLLM"
 _PHASES = (
     (re.compile(r"non-default args"), "reading the model's configuration"),
     (re.compile(r"Using max model len"), "starting the engine's core"),
-    (re.compile(r"Starting to load model"), "fetching and loading the weights"),
+    (
+        re.compile(r"Starting to load model|Loading model from scratch"),
+        "fetching and loading the weights",
+    ),
     (re.compile(r"Loading weights took|Model loading took"), "compiling and warming up"),
     (re.compile(r"Capturing CUDA graphs"), "capturing graphs"),
     (re.compile(r"init engine .* took"), "starting the API server"),
