@@ -1,6 +1,7 @@
 # Each target makes the environments that it needs, in .venv*. They need Python 3.10 or later.
 PYTHON ?= python3
-MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+SMALL_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+MODEL ?= $(SMALL_MODEL)
 # The vLLM of `make run`: 0.18, which a DCU has, or 0.35.
 VLLM ?= 0.18
 # More arguments for `everytoken serve` or for pytest, as in: make run ARGS='--port 9000'
@@ -30,7 +31,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: run check test test-0.18 test-0.35 lint lint-plain format
 .PRECIOUS: %/bin/uv
 
-run: $(VENV)/.engine
+run: $(VENV)/.engine $(if $(filter .venv-latest$(SMALL_MODEL),$(VENV)$(MODEL)),$(VENV)/.model)
 	@exec $(VENV)/bin/everytoken serve $(MODEL) $(ARGS)
 
 check: .venv-plain/.dev lint-plain
@@ -69,6 +70,15 @@ format: .venv-plain/.dev
 
 %/.engine: pyproject.toml | %/bin/uv
 	$(INSTALL) --editable '.[$(ENGINE:,=)]'
+	@touch $@
+
+# vLLM 0.35 lists a model's files by commit, which some mirrors of Hugging Face do only by branch.
+# With the files already in the cache, it needs no list.
+.venv-latest/.model: | .venv-latest/.engine
+	$(@D)/bin/python -c 'import huggingface_hub as hub; model = "$(SMALL_MODEL)"; \
+		commit = hub.model_info(model).sha; \
+		[hub.hf_hub_download(model, name, revision=commit) for name in hub.list_repo_files(model) \
+			if "/" not in name and name.endswith((".json", ".txt", ".safetensors"))]'
 	@touch $@
 
 %/.dev: pyproject.toml | %/bin/uv
