@@ -56,13 +56,14 @@ def pytest_collection_modifyitems(config, items):
     if not hasattr(config, "workerinput"):
         return
     # A file stays on one worker, for its fixtures' sake, and so do all that share the engines.
-    groups = {item.path: item.path.stem for item in items}
-    groups |= {item.path: "shared-engines" for item in sharing}
-    for item in items:
-        item.add_marker(pytest.mark.xdist_group(groups[item.path]))
+    shared = {item.path for item in sharing}
+    groups = {item: "shared-engines" if item.path in shared else item.path.stem for item in items}
+    groups |= {item: f"spread-{at}" for at, item in enumerate(items) if "spread" in _marks(item)}
+    for item, group in groups.items():
+        item.add_marker(pytest.mark.xdist_group(group))
     # The long groups go first, so that the workers end together.
-    long = {groups[item.path] for item in items if {"engine", "slow"} & _marks(item)}
-    items.sort(key=lambda item: groups[item.path] not in long)
+    long = {group for item, group in groups.items() if {"engine", "slow"} & _marks(item)}
+    items.sort(key=lambda item: groups[item] not in long)
 
 
 def _marks(item):

@@ -44,6 +44,7 @@ def serve(tmp_path):
         yield start
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["loading", "serving"])
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGKILL"])
 def test_no_signal_leaves_a_process(fake_vllm, serve, stage, name):
@@ -60,6 +61,7 @@ def test_no_signal_leaves_a_process(fake_vllm, serve, stage, name):
     assert "Traceback" not in log.read_text()
 
 
+@pytest.mark.slow
 def test_under_nohup_the_proxy_and_the_engine_outlive_the_terminal(fake_vllm, serve):
     process, log = serve("m", env=fake_vllm.environment(), hangup=signal.SIG_IGN)
     RunningProxy(process, log)
@@ -117,6 +119,7 @@ def test_real_vllm_serves_on_loopback_and_its_cores_death_is_reported(serve):
 
 
 @pytest.mark.engine
+@pytest.mark.both_vllms
 def test_the_defaults_use_a_card_if_there_is_one_and_stop_cleanly(serve, tmp_path):
     """It downloads nothing, so it runs on an offline machine with a card too."""
     import torch
