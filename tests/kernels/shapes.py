@@ -11,7 +11,6 @@ from everytoken_kernels.eight_bit.cases import EightBitCase
 from everytoken_kernels.gdn.cases import GdnDecodeCase, GdnPrefillCase, GdnVerifyCase
 from everytoken_kernels.int8_cache.cases import WriteCase
 from everytoken_kernels.linear.cases import LinearCase
-from everytoken_kernels.linear.weights import FORMATS
 from everytoken_kernels.norm.cases import GatedNormCase
 from everytoken_kernels.rotary.cases import RotaryCase
 
@@ -37,11 +36,8 @@ def _attention_edges():
             mixed = ((1, 2 * page), (40, 40), (2, page + 1), (1, 1), (33, 3 * page - 1), (0, 0))
             yield PrefillCase(**shape, rows=mixed, gated=head == 64)
             yield DecodeCase(**shape, rows=_decodes(1, page, page + 1, 0, 5 * page - 1, 0))
-        # The last split of 65 keys is beyond the reach of all but the last token.
-        drafted = ((4, 65), (1, 1), (3, page + 1), (0, 0), (4, 4))
+        drafted = ((4, page + 2), (1, 1), (0, 0), (3, 3))
         yield DecodeCase(**shape, rows=drafted, most_new=4, gated=True)
-        yield DecodeCase(**shape, rows=((8, 131),), most_new=8)
-        yield DecodeCase(**shape, rows=_decodes(1300, 3))  # more splits than one pass merges
         yield PrefillCase(**HALF_QWEN, rows=((30, 800), (3, 784)), gated=True, int8=int8)
         yield DecodeCase(**HALF_QWEN, rows=_decodes(785, 0), gated=True, int8=int8)
 
@@ -70,12 +66,12 @@ def _projections(hidden, inner, wide):
 
 
 def _others(projections, gdn, tokens, attention, kinds):
-    for shape in projections:
-        yield from (LinearCase(rows=rows, **shape) for rows in (1, 5, 17, 65))
-        for index, weights in enumerate(FORMATS):
-            side = {"side_weights": weights} if index % 2 and "side" in shape else {}
-            for rows in (1, (3, 16, 33, 9)[index]):
-                yield LinearCase(rows=rows, weights=weights, **side, **shape)
+    for shape, other in zip(projections, ("fp8-tensor", "int8", "fp8-channel", None), strict=True):
+        yield from (LinearCase(rows=rows, **shape) for rows in (1, 5, 33, 65))
+        yield from (LinearCase(rows=rows, weights="fp8-block", **shape) for rows in (1, 16))
+        if other:
+            formats = {"weights": other, "side_weights": other if "side" in shape else None}
+            yield from (LinearCase(rows=rows, **formats, **shape) for rows in (1, 17))
         if "side" not in shape:
             yield from (EightBitCase(rows=tokens, kind=kind, **shape) for kind in kinds)
     rows = ((1, True), (tokens, True), (2, False), (64, False), (0, None))

@@ -31,6 +31,34 @@ def test_prefill_and_decode_share_a_mixed_step(int8):
     assert error(out, *prefill.expect(inputs)) < prefill.tolerance
 
 
+def test_prefill_and_drafts_share_a_mixed_step():
+    rows = ((4, PAGE + 2), (5, 30), (1, 70))
+    prefill, decode = PrefillCase(**SHAPE, rows=rows), DecodeCase(**SHAPE, rows=rows, most_new=4)
+    inputs = prefill.inputs(DEVICE)
+    query, cache, out, _, _, batch = inputs
+    decode.run(inputs, decode.candidates()[0])
+    assert out.isnan().all(2).all(1).nonzero().flatten().tolist() == [4, 5, 6, 7, 8]
+    decoded = out[:4].clone()
+    prefill_attention(query, cache, out, batch, prefill.scale, prefill.candidates()[0], None, 4)
+    assert torch.equal(out[:4], decoded)
+    assert error(out, *prefill.expect(inputs)) < prefill.tolerance
+
+
+@both_caches
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ((1, 1300), (1, 3)),  # more splits than one pass merges
+        ((4, 65),),  # only the last token reaches the last split
+        ((8, 131), (0, 0)),
+    ],
+)
+def test_keys_split_among_many_programs(rows, int8):
+    shape = SHAPE | {"heads": 2, "kv_heads": 1, "most_new": rows[0][0]}
+    case = DecodeCase(**shape, rows=rows, int8=int8)
+    assert case.checker(DEVICE)({**case.candidates()[0], "programs": 42}) < case.tolerance
+
+
 def far_cache(cache):
     """Room for these blocks beyond element 2^31. Memory that is never touched costs nothing."""
     skipped = 2**31 // cache[0].numel() + 1

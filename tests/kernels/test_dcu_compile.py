@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 TRITON = "3.4.0"
 SHARED_BYTES = 64 * 1024
-HOPPER_ONLY = {"_expand_cache"}
+HOPPER_ONLY = {"_expand_cache", "direct_product", "copied_product"}
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +38,8 @@ def environment():
             site,
         ]
         subprocess.run([sys.executable, "-m", *install, f"triton=={TRITON}"], check=True)
-    return os.environ | {"PYTHONPATH": str(site), "TRITON_HIP_LLD_PATH": linker}
+    path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+    return os.environ | {"PYTHONPATH": path, "TRITON_HIP_LLD_PATH": linker}
 
 
 @pytest.mark.timeout(1800)
@@ -53,5 +54,5 @@ def test_every_kernel_compiles_for_gfx90a_within_64_kb(environment):
 
     sources = Path(everytoken_kernels.__file__).parent.rglob("*.py")
     text = "\n".join(path.read_text() for path in sources)
-    launched = set(re.findall(r"^ +(_[a-z0-9_]+)\[", text, re.MULTILINE))
+    launched = set(re.findall(r"^ +(_[a-z0-9_]+|[a-z]+_product)\[", text, re.MULTILINE))
     assert {each["kernel"] for each in compiled} == launched - HOPPER_ONLY

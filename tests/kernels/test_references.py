@@ -9,7 +9,6 @@ from everytoken_kernels.cache_layout import ORDERS, empty_in_order
 from everytoken_kernels.case import error
 from everytoken_kernels.int8_cache.reference import split
 from everytoken_kernels.linear.cases import LinearCase
-from everytoken_kernels.linear.kernel import LIBRARY
 from tests.kernels import shapes
 
 CASES = shapes.full() if shapes.ON_CARD else shapes.small()
@@ -20,13 +19,6 @@ def test_kernel_matches_its_reference(case):
     check = case.checker(shapes.DEVICE)
     for settings in case.candidates():
         assert check(settings) < case.tolerance, settings
-
-
-@pytest.mark.parametrize("rows", [3, 20])
-@pytest.mark.parametrize("fused", [{"gated": True}, {"residual": True}, {"side": 8}])
-def test_library_product_with_our_norms_and_gates(rows, fused):
-    case = LinearCase(rows=rows, n=48, k=80, normed=True, dtype=shapes.DTYPE, **fused)
-    assert case.checker(shapes.DEVICE)(LIBRARY) < case.tolerance
 
 
 def test_error_is_the_worst_row_and_nan_never_passes():

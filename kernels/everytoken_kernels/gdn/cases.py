@@ -147,7 +147,9 @@ class GdnPrefillCase(GdnCase):
 @dataclass(frozen=True, kw_only=True)
 class GdnDecodeCase(GdnCase):
     def candidates(self) -> list[Settings]:
-        return [{"num_warps": 16 if family() == "hopper" else 8}, {"num_warps": 4}]
+        # One row needs many warps to be quick. Many rows need many programs on each processor.
+        warps = (16 if family() == "hopper" else 8, 4)
+        return [{"num_warps": each} for each in (warps if len(self.rows) <= 4 else warps[::-1])]
 
     def run(self, inputs: Inputs, settings: Settings) -> Outputs:
         qkvz, ba, weights, norm, state, slots, _, _, readers, out = inputs

@@ -123,16 +123,6 @@ def _gdn_verify(
         tl.store(scratch + 4 * PART + steps * SIZE + 1, sigmoid(b))
         tl.debug_barrier()
 
-        # Several programs read one key head's history. The last to have read it replaces it.
-        readers += row * KEY_HEADS + head // GROUP
-        last = tl.atomic_add(readers, 1, sem="relaxed") == GROUP - 1
-        tl.store(readers, 0, last)
-        ours = (part == 2) | ((part < 2) & last)
-        tl.store(history, window[1].to(history.dtype.element_ty), ours & (step == 0))
-        tl.store(history + AGE_STRIDE, window[2].to(history.dtype.element_ty), ours & (step == 0))
-        latest = window[3].to(history.dtype.element_ty)
-        tl.store(history + (step + 2) * AGE_STRIDE, latest, ours & (step < count))
-
         for token in range(count):
             q, k, v, decay, strength = _token(scratch, token, down, across, PART, SIZE)
             slot = tl.load(slots + token).to(tl.int64)
@@ -146,6 +136,16 @@ def _gdn_verify(
         result *= tl.rsqrt(tl.sum(result * result, 1) / SIZE + eps)[:, None]
         result *= tl.load(scratch + 3 * PART + steps * SIZE + dims) * scale
         tl.store(out, result.to(out.dtype.element_ty), steps < count)
+
+        # Several programs read one key head's history. The last to have read it replaces it.
+        readers += row * KEY_HEADS + head // GROUP
+        last = tl.atomic_add(readers, 1, sem="relaxed") == GROUP - 1
+        tl.store(readers, 0, last)
+        ours = (part == 2) | ((part < 2) & last)
+        tl.store(history, window[1].to(history.dtype.element_ty), ours & (step == 0))
+        tl.store(history + AGE_STRIDE, window[2].to(history.dtype.element_ty), ours & (step == 0))
+        latest = window[3].to(history.dtype.element_ty)
+        tl.store(history + (step + 2) * AGE_STRIDE, latest, ours & (step < count))
     else:
         tl.store(out, tl.zeros([TOKENS, SIZE], out.dtype.element_ty), steps < count)
 

@@ -1,0 +1,83 @@
+"""What the products' cases alone do not show: other cards' tiles, splits, layouts, bad input."""
+
+import pytest
+import torch
+
+from everytoken_kernels.case import error
+from everytoken_kernels.linear import tiles
+from everytoken_kernels.linear.cases import LinearCase
+from everytoken_kernels.linear.kernel import LIBRARY, linear
+from tests.kernels import shapes
+from tests.kernels.shapes import DEVICE, DTYPE
+
+FUSED = [{"side": 3, "normed": True}, {"gated": True, "normed": True}, {"residual": True}]
+
+
+@pytest.mark.parametrize("rows", [3, 20])
+@pytest.mark.parametrize("fused", [{"gated": True}, {"residual": True}, {"side": 8}])
+def test_library_product_with_our_norms_and_gates(rows, fused):
+    case = LinearCase(rows=rows, n=48, k=80, normed=True, dtype=shapes.DTYPE, **fused)
+    assert case.checker(shapes.DEVICE)(LIBRARY) < case.tolerance
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize(("fused", "weights"), zip(FUSED, ["fp8-block", "int8", None], strict=True))
+def test_the_tiles_of_a_dcu(rows, fused, weights):
+    case = LinearCase(rows=rows, n=6, k=4224, weights=weights, dtype=DTYPE, **fused)
+    check = case.checker(DEVICE)
+    for settings in tiles.portable(case.product, amd=True):
+        assert check(settings) < case.tolerance, settings
+
+
+@pytest.mark.parametrize("fused", FUSED)
+def test_split_columns_give_the_same_bits_each_time(fused):
+    case = LinearCase(rows=5, n=70, k=640, dtype=DTYPE, **fused)
+    inputs = case.inputs(DEVICE)
+    settings = {**tiles.portable(case.product, amd=False)[0], "SPLITS": 3}
+    first, second = (case.run(inputs, settings) for _ in range(2))
+    for one, other, expected in zip(first, second, case.expect(inputs), strict=True):
+        assert error(one, expected) < case.tolerance
+        assert torch.equal(one, other)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 20])
+@pytest.mark.parametrize("kind", [torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.int8])
+def test_every_8_bit_value_is_read_exactly(kind, rows):
+    values = torch.arange(256, device=DEVICE).to(torch.uint8).view(kind)
+    weight = torch.zeros((256, 128), dtype=torch.uint8, device=DEVICE)
+    weight[:, :4] = values.view(torch.uint8).masked_fill(values.float().isnan(), 0)[:, None]
+    x = torch.eye(4, 128, dtype=getattr(torch, DTYPE), device=DEVICE).repeat(5, 1)[:rows]
+    case = LinearCase(rows=rows, n=256, k=128, weights="int8")
+    for settings in case.candidates():
+        (out,) = linear(x, weight.view(kind), settings, scales=torch.ones(1, device=DEVICE))
+        assert torch.equal(out.float(), values.float().nan_to_num().expand(rows, -1)), settings
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_padded_rows_and_transposed_scales_are_read_where_they_lie(rows):
+    case = LinearCase(rows=rows, n=512, k=256, gated=True, weights="fp8-block", dtype=DTYPE)
+    inputs = case.inputs(DEVICE)
+    padded = torch.full((512, 512), 126, dtype=torch.uint8, device=DEVICE).view(inputs.weight.dtype)
+    moved = inputs._replace(
+        weight=padded[:, :256].copy_(inputs.weight), scales=inputs.scales.T.contiguous().T
+    )
+    for settings in case.candidates():
+        assert error(*case.run(moved, settings), *case.expect(inputs)) < case.tolerance
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda given: {"weight": given.weight.T}, "unsupported weight"),
+        (lambda given: {"weight": given.weight.view(torch.float8_e5m2)}, "only INT8 and E4M3"),
+        (lambda given: {"scales": None}, "only INT8 and E4M3"),
+        (lambda given: {"scales": given.scales.half()}, "in fp32"),
+        (lambda given: {"scales": given.scales.repeat(2, 1)}, "do not fit"),
+        (lambda given: {"x": given.x.repeat(40, 1)}, "cannot multiply"),
+    ],
+)
+def test_what_a_product_cannot_read_is_refused(change, reason):
+    case = LinearCase(rows=2, n=256, k=256, weights="fp8-block", dtype=DTYPE)
+    inputs = case.inputs(DEVICE)
+    with pytest.raises(ValueError, match=reason):
+        case.run(inputs._replace(**change(inputs)), case.candidates()[0])
