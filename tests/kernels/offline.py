@@ -10,9 +10,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from everytoken_kernels.linear import tiles
 from tests.kernels import shapes
 
 TARGETS = {"gfx90a": GPUTarget("hip", "gfx90a", 64), "sm90": GPUTarget("cuda", 90, 32)}
+PROCESSORS = {"gfx90a": 80, "sm90": 132}
 
 
 class AbsentCard:
@@ -39,6 +41,7 @@ def compile_only(target):
 
     triton.runtime.driver.set_active(AbsentCard(TARGETS[target]))
     JITFunction.run = run
+    tiles.processors = lambda: PROCESSORS[target]
     return compiled
 
 

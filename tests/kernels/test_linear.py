@@ -21,7 +21,9 @@ def test_library_product_with_our_norms_and_gates(rows, fused):
 
 
 @pytest.mark.parametrize("rows", [1, 3])
-@pytest.mark.parametrize(("fused", "weights"), zip(FUSED, ["fp8-block", "int8", None], strict=True))
+@pytest.mark.parametrize(
+    ("fused", "weights"), [*zip(FUSED, ["fp8-block", "int8", None], strict=True)]
+)
 def test_the_tiles_of_a_dcu(rows, fused, weights):
     case = LinearCase(rows=rows, n=6, k=4224, weights=weights, dtype=DTYPE, **fused)
     check = case.checker(DEVICE)
@@ -29,11 +31,12 @@ def test_the_tiles_of_a_dcu(rows, fused, weights):
         assert check(settings) < case.tolerance, settings
 
 
+@pytest.mark.parametrize("shared", [{}, {"SPLIT_TILES": 1}])
 @pytest.mark.parametrize("fused", FUSED)
-def test_split_columns_give_the_same_bits_each_time(fused):
+def test_split_columns_give_the_same_bits_each_time(fused, shared):
     case = LinearCase(rows=5, n=70, k=640, dtype=DTYPE, **fused)
     inputs = case.inputs(DEVICE)
-    settings = {**tiles.portable(case.product, amd=False)[0], "SPLITS": 3}
+    settings = {**tiles.portable(case.product, amd=False)[0], "SPLITS": 3, **shared}
     first, second = (case.run(inputs, settings) for _ in range(2))
     for one, other, expected in zip(first, second, case.expect(inputs), strict=True):
         assert error(one, expected) < case.tolerance

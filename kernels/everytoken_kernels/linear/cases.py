@@ -37,7 +37,15 @@ class LinearCase(Case):
 
     @property
     def product(self) -> tiles.Product:
-        return tiles.Product(self.rows, self.n, self.k, self.normed, self.gated, bool(self.weights))
+        return tiles.Product(
+            rows=self.rows,
+            n=self.n,
+            k=self.k,
+            normed=self.normed,
+            gated=self.gated,
+            eight_bit=bool(self.weights),
+            blocked=self.weights == "fp8-block",
+        )
 
     def candidates(self) -> list[Settings]:
         return tiles.candidates(self.product)

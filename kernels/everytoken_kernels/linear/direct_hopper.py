@@ -3,6 +3,9 @@
 Each warp takes 128 columns of the tile at a time, and loads weights and inputs straight into the
 registers that the tensor cores read. So it streams as the one-row product does, and can fuse the
 norm as that does.
+
+The tensor cores take 8 rows of input. Fewer are folded: each row fills 2 or 4 lanes with as many
+runs of its columns, each row of weights does too, and only products of like lanes are kept.
 """
 
 from triton.experimental import gluon
@@ -10,10 +13,16 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mma_v2
 
 from everytoken_kernels.linear import parts
-from everytoken_kernels.linear.words import interleave, times_one_plus, values_of, widen_pair
+from everytoken_kernels.linear.words import RUN, interleave, times_one_plus, values_of, widen_pair
 from everytoken_kernels.primitives import await_previous, release_next
 
-RUN = gl.constexpr(128)
+# Triton has no words for this: past L1, first out of L2, and 256 bytes at a time from memory.
+_STREAM = gl.constexpr(
+    """{ .reg .pred p; .reg .b64 policy;
+    createpolicy.fractional.L2::evict_first.b64 policy, 1.0; setp.ne.s32 p, $8, 0;
+    mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;
+    @p ld.global.L1::no_allocate.L2::cache_hint.L2::256B.v4.b32 {$0, $1, $2, $3}, [$4], policy; }"""
+)
 
 
 @gluon.jit
@@ -28,46 +37,31 @@ def _axis(SIZE: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.te
     return index
 
 
-@gluon.constexpr_function
-def _streaming_load(hint: int) -> str:
-    qualifiers = (
-        ".L1::evict_first",
-        ".nc.L1::no_allocate.L2::128B",
-        ".nc.L1::no_allocate.L2::256B",
-        ".L1::no_allocate.L2::cache_hint.L2::256B",
-    )[hint - 1]
-    policy = ", e" if hint == 4 else ""
-    return (
-        "{ .reg .pred p; .reg .b64 e; createpolicy.fractional.L2::evict_first.b64 e, 1.0;"
-        " setp.ne.s32 p, $8, 0; mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;"
-        f" @p ld.global{qualifiers}.v4.b32 {{$0, $1, $2, $3}}, [$4]{policy}; }}"
-    )
+@gluon.jit
+def _runs(
+    RUNS: gl.constexpr, LANES: gl.constexpr, FOLD: gl.constexpr, LAYOUT: gl.constexpr
+) -> gl.tensor:
+    """Which of a step's runs each lane of each warp takes."""
+    return _axis(RUNS // FOLD, 0, LAYOUT) * FOLD + _axis(LANES, 1, LAYOUT) % FOLD
 
 
 @gluon.jit
 def _load_runs(
     at: gl.tensor,
     run: gl.tensor,
-    step: gl.tensor,
-    WORDS: gl.constexpr,
-    K: gl.constexpr,
+    first: gl.tensor,
+    end: gl.tensor,
     RAGGED: gl.constexpr,
-    HINT: gl.constexpr,
+    STREAM: gl.constexpr = False,
 ) -> gl.tensor:
-    RUNS: gl.constexpr = run.shape[0]
-    at += step * (RUNS * WORDS)
-    real = step * RUNS + run < K // RUN if RAGGED else run * 0 == 0
-    if HINT > 0:
+    """A step's runs from `first`, with zeros from `end` on."""
+    at += first * at.shape[2]
+    real = first + run < end if RAGGED else run * 0 == 0
+    if STREAM:
+        OPERANDS: gl.constexpr = "=r,=r,=r,=r,l,l,l,l,r,r,r,r"
         words = gl.inline_asm_elementwise(
-            _streaming_load(HINT),
-            "=r,=r,=r,=r,l,l,l,l,r,r,r,r",
-            [at, real.to(gl.int32)],
-            gl.int32,
-            False,
-            4,
+            _STREAM, OPERANDS, [at, real.to(gl.int32)], gl.int32, False, 4
         )
-    elif HINT == 0:
-        words = gl.load(at, real, 0, eviction_policy="evict_first")
     else:
         words = gl.load(at, real, 0)
     return words
@@ -83,6 +77,24 @@ def _operand(
 
 
 @gluon.jit
+def _add_up(acc: gl.tensor, FOLD: gl.constexpr, OUTPUT: gl.constexpr) -> gl.tensor:
+    """From each warp's sums by lane to (rows, features), in one pass through shared memory."""
+    SUMS: gl.constexpr = acc.type.layout
+    RUNS: gl.constexpr = acc.shape[0] * FOLD
+    FEATURES: gl.constexpr = acc.shape[1] // FOLD
+    ROWS: gl.constexpr = acc.shape[2] // FOLD
+    alike = _axis(acc.shape[1], 1, SUMS) % FOLD == _axis(acc.shape[2], 2, SUMS) % FOLD
+    by_run = gl.sum(
+        gl.where(alike, acc, 0.0).reshape([acc.shape[0], FEATURES, FOLD, ROWS, FOLD]), 4
+    )
+    by_run = by_run.permute((0, 2, 3, 1)).reshape([RUNS, ROWS, FEATURES])
+    GATHERED: gl.constexpr = gl.BlockedLayout(
+        [RUNS, 1, 2], [1, 4, 8], [1, gl.num_warps(), 1], [2, 1, 0]
+    )
+    return gl.convert_layout(gl.sum(gl.convert_layout(by_run, GATHERED), 0), OUTPUT)
+
+
+@gluon.jit
 def _tile(
     x: gl.tensor,
     weight: gl.tensor,
@@ -91,96 +103,101 @@ def _tile(
     out: gl.tensor,
     norm: gl.tensor,
     eps: gl.tensor,
-    partial: gl.tensor,
-    arrivals: gl.tensor,
     rows: gl.tensor,
     tile: gl.tensor,
     SHAPE: gl.constexpr,
     BLOCK_M: gl.constexpr,
     BLOCK_N: gl.constexpr,
     BLOCK_K: gl.constexpr,
-    SPLITS: gl.constexpr,
     STAGES: gl.constexpr,
-    HINT: gl.constexpr,
+    ROLLED: gl.constexpr,
 ) -> None:
     K: gl.constexpr = SHAPE.K
     DTYPE: gl.constexpr = x.dtype.element_ty
     WARPS: gl.constexpr = gl.num_warps()
     RUNS: gl.constexpr = BLOCK_K // RUN
+    FOLD: gl.constexpr = max(8 // BLOCK_M, 1)
+    X_LANES: gl.constexpr = BLOCK_M * FOLD
+    W_LANES: gl.constexpr = BLOCK_N * FOLD
     PACKED: gl.constexpr = 2 if scales is None else 4  # weights in a word
     WIDTH: gl.constexpr = 4 * PACKED  # columns that a thread holds side by side
     WEIGHTS: gl.constexpr = gl.BlockedLayout([1, 1, 4], [1, 8, 4], [WARPS, 1, 1], [2, 1, 0])
     INPUTS: gl.constexpr = gl.BlockedLayout([1, 1, WIDTH // 2], [1, 8, 4], [WARPS, 1, 1], [2, 1, 0])
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
     OUTPUT: gl.constexpr = gl.BlockedLayout([1, 2], [4, 8], [WARPS, 1], [1, 0])
-    STEPS: gl.constexpr = (K + SPLITS * BLOCK_K - 1) // (SPLITS * BLOCK_K)
-    RAGGED: gl.constexpr = STEPS * SPLITS * BLOCK_K > K
-    first = gl.program_id(0) % SPLITS * STEPS
+    STEPS: gl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
+    SPAN: gl.constexpr = STAGES if ROLLED else STEPS  # steps in one pass of the loop
+    PASSES: gl.constexpr = (STEPS + SPAN - 1) // SPAN
+    RAGGED: gl.constexpr = PASSES * SPAN * BLOCK_K > K or STAGES > STEPS
+    END: gl.constexpr = K // RUN
 
-    w_run = _axis(RUNS, 0, WEIGHTS)
-    own = parts.weight_row(tile, _axis(BLOCK_N, 1, WEIGHTS), BLOCK_N, SHAPE).to(gl.int64)
+    w_run = _runs(RUNS, W_LANES, FOLD, WEIGHTS)
+    own = parts.weight_row(tile, _axis(W_LANES, 1, WEIGHTS) // FOLD, BLOCK_N, SHAPE).to(gl.int64)
     w_at = weight.to(gl.pointer_type(gl.int32)) + own * (SHAPE.STRIDE // PACKED)
     w_at += w_run * (RUN // PACKED) + _axis(RUN // PACKED, 2, WEIGHTS)
     release_next(True)
     loaded: gl.tuple = ()
-    for step in gl.static_range(STAGES if STAGES < STEPS else STEPS):
-        w = _load_runs(w_at, w_run, first + step, RUN // PACKED, K, RAGGED, HINT)
-        loaded = loaded + (w,)  # noqa: RUF005 (Triton cannot unpack a tuple here)
+    for stage in gl.static_range(STAGES):
+        early = _load_runs(w_at, w_run, stage * RUNS, END, RAGGED, STREAM=True)
+        loaded = loaded + (early,)  # noqa: RUF005 (Triton cannot unpack a tuple here)
     row = gl.arange(0, BLOCK_M, gl.SliceLayout(1, OUTPUT))[:, None]
     lane = gl.arange(0, BLOCK_N, gl.SliceLayout(0, OUTPUT))[None, :]
     factor = parts.row_scales(scales, parts.weight_row(tile, lane, BLOCK_N, SHAPE), SHAPE)
-    summed_row = parts.weight_row(tile, _axis(BLOCK_N, 1, SUMS), BLOCK_N, SHAPE)
-    x_run = _axis(RUNS, 0, INPUTS)
+    summed_row = parts.weight_row(tile, _axis(W_LANES, 1, SUMS) // FOLD, BLOCK_N, SHAPE)
+    x_run = _runs(RUNS, X_LANES, FOLD, INPUTS)
     words = x_run * (RUN // 2) + _axis(RUN // 2, 2, INPUTS)
     x_at = x.to(gl.pointer_type(gl.int32)) + words
-    x_at += gl.minimum(_axis(BLOCK_M, 1, INPUTS), rows - 1) * (K // 2)
+    x_at += gl.minimum(_axis(X_LANES, 1, INPUTS) // FOLD, rows - 1) * (K // 2)
     await_previous(True)
     added = parts.load_residual(residual, row, tile * BLOCK_N + lane, rows, SHAPE)
 
-    acc = gl.zeros([RUNS, BLOCK_N, BLOCK_M], gl.float32, SUMS)
-    squares = gl.zeros([RUNS, BLOCK_M, BLOCK_M], gl.float32, SUMS)
-    for step in gl.static_range(STEPS):
-        w = loaded[step]
-        pairs = _load_runs(x_at, x_run, first + step, RUN // 2, K, RAGGED, -1)
-        if SHAPE.BLOCK_STRIDE:
-            column = (first + step) * BLOCK_K + _axis(RUNS, 0, SUMS) * RUN
-            scale = parts.block_scales(scales, summed_row, column, SHAPE)
-        if norm is not None:
-            gain = _load_runs(
-                norm.to(gl.pointer_type(gl.int32)) + words, x_run, step, RUN // 2, K, RAGGED, -1
-            )
-            plain = values_of(pairs, DTYPE)
-            squares = mma_v2(
-                _operand(plain, 0, SUMS, WIDTH), _operand(plain, 1, SUMS, WIDTH), squares
-            )
-            pairs = times_one_plus(pairs, gain, DTYPE)
-        if scales is None:
-            wide = w
-        else:
-            wide = interleave(
-                widen_pair(w, False, SHAPE.FP8, DTYPE), widen_pair(w, True, SHAPE.FP8, DTYPE)
-            )
-        left = _operand(values_of(wide, DTYPE), 0, SUMS, WIDTH)
-        right = _operand(values_of(pairs, DTYPE), 1, SUMS, WIDTH)
-        if SHAPE.BLOCK_STRIDE:
-            acc += mma_v2(left, right, gl.zeros_like(acc)) * scale
-        else:
-            acc = mma_v2(left, right, acc)
-        if step + STAGES < STEPS:
-            w = _load_runs(w_at, w_run, first + step + STAGES, RUN // PACKED, K, RAGGED, HINT)
-            loaded = loaded + (w,)  # noqa: RUF005
+    acc = gl.zeros([RUNS // FOLD, W_LANES, X_LANES], gl.float32, SUMS)
+    squares = gl.zeros([RUNS // FOLD, X_LANES, X_LANES], gl.float32, SUMS)
+    for passed in range(PASSES):
+        queue = loaded
+        for place in gl.static_range(SPAN):
+            step = passed * SPAN + place
+            pairs = _load_runs(x_at, x_run, step * RUNS, END, RAGGED)
+            if SHAPE.BLOCK_STRIDE:
+                column = step * BLOCK_K + _runs(RUNS, W_LANES, FOLD, SUMS) * RUN
+                scale = parts.block_scales(scales, summed_row, column, SHAPE)
+            if norm is not None:
+                gains = _load_runs(
+                    norm.to(gl.pointer_type(gl.int32)) + words, x_run, step * RUNS, END, RAGGED
+                )
+                plain = values_of(pairs, DTYPE)
+                squares = mma_v2(
+                    _operand(plain, 0, SUMS, WIDTH), _operand(plain, 1, SUMS, WIDTH), squares
+                )
+                pairs = times_one_plus(pairs, gains, DTYPE)
+            w = queue[place]
+            if scales is None:
+                wide = w
+            else:
+                wide = interleave(
+                    widen_pair(w, False, SHAPE.FP8, DTYPE), widen_pair(w, True, SHAPE.FP8, DTYPE)
+                )
+            left = _operand(values_of(wide, DTYPE), 0, SUMS, WIDTH)
+            right = _operand(values_of(pairs, DTYPE), 1, SUMS, WIDTH)
+            if SHAPE.BLOCK_STRIDE:
+                acc += mma_v2(left, right, gl.zeros_like(acc)) * scale
+            else:
+                acc = mma_v2(left, right, acc)
+            if PASSES > 1:
+                if step + STAGES < PASSES * SPAN:
+                    w = _load_runs(w_at, w_run, (step + STAGES) * RUNS, END, RAGGED, STREAM=True)
+            elif place + STAGES < SPAN:
+                w = _load_runs(w_at, w_run, (step + STAGES) * RUNS, END, RAGGED, STREAM=True)
+            queue = queue + (w,)  # noqa: RUF005
+        loaded = queue[SPAN:]
 
-    # One pass through shared memory brings the warps' sums together.
-    GATHERED: gl.constexpr = gl.BlockedLayout([RUNS, 1, 2], [1, 4, 8], [1, WARPS, 1], [2, 1, 0])
-    sums = gl.sum(gl.convert_layout(acc.permute((0, 2, 1)), GATHERED), 0)
-    sums = gl.convert_layout(sums, OUTPUT, assert_trivial=True) * factor
+    sums = _add_up(acc, FOLD, OUTPUT) * factor
     if norm is not None:
         # The norm's divisor is one number a row, so it can wait until after the product.
-        diagonal = _axis(BLOCK_M, 1, SUMS) == _axis(BLOCK_M, 2, SUMS)
-        by_run = gl.sum(gl.where(diagonal, squares, 0.0), 2)[:, :, None]
-        total = gl.convert_layout(gl.sum(gl.convert_layout(by_run, GATHERED), 0), OUTPUT)
-        sums *= gl.rsqrt(total / K + eps)
-    parts.finish(sums, added, row, lane, tile, rows, out, partial, arrivals, SHAPE, SPLITS)
+        diagonal = _axis(X_LANES, 1, SUMS) == _axis(X_LANES, 2, SUMS)
+        total = gl.sum(_add_up(gl.where(diagonal, squares, 0.0), FOLD, OUTPUT), 1)
+        sums *= gl.rsqrt(total / K + eps)[:, None]
+    parts.store(out, sums + added, row, tile * BLOCK_N + lane, rows, SHAPE)
 
 
 @gluon.jit(do_not_specialize=["rows"])
@@ -195,8 +212,6 @@ def direct_product(
     residual: gl.tensor,
     norm: gl.tensor,
     eps: gl.tensor,
-    partial: gl.tensor,
-    arrivals: gl.tensor,
     rows: gl.tensor,
     SHAPE: gl.constexpr,
     SIDE: gl.constexpr,
@@ -205,18 +220,17 @@ def direct_product(
     BLOCK_M: gl.constexpr,
     BLOCK_N: gl.constexpr,
     BLOCK_K: gl.constexpr,
-    SPLITS: gl.constexpr,
     STAGES: gl.constexpr,
-    HINT: gl.constexpr,
+    ROLLED: gl.constexpr,
 ) -> None:
-    tile = gl.program_id(0) // SPLITS
+    tile = gl.program_id(0)
     if tile >= SIDE_TILES:
         _tile(
-            x, weight, scales, residual, out, norm, eps, partial, arrivals, rows, tile - SIDE_TILES,
-            SHAPE, BLOCK_M, BLOCK_N, BLOCK_K, SPLITS, STAGES, HINT,
+            x, weight, scales, residual, out, norm, eps, rows, tile - SIDE_TILES,
+            SHAPE, BLOCK_M, BLOCK_N, BLOCK_K, STAGES, ROLLED,
         )  # fmt: skip
     elif SIDE_TILES:
         _tile(
-            x, side_weight, side_scales, None, side_out, norm, eps, partial, arrivals, rows, tile,
-            SIDE, BLOCK_M, SIDE_N, BLOCK_K, SPLITS, STAGES, HINT,
+            x, side_weight, side_scales, None, side_out, norm, eps, rows, tile,
+            SIDE, BLOCK_M, SIDE_N, BLOCK_K, STAGES, ROLLED,
         )  # fmt: skip

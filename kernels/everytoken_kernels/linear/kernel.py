@@ -1,7 +1,8 @@
 """Products of 1 to 64 rows, which read each weight once and where it lies.
 
-The settings name the kernel: BLOCK_M of 1 is `vector`, DIRECT is `direct_hopper`, BUFFERS is
-`copied_hopper`, and the rest are `matrix`.
+The settings name the kernel: BLOCK_M of 1 is `vector`, ROLLED is `direct_hopper`, BUFFERS is
+`copied_hopper`, and the rest are `matrix`. A side weight's programs come first, so that they add no
+wave at the end.
 """
 
 import functools
@@ -14,15 +15,14 @@ import triton
 from everytoken_kernels.card import Settings, overlap
 from everytoken_kernels.linear.matrix import matrix_product
 from everytoken_kernels.linear.vector import vector_product
-from everytoken_kernels.linear.weights import SCALE_BLOCK, shape_of
+from everytoken_kernels.linear.weights import SCALE_BLOCK, Shape, shape_of
 from everytoken_kernels.norm.kernel import rms_norm, silu_and_mul
 from everytoken_kernels.norm.reference import Norm
 
-ROW_LIMITS = (1, 8, 16, 32, 64)  # each range of rows has its own settings, and one compiled kernel
+ROW_LIMITS = (1, 4, 8, 16, 32, 64)  # each range of rows has its own settings
 MAX_ROWS = ROW_LIMITS[-1]
 LIBRARY: Settings = {}
 _MOST_SPLIT_TILES = 8192
-_DIRECT_SIDE_N = 16
 
 
 @functools.cache
@@ -51,72 +51,73 @@ def _as_bytes(weight: torch.Tensor | None) -> torch.Tensor | None:
     return weight.view(torch.int8) if weight is not None and weight.element_size() == 1 else weight
 
 
-def _launch(arguments: dict[str, Any], norm: Norm | None, settings: Settings) -> None:
-    x, shape, side = arguments["x"], arguments["SHAPE"], arguments["SIDE"]
-    options = dict(settings)
-    block_m, block_n, block_k = options["BLOCK_M"], options["BLOCK_N"], options["BLOCK_K"]
-    direct = options.pop("DIRECT", 0)
-    splits = min(options.pop("SPLITS", 1), triton.cdiv(shape.K, block_k))
-    if norm is not None and block_m > 1 and (direct != 1 or splits > 1):
-        arguments["x"], norm = rms_norm(x, norm), None
-    gain, eps = norm or (None, 0.0)
-    # The side weight's programs come first, so that they add no wave at the end.
-    side_n = min(block_n, _DIRECT_SIDE_N) if direct and splits == 1 else block_n
-    side_tiles = triton.cdiv(side.N, side_n) if side else 0
-    tiles = side_tiles + triton.cdiv(shape.N * (1 + shape.GATED * (block_m > 1)), block_n)
-    if block_m == 1:
-        vector_product[(tiles,)](
-            **arguments, norm=gain, eps=eps, SIDE_TILES=side_tiles, **options, **overlap()
-        )
-        return
+def _check_runs(shape: Shape) -> None:
+    if shape.K % SCALE_BLOCK or shape.STRIDE % 16:
+        raise ValueError(f"Hopper's products need whole, aligned runs of 128 columns: {shape}")
 
-    if splits > 1 and tiles > _MOST_SPLIT_TILES:
-        raise ValueError(f"{tiles} tiles are too many to split")
-    if (
-        not direct
-        and SCALE_BLOCK % block_k
-        and (shape.BLOCK_STRIDE or (side and side.BLOCK_STRIDE))
-    ):
-        raise ValueError(f"a step of {block_k} columns would cross a block of scales")
-    grid, room = (tiles * splits,), tiles * splits * block_m * block_n
-    arguments |= {
-        "partial": x.new_empty(room, dtype=torch.float32) if splits > 1 else None,
-        "arrivals": _arrivals(x.device) if splits > 1 else None,
-        "rows": len(x),
-        "SIDE_TILES": side_tiles,
-        "SPLITS": splits,
-    }
-    # Hopper's kernels are imported here because they need a newer Triton than the rest.
-    if direct:
-        from everytoken_kernels.linear.direct_hopper import RUN, direct_product
 
-        if shape.K % RUN.value:
-            raise ValueError(f"{settings} need a multiple of {RUN.value} columns, not {shape.K}")
-        direct_product[grid](
-            **arguments, norm=gain, eps=eps, SIDE_N=side_n, **options, launch_pdl=True
-        )
-    elif "BUFFERS" in options:
-        from everytoken_kernels.linear.copied_hopper import copied_product, describe
+def _tiles(shape: Shape | None, block_n: int) -> int:
+    return triton.cdiv(shape.N * (1 + shape.GATED), block_n) if shape else 0
 
-        del options["BLOCK_M"], options["BLOCK_K"]
-        weight, side_weight, buffers = (
-            arguments["weight"],
-            arguments["side_weight"],
-            options["BUFFERS"],
-        )
-        options.setdefault("AHEAD", 0)
-        arguments["address"] = weight
-        arguments["x"] = describe(arguments["x"], block_m, block_k)
-        arguments["weight"] = describe(weight, block_n, block_k, shape.GATED)
-        if side:
-            arguments["side_weight"] = describe(side_weight, block_n, block_k)
-            buffers = max(2, buffers * weight.element_size() // side_weight.element_size())
-        copied_product[grid](
-            **arguments, SIDE_BUFFERS=min(buffers, options["BUFFERS"]), **options, launch_pdl=True
-        )
-    else:
-        options.setdefault("AHEAD", 0)
-        matrix_product[grid](**arguments, **options, **overlap())
+
+def _launch_vector(arguments: dict[str, Any]) -> None:
+    block_n = arguments["BLOCK_N"]
+    side_tiles = _tiles(arguments["SIDE"], block_n)
+    grid = (side_tiles + triton.cdiv(arguments["SHAPE"].N, block_n),)
+    vector_product[grid](**arguments, SIDE_TILES=side_tiles, **overlap())
+
+
+def _launch_direct(arguments: dict[str, Any]) -> None:
+    # Hopper's kernels are imported late because they need a newer Triton than the rest.
+    from everytoken_kernels.linear.direct_hopper import direct_product
+
+    _check_runs(arguments["SHAPE"])
+    side_n = arguments["BLOCK_N"] // 2  # a tile in 16 bits must not outlast those in 8
+    side_tiles = _tiles(arguments["SIDE"], side_n)
+    grid = (side_tiles + _tiles(arguments["SHAPE"], arguments["BLOCK_N"]),)
+    direct_product[grid](**arguments, SIDE_TILES=side_tiles, SIDE_N=side_n, launch_pdl=True)
+
+
+def _share_out(arguments: dict[str, Any]) -> tuple[int]:
+    """Add the arguments that say which program does what, and return the grid."""
+    x, shape, block_n = arguments["x"], arguments["SHAPE"], arguments["BLOCK_N"]
+    side_tiles = _tiles(arguments["SIDE"], block_n)
+    tiles = side_tiles + _tiles(shape, block_n)
+    splits = min(arguments["SPLITS"], triton.cdiv(shape.K, arguments["BLOCK_K"]))
+    shared = min(arguments.get("SPLIT_TILES", tiles), tiles, _MOST_SPLIT_TILES) if splits > 1 else 0
+    room = shared * splits * arguments["BLOCK_M"] * block_n
+    arguments.update(
+        partial=x.new_empty(room, dtype=torch.float32) if shared else None,
+        arrivals=_arrivals(x.device) if shared else None,
+        SIDE_TILES=side_tiles,
+        SPLITS=splits if shared else 1,
+        SPLIT_TILES=shared,
+    )
+    return (tiles + shared * (splits - 1),)
+
+
+def _launch_copied(arguments: dict[str, Any]) -> None:
+    from everytoken_kernels.linear.copied_hopper import copied_product, describe
+
+    _check_runs(arguments["SHAPE"])
+    grid = _share_out(arguments)
+    weight, side_weight = arguments["weight"], arguments["side_weight"]
+    block_n, side_k = arguments["BLOCK_N"], arguments["BLOCK_K"]
+    arguments["x"] = describe(arguments["x"], arguments["BLOCK_M"])
+    arguments["weight"] = describe(weight, block_n, arguments["SHAPE"].GATED)
+    if side_weight is not None:
+        arguments["side_weight"] = describe(side_weight, block_n)
+        if side_weight.element_size() > weight.element_size():  # it must fit the same buffers
+            side_k = max(side_k // 2, SCALE_BLOCK)
+    copied_product[grid](**arguments, SIDE_K=side_k, launch_pdl=True)
+
+
+def _launch_matrix(arguments: dict[str, Any]) -> None:
+    blocked = any(each and each.BLOCK_STRIDE for each in (arguments["SHAPE"], arguments["SIDE"]))
+    if blocked and SCALE_BLOCK % arguments["BLOCK_K"]:
+        raise ValueError(f"a step of {arguments['BLOCK_K']} columns would cross a block of scales")
+    grid = _share_out(arguments)
+    matrix_product[grid](**arguments, **overlap())
 
 
 def linear(
@@ -149,8 +150,7 @@ def linear(
     side = None if side_weight is None else shape_of(side_weight, side_scales)
     out = x.new_empty((rows, shape.N))
     side_out = x.new_empty((rows, side.N)) if side else None
-    arguments = {
-        "x": x,
+    arguments: dict[str, Any] = {
         "weight": _as_bytes(weight),
         "scales": scales,
         "out": out,
@@ -160,6 +160,15 @@ def linear(
         "residual": residual,
         "SHAPE": shape,
         "SIDE": side,
+        **settings,
     }
-    _launch(arguments, norm, settings)
+    gain, eps = norm or (None, 0.0)
+    if settings["BLOCK_M"] == 1:
+        _launch_vector({**arguments, "x": x, "norm": gain, "eps": eps})
+    elif "ROLLED" in settings:
+        _launch_direct({**arguments, "x": x, "norm": gain, "eps": eps, "rows": rows})
+    else:
+        # Every program would repeat the norm here, which takes longer than a launch of its own.
+        launch = _launch_copied if "BUFFERS" in settings else _launch_matrix
+        launch({**arguments, "x": x if norm is None else rms_norm(x, norm), "rows": rows})
     return (out,) if side_out is None else (out, side_out)

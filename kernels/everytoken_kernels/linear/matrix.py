@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from everytoken_kernels.linear import parts
-from everytoken_kernels.primitives import await_previous, prefetch, release_next
+from everytoken_kernels.primitives import await_previous, release_next
 
 
 @triton.jit
@@ -24,23 +24,16 @@ def _tile(
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
     SPLITS: tl.constexpr,
-    AHEAD: tl.constexpr,
+    SPLIT_TILES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     K: tl.constexpr = SHAPE.K
-    first, end = parts.split_steps(tl.program_id(0) % SPLITS, (K + BLOCK_K - 1) // BLOCK_K, SPLITS)
+    first, end = parts.split_steps((K + BLOCK_K - 1) // BLOCK_K, SPLITS, SPLIT_TILES)
     row, lane = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_N)
     own = parts.weight_row(tile, lane, BLOCK_N, SHAPE)
     weight_rows = weight + own.to(tl.int64)[:, None] * SHAPE.STRIDE
     factor = parts.row_scales(scales, own[:, None], SHAPE)
     release_next(OVERLAP)
-    if AHEAD:
-        PER: tl.constexpr = BLOCK_N // (1 + SHAPE.GATED)
-        for part in tl.static_range(1 + SHAPE.GATED):
-            top = (
-                weight + (tile * PER + part * SHAPE.N).to(tl.int64) * SHAPE.STRIDE + first * BLOCK_K
-            )
-            prefetch(top, SHAPE.STRIDE, tl.minimum(PER, SHAPE.N - tile * PER), AHEAD)
     await_previous(OVERLAP)
     added = parts.load_residual(residual, row, tile * BLOCK_N + lane[None, :], rows, SHAPE)
     acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
@@ -62,7 +55,20 @@ def _tile(
     if SHAPE.FP8:
         factor *= parts.FP8_SHORTFALL
     sums = tl.trans(acc * factor)
-    parts.finish(sums, added, row, lane[None, :], tile, rows, out, partial, arrivals, SHAPE, SPLITS)
+    parts.finish(
+        sums,
+        added,
+        row,
+        lane[None, :],
+        tile,
+        rows,
+        out,
+        partial,
+        arrivals,
+        SHAPE,
+        SPLITS,
+        SPLIT_TILES,
+    )
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -86,17 +92,17 @@ def matrix_product(
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
     SPLITS: tl.constexpr,
-    AHEAD: tl.constexpr,
+    SPLIT_TILES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    tile = tl.program_id(0) // SPLITS
+    tile = parts.own_tile(SPLITS, SPLIT_TILES)
     if tile >= SIDE_TILES:
         _tile(
             x, weight, scales, residual, out, partial, arrivals, rows, tile - SIDE_TILES,
-            SHAPE, BLOCK_M, BLOCK_N, BLOCK_K, STAGES, SPLITS, AHEAD, OVERLAP,
+            SHAPE, BLOCK_M, BLOCK_N, BLOCK_K, STAGES, SPLITS, SPLIT_TILES, OVERLAP,
         )  # fmt: skip
     elif SIDE_TILES:
         _tile(
             x, side_weight, side_scales, None, side_out, partial, arrivals, rows, tile,
-            SIDE, BLOCK_M, BLOCK_N, BLOCK_K, STAGES, SPLITS, AHEAD, OVERLAP,
+            SIDE, BLOCK_M, BLOCK_N, BLOCK_K, STAGES, SPLITS, SPLIT_TILES, OVERLAP,
         )  # fmt: skip

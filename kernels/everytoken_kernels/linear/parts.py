@@ -2,6 +2,9 @@
 
 A tile is BLOCK_N rows of the weight. In a gated weight's tile, each gate's row is followed by the
 row that it multiplies.
+
+Each of the first SPLIT_TILES tiles has SPLITS programs, which share out its columns. That fills the
+card where a weight has few tiles, or a few more than a whole number of waves.
 """
 
 import triton
@@ -27,10 +30,20 @@ def weight_row(
 
 
 @triton.jit
+def own_tile(SPLITS: tl.constexpr, SPLIT_TILES: tl.constexpr) -> tl.tensor:
+    program = tl.program_id(0)
+    whole = program - SPLIT_TILES * (SPLITS - 1)
+    return tl.where(program < SPLIT_TILES * SPLITS, program // SPLITS, whole)
+
+
+@triton.jit
 def split_steps(
-    split: tl.tensor, STEPS: tl.constexpr, SPLITS: tl.constexpr
+    STEPS: tl.constexpr, SPLITS: tl.constexpr, SPLIT_TILES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    return split * STEPS // SPLITS, (split + 1) * STEPS // SPLITS
+    """This program's first step along its tile's columns, and the one after its last."""
+    split, shared = tl.program_id(0) % SPLITS, tl.program_id(0) < SPLIT_TILES * SPLITS
+    first, end = split * STEPS // SPLITS, (split + 1) * STEPS // SPLITS
+    return tl.where(shared, first, 0), tl.where(shared, end, STEPS)
 
 
 @triton.jit
@@ -74,7 +87,7 @@ def load_residual(
 
 
 @triton.jit
-def _store(
+def store(
     out: tl.tensor,
     sums: tl.tensor,
     row: tl.tensor,
@@ -105,20 +118,23 @@ def finish(
     arrivals: tl.tensor,
     SHAPE: tl.constexpr,
     SPLITS: tl.constexpr,
+    SPLIT_TILES: tl.constexpr,
 ) -> None:
     """Store a tile. Of a split tile's programs the last does, adding the shares in one order."""
     feature = tile * sums.shape[1] + lane
-    if SPLITS == 1:
-        _store(out, sums + added, row, feature, rows, SHAPE)
-    else:
-        SIZE: tl.constexpr = sums.shape[0] * sums.shape[1]
-        group, split = tl.program_id(0) // SPLITS, tl.program_id(0) % SPLITS
-        shares = partial + group * (SPLITS * SIZE) + row * sums.shape[1] + lane
-        tl.store(shares + split * SIZE, sums, row < rows)
-        tl.debug_barrier()
-        if tl.atomic_add(arrivals + group, 1, sem="acq_rel") == SPLITS - 1:
-            tl.store(arrivals + group, 0)
-            sums = tl.load(shares, row < rows, cache_modifier=".cg")
-            for other in tl.static_range(1, SPLITS):
-                sums += tl.load(shares + other * SIZE, row < rows, cache_modifier=".cg")
-            _store(out, sums + added, row, feature, rows, SHAPE)
+    last = tl.program_id(0) >= SPLIT_TILES * SPLITS
+    if SPLITS > 1:  # noqa: SIM102 (decided when compiling)
+        if not last:
+            SIZE: tl.constexpr = sums.shape[0] * sums.shape[1]
+            group, split = tl.program_id(0) // SPLITS, tl.program_id(0) % SPLITS
+            shares = partial + group * (SPLITS * SIZE) + row * sums.shape[1] + lane
+            tl.store(shares + split * SIZE, sums, row < rows)
+            tl.debug_barrier()
+            last = tl.atomic_add(arrivals + group, 1, sem="acq_rel") == SPLITS - 1
+            if last:
+                tl.store(arrivals + group, 0)
+                sums = tl.load(shares, row < rows, cache_modifier=".cg")
+                for other in tl.static_range(1, SPLITS):
+                    sums += tl.load(shares + other * SIZE, row < rows, cache_modifier=".cg")
+    if last:
+        store(out, sums + added, row, feature, rows, SHAPE)

@@ -4,8 +4,12 @@ from typing import NamedTuple
 
 import triton
 
-from everytoken_kernels.card import Settings, family
+from everytoken_kernels.card import Settings, family, processors
 from everytoken_kernels.linear.kernel import LIBRARY, MAX_ROWS, ROW_LIMITS
+
+_DIRECT_ROWS = 4
+_HOPPER_SHARED_BYTES = 228 << 10
+_RESERVED_BYTES = 1152  # for each program: the card's own, and our barriers
 
 
 class Product(NamedTuple):
@@ -15,6 +19,7 @@ class Product(NamedTuple):
     normed: bool
     gated: bool
     eight_bit: bool
+    blocked: bool  # whether its scales go by blocks
 
     @property
     def limit(self) -> int:
@@ -34,16 +39,25 @@ def _matrix(product: Product, n: int, warps: int, stages: int, splits: int) -> S
     return {**tile, "STAGES": stages, "SPLITS": splits, "num_warps": warps}
 
 
-def _direct(product: Product, n: int, k: int, warps: int, stages: int, splits: int = 1) -> Settings:
-    tile = {"DIRECT": 1, "BLOCK_M": max(8, product.limit), "BLOCK_N": n, "BLOCK_K": k}
-    return {**tile, "STAGES": stages, "SPLITS": splits, "HINT": 0, "num_warps": warps}
+def _direct(n: int, k: int, warps: int, stages: int, rolled: int) -> Settings:
+    tile = {"BLOCK_M": _DIRECT_ROWS, "BLOCK_N": n, "BLOCK_K": k}
+    return {**tile, "STAGES": stages, "ROLLED": rolled, "num_warps": warps}
 
 
-def _copied(
-    product: Product, n: int, k: int, buffers: int, splits: int, warps: int = 4
-) -> Settings:
-    tile = {"BLOCK_M": max(8, product.limit), "BLOCK_N": n, "BLOCK_K": k}
-    return {**tile, "BUFFERS": buffers, "SPLITS": splits, "LATE": 0, "num_warps": warps}
+def _copied(product: Product, n: int, k: int, buffers: int) -> Settings:
+    """Its buffers should let just one or two programs onto a processor.
+
+    With room for more, the card deals them out unevenly, which cost up to a fifth.
+    """
+    m = max(8, product.limit)
+    room = buffers * k * (n * (1 if product.eight_bit else 2) + 2 * m)
+    wave = processors() * (_HOPPER_SHARED_BYTES // (room + _RESERVED_BYTES))
+    tiles = triton.cdiv(product.n, n)
+    shares = {"SPLITS": product.splits(n, max(wave, processors() * 128 // n))}
+    if tiles > wave and 0 < tiles % wave <= wave // 8:  # too few to be a wave of their own
+        shares = {"SPLITS": 8, "SPLIT_TILES": tiles % wave}
+    tile = {"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": k}
+    return {**tile, "BUFFERS": buffers, **shares, "num_warps": n // 16}
 
 
 def portable(product: Product, amd: bool) -> list[Settings]:
@@ -57,7 +71,7 @@ def portable(product: Product, amd: bool) -> list[Settings]:
     narrow = [_vector(4, 1024, 2, 1), _vector(8, 512, 1, 2), _vector(2, 2048, 4, 1)]
     # The fastest known on a DCU: 16 warps, and a thread for each 8 weights of a short row.
     wide = [_vector(4, 2048, 16, 1), _vector(8, 2048, 16, 1)]
-    if 4096 < product.k <= 8192:
+    if 4096 < product.k <= 8192 and not product.eight_bit:
         wide = [_vector(2, 8192, 16, 1), _vector(4, 8192, 16, 1), wide[0]]
     return [*wide, *narrow] if amd else narrow
 
@@ -75,15 +89,36 @@ def _hopper_vector(product: Product) -> list[Settings]:
     return [first, _vector(2, 1024, 4, 3)]
 
 
-def _hopper_gluon(product: Product) -> list[Settings]:
-    splits = product.splits(64, 264)
-    if product.eight_bit and product.rows <= 8:
-        return [_direct(product, 16, 1024, 8, 1), _direct(product, 32, 512, 4, 1)]
-    if product.eight_bit:
-        return [_copied(product, 128, 128, 4, product.splits(128, 264), warps=8)]
+def _hopper_16_bit(product: Product) -> list[Settings]:
+    """Tuned on an H200, with a layer's four products in a row."""
+    few_tiles = product.n <= 8192
     if product.rows == 1:
         return []
-    return [_copied(product, 64, 128, 3 if product.rows > 32 else 4, splits)]
+    if product.rows <= 8 and few_tiles:
+        return [_copied(product, 64, *((512, 3) if product.k > 8192 else (128, 5)))]
+    if product.rows <= 8:
+        return [_copied(product, 64, 256, 3), _copied(product, 64, 256, 2)]
+    if product.rows <= 32:
+        return [_copied(product, 64, 128, 5 if few_tiles and product.rows <= 16 else 4)]
+    narrow, wide = _copied(product, 64, 128, 3), _copied(product, 128, 128, 3)
+    return [narrow, wide] if few_tiles else [wide, narrow]
+
+
+def _hopper_8_bit(product: Product) -> list[Settings]:
+    if product.rows > 32:
+        return [_copied(product, 128, 128, 3)]
+    copied = _copied(product, 64, 256, 4 if product.rows <= 16 else 3)
+    if product.rows > _DIRECT_ROWS:
+        return [copied]
+    if product.gated:
+        direct = _direct(16, 1024, 4, 1, 1) if product.blocked else _direct(16, 1024, 4, 2, 0)
+    elif product.n > 8192:
+        direct = _direct(16, 512, 2, 1, 1)
+    elif product.blocked:
+        direct = _direct(8, 1024, 4, 2, 1) if product.k > 8192 else _direct(16, 1024, 4, 2, 0)
+    else:
+        direct = _direct(8, 1024, 4, 3, 0)
+    return [direct, copied]
 
 
 def candidates(product: Product) -> list[Settings]:
@@ -97,7 +132,8 @@ def candidates(product: Product) -> list[Settings]:
         return portable(product, amd=family() == "hip")
     # Gluon changes between versions.
     gluon = triton.__version__.startswith("3.6.") and product.k % 128 == 0
-    first = _hopper_gluon(product) if gluon else []
+    tuned = _hopper_8_bit if product.eight_bit else _hopper_16_bit
+    first = tuned(product) if gluon else []
     if product.rows == 1:
         return [*first, *_hopper_vector(product)]
-    return [*first, _matrix(product, 64, 4, 4, product.splits(64, 264))]
+    return [*first, _matrix(product, 64, 4, 4, product.splits(64, 2 * processors()))]

@@ -3,6 +3,8 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+RUN = gl.constexpr(128)  # columns that are multiplied at a time: those of a block of scales
+
 
 @gluon.constexpr_function
 def _widening(fp8: bool, bf16: bool) -> str:
