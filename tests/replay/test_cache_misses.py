@@ -1,6 +1,7 @@
 import pytest
 
 from everytoken.judge import cache_misses
+from everytoken.selection import Selection
 from tests.replay.recordings import request, write
 
 SYSTEM = list(range(1000, 1320))
@@ -104,3 +105,15 @@ def test_an_engine_that_reports_nothing_is_not_blamed(tmp_path):
 def test_a_run_without_capture_has_nothing_to_say(tmp_path):
     assert cache_misses.find([tmp_path]) == {}
     assert cache_misses.summary([]) == []
+
+
+def test_a_time_range_is_read_with_the_hour_before_it(tmp_path):
+    times = {"old": 0, "before": 7000, "within": 7300, "after": 9000}
+    write(tmp_path, [request(name, SYSTEM, at=at, tenant=name) for name, at in times.items()])
+    start = request("")[0].started_at
+    chosen = Selection(since_s=start + 7200, until_s=start + 8000, tenants=frozenset(["within"]))
+    found = cache_misses.find([tmp_path], chosen)
+    assert {name: reuse.earlier for name, reuse in found.items()} == {
+        "before": None,
+        "within": "before",
+    }

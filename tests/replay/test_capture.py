@@ -169,3 +169,20 @@ def test_a_stuck_disk_holds_up_nobody_and_drops_are_counted(tmp_path, monkeypatc
     assert (registry.get_sample_value("everytoken_captures_written_total"), dropped) == (2, 3)
     kept = [(entry.turn, content is not None) for entry, content in read(tmp_path)]
     assert kept == [(0, True), (1, True), (2, False), (3, False), (4, False)]
+
+
+@pytest.mark.parametrize(
+    ("route", "fields"),
+    [
+        (CHAT, {"top_logprobs": 2}),
+        (CHAT, {"use_beam_search": True}),
+        ("/v1/completions", {"echo": True}),
+        ("/v1/completions", {"logprobs": 0}),
+        ("/v1/responses", {"background": True}),
+        ("/v1/messages", {}),
+    ],
+)
+def test_nothing_is_asked_for_where_it_would_change_the_answer(route, fields):
+    body = json.dumps(fields).encode()
+    added, lens = CaptureLens(wants_logprobs=True).asks(read_request(route, body), body)
+    assert (added, lens.hides_logprobs) == (b"", False)

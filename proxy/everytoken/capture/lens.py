@@ -17,6 +17,7 @@ _UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
 
 class _Asked(msgspec.Struct, gc=False):
     logprobs: Any = None
+    top_logprobs: Any = None
     use_beam_search: Any = None
     include: list[str] | None = None
     enable_response_messages: Any = None
@@ -130,7 +131,12 @@ class CaptureLens(NamedTuple):
             if self.wants_logprobs and _OUTPUT_LOGPROBS not in (include := asked.include or []):
                 added["include"] = [*include, _OUTPUT_LOGPROBS]
         elif self.wants_logprobs and not (request.echo or asked.use_beam_search):
-            if request.endpoint == CHAT and asked.logprobs in (None, False):
+            # `top_logprobs` alone is an error, which the client must still get.
+            if (
+                request.endpoint == CHAT
+                and asked.logprobs in (None, False)
+                and not asked.top_logprobs
+            ):
                 added["logprobs"] = True
             elif request.endpoint == COMPLETIONS and asked.logprobs is None:
                 added["logprobs"] = 0

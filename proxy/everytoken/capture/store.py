@@ -29,7 +29,7 @@ _FILES_PER_AGE = 8
 _RECENT_BYTES = 32 << 20
 _LONGEST_CHAIN = 256  # of bases, which a reader may have to walk
 _TIME = "%Y%m%dT%H%M%S.%f"
-_NAME = re.compile(r"everytoken-(\d{8}T\d{6}\.\d{6})Z-[0-9a-f]{8}" + re.escape(SUFFIX))
+_NAME = re.compile(r"everytoken-\d{8}T\d{6}\.\d{6}Z-[0-9a-f]{8}" + re.escape(SUFFIX))
 
 
 class NoRoomError(Exception):
@@ -55,11 +55,13 @@ def locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def started_at(path: Path) -> float | None:
-    """When a file was made. None for one that the proxy did not name, and never deletes."""
-    if not (found := _NAME.fullmatch(path.name)):
+def _started_at(path: Path) -> float | None:
+    """When a file was made, by its name."""
+    try:
+        made = datetime.strptime(path.name.split("-")[1], f"{_TIME}Z")
+    except ValueError:
         return None
-    return datetime.strptime(found[1], _TIME).replace(tzinfo=timezone.utc).timestamp()
+    return made.replace(tzinfo=timezone.utc).timestamp()
 
 
 def is_being_written(path: Path) -> bool:
@@ -185,7 +187,7 @@ class Store:
         if self._open and now - self._open.started_at > self._max_age_s / _FILES_PER_AGE:
             self.close()
         for path, size, is_open in self._files():
-            if not is_open and now - (started_at(path) or now) > self._max_age_s:
+            if not is_open and now - (_started_at(path) or now) > self._max_age_s:
                 self._delete(path, size, reason="age")
 
     def close(self) -> None:

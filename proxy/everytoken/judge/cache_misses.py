@@ -12,6 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from everytoken.judge.render import units
+from everytoken.selection import EVERYTHING, Selection
 from everytoken.traces._blocks import BLOCK_TOKENS, hashes_of, shape_tokens_at
 from everytoken.traces._capture_file import find_captures
 from everytoken.traces._capture_format import Content, Entry
@@ -21,6 +22,7 @@ Cause = Literal["hit", "cold", "evicted", "changed", "unknown"]
 
 _BLOCKS_REMEMBERED = 1 << 20  # 16M tokens at least, which is more than an engine's cache holds
 _LARGEST_ENGINE_BLOCK = 4096
+_LOOK_BACK_S = 3600
 _PROBES = 16
 _WORDS = {
     "cold": "were cold, with nothing earlier to reuse",
@@ -220,12 +222,16 @@ def _judge(seen: _Seen, *, block_tokens: int, pace_s: float | None) -> Reuse:
     return reuse
 
 
-def find(folders: Sequence[Path]) -> dict[str, Reuse]:
-    """By request id, for each finished request that was captured with one prompt's ids."""
+def find(folders: Sequence[Path], chosen: Selection = EVERYTHING) -> dict[str, Reuse]:
+    """By request id, for each finished request that was captured with one prompt's ids.
+
+    Only the chosen times and the hour before are read, but every tenant's, as they share a cache.
+    """
     if not (paths := find_captures(folders)):
         return {}
     with closing(Index()) as index:
-        index.add_captures(paths)
+        times = Selection(since_s=chosen.since_s - _LOOK_BACK_S, until_s=chosen.until_s)
+        index.add_captures(paths, chosen=times)
         engines = _walk(index)
     reuses = {}
     for requests in engines.values():

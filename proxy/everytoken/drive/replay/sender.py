@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import time
+from functools import partial
 from time import monotonic, monotonic_ns
 
 import httpx
@@ -243,7 +244,8 @@ class Sender:
                     raise RelayError("client_left", "the recorded client left here")
             return timeline.has_last_event
 
-        if await connection.read_body(take):
+        shortcut = None if leaves_after else partial(tap.shortcut, lambda chunk: None)
+        if await connection.read_body(take, shortcut):
             tap.flush(connection.active_ns)
         timeline.end()
         if not connection.is_complete:  # its last bytes, so that the connection can be used again
