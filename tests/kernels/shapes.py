@@ -76,12 +76,11 @@ def _others(projections, gdn, tokens, attention, kinds):
             yield from (EightBitCase(rows=tokens, kind=kind, **shape) for kind in kinds)
     rows = ((1, True), (tokens, True), (2, False), (64, False), (0, None))
     yield GdnPrefillCase(**gdn, rows=rows)
+    yield GdnDecodeCase(**gdn, rows=((1, True),))
     yield GdnDecodeCase(**gdn, rows=((1, True), (1, None), (1, True)))
     drafted = ((4, True), (1, True), (2, None), (3, True), (4, True), (0, None))
     yield GdnVerifyCase(**gdn, rows=drafted, drafts=3)
-    yield GdnVerifyCase(
-        **gdn, rows=((3, True), (2, True)), drafts=2, channels_first=True, indexed=True
-    )
+    yield GdnVerifyCase(**gdn, rows=((3, True), (2, True)), drafts=2, channels_first=True)
     yield GatedNormCase(tokens=5, heads=gdn["heads"], size=gdn["size"])
     for int8 in (False, True):
         yield RotaryCase(tokens=9, **attention, sections=SECTIONS, int8=int8)

@@ -147,9 +147,10 @@ class GdnPrefillCase(GdnCase):
 @dataclass(frozen=True, kw_only=True)
 class GdnDecodeCase(GdnCase):
     def candidates(self) -> list[Settings]:
-        # One row needs many warps to be quick. Many rows need many programs on each processor.
-        warps = (16 if family() == "hopper" else 8, 4)
-        return [{"num_warps": each} for each in (warps if len(self.rows) <= 4 else warps[::-1])]
+        if family() == "hopper":
+            # One row needs many warps to be quick. Many need several programs on a processor.
+            return [{"num_warps": 16, "warps_for_many": 4}, {"num_warps": 4}]
+        return [{"num_warps": 8}, {"num_warps": 4}]
 
     def run(self, inputs: Inputs, settings: Settings) -> Outputs:
         qkvz, ba, weights, norm, state, slots, _, _, readers, out = inputs
@@ -165,14 +166,11 @@ class GdnDecodeCase(GdnCase):
 class VerifyInputs(NamedTuple):
     plain: Inputs  # whose slots are (rows, drafts + 1)
     accepted: torch.Tensor
-    token_index: torch.Tensor | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class GdnVerifyCase(GdnCase):
     """The rows' last steps accepted 1, 2, 3 ... tokens."""
-
-    indexed: bool = False  # whether a token index finds the rows, after a token of no row
 
     @property
     def slot_count(self) -> int:
@@ -189,28 +187,17 @@ class GdnVerifyCase(GdnCase):
             if resumed is None:
                 slots[row] = -(row % 2)
         accepted = 1 + torch.arange(len(self.rows)) % most
-        plain, token_index = plain._replace(slots=slots.int().to(device)), None
-        if self.indexed:
-            token_index = 1 + torch.arange(len(plain.qkvz), device=device)
-            qkvz, ba, out = (
-                torch.cat([each[:1], each]) for each in (plain.qkvz, plain.ba, plain.out)
-            )
-            out[0] = 0
-            plain = plain._replace(qkvz=qkvz, ba=ba, out=out)
-        return VerifyInputs(plain, accepted.int().to(device), token_index)
+        return VerifyInputs(plain._replace(slots=slots.int().to(device)), accepted.int().to(device))
 
     def run(self, inputs: VerifyInputs, settings: Settings) -> Outputs:
         plain = inputs.plain
         arguments = plain._asdict()
         del arguments["resumes"]
-        gdn_verify(
-            **arguments, accepted=inputs.accepted, settings=settings, token_index=inputs.token_index
-        )
+        gdn_verify(**arguments, accepted=inputs.accepted, settings=settings)
         return plain.out, *plain.state, plain.readers
 
     def expect(self, inputs: VerifyInputs) -> Outputs:
         qkvz, _, weights, norm, state, slots, starts, _, readers, _ = inputs.plain
-        starts = starts + self.indexed
         out = verify(*inputs.plain.projections(), weights, state, slots, starts, inputs.accepted)
         gate = qkvz[:, -self.heads * self.size :].view(out.shape)
         return gated_norm(out, gate, norm), *state, readers

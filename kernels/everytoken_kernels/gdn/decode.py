@@ -110,6 +110,7 @@ def gdn_decode(
         raise ValueError("the projections and the output must be contiguous")
     if len(slots) < rows or readers.numel() < rows * key_heads:
         raise ValueError(f"too few slots or counters for {rows} rows")
+    warps = settings["num_warps"]
     _gdn_decode[heads, rows](
         qkvz=qkvz,
         ba=ba,
@@ -127,6 +128,6 @@ def gdn_decode(
         KEY_HEADS=key_heads,
         HEADS=heads,
         SIZE=size,
-        **settings,
+        num_warps=warps if rows == 1 else settings.get("warps_for_many", warps),
         **overlap(),
     )

@@ -38,7 +38,7 @@ def _by_value(products: tl.tensor) -> tl.tensor:
 
 @triton.jit(
     do_not_specialize=["slot_stride"],
-    do_not_specialize_on_alignment=["slots", "starts", "accepted", "token_index"],
+    do_not_specialize_on_alignment=["slots", "starts", "accepted"],
 )
 def _gdn_verify(
     qkvz: tl.tensor,
@@ -52,7 +52,6 @@ def _gdn_verify(
     slots: tl.tensor,
     starts: tl.tensor,
     accepted: tl.tensor,
-    token_index: tl.tensor,
     readers: tl.tensor,
     scratch: tl.tensor,  # (rows, HEADS, 6, TOKENS, SIZE): q, k, v, gate, two scalars, result
     out: tl.tensor,
@@ -77,8 +76,6 @@ def _gdn_verify(
     # The indices are set before the forward pass begins, so they need no wait.
     first = tl.load(starts + row)
     count = tl.load(starts + row + 1) - first
-    if token_index is not None:
-        first = tl.load(token_index + first, count > 0, 0)
     first = first.to(tl.int64)
     kept = tl.maximum(tl.load(accepted + row) - 1, 0)
     slots += row * slot_stride
@@ -162,7 +159,6 @@ def gdn_verify(
     readers: torch.Tensor,  # (rows, key heads) or more of int32 zeros, which it leaves as zeros
     out: torch.Tensor,  # (tokens, heads, size)
     settings: Settings,
-    token_index: torch.Tensor | None = None,  # where the tokens that `starts` counts really lie
 ) -> None:
     """Padding rows' tokens get zeros, and tokens of no row are left as they are."""
     key_heads, heads, size = state.heads()
@@ -186,7 +182,6 @@ def gdn_verify(
         slots=slots,
         starts=starts,
         accepted=accepted,
-        token_index=token_index,
         readers=readers,
         scratch=qkvz.new_empty((rows, heads, 6, tokens, size), dtype=torch.float32),
         out=out,
