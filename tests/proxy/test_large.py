@@ -16,6 +16,7 @@ from prometheus_client import CollectorRegistry
 
 from benchmarks.fuzz import targets
 from everytoken.export.traces import TraceWriter
+from everytoken.meter.shortcut import Shortcut
 from everytoken.relay import helpers
 from everytoken.relay.inflow import Inflow
 from everytoken.relay.turns import Turns
@@ -169,3 +170,37 @@ def test_what_the_fuzzer_starts_from_and_what_it_has_found():
     found = [file.read_bytes() for file in Path(__file__).with_name("fuzzed").glob("*")]
     for data in (*targets.seeds(), *found):
         targets.check(data)
+
+
+@pytest.mark.parametrize("asked", [False, True], ids=["not asked", "asked"])
+async def test_plain_chunks_take_the_shortcut_wherever_others_are_cut(rig, monkeypatch, asked):
+    """The pauses make each part one read, on all but the busiest machine."""
+    taken, take = [], Shortcut.take
+    monkeypatch.setattr(
+        Shortcut, "take", lambda *given: take(*given) and not taken.append(given[1])
+    )
+
+    def events(shown):
+        ids = ([n] * (1 + n % 3) for n in range(6))
+        return [token("x" * 20 * n, shown and each) for n, each in enumerate(ids, 1)]
+
+    chunks = [b"%x\r\n%b\r\n" % (len(each), each) for each in events(True)]
+    # What follows the first digit of a size looks like a whole chunk, and is none.
+    parts = [*chunks[:3], b"0", chunks[3], chunks[4][:50], chunks[4][50:], chunks[5]]
+
+    async def handler(call):
+        await call.start()
+        await call.send(role())
+        for part in parts:
+            await asyncio.sleep(0.15)
+            await call.raw(part)
+        await asyncio.sleep(0.15)
+        await call.send(token("", [9], "stop"), DONE)
+        await call.end()
+
+    rig.engine.handler = handler
+    response = await rig.post(return_token_ids=asked)
+    assert b"".join(events(asked or None)) in response.content
+    (choice,) = (await rig.record(response))["choices"]
+    assert choice["chunk_tokens"] == [1, 2, 3, 1, 2, 3, 1] and len(choice["token_ids"]) == 13
+    assert taken and set(taken) <= {chunks[1], chunks[2], chunks[5]}

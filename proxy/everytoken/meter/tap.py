@@ -13,6 +13,7 @@ from everytoken.wire.reader import Read, Reader
 from everytoken.wire.reading import CONTENT, REASONING, SILENT
 
 _SMALL_BYTES = 1 << 12
+_SPARE_BYTES = len(b"data:1\n\n")  # a shorter unit has no data, and a flood of them must be cheap
 
 
 class Tap:
@@ -86,6 +87,9 @@ class Tap:
             if self._dropped and unit == b"\n":  # the end of a dropped event's CRLF, read late
                 self._dropped = False
                 waiting.pop()
+            elif len(unit) < _SPARE_BYTES and not self.kept_finish:
+                self._dropped = False
+                sent.append(waiting.pop())
             elif event := self._plain_tokens(unit, now_ns):
                 sent.append(event)
                 waiting.pop()
