@@ -225,5 +225,6 @@ class Generation(Measured):
 
     async def _pass_the_rest(self) -> None:
         assert self._connection is not None and self._tap is not None
-        await self._response.write_large(self._tap.take_rest())
+        if self._tap.held_bytes:
+            await self._response.write_large(self._tap.take_rest())
         await self._connection.read_body(self._pass_on)

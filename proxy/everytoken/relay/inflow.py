@@ -2,17 +2,21 @@
 
 import asyncio
 from collections.abc import Callable
+from time import monotonic_ns
 
 from everytoken.relay.turns import Turns
 
 _AT_ONCE_BYTES = 1 << 11
 # The cost of a slice is in its lines: HTTP chunks, headers and events. So past the least, a slice
 # goes on to the next line's end.
-_LEAST_BYTES, _MOST_BYTES = 1 << 12, 1 << 16
+_LEAST_BYTES, _MOST_BYTES = 1 << 12, 1 << 18
+_FEEDING_NS = 1_000_000  # after which other sockets have their turn
 
 
 def _slice_end(data: bytes, start: int) -> int:
     end = min(len(data), start + _MOST_BYTES)
+    if end - start <= _LEAST_BYTES:
+        return end
     for line_end in b"\n\r":
         if (found := data.find(line_end, start + _LEAST_BYTES, end)) >= 0:
             end = found + 1
@@ -44,13 +48,14 @@ class Inflow:
         self.waiting.append((data, now_ns))
         if not (self._is_due or self._is_held):
             self._is_due = True
-            self._turns.call(self._feed_a_slice)
+            self._turns.call(self._feed_slices)
         if self.waiting and not self._transport.is_closing():
             self._transport.pause_reading()
 
     def hold(self, is_held: bool) -> None:
         self._is_held = is_held
-        self._go_on()
+        if self.waiting:
+            self._go_on()
 
     def close(self) -> None:
         self._feed = None
@@ -59,19 +64,24 @@ class Inflow:
     def _go_on(self) -> None:
         if self.waiting and not (self._is_due or self._is_held):
             self._is_due = True
-            self._turns.call_later(self._feed_a_slice)
+            self._turns.call_later(self._feed_slices)
 
-    def _feed_a_slice(self) -> None:
-        self._is_due = False
-        if self._is_held or self._feed is None:
-            return
-        data, now_ns = self.waiting[0]
-        start, self._at = self._at, _slice_end(data, self._at)
-        part = data[start : self._at]
-        if self._at == len(data):
-            self._at = 0
-            del self.waiting[0]
-            if not (self.waiting or self._transport.is_closing()):
-                self._transport.resume_reading()
-        self._feed(part, now_ns)
-        self._go_on()
+    def _feed_slices(self) -> None:
+        deadline_ns = monotonic_ns() + _FEEDING_NS
+        try:
+            while (
+                self.waiting and self._feed and not self._is_held and monotonic_ns() < deadline_ns
+            ):
+                data, now_ns = self.waiting[0]
+                start, self._at = self._at, _slice_end(data, self._at)
+                part = data[start : self._at]
+                if self._at == len(data):
+                    self._at = 0
+                    del self.waiting[0]
+                self._feed(part, now_ns)
+        finally:
+            self._is_due = False
+        if self.waiting:
+            self._go_on()
+        elif not self._transport.is_closing():
+            self._transport.resume_reading()

@@ -117,13 +117,12 @@ class Response:
 
     async def wait_until_taken(self) -> None:
         """No event tells of this, so it looks. The exchange is interrupted if the client leaves."""
-        await asyncio.sleep(0)  # writes go out at the end of the loop's turn
-        pause_s = _FIRST_LOOK_S
+        pause_s = 0.0  # writes go out at the end of the loop's turn
         while not self.is_taken:
             if self._client.has_left:
                 raise RelayError("client_left", "the client left")
             await asyncio.sleep(pause_s)
-            pause_s = min(2 * pause_s, _LATER_LOOKS_S)
+            pause_s = min(max(2 * pause_s, _FIRST_LOOK_S), _LATER_LOOKS_S)
 
     def cut(self) -> None:
         self._client.transport.close()

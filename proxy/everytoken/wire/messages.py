@@ -33,10 +33,10 @@ def read(event: Json) -> Reading:
     usage = usage_in(message.get("usage"), "input_tokens", "output_tokens")
     if usage and usage.prompt_tokens is not None:
         cached, written = (count_in(message["usage"].get(key)) for key in _CACHED)
-        prompt_tokens = usage.prompt_tokens + (cached or 0) + (written or 0)
-        usage = usage._replace(prompt_tokens=prompt_tokens, cached_tokens=cached)
+        usage.prompt_tokens += (cached or 0) + (written or 0)
+        usage.cached_tokens = cached
     if usage and name == "message_start":  # its output count is a placeholder
-        usage = usage._replace(output_tokens=None)
+        usage.output_tokens = None
     return Reading(
         pieces=(Piece(0, SILENT, finish_reason=reason),) if reason else (),
         usage=usage,

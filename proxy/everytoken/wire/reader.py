@@ -1,6 +1,8 @@
 """Reads one response's JSON, and undoes what the proxy's added fields did to it."""
 
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from everytoken.wire import added_usage, effort, messages, responses, sse
 from everytoken.wire.dialects import GENERIC, recognise
@@ -45,13 +47,13 @@ def _count_lifted(event: Json, choices: list[Json]) -> int:
 def _within_limits(pieces: list[Piece]) -> tuple[Piece, ...]:
     """Past the tokens that are kept, ids are only counted."""
     tokens = 0
-    for place, piece in enumerate(pieces):
+    for piece in pieces:
         if piece.ids and (tokens := tokens + piece.ids.tokens) > MAX_KEPT_TOKENS:
-            pieces[place] = piece._replace(ids=piece.ids._replace(values=None))
+            piece.ids.values = None
     return tuple(pieces)
 
 
-class Read(NamedTuple):
+class Read(msgspec.Struct, gc=False):
     """What came of one unit of a stream, or of a whole answer."""
 
     reader: "Reader"  # to go on with
@@ -118,8 +120,8 @@ class Reader:
             read, edited = self._read(seen, streamed=streamed)
         except (ValueError, RecursionError):
             return Read(self, None, is_json=text.lstrip()[:1] in b"{"), text
-        if finding is not None and read.reading:
-            read = read._replace(reading=read.reading._replace(finding=finding))
+        if read.reading:
+            read.reading.finding = finding
         return read, edited
 
     def _read(self, text: bytes, *, streamed: bool) -> tuple[Read, bytes | None]:

@@ -1,7 +1,9 @@
 """What one event or response says, in terms that are the same for every engine."""
 
 from array import array
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 # What a chunk showed. The letters are stored in traces.
 CONTENT, REASONING, TOOL_CALL, SILENT = b"crts"
@@ -13,12 +15,12 @@ MAX_KEPT_TOKENS = 1 << 21
 Json = dict[str, Any]
 
 
-class Ids(NamedTuple):
+class Ids(msgspec.Struct, gc=False):
     tokens: int
     values: "array[int] | None"  # None if they are not ids, or too many to keep
 
 
-class Piece(NamedTuple):
+class Piece(msgspec.Struct, gc=False):
     """One choice's part of an event."""
 
     choice: int
@@ -29,7 +31,7 @@ class Piece(NamedTuple):
     characters: int = 0  # of text or reasoning
 
 
-class Usage(NamedTuple):
+class Usage(msgspec.Struct, gc=False):
     prompt_tokens: int | None
     output_tokens: int | None
     cached_tokens: int | None = None
@@ -37,7 +39,7 @@ class Usage(NamedTuple):
     per_choice: bool = False  # one of several, to be added up
 
 
-class Reading(NamedTuple):
+class Reading(msgspec.Struct, gc=False):
     pieces: tuple[Piece, ...] = ()
     usage: Usage | None = None
     model: str | None = None

@@ -69,14 +69,15 @@ class FastDeploy(Dialect):
 
     def piece(self, event: Json, choice: Json, *, echo: bool) -> Piece:
         body = body_of(choice)
-        ids = ids_in((_ids_part(body) or body).get(_IDS))
         piece = super().piece(event, choice, echo=echo)
-        return piece._replace(ids=ids, prompt_tokens=length_of(body.get("prompt_token_ids")))
+        piece.ids = ids_in((_ids_part(body) or body).get(_IDS))
+        piece.prompt_tokens = length_of(body.get("prompt_token_ids"))
+        return piece
 
     def usage(self, event: Json, *, streamed: bool) -> Usage | None:
         usage = super().usage(event, streamed=streamed)
         if usage and streamed and event.get("object") != "chat.completion.chunk":
-            return usage._replace(per_choice=True)
+            usage.per_choice = True
         return usage
 
     def _exists_for_its_ids(self, choice: Json) -> bool:

@@ -11,7 +11,6 @@ from everytoken.wire.reading import (
     count_in,
     name_in,
     object_in,
-    text_in,
     usage_in,
 )
 
@@ -50,12 +49,13 @@ class Dialect:
 
     def piece(self, event: Json, choice: Json, *, echo: bool) -> Piece:
         body = body_of(choice)
-        texts = (body.get(key) for key in ("content", "text", "reasoning", "reasoning_content"))
+        text = body.get("content") or body.get("text")
+        text = text or body.get("reasoning") or body.get("reasoning_content")
         return Piece(
             choice=count_in(choice.get("index")) or 0,
             kind=self.kind(body),
             finish_reason=name_in(choice.get("finish_reason"), 64),
-            characters=len(text_in(next(filter(None, texts), None)) or ""),
+            characters=len(text) if isinstance(text, str) else 0,
         )
 
     def usage(self, event: Json, *, streamed: bool) -> Usage | None:

@@ -15,14 +15,10 @@ class Sglang(Dialect):
         return any("matched_stop" in choice or "response_token_ids" in choice for choice in choices)
 
     def piece(self, event: Json, choice: Json, *, echo: bool) -> Piece:
-        return (
-            super()
-            .piece(event, choice, echo=echo)
-            ._replace(
-                ids=ids_in(choice.get("token_ids", choice.get("response_token_ids"))),
-                prompt_tokens=length_of(choice.get("prompt_token_ids")),
-            )
-        )
+        piece = super().piece(event, choice, echo=echo)
+        piece.ids = ids_in(choice.get("token_ids", choice.get("response_token_ids")))
+        piece.prompt_tokens = length_of(choice.get("prompt_token_ids"))
+        return piece
 
     def without_ids(self, text: bytes, event: Json, choices: list[Json]) -> bytes | None:
         """Where vLLM leaves null, SGLang leaves the key out."""

@@ -49,13 +49,13 @@ class Vllm(Dialect):
 
     def piece(self, event: Json, choice: Json, *, echo: bool) -> Piece:
         piece = super().piece(event, choice, echo=echo)
-        is_echo = echo and "token_ids" not in choice  # the client's own words, sent back
-        prompt_ids = event.get("prompt_token_ids") or choice.get("prompt_token_ids")
-        return piece._replace(
-            kind=SILENT if is_echo else piece.kind,
-            ids=ids_in(choice.get("token_ids")),
-            prompt_tokens=length_of(prompt_ids),
+        if echo and "token_ids" not in choice:  # the client's own words, sent back
+            piece.kind = SILENT
+        piece.ids = ids_in(choice.get("token_ids"))
+        piece.prompt_tokens = length_of(
+            event.get("prompt_token_ids") or choice.get("prompt_token_ids")
         )
+        return piece
 
     def without_ids(self, text: bytes, event: Json, choices: list[Json]) -> bytes | None:
         if choices and all(_exists_for_its_ids(event, choice) for choice in choices):
