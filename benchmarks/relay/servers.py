@@ -131,7 +131,10 @@ class Server:
         return int(status.split("VmHWM:" if peak else "VmRSS:")[1].split()[0])
 
     def descriptors(self) -> int:
-        return len(os.listdir(f"/proc/{self.process.pid}/fd"))
+        """Less one for each helper, which comes and goes."""
+        pid = self.process.pid
+        helpers = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+        return len(os.listdir(f"/proc/{pid}/fd")) - len(helpers)
 
 
 class Rig:

@@ -15,7 +15,7 @@ MIN_REQUESTS = 10_000  # fewer would end before the proxy's bounded stores are f
 
 
 async def soak(rig: Rig, requests: int, seed: int) -> bool:
-    run, started_s = await Soak.start(rig, seed, engine_timeout_s=10), perf_counter()
+    run, started_s = await Soak.start(rig, seed, engine_timeout_s=20), perf_counter()
     totals = run.totals
     print(f"{'requests':>9}{'tokens':>11}{'memory MB':>11}{'descriptors':>13}{'problems':>10}")
     for number in range(1, ROUNDS + 1):

@@ -122,7 +122,10 @@ class Soak:
             totals.problems.append(f"memory grew by {growth_kb} KB after warming up")
         if totals.descriptors[-1] > totals.descriptors[0]:
             totals.problems.append(f"descriptors grew: {totals.descriptors}")
-        _, traceback, rest = self._proxy.log.read_text().partition("Traceback")
+        log = self._proxy.log.read_text()
+        _, traceback, rest = log.partition("Traceback")
+        if "ASGI callable" in log:
+            totals.problems.append("uvicorn found a response unfinished")
         if traceback:
             totals.problems.append(f"the proxy logged a {traceback}{rest[:3000]}")
         return totals

@@ -1,6 +1,7 @@
 """The limits on the proxy as a whole, and outputs and clocks that fail it."""
 
 import asyncio
+import gc
 import os
 import resource
 import signal
@@ -19,7 +20,7 @@ from everytoken.relay.budget import Budget, Claim
 from everytoken.relay.failure import RelayError
 from everytoken.wire.request import CHAT
 from tests.proxy.rig import ASK, eventually, raw_request
-from tests.support.fake_engine import DONE, FakeEngine, finishing_when
+from tests.support.fake_engine import DONE, FakeEngine, finishing_when, role, token
 
 MIB = 1 << 20
 
@@ -212,3 +213,52 @@ async def test_traces_that_the_cap_deletes_are_counted_and_said(new_rig):
     await eventually(lambda: rig.metric("traces_written_total") == 30)
     assert 0 < rig.metric("traces_deleted_total") == 30 - len(rig.records())
     await eventually(lambda: "deleting the oldest traces" in rig.proxy.log())
+
+
+async def test_small_bodies_that_are_only_announced_take_no_room(new_rig):
+    rig = await new_rig("--max-buffered-bytes", 2 * MIB)
+    for _ in range(4):
+        await rig.connect(raw_request(b" " * MIB)[:500])
+    await eventually(lambda: rig.proxy.metric("requests_in_flight") == 4)
+    assert (await asyncio.wait_for(rig.post(), 30)).is_success
+
+
+async def test_trailers_without_end_are_cut_off(rig):
+    head = f"POST {CHAT} HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n0\r\nx: ".encode()
+    await rig.connect(head + b"a" * MIB)
+    await eventually(lambda: rig.outcomes() == {"cancelled": 1})
+
+
+async def test_no_ending_leaves_a_cycle_for_the_collector(rig):
+    """A full collection waits for a quiet time, so all else must be freed at once."""
+
+    async def handler(call):
+        if call.json["user"] == "dies unanswered":
+            return call.die()
+        await call.start()
+        await call.send(role(), token("a"), token("b"))
+        if call.json["user"] == "dies":
+            return call.die()
+        await asyncio.sleep(600 * (call.json["user"] == "leaves"))
+        await call.send(token("", finish="stop"), DONE)
+        await call.end()
+
+    rig.engine.handler = handler
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        for fate in ("ends", "dies", "dies unanswered", "leaves"):
+            reader, writer = await rig.connect(raw_request({**ASK, "user": fate}))
+            await reader.readuntil(
+                b'"b"' if fate == "leaves" else b"}}" if "dies" in fate else DONE
+            )
+            writer.close()
+        await eventually(lambda: sum(rig.outcomes().values()) == 4)
+        gc.collect()
+        kinds = {type(each) for each in gc.garbage}
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+    assert not {
+        kind for kind in kinds if str(kind.__module__).startswith(("everytoken", "uvicorn"))
+    }

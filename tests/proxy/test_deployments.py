@@ -80,8 +80,9 @@ async def test_codexs_probe_for_a_websocket_gets_426(rig):
 
 
 @pytest.mark.parametrize(("version", "status"), [("0.18.1", 404), ("0.35.0", 200)])
-async def test_further_routes_are_forwarded_only_where_the_engines_key_guards_them(version, status):
-    with FakeEngine(lambda call: call.reply({})) as engine:
+@pytest.mark.parametrize("models", [["m"], None], ids=["listed", "behind a key"])
+async def test_further_routes_are_forwarded_only_where_the_key_guards_them(version, status, models):
+    with FakeEngine(lambda call: call.reply({}), models=models) as engine:
         engine.version = version
         with pair(engine=engine) as running:
             async with Rig(*running) as rig:

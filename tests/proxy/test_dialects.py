@@ -111,8 +111,13 @@ async def test_sglang_gives_ids_but_on_streamed_chat_and_is_not_asked_there(new_
 
 
 async def test_ollama_gives_one_choice_whatever_n_says(new_rig):
-    rig = await new_rig(handler=ollama, owner="library")
-    assert (await rig.record(await rig.post(n=2)))["outcome"] == "ok"
+    rig = await new_rig(handler=ollama, owner="library", models=["m:latest"])
+    record = await rig.record(await rig.post(n=2))
+    assert (record["outcome"], record["model"], record["engine"]["name"]) == (
+        "ok",
+        "m:latest",
+        "ollama",
+    )
 
 
 async def test_sglangs_slow_health_check_is_no_sign_of_death(new_rig):

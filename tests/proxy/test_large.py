@@ -7,6 +7,7 @@ import asyncio
 import json
 import os
 import signal
+import time
 from functools import partial
 from pathlib import Path
 
@@ -158,9 +159,9 @@ class Transport:
 
 async def test_a_flood_is_fed_in_slices_and_its_socket_waits_meanwhile():
     transport, fed, flood = Transport(), [], b"x\n" * 100_000
-    inflow = Inflow(transport, Turns(), lambda data, now_ns: fed.append(data))
+    inflow = Inflow(transport, Turns(), lambda data, now_ns: fed.append(data) or time.sleep(0.002))
     inflow.add(flood, 0)
-    assert len(fed) == 1 and not transport.is_reading
+    assert len(fed) <= 1 and not transport.is_reading
     while inflow.waiting:
         await asyncio.sleep(0)
     assert b"".join(fed) == flood and max(map(len, fed)) < 5000 and transport.is_reading

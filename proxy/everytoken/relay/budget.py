@@ -89,11 +89,11 @@ class Claim:
         A large one claims all that it may need at once. Were several to grow step by step, each
         could end up waiting for the others.
         """
-        if declared is not None:
-            await self._budget.grow(self, declared)
+        most = limit if declared is None else declared
+        if _large(declared or size):
+            await self._budget.grow(self, most)
         elif size > self.bytes:
-            wanted = min(2 * size, _SMALL_BYTES) if size <= _SMALL_BYTES else limit
-            await self._budget.grow(self, min(wanted, limit))
+            await self._budget.grow(self, min(2 * size, _SMALL_BYTES, most))
 
     def shrink(self, size: int = 0) -> None:
         self._budget.shrink(self, size)

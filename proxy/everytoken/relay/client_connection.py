@@ -78,6 +78,7 @@ class ClientConnection(HttpToolsProtocol):
         self._head_bytes: int | None = 0  # None while a body is being read
         self._timer: asyncio.TimerHandle | None = None
         self._answering: RequestResponseCycle | None = None
+        self._trailer_bytes = 0
         self._is_relayed = False
         self._is_lingering = self._wants_websocket = self._had_taken_all = False
 
@@ -89,6 +90,10 @@ class ClientConnection(HttpToolsProtocol):
     @property
     def has_left(self) -> bool:
         return self.transport.is_closing()
+
+    @property
+    def has_whole_request(self) -> bool:
+        return not (self._answering and self._answering.more_body)
 
     @property
     def has_taken_all(self) -> bool:
@@ -183,6 +188,7 @@ class ClientConnection(HttpToolsProtocol):
         if self._is_lingering or self.has_left:
             return
         cycle, in_head = self.cycle, self._head_bytes is not None
+        body_bytes = 0 if in_head else len(cycle.body)
         self._unset_keepalive_if_required()
         self.door.idle.pop(self, None)
         try:
@@ -198,6 +204,11 @@ class ClientConnection(HttpToolsProtocol):
                 self._refuse_the_head()
             elif not self._watcher:
                 self._start_timer(self.door.timeout_s)
+        elif not (in_head or cycle.response_complete):  # trailers are headers too
+            has_grown = len(cycle.body) > body_bytes
+            self._trailer_bytes = 0 if has_grown else self._trailer_bytes + len(data)
+            if self._trailer_bytes > _MAX_HEAD_BYTES:
+                self.transport.abort()
 
     def _refuse_the_head(self) -> None:
         if self.cycle and not self.cycle.response_complete:  # an answer is on its way

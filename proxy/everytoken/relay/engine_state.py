@@ -65,14 +65,14 @@ class EngineState:
 
     def saw_dialect(self, name: str | None) -> None:
         """Where the list of models needs a key, an answer is first to say what the engine is."""
-        if name and self.about is None:
+        if name and self.negotiation.engine is None:
             self._saw_owner(name)
 
     @property
     def guards_more_routes(self) -> bool:
         """Whether its API key guards /v2, /inference and /cohere. In vLLM 0.18.1 they are open."""
         about = self.about if self._version_due_s else None
-        if not (about and about.name == "vllm" and about.version):
+        if not (about and about.name in ("vllm", None) and about.version):
             return False
         return tuple(map(int, re.findall(r"\d+", about.version)[:2])) >= (0, 35)
 
@@ -129,11 +129,13 @@ class EngineState:
         name = name_in(_NAME_OF_OWNER.get(owner.lower(), owner.lower()), 64) or ""
         self.negotiation.saw_engine(name)
         if self.about is None or self.about.name != name:
-            self.about = Engine(name=name)
+            # vLLM's route was asked while the engine had no name.
+            unnamed = self.about if self.about and self.about.name is None else Engine()
+            self.about = Engine(name=name, version=unnamed.version if name == "vllm" else None)
             self._ask_version_soon()
 
     def _ask_version_soon(self) -> None:
-        route = _VERSION_ROUTES.get(self.about.name or "") if self.about else None
+        route = _VERSION_ROUTES.get(self.negotiation.engine or "vllm")
         if route and (self._asking_version is None or self._asking_version.done()):
             self._version_due_s = monotonic() + _VERSION_LASTS_S
             self._asking_version = asyncio.create_task(self._ask_version(route))
@@ -144,7 +146,8 @@ class EngineState:
             answer = await self.client.get(route, timeout=_PROBE_TIMEOUT_S)
             about = msgspec.json.decode(answer.content, type=_About)
             version = name_in(about.version or about.build_info, 64)
-        self.about = Engine(name=self.about and self.about.name, version=version)
+        if self.negotiation.engine or version:
+            self.about = Engine(name=self.negotiation.engine, version=version)
 
     async def close(self) -> None:
         self.models.close()

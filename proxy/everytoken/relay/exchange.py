@@ -177,11 +177,13 @@ class Exchange:
         loop, body = asyncio.get_running_loop(), bytearray()
         left_s = self.relay.settings.upload_timeout_s
         while True:
-            asked_s, timer = loop.time(), loop.call_later(left_s, self._upload_is_late)
+            asked_s, is_here = loop.time(), self._client.has_whole_request
+            timer = None if is_here else loop.call_later(left_s, self._upload_is_late)
             try:
                 message = await self._receive()
             finally:
-                timer.cancel()
+                if timer:
+                    timer.cancel()
             left_s -= loop.time() - asked_s
             if message["type"] == "http.disconnect":
                 raise RelayError("client_left", _LEFT)

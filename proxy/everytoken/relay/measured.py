@@ -89,11 +89,7 @@ class Measured(Exchange):
                     await self._finish_response()
                 await models.wait_for(self._listing)
         finally:
-            named = self._named_model
-            # An engine may answer for an adapter under its base model's name.
-            timeline.facts.model = models.label(
-                asked if asked and models.knows(asked) else named or asked
-            )
+            timeline.facts.model = models.label(self._named_model or asked)
             timeline.facts.engine = self.relay.engine.about
             steps = self._tell_observers(cause)
             try:

@@ -47,13 +47,19 @@ class Models:
         self._listing: asyncio.Task[None] | None = None
         self._listed: asyncio.Future[None] | None = None  # done when `_sought` has been sought
 
+    def _known_as(self, model: str) -> str | None:
+        for name in (model, f"{model}:latest"):  # Ollama lists a name with its tag
+            if name in self.listed or name in self._retired:
+                return name
+        return None
+
     def knows(self, model: str) -> bool:
-        return model in self.listed or model in self._retired
+        return self._known_as(model) is not None
 
     def label(self, model: str | None) -> str:
         if not model and len(self.listed) == 1:  # not named, or refused before its body was read
             return next(iter(self.listed))
-        return model if model is not None and self.knows(model) else UNKNOWN
+        return (model and self._known_as(model)) or UNKNOWN
 
     def seek(self, model: str, headers: Headers, *, checked: bool) -> "asyncio.Future[None] | None":
         """A request or its answer named this model. Some engines only repeat the client's word.

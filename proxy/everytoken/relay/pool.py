@@ -160,7 +160,7 @@ async def read_whole(
 
     while max(len(body), declared or 0) <= max_bytes:
         if claim:
-            await claim.cover(len(body), declared=declared, limit=max_bytes)
+            await claim.cover(declared or len(body), declared=declared, limit=max_bytes)
         if await connection.read_body(keep):
             if claim:
                 claim.shrink(len(body))
