@@ -1,12 +1,10 @@
 """The vLLM plugin. Its interface is the variables in `settings`; its modules are private."""
 
-import logging
 import os
 
+from everytoken_engine.log import stay_stock
 from everytoken_engine.loopback import confine_store
 from everytoken_engine.settings import read_request, read_versions_to_try
-
-logger = logging.getLogger("vllm.everytoken")  # under vLLM's, for its format and level
 
 
 def register() -> None:
@@ -25,4 +23,4 @@ def register() -> None:
         except (ImportError, AttributeError) as failure:
             obstacle = f"this vLLM lacks what the plugin needs ({failure})"
     if obstacle:
-        worker.stay_stock(request, because=obstacle)
+        stay_stock(request, because=obstacle)

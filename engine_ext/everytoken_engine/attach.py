@@ -7,19 +7,20 @@ from typing import Any
 
 import torch
 
-from everytoken_engine import logger
+from everytoken_engine.check import attach_and_check
 from everytoken_engine.compat.engine import Engine
-from everytoken_engine.models.loaded import TRANSPOSED_HINT, Model
+from everytoken_engine.log import logger, stay_stock, summary
+from everytoken_engine.models.loaded import Model
 from everytoken_engine.operations import choose, operations, projections
 from everytoken_engine.operations.attention import attention_obstacle
-from everytoken_engine.operations.operation import SAMPLE_STEPS, SAMPLE_TOKENS, Sample
 from everytoken_engine.settings import ATTENTION, EIGHT_BIT, Request, first_unsupported
 from everytoken_engine.tuning.choice import Choice
 from everytoken_engine.tuning.store import Tuner, machine
-from everytoken_engine.tuning.trial import Result, summary
-from everytoken_engine.worker import stay_stock
+from everytoken_engine.tuning.trial import Result
 from everytoken_kernels.case import DTYPES
 from everytoken_kernels.linear.kernel import ROW_LIMITS
+
+_MOVED = (AttributeError, ImportError, KeyError, TypeError)  # in a build that we have not seen
 
 
 def start(worker: Any, request: Request, *, interpreted: bool) -> Callable[[], None] | None:
@@ -33,7 +34,7 @@ def start(worker: Any, request: Request, *, interpreted: bool) -> Callable[[], N
         if not obstacle:
             model = Model(engine, int8_cache=request.int8_cache)
             ruled_out = _obstacles(model, request)
-    except (AttributeError, TypeError, KeyError) as failure:  # a build that we have not seen
+    except _MOVED as failure:
         logger.debug("everytoken: the model could not be read", exc_info=True)
         obstacle = f"this build's model could not be read ({summary(failure)})"
     if obstacle:
@@ -86,7 +87,7 @@ def _attach_kernels(model: Model, request: Request, ruled_out: dict[str, Result]
         choice = engine.from_first_rank(
             _choose(model, request, ruled_out, tuner) if tuner else None
         )
-        if not (differing := _attach_and_check(model, request, choice)):
+        if not (differing := attach_and_check(model, request, choice)):
             break
         engine.patches.close()
         for kernel in ATTENTION if differing.kernel in ATTENTION else [differing.kernel]:
@@ -123,64 +124,21 @@ def _choose(model: Model, request: Request, ruled_out: dict[str, Result], tuner:
 
 
 @torch.inference_mode()
-def _attach_and_check(model: Model, request: Request, choice: Choice) -> Result | None:
-    """Returns the first kernel that does not give stock's answer, on any rank.
-
-    Trials make their own weights, so only this can show how a build stores and uses the real ones.
-    """
-    steps = [
-        (operation, list(operation.samples(model, choice)))
-        for operation in operations(model.shapes, request)
-    ]
-    by_stock = {
-        sample: _attempt(sample, steps=(1,) * SAMPLE_TOKENS)
-        for _, samples in steps
-        for sample in samples
-    }
-    for operation, samples in steps:
-        operation.attach(model, choice)
-        for sample in samples:
-            here = _compare(sample, stock=by_stock[sample], ours=_attempt(sample, SAMPLE_STEPS))
-            if differing := next(filter(None, model.engine.from_each_rank(here)), None):
-                return differing
-    return None
-
-
-def _attempt(sample: Sample, steps: tuple[int, ...]) -> torch.Tensor | str:
-    try:
-        return sample.run(steps).float()
-    except Exception as failure:
-        logger.debug("everytoken: %s failed", sample.layer, exc_info=True)
-        return summary(failure)
-
-
-def _compare(
-    sample: Sample, *, stock: torch.Tensor | str, ours: torch.Tensor | str
-) -> Result | None:
-    result = Result(sample.kernel, sample.kernel)
-    if isinstance(stock, str):
-        result.off = f"{sample.layer} could not be run alone to check it ({stock})"
-    elif isinstance(ours, str):
-        result.off = f"it fails on {sample.layer} ({ours}). {TRANSPOSED_HINT}"
-    else:
-        distance = (ours - stock).norm() if ours.shape == stock.shape else torch.inf
-        error = float(distance / stock.norm().clamp_min(1e-20))
-        logger.debug("everytoken: on %s, %s is %.1e from stock", sample.layer, sample.kernel, error)
-        if error <= sample.tolerance:
-            return None
-        result.off = f"on {sample.layer} it differs from stock by {error:.1e}. {TRANSPOSED_HINT}"
-        result.wrong = True
-    return result
-
-
-@torch.inference_mode()
 def _warm_up(model: Model) -> None:
     """Run each kind of step, so that no request waits for a compiler."""
     limits = model.shapes.limits
     # Triton compiles apart for sizes of 1, multiples of 16 and others, in stock kernels too.
     prompts = (5, 32, 67, model.shapes.eight_bit_tokens, limits.chunk)
     decodes = (2, *ROW_LIMITS, limits.requests)
-    model.engine.run_steps(
-        prompts=sorted({min(each, limits.chunk, limits.context) for each in prompts}),
-        decodes=sorted({min(each, limits.requests) for each in decodes}),
-    )
+    try:
+        model.engine.run_steps(
+            prompts=sorted({min(each, limits.chunk, limits.context) for each in prompts}),
+            decodes=sorted({min(each, limits.requests) for each in decodes}),
+        )
+    except _MOVED as failure:
+        logger.warning(
+            "everytoken: this build could not be warmed up (%s), so its first requests may wait "
+            "for kernels to compile",
+            summary(failure),
+            exc_info=True,
+        )

@@ -4,14 +4,9 @@ import functools
 import os
 from typing import Any
 
-from everytoken_engine import logger
 from everytoken_engine.compat import hooks
+from everytoken_engine.log import stay_stock
 from everytoken_engine.settings import Request
-
-
-def stay_stock(request: Request, *, because: str) -> None:
-    request.refuse_int8_cache(because)
-    logger.warning("everytoken: kernels in use: none, because %s", because)
 
 
 @functools.cache

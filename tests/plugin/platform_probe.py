@@ -23,8 +23,8 @@ def platform(name):
     torch.cuda.get_device_properties = lambda *_: card
     torch.cuda.get_device_capability = lambda *_: (9, 0)
     torch.cuda.get_device_name = lambda *_: "card"
-    for name in ("_C", "_C_stable_libtorch"):
-        sys.modules[f"vllm.{name}"] = mock.Mock()
+    for library in ("_C", "_C_stable_libtorch"):
+        sys.modules[f"vllm.{library}"] = mock.Mock()
     torch.ops._C.silu_and_mul = None
     torch.ops._C.cutlass_scaled_mm_supports_fp8 = lambda _: False
     torch.ops._C.cutlass_scaled_mm_supports_block_fp8 = lambda _: False
@@ -62,7 +62,7 @@ def main(name, folder, more="{}"):
         with set_default_torch_dtype(torch.bfloat16), torch.device("meta"):
             model = initialize_model(config)
 
-    from everytoken_engine import attach, compat
+    from everytoken_engine import check, compat
     from everytoken_engine.tuning import store
     from everytoken_engine.tuning.trial import Result
 
@@ -73,7 +73,7 @@ def main(name, folder, more="{}"):
         return Result(trial.kernel, trial.name, settings={"tile": 1})
 
     store.run_trial = run_trial
-    attach._attempt = lambda sample, steps: torch.ones(1)
+    check._compare = lambda *_, **__: None
     worker_class = resolve_obj_by_qualname(config.parallel_config.worker_cls)
     worker = worker_class(config, 0, 0, "", is_driver_worker=True)
     worker.model_runner = mock.Mock(get_model=lambda: model, intermediate_tensors=None)

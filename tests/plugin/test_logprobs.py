@@ -133,7 +133,7 @@ class Engines:
             self._start(name)
         failed = self.processes[name].wait()
         log = (self.folder / f"{name}.log").read_text(errors="replace")
-        assert not failed, log[-6000:]
+        assert not failed and "could not be warmed up" not in log, log[-6000:]
         return json.loads((self.folder / f"{name}.json").read_text()) | {"log": log}
 
     def in_use(self, name):

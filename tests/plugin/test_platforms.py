@@ -11,7 +11,7 @@ import pytest
 from benchmarks.kernels.model import QWEN_27B, write_model
 from tests.plugin.stand_ins import is_latest
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.engine]
 ALL = {"EVERYTOKEN_KERNELS": "all"}
 
 
@@ -26,6 +26,7 @@ def probe(folder, platform, env, **arguments):
     paths = os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
     env = os.environ | env | {"VLLM_CACHE_ROOT": str(folder), "PYTHONPATH": paths}
     env |= {"VLLM_NO_USAGE_STATS": "1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
+    env |= {"HIP_VISIBLE_DEVICES": ""} if is_latest() else {}  # or 0.35 turns Triton off
     env.pop("PYTHONDONTWRITEBYTECODE", None)
     command = [sys.executable, "-m", "tests.plugin.platform_probe", platform, "model"]
     done = subprocess.run(
@@ -46,13 +47,14 @@ def test_installed_alone_it_changes_nothing(folder):
     ("platform", "cache", "pages"),
     [
         ("rocm", "off", (784, 832)),
-        ("rocm", "int8", (1552, 1600)),
-        pytest.param("cuda", "int8", (1552, 1600), marks=pytest.mark.both_vllms),
+        pytest.param("rocm", "int8", (1552, 1600), marks=pytest.mark.both_vllms),
+        ("cuda", "int8", (1552, None)),  # 0.35's platform does not import without a driver
     ],
 )
 def test_it_takes_effect(folder, platform, cache, pages):
+    if not (page := pages[is_latest()]):
+        pytest.skip("needs NVIDIA's driver")
     found = probe(folder, platform, ALL | {"EVERYTOKEN_KV_CACHE": cache})
-    page = pages[is_latest()]
     assert found["attention"] == "everytoken_engine.compat.backend"
     assert (found["layer"], found["head"]) == ("FusedLayer", "everytoken_engine.compat.engine")
     assert found["cache"] == ("torch.int8" if cache == "int8" else "torch.bfloat16")

@@ -10,9 +10,9 @@ import msgspec
 import torch
 import triton
 
-import everytoken_engine
 import everytoken_kernels
-from everytoken_engine import compat, logger
+from everytoken_engine import compat
+from everytoken_engine.log import logger
 from everytoken_engine.settings import Request
 from everytoken_engine.tuning.choice import Choice
 from everytoken_engine.tuning.trial import Result, Trial, run_trial
@@ -33,8 +33,8 @@ class _File(SavedChoice):
 def machine() -> dict[str, str]:
     """What a saved choice depends on, besides the model."""
     source = hashlib.sha256()
-    for package in (everytoken_kernels, everytoken_engine):
-        for path in sorted(Path(package.__path__[0]).rglob("*.py")):
+    for package in (Path(everytoken_kernels.__file__).parent, Path(__file__).parents[1]):
+        for path in sorted(package.rglob("*.py")):
             source.update(path.read_bytes())
     runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
     return {

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
-from everytoken_engine import logger
+from everytoken_engine.log import logger, summary
 from everytoken_kernels.case import Case, microseconds
 
 
@@ -30,11 +30,6 @@ class Result(msgspec.Struct):
     stock_us: float | None = None
     settings: dict[str, int] = {}
     wrong: bool = False
-
-
-def summary(error: Exception) -> str:
-    lines = str(error).strip().splitlines() or [""]
-    return f"{type(error).__name__}: {lines[-1][:200]}"
 
 
 def run_trial(trial: Trial, *, timed: bool, device: str) -> Result:
