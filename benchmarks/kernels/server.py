@@ -32,7 +32,7 @@ CROWDS, CROWD_PROMPT = (2, 4, 10, 32, 64, 128), 512
 OUTPUT_TOKENS = 250
 REPEATS = 3  # TTFT is the median of these
 PROFILED_TOKENS = 11
-SIDE_BY_SIDE = 5  # each holds about 3 GB as it waits
+SIDE_BY_SIDE = 6  # each holds about 3 GB as it waits
 
 
 def stream(url, prompt_tokens, output_tokens):

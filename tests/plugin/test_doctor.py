@@ -8,7 +8,7 @@ import msgspec
 import pytest
 import torch
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.engine]
 
 
 def doctor(cache, *flags, **env):

@@ -24,6 +24,7 @@ from tests.support.real_engine import engine_environment
 
 pytestmark = [pytest.mark.slow, pytest.mark.engine, pytest.mark.both_vllms]
 ON_CARD = torch.cuda.is_available()
+pytestmark += [] if ON_CARD else [pytest.mark.spread]
 on_card = [pytest.mark.gpu, pytest.mark.skipif(not ON_CARD, reason="needs a card")]
 interpreted = pytest.mark.skipif(ON_CARD, reason="the card's tests cover it")
 

@@ -7,6 +7,8 @@ import pytest
 from benchmarks.kernels.precision import SETTINGS, agreement, perplexity, read
 from tests.support.real_engine import running_engine
 
+pytestmark = pytest.mark.engine
+
 
 @pytest.fixture(scope="module")
 def in_int8(tmp_path_factory):
