@@ -1,6 +1,8 @@
 """Compile the real launches for a card that is not there, and print what each kernel needs.
 
 Usage: python -m tests.kernels.offline gfx90a|sm90
+
+For gfx90a it takes every case and candidate. For sm90 it takes what only a Hopper runs.
 """
 
 import json
@@ -47,8 +49,8 @@ def compile_only(target):
 
 def main(target):
     compiled = compile_only(target)
-    for case in shapes.qwen(kinds=["int8"]):
-        for settings in case.candidates():
+    for case in shapes.hopper_only() if target == "sm90" else shapes.qwen(kinds=["int8"]):
+        for settings in case.candidates()[: 1 if target == "sm90" else None]:
             case.run(case.inputs("meta"), settings)
             for kernel in compiled:
                 needs = {"kernel": kernel.name, "shared": kernel.metadata.shared}

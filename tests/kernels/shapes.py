@@ -110,6 +110,16 @@ def qwen(cards=1, kinds=KINDS):
     yield from _others(projections, gdn, 1000, attention, kinds)
 
 
+def hopper_only():
+    """One case for each way through the kernels that the interpreter cannot run."""
+    side, gated, residual, _ = _projections(5120, 17408, 16384)
+    yield PrefillCase(**QWEN, rows=((64, 900),), order="LBHNC")
+    yield LinearCase(rows=4, **gated)
+    yield LinearCase(rows=16, weights="fp8-block", **side)
+    yield LinearCase(rows=4, weights="fp8-block", **side)
+    yield LinearCase(rows=1, weights="int8", **residual)
+
+
 def full():
     layouts = _other_layouts(QWEN, {"key_heads": 16, "heads": 48, "size": 128})
     return [*_attention_edges(), *layouts, *qwen(), *qwen(cards=2)]

@@ -86,7 +86,12 @@ def quantise(
     main = max(triton.next_power_of_2(k + 1) // 2, least)
     weight, eps = norm or (None, 0.0)
     _quantise_rows[(rows,)](
-        *(x, weight, rotation(kind, x.device, x.dtype), out, scales, eps),
+        x=x,
+        norm=weight,
+        matrix=rotation(kind, x.device, x.dtype),
+        out=out,
+        scales=scales,
+        eps=eps,
         K=k,
         MAIN=main,
         REST=max(triton.next_power_of_2(k - main), least) if k > main else 0,
@@ -195,7 +200,13 @@ def linear_8bit(
         ]
     tiles = triton.cdiv(rows, block_m) * triton.cdiv(n, block_n)
     _multiply_8bit[(min(tiles, processors()) if settings["PERSISTENT"] else tiles,)](
-        *(*operands, x_scales, weight_scales, residual, out, rows),
+        x=operands[0],
+        weight=operands[1],
+        x_scales=x_scales,
+        weight_scales=weight_scales,
+        residual=residual,
+        out=out,
+        rows=rows,
         N=n,
         K=k,
         GATED=int(gated),

@@ -178,7 +178,7 @@ class GdnVerifyCase(GdnCase):
 
     def candidates(self) -> list[Settings]:
         warps = {"hopper": (16, 8), "interpreter": (8,)}.get(family(), (8, 16))
-        return [{"RUN": 32, "num_warps": each} for each in warps]
+        return [{"num_warps": each} for each in warps]
 
     def inputs(self, device: str) -> VerifyInputs:  # type: ignore[override]
         plain, most = super().inputs(device), self.drafts + 1

@@ -65,12 +65,12 @@ def _gdn_verify(
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     TOKENS: tl.constexpr,
-    RUN: tl.constexpr,  # a memory's row is read in runs, so that few threads share its sums
     OVERLAP: tl.constexpr,
 ) -> None:
     GROUP: tl.constexpr = HEADS // KEY_HEADS
     WIDTH: tl.constexpr = 2 * (KEY_HEADS + HEADS) * SIZE
     PART: tl.constexpr = TOKENS * SIZE
+    RUN: tl.constexpr = 32  # a memory's row is read in runs, so that few threads share its sums
     head, row = tl.program_id(0), tl.program_id(1)
     release_next(OVERLAP)
     # The indices are set before the forward pass begins, so they need no wait.

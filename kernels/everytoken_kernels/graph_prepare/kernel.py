@@ -124,7 +124,15 @@ def _launch(
         raise ValueError(f"kv_offsets is {kv_offsets.shape} and needs ({rows}, 2, {pages})")
     first, second, *_ = *terms.values(), None
     _prepare[rows, max(1, triton.cdiv(pages, _BLOCK))](
-        *(block_ids, first, second, kv_offsets, lengths_out, page_starts),
-        *(pages, block_ids.stride(0), kv_offsets.stride(1), page),
+        block_ids=block_ids,
+        first=first,
+        second=second,
+        kv_offsets=kv_offsets,
+        lengths=lengths_out,
+        page_starts=page_starts,
+        pages=pages,
+        id_stride=block_ids.stride(0),
+        offset_stride=kv_offsets.stride(1),
+        page=page,
         BLOCK=_BLOCK,
     )

@@ -2,9 +2,7 @@
 
 import torch
 
-from everytoken_kernels.cache_layout import SCALE_BYTES as SCALE_BYTES
-from everytoken_kernels.cache_layout import empty_in_order, layout_of
-from everytoken_kernels.cache_layout import head_size as head_size
+from everytoken_kernels.cache_layout import SCALE_BYTES, empty_in_order, layout_of
 
 LEAST_PEAK = 1e-12  # keeps a scale's logarithm finite
 

@@ -1,1 +1,1 @@
-"""Products of a few rows with a weight matrix, and what can be fused into them."""
+"""Products of up to 64 rows with a weight matrix, and what can be fused into them."""

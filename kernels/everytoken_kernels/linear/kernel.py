@@ -51,9 +51,12 @@ def _as_bytes(weight: torch.Tensor | None) -> torch.Tensor | None:
     return weight.view(torch.int8) if weight is not None and weight.element_size() == 1 else weight
 
 
-def _check_runs(shape: Shape) -> None:
-    if shape.K % SCALE_BLOCK or shape.STRIDE % 16:
-        raise ValueError(f"Hopper's products need whole, aligned runs of 128 columns: {shape}")
+def _check_runs(arguments: dict[str, Any]) -> None:
+    """Hopper's products load 16 bytes at a time, and would fault the card on a stray address."""
+    weights = [each for each in (arguments["weight"], arguments["side_weight"]) if each is not None]
+    for matrix in (arguments["x"], *weights):
+        if matrix.shape[1] % SCALE_BLOCK or matrix.stride(0) % 16 or matrix.data_ptr() % 16:
+            raise ValueError(f"{matrix.shape} by {matrix.stride()} has no aligned runs of 128")
 
 
 def _tiles(shape: Shape | None, block_n: int) -> int:
@@ -71,7 +74,7 @@ def _launch_direct(arguments: dict[str, Any]) -> None:
     # Hopper's kernels are imported late because they need a newer Triton than the rest.
     from everytoken_kernels.linear.direct_hopper import direct_product
 
-    _check_runs(arguments["SHAPE"])
+    _check_runs(arguments)
     side_n = arguments["BLOCK_N"] // 2  # a tile in 16 bits must not outlast those in 8
     side_tiles = _tiles(arguments["SIDE"], side_n)
     grid = (side_tiles + _tiles(arguments["SHAPE"], arguments["BLOCK_N"]),)
@@ -99,7 +102,7 @@ def _share_out(arguments: dict[str, Any]) -> tuple[int]:
 def _launch_copied(arguments: dict[str, Any]) -> None:
     from everytoken_kernels.linear.copied_hopper import copied_product, describe
 
-    _check_runs(arguments["SHAPE"])
+    _check_runs(arguments)
     grid = _share_out(arguments)
     weight, side_weight = arguments["weight"], arguments["side_weight"]
     block_n, side_k = arguments["BLOCK_N"], arguments["BLOCK_K"]

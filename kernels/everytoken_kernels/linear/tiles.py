@@ -95,7 +95,7 @@ def _hopper_16_bit(product: Product) -> list[Settings]:
     if product.rows == 1:
         return []
     if product.rows <= 8 and few_tiles:
-        return [_copied(product, 64, *((512, 3) if product.k > 8192 else (128, 5)))]
+        return [_copied(product, 64, 512, 3) if product.k > 8192 else _copied(product, 64, 128, 5)]
     if product.rows <= 8:
         return [_copied(product, 64, 256, 3), _copied(product, 64, 256, 2)]
     if product.rows <= 32:

@@ -1,0 +1,25 @@
+"""The Gluon kernels, which the interpreter cannot run, compile for a Hopper and fit on one."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import triton
+
+pytestmark = pytest.mark.slow
+
+SHARED_BYTES = 227 * 1024
+GLUON = {"prefill_attention_hopper", "copied_product", "direct_product"}
+
+
+@pytest.mark.skipif(not triton.__version__.startswith("3.6."), reason="they need Triton 3.6")
+@pytest.mark.timeout(600)
+def test_the_first_candidates_are_the_gluon_kernels_and_compile():
+    command = [sys.executable, "-m", "tests.kernels.offline", "sm90"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    compiled = [json.loads(line) for line in done.stdout.splitlines()]
+    assert {each["kernel"] for each in compiled} >= GLUON
+    assert [each for each in compiled if each["shared"] > SHARED_BYTES] == []
