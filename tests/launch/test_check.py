@@ -130,6 +130,7 @@ def test_unknown_and_missing_flags_are_noted(check):
         ("--vllm 0.20 -- --seed 1", "--vllm must be 0.18.1 or 0.35.0"),
         ("-- missing.sh", "cannot read missing.sh"),
         ("-- bench.sh", "no command that starts vLLM"),
+        ("-- deep.sh", "nested too deeply"),
         ("-- doubling.sh", "variables make more than"),
         ("""-- "vllm serve m --seed '1" """, "no closing quotation"),
         ("-- --config c.json", "only a .yaml or .yml file"),
@@ -145,6 +146,7 @@ def test_what_cannot_be_read_is_an_error_and_never_a_pass(check, tmp_path, flags
     (tmp_path / "loop.yaml").write_text("a: &a [*a]\n")
     (tmp_path / "deep.yaml").write_text("a: " + "[" * 2000 + "]" * 2000)
     (tmp_path / "bench.sh").write_text("vllm bench serve --model m\n")
+    (tmp_path / "deep.sh").write_text("$(" * 5000)
     (tmp_path / "doubling.sh").write_text("A=a\n" + "A=$A$A\n" * 60)
     code, output = check(flags)
     assert code == 2

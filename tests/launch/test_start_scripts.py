@@ -19,6 +19,9 @@ RUNNABLE = [
     r"""vllm serve m -cc "{\"a\": \"\$b\"}" --chat-template '<|a|> $b; #c' --x a#b --y ''""",
     """bash -c 'cd . && vllm serve m --seed 1 > log'""",
     "cat > notes <<'EOF'\nit's vllm serve other\nEOF\nvllm serve m > \"log-$(date +%F)\"",
+    r"""D="$(cd "$(dirname "$0")" && echo "it's")"; n=$((${#D}+1)); echo $'it\'s'; vllm serve m""",
+    'A=a; : "${N:=1}"; vllm serve "${M:-${A}/"b c"}" `# why` --seed $N ${A:+-tp 2} ${EMPTY:+-q x}',
+    'case a in\n b) f() { echo "(don\'t)"; } ;;\nesac\nvllm serve m > >(tee "$(echo log)") 2>&1',
     "if true; then\n  ( vllm serve m --seed 1 )\nfi",
 ]
 
@@ -67,7 +70,7 @@ def test_what_a_variable_hides_is_noted_and_the_rest_is_judged():
         '--config $FILE --served-model-name $NAME --seed 1 "$@"'
     )
     assert broken == ["max-num-seqs", "speculative-config"]
-    for name in ("$EARLY", "$MODEL", "$(cat len)", "$FILE", "$@"):
+    for name in ("$EARLY", "$MODEL", "$(cat...)", "$FILE", "$@"):
         assert f"{name} has no value here" in notes
 
 
@@ -76,13 +79,19 @@ def test_a_variable_set_in_two_branches_is_noted():
         "if a; then N=256; else N=128; fi\nvllm serve m --max-num-seqs $N --max-model-len ${L:-9}"
     )
     assert broken == ["max-model-len"]
-    assert "$N is set more than once" in notes and "${L:-9} was judged by its default" in notes
+    assert "$N is set more than once" in notes and "$L was judged by its default" in notes
 
 
 def test_every_start_in_a_script_is_judged():
     broken, notes = judge("pkill -f 'vllm serve'\nvllm serve a -q fp8 &\nvllm serve b --dtype half")
     assert broken == ["quantization", "dtype"]
     assert "started 2 times" in notes
+
+
+def test_flags_alone_may_span_lines_and_end_in_a_backslash():
+    assert read_script("--seed 1\n-tp 2 \\", flags_alone=True).starts == [
+        ["--seed", "1", "-tp", "2"]
+    ]
 
 
 def test_flags_after_a_comment_are_judged_with_a_warning():

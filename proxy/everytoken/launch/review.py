@@ -27,7 +27,7 @@ def review_script(script: Script, versions: Sequence[Options]) -> Review:
     notes = [f"vLLM is started {len(script.starts)} times, and all were judged"]
     notes = notes * (len(script.starts) > 1) + script.notes
     for arguments in script.starts:
-        each = _review_start(arguments, versions, variables=list(script.unseen))
+        each = _review_start(arguments, versions, variables=script.unseen)
         findings += each.findings
         notes += each.notes
     return Review(list(dict.fromkeys(findings)), list(dict.fromkeys([*notes, _WHOSE_RULES])))
