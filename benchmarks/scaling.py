@@ -67,10 +67,10 @@ async def _cost(rig: Rig, case: Case, size: int) -> tuple[float, int]:
     await get(proxy.port, "/metrics")
     idle_kb, cpu_ms = proxy.memory_kb(), []
     for _ in range(_BATCHES):
-        before_s = proxy.cpu_s()
+        before_s = proxy.cpu_s(helpers=True)
         await asyncio.gather(*(_ask(proxy, case, size) for _ in range(_AT_ONCE)))
         await proxy.settle()
-        cpu_ms.append(1000 * (proxy.cpu_s() - before_s) / _AT_ONCE)
+        cpu_ms.append(1000 * (proxy.cpu_s(helpers=True) - before_s) / _AT_ONCE)
     peak_kb = proxy.memory_kb(peak=True) - idle_kb
     proxy.kill()
     return median(cpu_ms), peak_kb
@@ -90,6 +90,7 @@ async def scaling(rig: Rig) -> bool:
             f"  {'met' if verdicts[-1] else 'MISSED'}",
             flush=True,
         )
+    print("CPU includes the helper processes. Memory is the proxy's own.")
     print("Peak memory under 1 MB is noise, and counts as 1 MB in a ratio.")
     return all(verdicts)
 

@@ -61,7 +61,7 @@ def _program(name: str, install: str) -> str:
 
 
 class Server:
-    """One process. Its figures leave out the helpers that everytoken starts for large bodies."""
+    """One process. `helpers` adds those that everytoken starts for large bodies."""
 
     def __init__(self, name: str, port: int, command: Sequence[object], log: Path) -> None:
         self.name, self.port, self.log = name, port, log
@@ -116,14 +116,20 @@ class Server:
             if self.cpu_s() - before_s < 0.004:
                 return
 
-    def cpu_s(self) -> float:
-        """User and system time of all its threads, to the nanosecond."""
-        clock = ctypes.c_int()
-        if self.process.poll() is not None or _LIBC.clock_getcpuclockid(
-            self.process.pid, ctypes.byref(clock)
-        ):
+    def _pids(self, *, helpers: bool) -> list[int]:
+        pid = self.process.pid
+        if self.process.poll() is not None:
             raise RigError(f"{self.name} has exited:\n{self.log.read_text()[-2000:]}")
-        return time.clock_gettime(clock.value)
+        children = Path(f"/proc/{pid}/task/{pid}/children").read_text() if helpers else ""
+        return [pid, *map(int, children.split())]
+
+    def cpu_s(self, *, helpers: bool = False) -> float:
+        """User and system time of all its threads, to the nanosecond."""
+        total_s, clock = 0.0, ctypes.c_int()
+        for pid in self._pids(helpers=helpers):
+            if not _LIBC.clock_getcpuclockid(pid, ctypes.byref(clock)):
+                total_s += time.clock_gettime(clock.value)
+        return total_s
 
     def memory_kb(self, *, peak: bool = False) -> int:
         """Resident memory."""
@@ -132,8 +138,7 @@ class Server:
 
     def descriptors(self) -> int:
         """Less one for each helper, which comes and goes."""
-        pid = self.process.pid
-        helpers = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+        pid, *helpers = self._pids(helpers=True)
         return len(os.listdir(f"/proc/{pid}/fd")) - len(helpers)
 
 

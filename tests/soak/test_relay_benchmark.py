@@ -20,7 +20,8 @@ def test_each_measurement_gives_a_figure(name):
         proxy = await (await getattr(rig, name)()).warm()
         return [
             await measure.kb_per_stream(proxy, 128, prompt_bytes=1000),
-            await measure.cpu_us_per_chunk(proxy, 4, tokens=5),
+            await measure.cpu_us_per_chunk(proxy, 4, tokens=5, chunk_tokens=3),
+            await measure.steady_cpu_us_per_chunk(proxy, 4, seconds=0.5),
             await measure.delivered_percent(proxy, 4, seconds=1),
             *await measure.ttft_ms([proxy], 128 * 1024, count=3),
         ]
