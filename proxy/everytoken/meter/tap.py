@@ -171,7 +171,7 @@ class Tap:
             return None
         if not (found := match_event(event)):
             return None
-        before, index, reasoning, text, ids, _, after = found.groups()
+        before, index, reasoning, text, ids, after = found.groups()
         timeline = self._timeline
         if (track := timeline.tracks.get(int(index))) is None or not track.at_us:
             return None

@@ -11,22 +11,18 @@ _KEYS = ("prompt_token_ids", "token_ids")
 _ID_MEMBER = re.compile(rb'(token_ids":)(?:\[[0-9,]*\]|-[0-9]+)')
 _ESCAPED_LETTER = re.compile(rb"\\u00[5-7]")
 
+_IDS = rb"[0-9]{1,9}(?:,[0-9]{1,9}){0,63}"
+match_ids = re.compile(_IDS).fullmatch
 # Nearly every event of a stream, matched whole so that it needs neither framing nor parsing.
-_STRING = rb'"[^"\\\r\n]*"'
-_ID = rb"(?:[1-9][0-9]{0,8}|0)"
-_PLAIN_EVENT = (
-    rb'(data: \{"id":%b,"object":"[a-z._]*","created":[0-9]+,"model":%b,'
-    rb'"choices":\[\{"index":%%b,(?:"delta":\{"(?:content|(reasoning))"|"text"):'
+# Groups: all before the ids, the choice, whether it is reasoning, the text, the ids, and the rest.
+match_event = re.compile(
+    rb'(data: \{"id":"[^"\\\r\n]*","object":"[a-z._]*","created":[0-9]+,"model":"[^"\\\r\n]*",'
+    rb'"choices":\[\{"index":([0-9]{1,6}),(?:"delta":\{"(?:content|(reasoning))"|"text"):'
     rb'"([^"\\\r\n]*(?:\\[^\r\n][^"\\\r\n]*)*)"\}?,"logprobs":null,"finish_reason":null,'
-    rb'(?:"stop_reason":null,"prompt_token_ids":null,)?"token_ids":)\[(%b((?:,%b){1,63})?)\]'
+    rb'(?:"stop_reason":null,"prompt_token_ids":null,)?"token_ids":)\[(%b)\]'
     rb'((?:,"weight_versions":null)?\}\]'
-    rb'(?:,"(?:usage|system_fingerprint|kv_transfer_params)":null)*\}\n\n%%b)'
-) % (_STRING, _STRING, _ID, _ID)
-# Groups: all before the ids, the choice, whether it is reasoning, the text, the ids, those after
-# the first, and all after the ids.
-match_event = re.compile(_PLAIN_EVENT % (rb"([1-9][0-9]{0,5}|0)", b"")).fullmatch
-# The same for the first choice, as an HTTP chunk. Its size line comes first, in the choice's stead.
-match_chunk = re.compile(rb"([0-9a-f]+\r\n)" + _PLAIN_EVENT % (b"0", rb"\r\n")).fullmatch
+    rb'(?:,"(?:usage|system_fingerprint|kv_transfer_params)":null)*\}\n\n)' % _IDS
+).fullmatch
 
 
 def _exists_for_its_ids(event: Json, choice: Json) -> bool:
