@@ -117,6 +117,11 @@ THIN = {
     "a thin baseline": ({"count": 10}, {"count": 10}, "the baseline has 10"),
     "killed halfway": ({}, {"count": 60}, "60 of the baseline's 120 prompts"),
     "a model is missing": ({"each": two_models(1)}, {"first": 500, "model": "a"}, "b, 0-4K: the"),
+    "a few of everything": (
+        {"count": 24, "each": lambda n: {"model": "abcdef"[n % 4]}},
+        {"count": 24, "first": 500, "slowdown": 1.5, "each": lambda n: {"model": "abcdef"[n % 6]}},
+        "only 0 of the candidate's 24",
+    ),
     "no longer streamed": ({}, {"stream": False}, "no latency was measured in both"),
     "one long stall": ({}, {"each": lambda n: {"ttft_s": 30.0} if n < 4 else {}}, "TTFT P99"),
     "a few failures": ({}, {"each": some(30, **REFUSED)}, "4 of 120 requests"),

@@ -82,6 +82,15 @@ def test_a_slowdown_of_30_percent_fails_under_every_load(name):
         assert judge(*two_runs(random, LOADS[name], same=same, slowdown=1.3))[0] == "fail"
 
 
+def test_a_tail_of_3_in_100_that_is_ten_times_slower_fails():
+    random, verdicts = np.random.default_rng(10), Counter()
+    for _ in range(20):
+        baseline, candidate = two_runs(random, LOADS["serial"], same="prompts")
+        candidate.rows["ttft_s"][random.choice(300, 9, replace=False)] *= 10
+        verdicts[judge(baseline, candidate)[0]] += 1
+    assert verdicts["fail"] >= 14 and not verdicts["pass"], verdicts
+
+
 def test_a_candidate_that_slows_down_halfway_is_not_excused_as_drift():
     baseline, candidate = two_runs(np.random.default_rng(6), LOADS["serial"], same="prompts")
     candidate.rows["tpot_s"][150:] *= 2

@@ -6,11 +6,12 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from everytoken.judge.noise import FEWEST, Timeline
+from everytoken.judge.noise import FEWEST, Timeline, chance_of_counts
 from everytoken.judge.stats import ENOUGH_FOR_P99, Floats, Ints
 
 Finding = Literal["better", "worse", "noise", "unknown"]
 
+_NEIGHBOURS = 3  # requests apart
 _FARTHEST = math.log(1000)  # how far from its change an interval's end is looked for
 
 
@@ -114,6 +115,19 @@ class Latencies:
         """How often an equal candidate looks this much slower."""
         lead, chance = self._lead(percent, 0.0)
         return chance if lead > 0 else 1 - chance
+
+    def chance_of_more_over(self, limit: float) -> float:
+        """How often an equal candidate passes a limit so much more often.
+
+        Slow requests close together are one event. It is 1 for a baseline that wanders, where
+        even those far apart may share a cause.
+        """
+        if not self._timeline.is_baseline_steady:
+            return 1.0
+        places = [np.flatnonzero(side > limit) for side in self.values]
+        events = [int(np.sum(np.diff(own, prepend=-math.inf) > _NEIGHBOURS)) for own in places]
+        before, after = zip(events, map(len, self.values), strict=True)
+        return chance_of_counts(before, after)
 
     def rose_past(self, percent: int, ratio: float) -> bool:
         """Whether the band as a whole, and not the percentile alone, rose by this ratio."""

@@ -116,8 +116,9 @@ class Timeline:
         self._orders = [(own[0], moved[1])]
         if np.abs(moved[1] - own[1]).mean() > _SHUFFLED * self._slots:
             self._orders.append((moved[0], own[1]))
+        self.is_baseline_steady = _unrest(values[0]) <= _STEADY
         # If the baseline never wanders, a candidate that does has changed: that is not noise.
-        self._has_memory = _unrest(values[1]) < _ERRATIC or _unrest(values[0]) > _STEADY
+        self._has_memory = not self.is_baseline_steady or _unrest(values[1]) < _ERRATIC
 
     def noise(self, before: Floats, after: Floats) -> Noise:
         """Of `after.sum() - before.sum()`, given each side's terms less their mean."""

@@ -74,8 +74,8 @@ def _samples(task: Task, file: Path) -> list[Sample]:
                 fields = [name for name in ("context", "input") if f"{{{name}}}" in task.template]
                 prompt = task.template.format(**{f: _text(task, place, row, f) for f in fields})
             gold = _gold(task, place, row, "answers")
-        metric = RECALL if _is_rulers(task, row, file) else None
-        samples.append(Sample(prompt=prompt, gold=gold, metric=metric))
+        is_rulers = _is_rulers(task, row, file)
+        samples.append(Sample(prompt=prompt, gold=gold, metric=RECALL if is_rulers else None))
     return samples
 
 

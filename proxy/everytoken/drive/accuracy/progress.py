@@ -16,6 +16,7 @@ from rich.progress import (
 )
 
 from everytoken.drive.accuracy.measure import Watcher
+from everytoken.errors import printable
 
 _LINE_EVERY_S = 10
 
@@ -54,7 +55,7 @@ class ProgressDisplay(Watcher):
         self._ids[name] = self._bars.add_task(name, total=total, completed=reused, failed="")
         if reused:
             self._console.print(
-                f"{name}: {reused} of {total} answers are taken from {self._out}; "
+                f"{name}: {reused} of {total} answers are taken from {printable(str(self._out))}; "
                 "a changed engine needs another --out"
             )
 

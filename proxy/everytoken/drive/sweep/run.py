@@ -13,7 +13,7 @@ from everytoken.drive.sweep.prompts import TierPrompts, Workload
 from everytoken.drive.sweep.ranking import Entry, Ranking, judged, rank
 from everytoken.drive.sweep.station import Station
 from everytoken.drive.sweep.variants import CONTROL, KERNELS, Variant
-from everytoken.errors import UserError
+from everytoken.errors import UserError, printable
 from everytoken.judge.accuracy.result import AccuracyResult, load_accuracy
 from everytoken.judge.compare import Measured, compare
 from everytoken.judge.gate import CONTEST, ContestGate, ServiceGate
@@ -64,7 +64,8 @@ class _Trial:
     async def benchmark(self, tier: str, workload: Workload) -> None:
         if self.folder.result(tier).exists():
             step = _step_name(self._plan, tier)
-            self._display.say(f"{self.variant.name}: {step} is taken from {self.folder.path}")
+            said = f"{self.variant.name}: {step} is taken from {self.folder.path}"
+            self._display.say(printable(said))
             return
         if self._plan.recording:
             return await (await self.station()).replay(self._plan.recording)
@@ -124,7 +125,7 @@ class _Sweep:
             finally:
                 await trial.end()
             entry.configuration = trial.folder.configuration
-            self._display.say(": ".join([name, entry.status, *entry.reasons[:1]]))
+            self._display.say(printable(": ".join([name, entry.status, *entry.reasons[:1]])))
             entries.append(entry)
         drift, warnings = None, self._warnings()
         if plan.has_control and any(entry.comparison for entry in entries):
@@ -172,7 +173,7 @@ class _Sweep:
             self._folder.save_workload(workload)
         self._workload = workload
         for warning in workload.warnings:
-            self._display.say(warning)
+            self._display.say(printable(warning))
         for tier in workload.tiers:
             await trial.benchmark(tier, workload)
             if not outcomes_of(trial.run_of([tier]))["ok"]:

@@ -18,7 +18,7 @@ from everytoken.drive.sweep.folder import DRAFT, REPLAY, VariantFolder
 from everytoken.drive.sweep.plan import Plan, Recording
 from everytoken.drive.sweep.prompts import TierPrompts, Workload, make_workload
 from everytoken.drive.sweep.variants import Variant
-from everytoken.errors import UserError
+from everytoken.errors import UserError, printable
 from everytoken.files import write_file
 from everytoken.launch.child import Child, reserve_port
 from everytoken.launch.command import Launch
@@ -51,7 +51,7 @@ class _VariantDisplay(LogDisplay):
             yield
 
     def progress(self, phase: str, elapsed_s: float, detail: str = "") -> None:
-        self._outer.progress(f"{self._name}: {phase}", elapsed_s, detail)
+        self._outer.progress(printable(f"{self._name}: {phase}"), elapsed_s, printable(detail))
 
     def where_is(self, log: EngineLog) -> str:
         return f" (see {self._stream.name})"

@@ -11,6 +11,7 @@ from everytoken.judge import workload
 from everytoken.judge.changes import Change
 from everytoken.judge.gate import ServiceGate, Tier
 from everytoken.judge.matching import Runs
+from everytoken.judge.noise import FEWEST
 from everytoken.judge.outputs import Outputs
 from everytoken.judge.part import Part
 from everytoken.judge.report import few_for_p99
@@ -62,6 +63,15 @@ class _Node:
         counts = np.array([[n.part.before.completed, n.part.after.completed] for n in self.leaves])
         shares = counts / np.maximum(counts.sum(axis=0), 1)
         return bool(np.abs(shares[:, 0] - shares[:, 1]).sum() / 2 <= _SAME_MIX)
+
+    @property
+    def tested(self) -> int:
+        """How many of the candidate's completed requests had their speed set against enough."""
+        own = self.judged
+        counts = own.part.before.completed, own.part.after.completed
+        if min(counts) >= FEWEST and own.has_same_mix:
+            return counts[1]
+        return sum(child.tested for child in own.children.values())
 
     @property
     def leaves(self) -> list["_Node"]:
@@ -177,6 +187,12 @@ class ServiceJudgement:
         decide((c for node in root.walk() for c in node.checks), gate.evidence.false_alarms)
         self.failures = root.failures
         self.doubts = [*evidence.lacks_in_run(runs, self.whole, gate.evidence), *root.doubts]
+        completed = self.whole.after.completed
+        if not self.doubts and gate.evidence.min_requests >= FEWEST and root.tested < completed / 2:
+            self.doubts.append(
+                f"only {root.tested:,} of the candidate's {completed:,} requests are of a model "
+                f"and tier that has {FEWEST} or more in both runs"
+            )
         self.noise = [f"{line}, but that could be noise" for line in root.said("noise")]
 
     @property

@@ -15,7 +15,7 @@ from everytoken.judge.service.checks import Check, Family
 _FEW = 3  # requests: fewer than this can be anything
 _FAR = 2  # times the limit of a P99, over the baseline's slowest request
 _TELLING = 0.05
-_MUCH_SLOWER = 1.5  # a median
+_WELL_OVER, _MUCH_SLOWER = 1.1, 1.5  # a median, to its limit and to the baseline's
 
 
 def completion_check(before: Figures, after: Figures, *, most_drop: float) -> Check:
@@ -78,16 +78,17 @@ def _weigh(check: Check, part: Part, name: Latency, percent: int, ratio: float) 
         check.is_alarming = percent == 99 and min(len(before), len(after)) >= _FEW and is_apart
     elif percent == 50:
         check.chance = latencies.chance_of_rise(50)
-        check.is_alarming = new_s > _MUCH_SLOWER * old_s and check.chance < _TELLING / 5
+        check.is_alarming = new_s > _WELL_OVER * ratio * old_s and check.chance < _TELLING / 4
         if not latencies.rose_past(50, ratio):
             check.breach = None
     else:
-        check.chance = latencies.chance_of_rise(99)
+        check.chance = min(
+            latencies.chance_of_rise(99), latencies.chance_of_more_over(ratio * old_s)
+        )
         beyond = new_s / (ratio * float(np.max(before)))
         is_several = np.sum(after > ratio * np.max(before)) >= _FEW
-        check.is_alarming = bool(
-            is_several and (beyond > _FAR or (beyond > 1 and check.chance < _TELLING))
-        )
+        is_far = is_several and (beyond > _FAR or (beyond > 1 and check.chance < _TELLING))
+        check.is_alarming = bool(is_far) or check.chance < _TELLING / 2
 
 
 def latency_checks(part: Part, limits: ServiceLimits, tier: Tier | None) -> Iterator[Check]:
