@@ -130,6 +130,20 @@ def test_prefill_alone_never_costs_a_faster_decode(choose, backend, kept):
     assert choose(changes={"stock_attention": backend}, **scripts).uses("prefill_attention") == kept
 
 
+@pytest.mark.parametrize(
+    ("one", "many", "kept"),
+    [
+        ({"us": 8}, {"us": 10.1}, True),
+        ({"us": 8}, {"us": 11}, False),
+        ({"us": 9.9}, {"us": 10.3}, False),
+        ({"us": 1}, {"us": 1, "wrong": 9}, False),
+    ],
+)
+def test_a_near_tie_does_not_cost_decode_its_gain(choose, one, many, kept):
+    choice = choose(changes={"stock_attention": "FLASH_ATTN"}, decode_attention=[[one], [many]])
+    assert len(winners(choice)) == 2 * kept
+
+
 def test_fusions_need_a_backend_that_reads_the_cache_that_they_write(choose):
     fast, vendor = [[{"us": 1}]], {"stock_attention": "ROCM_ATTN"}
     assert "ROCM_ATTN is not" in choose(changes=vendor, fusions=fast).describe("fusions")

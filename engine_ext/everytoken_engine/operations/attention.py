@@ -147,7 +147,7 @@ class Attention(Operation):
         choice.win_as_one(PREFILL)
         if stock == "TRITON_ATTN":
             return  # it serves any batch size of decode that we lose, on the same cache
-        choice.win_as_one(DECODE)
+        choice.win_on_balance(DECODE)
         if self.request.timed and not choice.uses(DECODE):
             choice.switch_off(PREFILL, f"decode needs {stock}'s backend")
 

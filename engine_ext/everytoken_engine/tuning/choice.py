@@ -1,10 +1,13 @@
 """Which kernels run, and with which settings."""
 
+import math
 from dataclasses import dataclass, field
 
 from everytoken_engine.tuning.trial import Result, Trial
 from everytoken_kernels.card import Settings
 from everytoken_kernels.case import Case
+
+_NEAR_TIE = 0.95  # of stock's speed
 
 
 @dataclass
@@ -44,13 +47,23 @@ class Choice:
         if loss := self.first_loss(kernel):
             self.switch_off(kernel, loss)
 
+    def win_on_balance(self, kernel: str) -> None:
+        """As one, but a near tie in one trial does not undo a larger gain in another."""
+        results = [each for each in self.results if each.kernel == kernel]
+        gains = [each.gain for each in results if each.gain]
+        only_slower = all(each.gain for each in results if each.off)
+        if gains and only_slower and min(gains) > _NEAR_TIE and math.prod(gains) > 1:
+            for each in results:
+                each.off = None
+        self.win_as_one(kernel)
+
     def describe(self, kernel: str) -> str:
         results = [each for each in self.results if each.kernel == kernel]
         won, lost = ([each for each in results if bool(each.off) == off] for off in (False, True))
         if not won:
             return f"stock, because {lost[0].off if lost else 'the model has no use for it'}"
         text = f"on, error {max(each.error or 0 for each in won):.1e}"
-        gains = [each.stock_us / each.ours_us for each in won if each.stock_us and each.ours_us]
+        gains = [each.gain for each in won if each.gain]
         if gains:
             text += f", {' to '.join(dict.fromkeys(f'{f(gains):.2f}' for f in (min, max)))}x stock"
         return text + (f"; stock for {', '.join(each.trial for each in lost)}" if lost else "")

@@ -31,6 +31,11 @@ class Result(msgspec.Struct):
     settings: dict[str, int] = {}
     wrong: bool = False
 
+    @property
+    def gain(self) -> float | None:
+        """Our speed over stock's, where both were timed."""
+        return self.stock_us / self.ours_us if self.stock_us and self.ours_us else None
+
 
 def run_trial(trial: Trial, *, timed: bool, device: str) -> Result:
     """Untimed, the first settings that are right win. Timed, the fastest do, if they beat stock."""
