@@ -74,6 +74,8 @@ class _Part(Part):
                 rows = min(rows, runner.max_num_tokens // runner.decode_query_len)
                 tokens = rows * runner.decode_query_len
                 runner._dummy_run(tokens, uniform_decode=True, skip_eplb=True)
+        if runner.kv_block_zeroer is not None:  # under --enforce-eager, vLLM leaves it cold
+            runner.kv_block_zeroer.zero_block_ids([0])
 
     def quantise_inputs_alone(self, patches: Patches, layer: Any) -> None:
         patches.set(Patch.QUANTISED_INPUT, layer, requires_unquantized_input=True)
