@@ -55,3 +55,11 @@ def test_a_server_whose_steps_are_all_too_small_says_so(chunk, requests, drafts,
     reason = f"it takes steps of {least} tokens or more, and --max-num-batched-tokens is {chunk}"
     shapes = qwen(chunk=chunk, requests=requests, drafts=drafts, graph_tokens=512)
     assert eight_bit_obstacle(shapes) == (reason if least else None)
+
+
+@pytest.mark.parametrize(("chunk", "served"), [(2048, False), (2351, False), (2352, True)])
+def test_the_prefix_cache_cuts_a_hybrid_models_steps_to_whole_pages(chunk, served):
+    from everytoken_engine.operations.projections import eight_bit_obstacle
+
+    reason = eight_bit_obstacle(qwen(chunk=chunk, prefix_caching=True))
+    assert reason is None if served else reason.endswith("for the prefix cache, it needs 2352")

@@ -35,6 +35,7 @@ class Engine:
             requests=config.scheduler_config.max_num_seqs,
             graph_tokens=config.compilation_config.max_cudagraph_capture_size or 0,
             drafts=drafting.num_speculative_tokens if drafting else 0,
+            prefix_caching=config.cache_config.enable_prefix_caching,
         )
 
     # What is loaded

@@ -17,6 +17,7 @@ class Limits:
     requests: int  # the most in a step
     graph_tokens: int = 0  # of the largest captured graph
     drafts: int = 0
+    prefix_caching: bool = False
 
     @property
     def decode_tokens(self) -> int:

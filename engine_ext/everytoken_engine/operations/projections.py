@@ -1,5 +1,6 @@
 """Projections: `linear` for few rows, 8 bits for many if asked, and stock's product in between."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -139,9 +140,13 @@ class Product:
 
 def eight_bit_obstacle(shapes: Shapes) -> str | None:
     chunk, least = shapes.limits.chunk, shapes.eight_bit_tokens
-    if chunk >= least:
+    # The prefix cache keeps recurrent states at the edges of pages, so a chunk ends at one.
+    unit = shapes.attention.get("page", 1) if shapes.gdn and shapes.limits.prefix_caching else 1
+    needed = math.ceil(least / unit) * unit
+    if chunk >= needed:
         return None
-    return f"it takes steps of {least} tokens or more, and --max-num-batched-tokens is {chunk}"
+    reason = f"it takes steps of {least} tokens or more, and --max-num-batched-tokens is {chunk}"
+    return reason + (f". In whole pages, for the prefix cache, it needs {needed}" * (unit > 1))
 
 
 def attach_references(model: Model, kind: str) -> int:
