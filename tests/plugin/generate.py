@@ -2,7 +2,8 @@
 
 Usage: python -m tests.plugin.generate MODEL_FOLDER RESULT_FILE [OPTIONS_AS_JSON]
 
-The options are vLLM's arguments, and `transposed`, which is "all" or "squares".
+The options are vLLM's arguments, `transposed`, which is "all" or "squares", and `warm_up`, which
+asks in the interpreter for what a card always does.
 """
 
 import importlib.metadata
@@ -94,8 +95,9 @@ def steps_by_accepted_drafts(llm):
 
 def main(model, result_file, options="{}"):
     options = json.loads(options)
+    warm_up = options.pop("warm_up", False)
     if INTERPRETED:
-        stand_ins.run_as_on_a_card()
+        stand_ins.run_as_on_a_card(warm_up=warm_up)
         round_as_a_card_does()
     if transposed := options.pop("transposed", None):
         stand_ins.store_weights_transposed(only_squares=transposed == "squares")

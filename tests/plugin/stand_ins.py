@@ -8,8 +8,11 @@ def is_latest():
     return importlib.metadata.version("vllm").startswith("0.35")
 
 
-def run_as_on_a_card():
-    """Trace the model and warm it up as 0.18.1 does on a card, and the CPU engine does not."""
+def run_as_on_a_card(*, warm_up):
+    """Trace the model as 0.18.1 does on a card, and the CPU engine does not.
+
+    Warming it up too doubles the time of a run.
+    """
     from vllm.config import CompilationMode, CUDAGraphMode
 
     from everytoken_engine import worker
@@ -30,9 +33,10 @@ def run_as_on_a_card():
 
     TorchCpuPlatform.check_and_update_config = classmethod(configure)
     TorchCpuPlatform.simple_compile_backend = "eager"
-    from everytoken_engine.compat.cpu.worker import TorchCpuWorker  # its sampler reads that
+    if warm_up:
+        from everytoken_engine.compat.cpu.worker import TorchCpuWorker  # its sampler reads that
 
-    TorchCpuWorker.compile_or_warm_up_model = lambda self: worker.warm_up(self) or 0.0
+        TorchCpuWorker.compile_or_warm_up_model = lambda self: worker.warm_up(self) or 0.0
 
 
 def store_weights_transposed(*, only_squares):

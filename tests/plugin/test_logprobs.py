@@ -22,7 +22,7 @@ from tests.plugin.small_models import FOR_A_CARD, FOR_THE_INTERPRETER, SmallLlam
 from tests.plugin.stand_ins import is_latest
 from tests.support.real_engine import engine_environment
 
-pytestmark = [pytest.mark.slow, pytest.mark.engine, pytest.mark.both_vllms]
+pytestmark = [pytest.mark.slow, pytest.mark.engine]
 ON_CARD = torch.cuda.is_available()
 pytestmark += [] if ON_CARD else [pytest.mark.spread]
 on_card = [pytest.mark.gpu, pytest.mark.skipif(not ON_CARD, reason="needs a card")]
@@ -57,6 +57,10 @@ VERIFYING = EVERY - {"_gdn_decode"} | {"_gdn_verify"}
 EIGHT_BITS = ALL | INT8_CACHE | {"EVERYTOKEN_PREFILL": "int8"}
 
 
+# The prefix cache would cut a step of 2,048 tokens to fewer than 8 bits take.
+LARGE_STEPS = {"max_num_batched_tokens": 4096} if ON_CARD else {}
+
+
 class Variant(NamedTuple):
     variables: dict
     launches: set  # the kernels that must run
@@ -72,17 +76,23 @@ VARIANTS = {
     "stock-attention": Variant({"EVERYTOKEN_KERNELS": "fusions,gdn_prefill"}, FUSIONS),
     "auto": Variant({"EVERYTOKEN_KERNELS": "auto"}, set()),
     "stock-served": Variant({}, set(), AS_SERVED),
-    "served": Variant(ALL, EVERY, AS_SERVED, stock="stock-served"),
+    "served": Variant(ALL, EVERY, AS_SERVED | {"warm_up": True}, stock="stock-served"),
     "two-ranks": Variant(ALL, EVERY, TWO_RANKS),
     "transposed": Variant(ALL, ATTENTION, {"transposed": "all"}),
     "transposed-squares": Variant(ALL, ATTENTION, {"transposed": "squares"}),
     "int8-cache": Variant(ALL | INT8_CACHE, EVERY),
     "int8-cache-alone": Variant(INT8_CACHE, ATTENTION | {"_write_cache"}),
-    "int8-prefill": Variant(ALL | {"EVERYTOKEN_PREFILL": "int8"}, EVERY | EIGHT_BIT),
-    "fp8-prefill": Variant(ALL | {"EVERYTOKEN_PREFILL": "fp8"}, EVERY | EIGHT_BIT),
+    "int8-prefill": Variant(ALL | {"EVERYTOKEN_PREFILL": "int8"}, EVERY | EIGHT_BIT, LARGE_STEPS),
+    "fp8-prefill": Variant(ALL | {"EVERYTOKEN_PREFILL": "fp8"}, EVERY | EIGHT_BIT, LARGE_STEPS),
     "stock-drafts": Variant({}, set(), DRAFTS, model="drafting"),
     "drafts": Variant(ALL, VERIFYING, DRAFTS, model="drafting", stock="stock-drafts"),
-    "drafts-int8": Variant(EIGHT_BITS, VERIFYING, DRAFTS, model="drafting", stock="stock-drafts"),
+    "drafts-int8": Variant(
+        EIGHT_BITS,
+        VERIFYING | EIGHT_BIT,
+        DRAFTS | LARGE_STEPS,
+        model="drafting",
+        stock="stock-drafts",
+    ),
     "llama": Variant(ALL, ATTENTION | {"vector_product"}, model="llama"),
 }
 for kind in FORMATS:
@@ -189,14 +199,16 @@ def test_installed_alone_it_launches_nothing(engines, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["served", *card_only("all", "unfused", "stock-attention", "auto", "two-ranks")]
+    "name", card_only("all", "unfused", "stock-attention", "auto", "two-ranks")
 )
 def test_exact_kernels_are_as_close_to_fp32_as_stock(engines, name):
     engines.assert_near_stock(name, times=1.25)
 
 
+@pytest.mark.both_vllms
 @pytest.mark.parametrize("name", ["served"])
-def test_a_second_turn_comes_from_the_prefix_cache_and_a_picture_is_seen(engines, name):
+def test_so_are_a_second_turn_from_the_prefix_cache_and_a_picture(engines, name):
+    engines.assert_near_stock(name, times=1.25)
     batches = engines.result(name)["batches"]
     assert batches["turn"][0]["cached"] >= len(batches["alone"][0]["prompt"]) // 2
     assert batches["image"][0]["prompt"].count(3) == 15
@@ -239,7 +251,12 @@ def test_auto_runs_what_won_its_timed_trials(engines, name):
     [
         ("transposed", [], "is stored transposed"),
         # No shape gives these away, and only the interpreter's model has one.
-        pytest.param("transposed-squares", ["gdn_prefill"], "differs from", marks=interpreted),
+        pytest.param(
+            "transposed-squares",
+            ["gdn_prefill"],
+            "differs from",
+            marks=[interpreted, pytest.mark.both_vllms],
+        ),
     ],
 )
 def test_transposed_weights_are_left_to_stock(engines, name, kept, reason):
@@ -253,7 +270,7 @@ def test_transposed_weights_are_left_to_stock(engines, name, kept, reason):
 @pytest.mark.parametrize(
     ("name", "times"),
     [
-        ("int8-cache", 1.5 if ON_CARD else 3.75),
+        pytest.param("int8-cache", 1.5 if ON_CARD else 3.75, marks=pytest.mark.both_vllms),
         pytest.param("int8-cache-alone", 1.5, marks=on_card),
         pytest.param("int8-prefill", 4, marks=on_card),
     ],
