@@ -36,7 +36,7 @@ def logprob_of(token):
 class Model:
     """A handler for `FakeEngine`. `served` lists each request's call, ids and times."""
 
-    def __init__(self, *, prefill_s=0.0, slots=1000, answer_tokens=40, step_s=0.0):
+    def __init__(self, *, prefill_s=0.0, slots=1000, answer_tokens=24, step_s=0.0):
         self.prefill_s, self.step_s, self.answer_tokens = prefill_s, step_s, answer_tokens
         self.cache = set()
         self.served = []

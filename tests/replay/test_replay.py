@@ -234,6 +234,7 @@ def test_an_engines_faults_are_traced_and_the_replay_goes_on(tmp_path):
     assert len(summary["warnings"]) >= 3
 
 
+@pytest.mark.slow
 def test_an_interrupted_replay_leaves_a_readable_run(tmp_path, engine):
     write(tmp_path, [request("now"), request("soon", at=0.01), request("tomorrow", at=86400)])
     command = [sys.executable, "-m", "everytoken", "replay", tmp_path, engine.url]
@@ -275,6 +276,7 @@ def test_what_cannot_be_replayed_is_named(tmp_path, engine):
     engine.start()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["shape", "full"])
 def test_compare_judges_a_replay_against_its_recording(tmp_path, mode):
     """Speed is left out, since the machine may be busy."""

@@ -1,0 +1,1 @@
+"""What capture costs, and how true a replay is. docs/replay.md has the figures."""
