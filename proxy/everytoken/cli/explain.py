@@ -64,7 +64,7 @@ def explain(
         chosen,
         slowest=slowest or (_SHOWN_IN_JSON if as_json else _SHOWN),
         selection=selection.describe(),
-        reuses=cache_misses.find(sorted({file.parent for file in files})),
+        reuses=cache_misses.find(sorted({file.parent for file in files}), selection),
     )
     if as_json:
         sys.stdout.buffer.write(indented_json(explanation))

@@ -22,6 +22,7 @@ OUTCOMES: tuple[Outcome | None, ...] = (*get_args(Outcome), None)
 # A stream with fewer gaps may have spent them all behind prefills, so it has no pace of its own.
 PACE_GAPS = 12
 SLOW_PACES, SLOW_EXTRA_S = 2.0, 0.05  # a slow gap is so many paces long, and so much over one
+TRAILING_PACES = 1.3  # or so many, right after one: a prefill's last step is often short
 
 _BURST_US = 1000  # chunks that come closer together were sent at once
 _SATURATED_PACES = 4.0
@@ -204,6 +205,8 @@ class Collector:
         limits_us = np.maximum(SLOW_PACES * paces_us, paces_us + SLOW_EXTRA_S * 1e6)
         limits_us[chunks <= PACE_GAPS] = SLOW_EXTRA_S * 1e6
         is_slow = own_us >= limits_us[owners]
+        after = np.flatnonzero(is_slow[:-1]) + 1
+        is_slow[after] |= own_us[after] >= paces_us[owners[after]] + SLOW_EXTRA_S * 1e6
         slow = np.flatnonzero(is_slow)
         counts = np.bincount(owners[slow], minlength=len(rows))
         usual = apart - counts

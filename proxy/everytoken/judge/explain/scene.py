@@ -6,7 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from everytoken.judge.explain.curve import Bools, Curve, Floats, Ints, ratio
-from everytoken.judge.explain.evidence import PACE_GAPS, SLOW_EXTRA_S, SLOW_PACES, Evidence
+from everytoken.judge.explain.evidence import (
+    PACE_GAPS,
+    SLOW_EXTRA_S,
+    SLOW_PACES,
+    TRAILING_PACES,
+    Evidence,
+)
 
 _MOST_ITEMS = 200_000  # requests and slow gaps to explain at once, which bounds memory
 _MARGIN_S = 300.0  # requests this near tell the engine's pace and its speed of reading
@@ -75,6 +81,11 @@ class Scene:
         is_steady = np.append(kept["is_steady"], np.zeros(len(tails), bool))
         pace = self.pace[owner]
         slow = end - start >= np.maximum(SLOW_PACES * pace, pace + SLOW_EXTRA_S)
+        is_trailing = np.append(False, slow[:-1] & (abs(start[1:] - end[:-1]) < 1e-3))[: len(slow)]
+        is_trailing &= (owner == np.roll(owner, 1)) & ~is_tail
+        slow |= is_trailing & (
+            end - start >= np.maximum(TRAILING_PACES * pace, pace + SLOW_EXTRA_S)
+        )
         return Gaps(
             owner=owner[slow],
             start=start[slow],
