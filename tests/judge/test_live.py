@@ -60,10 +60,8 @@ def test_two_runs_of_real_vllm_reach_a_verdict(real_engine, compare, tmp_path):
     runs = tmp_path / "a", tmp_path / "b"
     result = compare(*runs, gate="limits = {ttft_p99_ratio = inf, tpot_p99_ratio = inf}")
     assert result["verdict"] == "pass" and list(result["tiers"]) == ["0-4K"]
+    # Another max_tokens makes another request, whose shorter answer is no change.
     outputs = result["outputs"]
-    assert (outputs["paired"], outputs["changed"], outputs["differences"][0]["position"]) == (
-        3,
-        1,
-        4,
-    )
+    assert (result["paired_by"], outputs["paired"], outputs["changed"]) == ("fingerprint", 2, 0)
+    assert compare(*runs, "--gate", "service")["verdict"] == "unknown"
     assert compare(*runs, gate="limits.ttft_p99_s = 1e-6")["verdict"] == "fail"

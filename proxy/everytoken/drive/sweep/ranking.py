@@ -59,7 +59,8 @@ def _merit(entry: Entry) -> float:
 def _is_gain(comparison: Comparison, gate: Gate, drift: float) -> bool:
     if isinstance(gate, ContestGate):
         edges = comparison.score_interval
-        by_chance = sum(gate.score.of(tier.weight, drift) for tier in gate.tiers.values())
+        weights = (tier.weight or 0 for tier in comparison.tiers.values())
+        by_chance = sum(gate.score.of(weight, drift) for weight in weights)
     else:
         edges, by_chance = comparison.speed.interval if comparison.speed else None, drift
     return edges is not None and edges[0] > by_chance + TOLERANCE
@@ -68,7 +69,7 @@ def _is_gain(comparison: Comparison, gate: Gate, drift: float) -> bool:
 def rank(
     entries: list[Entry], *, model: str, gate: Gate, drift: float | None, warnings: list[str]
 ) -> Ranking:
-    """The first entry is the baseline's, so it wins a tie. `gate` has the tiers that were run."""
+    """The first entry is the baseline's, so it wins a tie."""
     baseline, *variants = entries
     ranked = [entry for entry in entries if entry.status in ("baseline", "pass")]
     ranked.sort(key=_merit, reverse=True)

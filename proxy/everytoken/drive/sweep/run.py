@@ -130,8 +130,7 @@ class _Sweep:
         drift, warnings = None, self._warnings()
         if plan.has_control and any(entry.comparison for entry in entries):
             drift = await self._measure_drift(warnings)
-        gate = self._gate_for(list(self._workload.tiers))
-        return rank(entries, model=plan.model, gate=gate, drift=drift, warnings=warnings)
+        return rank(entries, model=plan.model, gate=plan.gate, drift=drift, warnings=warnings)
 
     def _gate_for(self, tiers: list[str]) -> ContestGate | ServiceGate:
         return self._plan.gate if self._plan.recording else self._plan.gate.only(tiers)
