@@ -67,7 +67,10 @@ def _launch_vector(arguments: dict[str, Any]) -> None:
     block_n = arguments["BLOCK_N"]
     side_tiles = _tiles(arguments["SIDE"], block_n)
     grid = (side_tiles + triton.cdiv(arguments["SHAPE"].N, block_n),)
-    vector_product[grid](**arguments, SIDE_TILES=side_tiles, **overlap())
+    # Where warps take different rows, each loads x itself, or the weights would go to meet it in
+    # shared memory.
+    copies = block_n if arguments["num_warps"] * 32 * 8 > arguments["BLOCK_K"] else 1
+    vector_product[grid](**arguments, SIDE_TILES=side_tiles, X_COPIES=copies, **overlap())
 
 
 def _launch_direct(arguments: dict[str, Any]) -> None:

@@ -11,10 +11,14 @@ from everytoken_kernels.primitives import await_previous, release_next, silu
 def _load_columns(
     at: tl.tensor, columns: tl.tensor, K: tl.constexpr, POLICY: tl.constexpr
 ) -> tl.tensor:
+    at += columns
+    if at.dtype.element_ty == tl.int8:
+        # Eight to a thread, as the inputs are. Sixteen would have to cross shared memory.
+        at = tl.max_contiguous(at, [1, 8])
     if K // columns.shape[1] * columns.shape[1] == K:
-        values = tl.load(at + columns, eviction_policy=POLICY)
+        values = tl.load(at, eviction_policy=POLICY)
     else:
-        values = tl.load(at + columns, columns < K, 0, eviction_policy=POLICY)
+        values = tl.load(at, columns < K, 0, eviction_policy=POLICY)
     return values
 
 
@@ -29,6 +33,9 @@ def _load_weights(
     weight_rows: tl.tensor, columns: tl.tensor, SHAPE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     UP: tl.constexpr = SHAPE.N * SHAPE.STRIDE * SHAPE.GATED
+    if weight_rows.dtype.element_ty == tl.int8:
+        # Eight to a thread, as the inputs are. Sixteen would have to cross shared memory.
+        columns = tl.max_contiguous(columns + 0, [1, 8])
     w = _load_columns(weight_rows, columns, SHAPE.K, "evict_first")
     return w, _load_columns(weight_rows + UP, columns, SHAPE.K, "evict_first") if UP else w
 
@@ -63,10 +70,13 @@ def _accumulate(
 ) -> tuple[tl.tensor, ...]:
     acc, up, squares = sums
     columns = start + tl.arange(0, weights[0].shape[1])[None, :]
+    x += tl.zeros([squares.shape[0], 1], tl.int32)
     values = _load_columns(x, columns, SHAPE.K, "").to(tl.float32)
     if norm is not None:
         squares += _fold(values * values)
-        values *= 1.0 + _load_columns(norm, columns, SHAPE.K, "").to(tl.float32)
+        values *= 1.0 + _load_columns(
+            norm + tl.zeros([squares.shape[0], 1], tl.int32), columns, SHAPE.K, ""
+        ).to(tl.float32)
     acc += _products(weights[0], values, scales, own, start, SHAPE)
     if SHAPE.GATED:
         up += _products(weights[1], values, scales, own + SHAPE.N, start, SHAPE)
@@ -87,6 +97,7 @@ def _tile(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
+    X_COPIES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     K: tl.constexpr = SHAPE.K
@@ -105,7 +116,7 @@ def _tile(
         held = held + (ahead,)  # noqa: RUF005 (Triton 3.4 cannot unpack a tuple here)
     await_previous(OVERLAP)
     zeros = tl.zeros([BLOCK_N, BLOCK_K // 8], tl.float32)
-    sums = (zeros, zeros, tl.zeros([1, BLOCK_K // 8], tl.float32))
+    sums = (zeros, zeros, tl.zeros([X_COPIES, BLOCK_K // 8], tl.float32))
     for step in tl.static_range(HELD):
         sums = _accumulate(sums, held[step], x, norm, scales, own, step * BLOCK_K, SHAPE)
     for start in tl.range(HELD * BLOCK_K, K, BLOCK_K, num_stages=1):
@@ -113,7 +124,7 @@ def _tile(
         sums = _accumulate(sums, weights, x, norm, scales, own, start, SHAPE)
     acc, up, squares = sums
     # The norm's divisor is one number, so it can wait until after the product.
-    factor = 1.0 if norm is None else tl.rsqrt(tl.sum(squares) / K + eps)
+    factor = 1.0 if norm is None else tl.rsqrt(tl.sum(squares) / (K * X_COPIES) + eps)
     if SHAPE.FP8:
         factor *= parts.FP8_SHORTFALL
     result = tl.sum(acc, 1)[:, None] * factor * parts.row_scales(scales, own, SHAPE)
@@ -145,16 +156,17 @@ def vector_product(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
+    X_COPIES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     tile = tl.program_id(0)
     if tile >= SIDE_TILES:
         _tile(
             x, weight, scales, residual, out, norm, eps, tile - SIDE_TILES,
-            SHAPE, BLOCK_N, BLOCK_K, STAGES, OVERLAP,
+            SHAPE, BLOCK_N, BLOCK_K, STAGES, X_COPIES, OVERLAP,
         )  # fmt: skip
     elif SIDE_TILES:
         _tile(
             x, side_weight, side_scales, None, side_out, norm, eps, tile,
-            SIDE, BLOCK_N, BLOCK_K, STAGES, OVERLAP,
+            SIDE, BLOCK_N, BLOCK_K, STAGES, X_COPIES, OVERLAP,
         )  # fmt: skip
