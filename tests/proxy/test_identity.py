@@ -8,7 +8,7 @@ from everytoken.errors import UserError
 from everytoken.relay.identity import parse_labels, parse_tenant
 from everytoken.relay.secret import load_secret
 from everytoken.wire.request import CHAT, MESSAGES, RESPONSES, read_request
-from tests.proxy.recordings import replay
+from tests.proxy.recordings import Recording, replay
 from tests.proxy.rig import ASK, eventually
 from tests.support.fake_engine import DONE, chat_event, event, role, token
 
@@ -161,3 +161,17 @@ MESSAGE = {"usage": {"input_tokens": 5, "cache_read_input_tokens": 4}}
 def test_cached_tokens_and_queue_time_are_kept(path, stream, queue_s):
     _, record = replay(path, b'{"stream":true}', [stream])
     assert (record.prompt_tokens, record.cached_tokens, record.queue_s) == (9, 4, queue_s)
+
+
+async def test_spans_say_whose_chat_it_was_on_every_api(new_rig):
+    flags = ("--tenant", "user", "--label", "replica=a")
+    rig = await new_rig(*flags, env={"OTEL_TRACES_EXPORTER": "console"}, process=True)
+    for path in (MESSAGES, RESPONSES):
+        answer = Recording(f"vllm-0.35.0/{path.removeprefix('/v1/')}_stream").response
+        rig.engine.handler = lambda call, answer=answer: call.stream(answer)
+        await rig.post(path, {"x-session-id": "s"}, user="ann")
+    rig.proxy.process.terminate()
+    assert rig.proxy.process.wait(60) == 0
+    said = {"gen_ai.operation.name": "chat", "gen_ai.conversation.id": "s"}
+    said |= {"everytoken.tenant": "ann", "everytoken.label.replica": "a"}
+    assert [rig.proxy.log().count(f'"{key}": "{value}"') for key, value in said.items()] == [2] * 4
