@@ -83,10 +83,10 @@ def _cases() -> Iterator[tuple[str, bytes, bytes]]:
         _SHORT,
     )
     plain, ids = _post(b'{"model":"m"}'), b",".join([b"123456"] * 32_000)
-    logprobs = b",".join([b'{"token":"a","logprob":-0.5,"bytes":[97]}'] * 20_000)
+    logprobs = b",".join([b'{"token":"a","logprob":-0.5,"bytes":[97]}'] * 42_000)
     choice = b'{"index":%d,"finish_reason":"stop","logprobs":{"content":[%b]},"token_ids":[%b]}'
-    choices = b",".join(choice % (index, logprobs, ids) for index in range(60))
-    yield "A 64 MB answer with logprobs and 1.9 million ids", plain, answer(choices)
+    choices = b",".join(choice % (index, logprobs, ids) for index in range(32))
+    yield "A 64 MB answer with logprobs and a million ids", plain, answer(choices)
     choices = b",".join(choice % (index, b"", b"1") for index in range(20_000))
     yield "An answer of 20,000 choices", plain, answer(choices)
     yield "One event of 56 MB", _post(_ASK), _stream(_token(b",".join([ids] * 250))) + _ENDING

@@ -10,7 +10,7 @@ CONTENT, REASONING, TOOL_CALL, SILENT = b"crts"
 
 # What is measured of one request. Tokens beyond these are counted, and the client gets them all.
 MAX_CHOICES = 4096
-MAX_KEPT_TOKENS = 1 << 21
+MAX_KEPT_TOKENS = 1 << 20  # freeing their record is one step, of about 20 ns a token
 
 Json = dict[str, Any]
 
