@@ -91,6 +91,13 @@ def test_a_tail_of_3_in_100_that_is_ten_times_slower_fails():
     assert verdicts["fail"] >= 14 and not verdicts["pass"], verdicts
 
 
+def test_a_gross_slowdown_fails_though_it_grows_with_each_turn():
+    random = np.random.default_rng(11)
+    baseline, candidate = two_runs(random, LOADS["serial"], same="prompts", count=40)
+    candidate.rows["ttft_s"] = baseline.rows["ttft_s"] * np.geomspace(1.02, 20, 40)
+    assert judge(baseline, candidate)[0] == "fail"
+
+
 def test_a_candidate_that_slows_down_halfway_is_not_excused_as_drift():
     baseline, candidate = two_runs(np.random.default_rng(6), LOADS["serial"], same="prompts")
     candidate.rows["tpot_s"][150:] *= 2

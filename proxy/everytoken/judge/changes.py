@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from everytoken.judge.noise import FEWEST, Timeline, chance_of_counts
+from everytoken.judge.noise import FEWEST, Timeline, chance_of_counts, pair_rows
 from everytoken.judge.stats import ENOUGH_FOR_P99, Floats, Ints
 
 Finding = Literal["better", "worse", "noise", "unknown"]
@@ -85,6 +85,7 @@ class Latencies:
 
     def __init__(self, *, keys: tuple[Ints, Ints], values: tuple[Floats, Floats]) -> None:
         self.values = values
+        self._keys = keys
         self.count = min(map(len, values))
         self._logs = [np.log(np.maximum(side, 1e-9)) for side in values]
         self._timeline = Timeline(keys, values)
@@ -128,6 +129,12 @@ class Latencies:
         events = [int(np.sum(np.diff(own, prepend=-math.inf) > _NEIGHBOURS)) for own in places]
         before, after = zip(events, map(len, self.values), strict=True)
         return chance_of_counts(before, after)
+
+    def paired_ratios(self) -> Floats:
+        """The candidate's sample over the baseline's, for each pair."""
+        left, right = pair_rows(*self._keys)
+        ratios: Floats = np.exp(self._logs[1][right] - self._logs[0][left])
+        return ratios
 
     def rose_past(self, percent: int, ratio: float) -> bool:
         """Whether the band as a whole, and not the percentile alone, rose by this ratio."""

@@ -28,6 +28,8 @@ def _speed(change: Change | None) -> str:
         words = f"{times:.1f} times {'faster' if is_faster else 'slower'}"
     else:
         words = f"{times - 1:.0%} {'faster' if is_faster else 'slower'}"
+    if change.finding == "noise" and times >= 1.5:
+        return f"{words} as measured, amid much noise"
     if change.finding == "noise":
         return "no clear change in speed" + (f" ({words}, within noise)" if times > 1.1 else "")
     return words

@@ -85,8 +85,10 @@ def tier_differences(runs: tuple[Run, Run], figures: tuple[Figures, Figures]) ->
     if not all(loads) and (any(run.batches for run in runs) or all(map(_waits_for_answers, runs))):
         check("requests open at once", before.concurrency, after.concurrency, _CONCURRENCY, ".1f")
     elif not all(loads):
+        is_replayed = any(run.replay for run in runs)  # whose turns wait for their answers
         rates = [len(run.requests) / (np.ptp(run.rows["started_s"]) or inf) for run in runs]
-        check("arrivals a second", rates[0], rates[1], _CONCURRENCY, ".3g")
+        if not is_replayed:
+            check("arrivals a second", rates[0], rates[1], _CONCURRENCY, ".3g")
     elif loads[0] != loads[1]:
         found.append(f"{' and '.join(loads[1])} against {' and '.join(loads[0])}")
     if runs[0].source == runs[1].source:

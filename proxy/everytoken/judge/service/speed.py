@@ -11,9 +11,11 @@ from everytoken.judge.part import LATENCIES, Latency, Part
 from everytoken.judge.render import units
 from everytoken.judge.report import Figures
 from everytoken.judge.service.checks import Check, Family
+from everytoken.judge.stats import Floats
 
 _FEW = 3  # requests: fewer than this can be anything
 _FAR = 2  # times the limit of a P99, over the baseline's slowest request
+_GROSS_PAIRS, _GROSS_SHARE, _GROSS_TIMES = 20, 0.9, 2.5
 _TELLING = 0.05
 _WELL_OVER, _MUCH_SLOWER = 1.1, 1.5  # a median, to its limit and to the baseline's
 
@@ -62,6 +64,15 @@ def p99_limit_s(
     return limit_s if math.isfinite(limit_s) else None
 
 
+def _is_gross(paired_ratios: Floats, ratio: float) -> bool:
+    """Nearly every request is slower than its partner, and the typical one several times so."""
+    return bool(
+        len(paired_ratios) >= _GROSS_PAIRS
+        and np.mean(paired_ratios > ratio) >= _GROSS_SHARE
+        and np.median(paired_ratios) >= _GROSS_TIMES * ratio
+    )
+
+
 def _weigh(check: Check, part: Part, name: Latency, percent: int, ratio: float) -> None:
     """Find how far a breach of a ratio stands out from noise."""
     before, after = part.samples(name)
@@ -79,6 +90,8 @@ def _weigh(check: Check, part: Part, name: Latency, percent: int, ratio: float) 
     elif percent == 50:
         check.chance = latencies.chance_of_rise(50)
         check.is_alarming = new_s > _WELL_OVER * ratio * old_s and check.chance < _TELLING / 4
+        if _is_gross(latencies.paired_ratios(), ratio):
+            check.chance = 0.0
         if not latencies.rose_past(50, ratio):
             check.breach = None
     else:
