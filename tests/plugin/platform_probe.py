@@ -78,6 +78,7 @@ def main(name, folder, more="{}"):
     worker = worker_class(config, 0, 0, "", is_driver_worker=True)
     worker.model_runner = mock.Mock(get_model=lambda: model, intermediate_tensors=None)
     worker._scoped_allocator_max_split = lambda **_: contextlib.nullcontext()
+    config.device_config.device_type = "meta"
     worker.load_model()
     vllm.platforms.current_platform.update_block_size_for_backend(config)
     layers = model.language_model.model.layers
