@@ -35,7 +35,7 @@ def attach_and_check(model: Model, request: Request, choice: Choice) -> Result |
     for operation, samples in steps:
         failure = _attempt(partial(operation.attach, model, choice)) if samples else None
         for sample in samples:
-            ours = failure or _attempt(partial(sample.run, SAMPLE_STEPS))
+            ours = _attempt(partial(sample.run, SAMPLE_STEPS)) if failure is None else failure
             here = _compare(sample, stock=by_stock[sample], ours=ours)
             if differing := next(filter(None, model.engine.from_each_rank(here)), None):
                 return differing

@@ -71,8 +71,8 @@ def _attributes(record: Record) -> dict[str, AttributeValue]:
         "everytoken.tenant": record.tenant,
         "everytoken.session": record.session,
         "everytoken.instance": record.instance,
-        "everytoken.engine.name": record.engine and record.engine.name,
-        "everytoken.engine.version": record.engine and record.engine.version,
+        "everytoken.engine.name": record.engine.name if record.engine else None,
+        "everytoken.engine.version": record.engine.version if record.engine else None,
         **{f"everytoken.label.{name}": value for name, value in (record.labels or {}).items()},
     }
     return {name: value for name, value in attributes.items() if value is not None}

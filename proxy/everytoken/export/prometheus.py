@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice, product
-from typing import TypeVar, cast, get_args
+from typing import Any, TypeVar, cast, get_args
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -173,7 +173,9 @@ class Metrics(Observer):
 
     def _drop_forgotten(self, models: set[str]) -> Iterator[None]:
         self._forgotten -= models
-        for series in (self._in_flight, *self._counters.values(), *self._histograms.values()):
+        families: list[dict[_Labels, Any]] = [self._in_flight, *self._counters.values()]
+        families += self._histograms.values()
+        for series in families:
             for labels in [labels for labels in series if labels and labels[0] in models]:
                 del series[labels]
             yield

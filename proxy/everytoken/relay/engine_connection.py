@@ -136,7 +136,7 @@ class EngineConnection(asyncio.Protocol):
             if self._body:
                 self._deliver(sink, self.active_ns)
             self._regulate()
-            while self._sink and not self.is_complete:
+            while self._sink is not None and not self.is_complete:
                 await self._wait()
             if self._fault:
                 raise self._fault

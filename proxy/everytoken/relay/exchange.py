@@ -96,7 +96,7 @@ class Exchange:
                 self._release()
                 await self._report(failure)
             is_delivered = self._is_delivered or (timeline.is_whole and self._response.is_taken)
-            timeline.end(failure=failure and failure.code, is_delivered=is_delivered)
+            timeline.end(failure=failure.code if failure else None, is_delivered=is_delivered)
             if timeline.outcome == "rejected":
                 relay.count_refusal(str(timeline.error))
             await self._conclude(str(failure) if failure and timeline.error else None)

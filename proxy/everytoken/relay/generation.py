@@ -83,7 +83,7 @@ class Generation(Measured):
             self._is_streaming = True
             await self._stream(connection, tap)
         else:
-            body = await read_whole(connection, self._max_event_bytes, self._claim)
+            body: Text = await read_whole(connection, self._max_event_bytes, self._claim)
             read, body = await self._read(tap.reader.answer, body)
             tap.note(read, None)
             await self._response.answer(status, headers, body)

@@ -55,7 +55,7 @@ class Measured(Exchange):
             max_depth=relay.settings.max_json_depth,
             max_bytes=relay.settings.max_body_bytes,
             hash_prompt=relay.settings.hash_prompts,
-            lens=facts.witness and facts.witness.lens,
+            lens=facts.witness.lens if facts.witness else None,
         )
         try:
             arrival, _ = await relay.helpers.run(intake, self._body)

@@ -38,8 +38,9 @@ def error_events(endpoint: str, status: int, message: str, opening: Opening) -> 
     cause = {"code": "server_error", "message": message}
     error = {"type": "error", **cause, "param": None, **_error(status, message)}
     response = {"id": opening.id, "object": "response", "created_at": opening.created_at}
-    failed = {**response, "model": opening.model, "status": "failed", "output": [], "error": cause}
-    events = (error, {"type": "response.failed", "response": failed})
+    failed: dict[str, object] = {**response, "model": opening.model, "status": "failed"}
+    failed |= {"output": [], "error": cause}
+    events: list[dict[str, object]] = [error, {"type": "response.failed", "response": failed}]
     return b"".join(
         b"event: %b\ndata: %b\n\n" % (name, _json({**event, "sequence_number": number}))
         for number, (name, event) in enumerate(

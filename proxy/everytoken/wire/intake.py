@@ -1,6 +1,7 @@
 """All that is read from a request's body, as one job that a helper process can do as well."""
 
 import zlib
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from everytoken.wire import effort
@@ -35,7 +36,8 @@ def _inflate(body: Text, max_bytes: int) -> Text | None:
     return plain + inflater.flush() if len(plain) <= max_bytes else None
 
 
-class Intake(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Intake:
     endpoint: str
     encoding: bytes | None  # the Content-Encoding
     max_depth: int
