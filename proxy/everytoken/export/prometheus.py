@@ -94,6 +94,7 @@ class Metrics(Observer):
             name: defaultdict(partial(Histogram, edges))
             for name, (_, _, edges) in _HISTOGRAMS.items()
         }
+        self._loop_lag = self._histograms[_LAG][()]  # in the first scrape, before any sample
 
     def opened(self, request: OpenRequest, headers: Headers) -> None:
         self._open[request.id] = _Progress(cast(Timeline, request))
@@ -135,7 +136,7 @@ class Metrics(Observer):
                 self._counters["slo_requests"][(*route, "met" if met else "missed")] += 1
 
     def add_loop_lag(self, seconds: float) -> None:
-        self._histograms[_LAG][()].add(seconds)
+        self._loop_lag.add(seconds)
 
     def refresh(self, models: Iterable[str], *, engine_is_up: bool) -> Iterator[None]:
         """Catch up with the open requests. Call it before each scrape."""

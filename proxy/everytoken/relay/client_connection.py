@@ -50,7 +50,7 @@ class Door:
 
     @property
     def is_full(self) -> str:
-        return f"{self.max_connections} connections are open already (--max-connections)"
+        return f"{self.max_connections} connections are open (--max-connections, or ulimit -n)"
 
 
 class _Flow(FlowControl):
