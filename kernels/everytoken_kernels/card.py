@@ -30,6 +30,11 @@ def processors() -> int:
     return int(torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count)
 
 
+def has_gluon() -> bool:
+    """Gluon changes between versions. These are the two that our vLLMs install."""
+    return bool(triton.__version__.startswith(("3.6.", "3.8.")))
+
+
 def speaks_ptx() -> bool:
     return family() in ("hopper", "cuda")
 

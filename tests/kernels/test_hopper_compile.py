@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import triton
 
 pytestmark = pytest.mark.slow
 
@@ -14,7 +13,7 @@ SHARED_BYTES = 227 * 1024
 GLUON = {"prefill_attention_hopper", "copied_product", "direct_product"}
 
 
-@pytest.mark.skipif(not triton.__version__.startswith("3.6."), reason="they need Triton 3.6")
+@pytest.mark.both_vllms
 @pytest.mark.timeout(600)
 def test_the_first_candidates_are_the_gluon_kernels_and_compile():
     command = [sys.executable, "-m", "tests.kernels.offline", "sm90"]

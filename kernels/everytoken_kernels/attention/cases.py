@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-import triton
 
 from everytoken_kernels.attention.batch import Batch
 from everytoken_kernels.attention.decode import decode_attention
 from everytoken_kernels.attention.prefill import HOPPER_PORTABLE, prefill_attention
 from everytoken_kernels.attention.reference import paged_attention
-from everytoken_kernels.card import Settings, family
+from everytoken_kernels.card import Settings, family, has_gluon
 from everytoken_kernels.case import Case, Outputs
 from everytoken_kernels.graph_prepare.kernel import prepare_decode
 from everytoken_kernels.int8_cache.reference import as_cache, dequantise
@@ -101,9 +100,7 @@ class PrefillCase(AttentionCase):
 
         if family() == "hopper":
             portable: list[Settings] = [HOPPER_PORTABLE]
-            if not triton.__version__.startswith("3.6."):  # Gluon changes between versions
-                return portable
-            return [{"BLOCK_N": 64, "BUFFERS": 2}, *portable]
+            return [{"BLOCK_N": 64, "BUFFERS": 2}, *portable] if has_gluon() else portable
         if family() == "hip":
             tiles = [(64, 32, 4, 1), (128, 32, 4, 1), (128, 32, 8, 1), (64, 64, 4, 1)]
             return [tile(*each) | _AMD_MATRIX for each in tiles]

@@ -12,6 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from everytoken_kernels.cache_layout import layout_of
+from everytoken_kernels.gluon_names import barrier
 from everytoken_kernels.primitives import find_tile, sigmoid
 
 BLOCK_M = gl.constexpr(128)
@@ -108,7 +109,7 @@ def _take(ring: gl.tuple, tile: gl.tensor) -> gl.shared_memory_descriptor:
 @gluon.jit
 def _give_back(ring: gl.tuple, tile: gl.tensor) -> None:
     buffers, _, drained = ring
-    gl.thread_barrier()  # one thread speaks for all four warps
+    barrier()  # one thread speaks for all four warps
     mbarrier.arrive(drained.index(tile % buffers.shape[0]))
 
 
@@ -192,7 +193,7 @@ def _attend(
     dims = gl.arange(0, HEAD, gl.SliceLayout(0, ROWS))[None, :]
     q.store(gl.load(query + token * query_stride + head * HEAD + dims))
     hopper.fence_async_shared()
-    gl.thread_barrier()
+    barrier()
 
     score_rows = first_packed + gl.arange(0, _HALF, gl.SliceLayout(1, SCORES))
     positions = length - new + gl.minimum(score_rows // GROUP, new - 1)
@@ -212,9 +213,9 @@ def _attend(
     acc = hopper.warpgroup_mma(weights, _take(v_ring, tiles - 1), acc)
 
     # The query's buffer turns the result into rows that can be stored 16 bytes at a time.
-    gl.thread_barrier()
+    barrier()
     q.store((acc * _by_row(1.0 / total, acc)).to(q.dtype))
-    gl.thread_barrier()
+    barrier()
     result = q.load(ROWS)
     if gate is not None:
         opening = gl.load(gate + token * gate_stride + head * gate_head_stride + dims)

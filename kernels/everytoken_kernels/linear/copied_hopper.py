@@ -11,6 +11,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from everytoken_kernels.gluon_names import barrier
 from everytoken_kernels.linear import parts
 from everytoken_kernels.linear.words import RUN, values_of, widen_pair
 from everytoken_kernels.primitives import await_previous, release_next
@@ -110,7 +111,7 @@ def _tile(
     for slot in gl.static_range(BUFFERS):
         mbarrier.init(filled.index(slot), count=1)
     hopper.fence_async_shared()
-    gl.thread_barrier()
+    barrier()
     release_next(True)
     for slot in range(gl.minimum(BUFFERS, end - first)):
         mbarrier.expect(filled.index(slot), BYTES)
@@ -149,7 +150,7 @@ def _tile(
                 left = _left(w_ring, slot * PIECES + piece + 1, acc, x.dtype, SHAPE.FP8)
             done = hopper.warpgroup_mma_wait(0, deps=[pending, busy])[0]
             acc = acc + done * by_piece[piece] if SHAPE.BLOCK_STRIDE else done
-        gl.thread_barrier()
+        barrier()
         if step + BUFFERS < end:
             mbarrier.expect(filled.index(slot), BYTES)
             _copy(weight, w_ring, filled, tile, step + BUFFERS, slot)

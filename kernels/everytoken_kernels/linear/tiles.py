@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import triton
 
-from everytoken_kernels.card import Settings, family, processors
+from everytoken_kernels.card import Settings, family, has_gluon, processors
 from everytoken_kernels.linear.kernel import LIBRARY, MAX_ROWS, ROW_LIMITS
 
 _DIRECT_ROWS = 4
@@ -130,8 +130,7 @@ def candidates(product: Product) -> list[Settings]:
         return [_matrix(product, 256, 4, 1, 1)]
     if family() != "hopper":
         return portable(product, amd=family() == "hip")
-    # Gluon changes between versions.
-    gluon = triton.__version__.startswith("3.6.") and product.k % 128 == 0
+    gluon = has_gluon() and product.k % 128 == 0
     tuned = _hopper_8_bit if product.eight_bit else _hopper_16_bit
     first = tuned(product) if gluon else []
     if product.rows == 1:
