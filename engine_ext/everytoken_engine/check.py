@@ -12,7 +12,7 @@ import torch
 from everytoken_engine.log import logger, summary
 from everytoken_engine.models.loaded import TRANSPOSED_HINT, Model
 from everytoken_engine.operations import operations
-from everytoken_engine.operations.operation import SAMPLE_STEPS, SAMPLE_TOKENS, Sample
+from everytoken_engine.operations.operation import SAMPLE_STEPS, SAMPLE_TOKENS, Operation, Sample
 from everytoken_engine.settings import Request
 from everytoken_engine.tuning.choice import Choice
 from everytoken_engine.tuning.trial import Result
@@ -23,10 +23,13 @@ T = TypeVar("T")
 @torch.inference_mode()
 def attach_and_check(model: Model, request: Request, choice: Choice) -> Result | None:
     """Returns the first kernel that does not give stock's answer, on any rank."""
-    steps = [
-        (operation, list(operation.samples(model, choice)))
-        for operation in operations(model.shapes, request)
-    ]
+    steps = []
+    for operation in operations(model.shapes, request):
+        samples = _attempt(partial(_samples, operation, model, choice))
+        if not isinstance(samples, str):
+            steps.append((operation, samples))
+        elif kernel := next(filter(choice.uses, operation.obstacles(model)), None):
+            return Result(kernel, kernel, off=f"no layer could be set up to check it ({samples})")
     by_stock = {
         sample: _attempt(partial(sample.run, (1,) * SAMPLE_TOKENS))
         for _, samples in steps
@@ -40,6 +43,10 @@ def attach_and_check(model: Model, request: Request, choice: Choice) -> Result |
             if differing := next(filter(None, model.engine.from_each_rank(here)), None):
                 return differing
     return None
+
+
+def _samples(operation: Operation, model: Model, choice: Choice) -> list[Sample]:
+    return list(operation.samples(model, choice))
 
 
 def _attempt(work: Callable[[], T]) -> T | str:
