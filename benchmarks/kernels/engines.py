@@ -43,7 +43,7 @@ client = httpx.Client(timeout=600, trust_env=False, limits=httpx.Limits(max_conn
 class Engine:
     """Starts at once, and takes the card at `wait_until_ready`."""
 
-    def __init__(self, name, model, out):
+    def __init__(self, name, model, out, *, more_flags):
         variables, flags = VARIANTS[name]
         self.drafts = "--speculative-config" in flags
         self.traces, self.log = model.parent / name, out / f"{name}.log"
@@ -55,7 +55,7 @@ class Engine:
         profiler |= {"torch_profiler_with_stack": False}
         profiler |= {"torch_profiler_dump_cuda_time_total": False}
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
-        command += FLAGS.split()
+        command += [*FLAGS.split(), *more_flags]
         command += [*flags, "--port", str(port), "--profiler-config", json.dumps(profiler)]
         paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
         env = {key: value for key, value in os.environ.items() if not key.startswith("EVERYTOKEN_")}

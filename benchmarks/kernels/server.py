@@ -3,7 +3,7 @@
 Variants compile side by side, then each runs alone, under the contest's scheduler flags. It takes
 0.85 of the card's memory, and leaves the rest to those that wait.
 
-Usage: python -m benchmarks.kernels.server [--out FOLDER] [VARIANT[:PART,...] ...]
+Usage: python -m benchmarks.kernels.server [OPTION ...] [VARIANT[:PART,...] ...]
 """
 
 import argparse
@@ -22,7 +22,8 @@ from pathlib import Path
 import httpx
 
 from benchmarks.kernels.engines import VARIANTS, Engine, client
-from benchmarks.kernels.model import write_model
+from benchmarks.kernels.model import QWEN_27B, write_model
+from tests.plugin import quantised
 from tests.support.proxy import running_proxy
 
 TIERS = (6315, 13295, 21562)  # mean prompt tokens
@@ -142,12 +143,20 @@ def describe(name, result):
     return "; ".join(cells)
 
 
+def write_checkpoint(folder, kind):
+    """Returns the flags that make vLLM load it as that kind."""
+    layers = [f"model.language_model.layers.{at}" for at in range(QWEN_27B["num_hidden_layers"])]
+    small = [f"{layer}.linear_attn.in_proj_{each}.weight" for layer in layers for each in "ab"]
+    write_model(folder, **quantised.config(kind, [*small, "mtp.fc.weight"]))
+    return ["--quantization", "fp8"] if kind == "fp8-tensor" else []
+
+
 def measure_in_turn(plan, arguments):
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        write_model(model := Path(folder, "model"))
+        flags = write_checkpoint(model := Path(folder, "model"), arguments.checkpoint)
         engines = {}
         for name in sorted(plan, key=lambda name: name != "auto"):
-            engines[name] = Engine(name, model, arguments.out.resolve())
+            engines[name] = Engine(name, model, arguments.out.resolve(), more_flags=flags)
             stack.callback(engines[name].stop)
             if name == "auto":  # its trials are timed, so they need the card to themselves
                 engines[name].wait_until_chosen()
@@ -170,6 +179,7 @@ def main():
     parser.add_argument("variants", nargs="*", metavar="VARIANT[:PART,...]", help=choices)
     parser.add_argument("--out", type=Path, default=Path("server-results"), help="logs and JSON")
     parser.add_argument("--after", type=Path, help="measure only once this file exists")
+    parser.add_argument("--checkpoint", choices=["bf16", *quantised.FORMATS], default="bf16")
     arguments = parser.parse_args()
     asked = (each.partition(":") for each in arguments.variants or ["ours", "flash"])
     plan = [(name, (parts or "tiers").split(",")) for name, _, parts in asked]
