@@ -74,7 +74,7 @@ class Evidence(_Table, frozen=True):
 
 class Tier(_Table, frozen=True):
     weight: Annotated[float, Meta(ge=0, le=1e9)]
-    prompt_tokens: tuple[Annotated[float, Meta(ge=0)], _Positive]  # from, and up to but without
+    prompt_tokens: tuple[Annotated[float, Meta(ge=0)], _Positive]  # at least, and less than
     ttft_p99_ratio: _Positive | None = None
     ttft_p99_s: _Positive | None = None
 

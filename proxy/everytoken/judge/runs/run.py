@@ -62,7 +62,7 @@ COMPARED_ROW = np.dtype(
 pack_row = struct.Struct("=" + "".join(_COLUMNS.values())).pack
 _pack_compared = struct.Struct("=" + "".join(_COMPARED_COLUMNS.values())).pack
 Rows = NDArray[np.void]
-Tiers = Mapping[str, tuple[float, float]]  # by name: prompt tokens from, and up to but without
+Tiers = Mapping[str, tuple[float, float]]  # by name: prompt tokens at least, and less than
 
 
 def _tier_ranges() -> dict[str, tuple[float, float]]:
