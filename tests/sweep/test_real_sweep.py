@@ -9,6 +9,7 @@ from everytoken.drive.sweep.bench import bench_command
 from everytoken.drive.sweep.plan import Load
 from everytoken.drive.sweep.prompts import TierPrompts
 from everytoken.launch.command import plan_launch
+from tests.replay.recordings import post
 from tests.support.real_engine import MODEL, engine_environment
 
 pytestmark = pytest.mark.engine
@@ -60,4 +61,8 @@ def test_the_real_benchmark_takes_the_users_prompts(real_engine, tmp_path):
     subprocess.run(command, cwd=tmp_path, env=launch.env, check=True)
     result = json.loads((tmp_path / "result.json").read_text())
     assert (result["completed"], result["output_lens"][0]) == (2, 3)
-    assert result["input_lens"][1] < result["input_lens"][0] < len(TEXT.split()) + 5  # as written
+    # As written: 0.18.1 counts the text itself, and 0.35 takes the engine's count of the message.
+    forms = ({"prompt": TEXT}, {"messages": [{"role": "user", "content": TEXT}]})
+    counts = [post(real_engine.url, "/tokenize", form).json()["count"] for form in forms]
+    assert result["input_lens"][0] in counts
+    assert result["input_lens"][1] < result["input_lens"][0]

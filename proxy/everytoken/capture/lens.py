@@ -57,6 +57,8 @@ class _Response(msgspec.Struct, gc=False):
 
     response: "_Response | None" = None
     output: list[_Item] = []
+    item: _Item | None = None
+    part: _Part | None = None
     logprobs: msgspec.Raw = _NULL
     top_logprobs: int | None = None
     input_messages: msgspec.Raw = _NULL
@@ -192,6 +194,11 @@ class CaptureLens(NamedTuple):
                 finding.logprobs[0] = _given(token.logprob for token in sampled)
             if self.hides_logprobs:
                 text = _blanked(text, b"logprobs", part.logprobs)
+        if self.hides_logprobs:
+            # vLLM 0.35 repeats them as a part and its item end. An empty list is there unasked.
+            for ended in (event.part, *((event.item and event.item.content) or ())):
+                if ended and _decode_sampled(ended.logprobs):
+                    text = _blanked(text, b"logprobs", ended.logprobs)
         if self.hides_logprobs and event.logprobs != _NULL:
             text = _blanked(text, b"logprobs", event.logprobs, b"[]")
         if self.hides_logprobs and response.top_logprobs is not None:
