@@ -20,6 +20,8 @@ from tests.support.fake_engine import FakeEngine
 from tests.support.proxy import running_proxy
 from tests.support.real_engine import free_port
 
+pytestmark = pytest.mark.slow
+
 TRACE_ID, PARENT_ID = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 TRACEPARENT = f"00-{TRACE_ID}-{PARENT_ID}-01"
 

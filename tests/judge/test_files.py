@@ -81,6 +81,7 @@ def test_two_runs_are_never_mixed(tmp_path, rows):
     everytoken("report", tmp_path).refused("several runs")
 
 
+@pytest.mark.slow
 def test_a_last_line_cut_at_any_byte_is_left_out_and_named(tmp_path):
     row = trace(1, tokens=2, model="通义", held_back_s=1e-7, status=None)
     line = json.dumps(row, ensure_ascii=False, separators=(",", ":")).encode()

@@ -165,6 +165,7 @@ def broken_outputs(kind):
 @pytest.mark.parametrize(
     ("kind", "stop"), [("closed", signal.SIGTERM), ("dead", signal.SIGHUP), ("full", signal.SIGINT)]
 )
+@pytest.mark.slow
 def test_a_broken_stdout_and_stderr_stop_neither_serving_nor_the_drain(kind, stop):
     may_finish = threading.Event()
     with (

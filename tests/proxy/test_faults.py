@@ -284,6 +284,7 @@ async def test_the_engine_judges_an_odd_body_as_it_was_sent(rig, body):
     assert (response.status_code, response.content) == (400, body)
 
 
+@pytest.mark.slow
 async def test_failed_and_cancelled_requests_leak_nothing(new_rig):
     async def handler(call):
         await call.start()

@@ -114,6 +114,7 @@ async def test_a_head_without_end_is_cut_off(rig):
     assert rig.metric("refusals_total", reason="head_too_large") == 1
 
 
+@pytest.mark.slow
 async def test_engine_silence_counts_from_its_last_byte(new_rig):
     async def handler(call):
         if call.json["stream"]:
@@ -158,6 +159,7 @@ class Flood:
             await asyncio.sleep(1)
 
 
+@pytest.mark.slow
 async def test_a_stalled_reader_gets_back_pressure_and_loses_nothing(new_rig):
     flood = Flood()
     rig = await new_rig("--engine-timeout", 1.5, handler=flood, process=True)
