@@ -158,9 +158,20 @@ def test_the_defaults_use_a_card_if_there_is_one_and_stop_cleanly(serve, tmp_pat
 
 
 @pytest.mark.engine
-def test_real_vllms_own_error_is_the_last_line(serve):
-    process, log = serve(MODEL, "--", "--max-model-len", "99999", env=engine_environment())
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--max-model-len 99999", "max_model_len (99999) is greater than the derived"),
+        (
+            '--speculative-config {"method":"ngram","num_speculative_tokens":3}',
+            "The CPU engine cannot verify drafts",
+        ),
+    ],
+    ids=["too long", "drafts"],
+)
+def test_real_vllms_own_error_is_the_last_line(serve, flags, cause):
+    process, log = serve(MODEL, "--", *flags.split(), env=engine_environment())
     assert process.wait(START_LIMIT_S) == 2
     last_line = log.read_text().splitlines()[-1]
     assert last_line.startswith("everytoken: the engine did not start: ")
-    assert "max_model_len (99999) is greater than the derived" in last_line
+    assert cause in last_line

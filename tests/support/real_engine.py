@@ -70,7 +70,8 @@ def running_engine(folder, *flags, env=None, names=(MODEL, ALIAS)):
     port = free_port()
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model_folder())]
     command += ["--host", "127.0.0.1", "--port", str(port), "--served-model-name", *names]
-    paths = [str(_install_scripted_tokens(folder)), os.environ.get("PYTHONPATH")]
+    root = str(Path(__file__).parents[2])  # for a worker of the tests' own
+    paths = [str(_install_scripted_tokens(folder)), root, os.environ.get("PYTHONPATH")]
     environment = engine_environment(PYTHONPATH=os.pathsep.join(filter(None, paths)), **env or {})
     engine = RealEngine(f"http://127.0.0.1:{port}", names[0], folder / "engine.log")
     with engine.log_path.open("wb") as log:

@@ -45,6 +45,8 @@ class TorchCpuPlatform(CpuPlatform):
             raise ValueError(f"The CPU engine {reason}")
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":
+            if vllm_config.speculative_config is not None:
+                raise ValueError("The CPU engine cannot verify drafts: drop --speculative-config")
             parallel.worker_cls = cls.worker_class
         super().check_and_update_config(vllm_config)
         parallel.distributed_executor_backend = "uni"
@@ -60,9 +62,7 @@ def _obstacle(config: "VllmConfig") -> str | None:
         return None
     if model.use_mla:
         return "cannot run a model with latent attention"
-    if model.is_hybrid or model.is_attention_free:
-        if not model.hf_text_config.model_type.startswith(("qwen3_5", "qwen3_next")):
-            return "runs no recurrent layers but Qwen's Gated DeltaNet"
-        if config.speculative_config is not None:
-            return "cannot verify drafts through Gated DeltaNet: drop --speculative-config"
+    is_qwen = model.hf_text_config.model_type.startswith(("qwen3_5", "qwen3_next"))
+    if (model.is_hybrid or model.is_attention_free) and not is_qwen:
+        return "runs no recurrent layers but Qwen's Gated DeltaNet"
     return None
