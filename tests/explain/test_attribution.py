@@ -76,6 +76,20 @@ def test_a_cheap_prompt_nearby_is_not_blamed(reports_cached, decoy_at, prompt, c
     assert blamed(by_id["stream-0"], least_s=0.25) == {"long": approx(LONG_S, rel=0.06)}
 
 
+def test_a_cached_prompt_that_could_almost_fill_the_step_leaves_it_to_the_next():
+    known = [Sent(f"known-{n}", 1 + n, 3000) for n in range(4)]  # they show the engine's speed
+    pair = [Sent("turn", 6, 5500, cached=5400), Sent("long", 6.0001, 5000)]
+    _, by_id = explained(serve([*streams(), *known, *pair]))
+    found = blamed(by_id["stream-0"], least_s=0.2)
+    assert "turn" not in found and found["long"] == approx(1, rel=0.15)
+
+
+def test_a_long_prompt_that_overtook_on_its_way_to_the_engine_keeps_its_steps():
+    *others, short = serve([*streams(), Sent("long", 3, 6000), Sent("short", 3.001, 20)])
+    _, by_id = explained([*others, replace(short, started_at=short.started_at - 0.003)])
+    assert blamed(by_id["stream-0"]) == {"long": approx(1.2, rel=0.05)}
+
+
 def test_prefills_in_a_row_each_get_their_own_time():
     sent = [*streams(), Sent("one", 3, 10_000), Sent("two", 3.1, 5000), Sent("three", 3.2, 15_000)]
     _, by_id = explained(serve(sent))

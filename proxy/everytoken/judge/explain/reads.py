@@ -17,6 +17,7 @@ _FITTING_ROUNDS = 12
 _FULL_STEP_SPREAD = 4.0
 _RATE_READS = 8  # so many reads of known size show how fast the engine reads
 _RATE_MARGIN = 6.0
+_SURELY_CACHED, _LIKELY_CACHED = 0.6, 0.9  # of the time that a prompt's length would take
 _CONTEXT_TOKENS = 16_384  # attention makes each token dearer, by about once more at this depth
 
 
@@ -79,7 +80,12 @@ def _pairs(line: Line, steps: Steps) -> tuple[Ints, Ints]:
     """Each step with each place in the line that it may have read, in the order of reading."""
     step_of, is_inside = steps.holding(line.until)
     turns = step_of - np.where(is_inside, 0, 0.5)
-    order = np.lexsort((line.since, turns))
+    # Prompts that arrive together may reach the engine in any order. If they also end together,
+    # a far shorter one came second, since ahead of the long one it would have ended sooner.
+    tokens, most = np.nan_to_num(line.tokens), np.zeros(len(steps.end))
+    np.maximum.at(most, step_of, tokens)
+    lag_s = jitter(steps.pace[step_of]) * (tokens < most[step_of] / 4)
+    order = np.lexsort((line.since + lag_s, turns))
     margin = np.maximum(2 * steps.pace, (steps.end - steps.start) / 10)
     in_time = np.where(steps.is_blind, steps.end - steps.pace / 2, steps.start + margin)
     finishing = order[(is_inside & (line.since <= in_time[step_of]))[order]]
@@ -127,6 +133,27 @@ def _most_s(tokens: Floats, pace: Floats) -> Floats:
     return np.where(np.isnan(tokens), np.inf, tokens * pace / 4 + slack(pace))
 
 
+def _allow_for_the_cache(
+    needs: Floats, line: Line, *, step: Ints, place: Ints, extra: Floats
+) -> Floats:
+    """A prompt that was read far too fast for its length was cached, and needed little.
+
+    One that was a little too fast, and fits worse than those that it was read with, gets what
+    they leave of its steps.
+    """
+    places, count = len(needs), step.max(initial=0) + 1
+    fit = np.where(line.is_exact, np.inf, ratio(sum_by(place, extra, places), needs))
+    worst = np.full(count, np.inf)
+    np.minimum.at(worst, step, fit[place])
+    is_worst = sum_by(place, (fit[place] > worst[step]).astype(float), places) == 0
+    is_cached = (fit < _SURELY_CACHED) | (is_worst & (fit < _LIKELY_CACHED))
+    is_shared = sum_by(step, is_cached[place].astype(float), count)[step] > 0
+    unmet = np.maximum(0, needs - sum_by(place, extra * ~is_shared, places)) * ~is_cached
+    left = np.maximum(extra / 8, extra - sum_by(step, unmet[place], count)[step])
+    left = np.where(fit[place] < _SURELY_CACHED, extra / 8, left)
+    return np.where(is_cached, sum_by(place, left, places), needs)
+
+
 def _share_out(scene: Scene, line: Line, steps: Steps, read_by: Floats) -> Reads:
     steps = steps.cut_at(line.until)
     step, place = _pairs(line, steps)
@@ -149,8 +176,8 @@ def _share_out(scene: Scene, line: Line, steps: Steps, read_by: Floats) -> Reads
     # Fit each step's shares so that every prompt takes time in proportion to its tokens.
     open_s = sum_by(place, extra, places)
     needs = np.where(is_sized, line.tokens * rate, open_s) if rate > 0 else guess
-    is_cached = ~line.is_exact & (open_s < 0.6 * needs) & (rate > 0)
-    needs = np.where(is_cached, open_s / 8, needs)
+    if rate > 0:
+        needs = _allow_for_the_cache(needs, line, step=step, place=place, extra=extra)
     weights = needs
     for _ in range(_FITTING_ROUNDS):
         weights = weights * ratio(needs, sum_by(place, extra * shares(weights), places))
