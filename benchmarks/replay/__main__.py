@@ -130,7 +130,7 @@ async def streams(rig: Rig, *, rounds: int) -> bool:
 async def memory(rig: Rig, *, rounds: int) -> bool:
     """The shorter recording is long enough to fill the replayer's caches, which are bounded."""
     peaks_kb = []
-    for requests in (20_000, 100_000):
+    for requests in (40_000, 120_000):
         run = rig.folder / f"memory-{requests}"
         _record(run, Script(tokens=2), (n / 100 for n in range(requests)), prompt_bytes=1000)
         peaks_kb.append(_replay(rig, run, "--speed", "5")[1])
