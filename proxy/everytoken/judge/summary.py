@@ -14,7 +14,7 @@ def _limits(result: Comparison, *, service_would_fail: bool, is_noisy: bool) -> 
     first, *rest = result.reasons
     lead = "Fails" if result.verdict == "fail" else "Too little evidence"
     first = first.partition(" (")[0].partition("; ")[0]
-    return f"{lead} ({first}{f', and {len(rest)} more' if rest else ''})"
+    return f"{lead} ({first}{f'; first of {1 + len(rest)} reasons' if rest else ''})"
 
 
 def _speed(change: Change | None) -> str:
