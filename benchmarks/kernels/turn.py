@@ -1,6 +1,7 @@
 """A vLLM worker that compiles beside other servers, then waits until it has the card to itself.
 
-Compiling is most of a start. Until its turn, a worker's layers share one weight of each shape.
+Compiling is most of a start. While it compiles, a worker's 16-bit layers share one weight of each
+shape. 8-bit layers do not, so such servers take their whole model's memory until they wait.
 """
 
 import fcntl
@@ -44,9 +45,9 @@ class WaitingWorker(gpu_worker.Worker):
             runner.profile_run()
         models = [self.get_model(), compat.part().draft_model(self)]
         weights = {weight for model in filter(None, models) for weight in model.parameters()}
-        large = [(each, each.shape) for each in weights if each.numel() >= LARGE]
-        runner.model_memory_usage -= sum({w.data_ptr(): w.nbytes for w, _ in large}.values())
-        for weight, _ in large:
+        large = [(w, w.shape, w.stride()) for w in weights if w.numel() >= LARGE]
+        runner.model_memory_usage -= sum({w.data_ptr(): w.nbytes for w, *_ in large}.values())
+        for weight, *_ in large:
             weight.data = weight.data.new_empty(0)
         torch.cuda.empty_cache()
 
@@ -54,8 +55,8 @@ class WaitingWorker(gpu_worker.Worker):
         self.init_snapshot = MemorySnapshot(device=self.device)
         self.init_free_memory = self.init_snapshot.free_memory
         self.requested_memory = gpu_worker.request_memory(self.init_snapshot, self.cache_config)
-        for weight, shape in large:
-            weight.data = weight.data.new_empty(shape)
+        for weight, shape, stride in large:  # vLLM keeps most 8-bit weights transposed
+            weight.data = weight.data.new_empty_strided(shape, stride)
             initialize_single_dummy_weight(weight.data)
             runner.model_memory_usage += weight.nbytes
         return super().determine_available_memory()
