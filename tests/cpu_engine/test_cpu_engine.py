@@ -91,6 +91,12 @@ def test_a_seed_gives_the_same_answer_in_any_batch(real_engine):
     assert complete(real_engine, seed=8, temperature=1.5) != [alone]
 
 
+def test_a_seed_gives_the_same_answer_when_its_prompt_is_split_over_steps(real_engine):
+    """A step takes 2,048 tokens at most, and a second request finds the prompt in the cache."""
+    request = {"prompt": [1000 + token for token in range(2100)], "seed": 3, "temperature": 1.5}
+    assert complete(real_engine, **request) == complete(real_engine, **request)
+
+
 def test_draws_follow_the_temperature_and_the_bias(real_engine):
     """Two allowed tokens, biased to odds of 16 to 1, which temperature 2 makes 4 to 1."""
     first, second = 28, 665

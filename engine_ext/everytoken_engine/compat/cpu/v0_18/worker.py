@@ -18,6 +18,15 @@ class Runner(CPUModelRunner):
     def _init_kv_zero_meta(self) -> None:
         """Zeroing takes a Triton kernel, and our attention reads no slot before it is written."""
 
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        """In the middle of a prompt vLLM draws from the seed and winds it back, as no CPU can."""
+        seeded, unfinished = self.input_batch.generators, self.discard_request_mask.np
+        hidden = {row: seeded.pop(row) for row in list(seeded) if unfinished[row]}
+        try:
+            return super().sample_tokens(grammar_output)
+        finally:
+            seeded.update(hidden)
+
 
 class Worker(TorchCpuWorker):
     def make_runner(self) -> Runner:
