@@ -1,7 +1,8 @@
 """The whole-server table: real vLLM with Qwen3.5-27B's shape and dummy weights, through the proxy.
 
 Variants compile side by side, then each runs alone, under the contest's scheduler flags. It takes
-0.85 of the card's memory, and leaves the rest to those that wait.
+0.8 of the card's memory, and leaves the rest to those that wait. With --pairs, two start at once
+with room for 32 requests each, and one idles while the other is measured.
 
 Usage: python -m benchmarks.kernels.server [OPTION ...] [VARIANT[:PART,...] ...]
 """
@@ -34,6 +35,8 @@ OUTPUT_TOKENS = 250
 REPEATS = 3  # TTFT is the median of these
 PROFILED_TOKENS = 11
 SIDE_BY_SIDE = 6  # each holds about 3 GB as it waits
+PAIR_FLAGS = """--kv-cache-memory-bytes 5000000000 --gpu-memory-utilization 0.02 --max-num-seqs 32
+    --cudagraph-capture-sizes 1 2 4 8 16 32"""
 
 
 def stream(url, prompt_tokens, output_tokens):
@@ -87,16 +90,20 @@ def ten(engine, url):
     return {"ten_tok_s": [len(TEN_AT_ONCE) * OUTPUT_TOKENS / (time.perf_counter() - start)]}
 
 
-def crowds(engine, url):
+def crowds(engine, url, counts=CROWDS):
     """A step while all the requests decode: after the last prompt, and before the first end."""
     steps = []
-    for count in CROWDS:
+    for count in counts:
         with ThreadPoolExecutor(count) as pool:
             output = 70 + count // 2
             sent = [pool.submit(stream, url, CROWD_PROMPT, output) for _ in range(count)]
         last = max((each.result() for each in sent), key=lambda tokens: tokens[0][0])
         steps.append((last[55][0] - last[10][0]) / 45)
     return {"crowd_step_ms": steps}
+
+
+def crowd(engine, url):
+    return crowds(engine, url, [10])
 
 
 def profile(engine, url):
@@ -123,7 +130,7 @@ def time_by_kernel(kernels, steps):
     return {name: [round(ms, 3), round(calls[name], 1)] for name, ms in spent.most_common()}
 
 
-PARTS = {part.__name__: part for part in (tiers, longest, short, ten, crowds, profile)}
+PARTS = {part.__name__: part for part in (tiers, longest, short, ten, crowds, crowd, profile)}
 
 
 def measure(engine, parts):
@@ -154,6 +161,7 @@ def write_checkpoint(folder, kind):
 def measure_in_turn(plan, arguments):
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         flags = write_checkpoint(model := Path(folder, "model"), arguments.checkpoint)
+        flags += PAIR_FLAGS.split() if arguments.pairs else []
         engines = {}
         for name in sorted(plan, key=lambda name: name != "auto"):
             engines[name] = Engine(name, model, arguments.out.resolve(), more_flags=flags)
@@ -164,13 +172,19 @@ def measure_in_turn(plan, arguments):
             engine.wait_until_compiled()
         while arguments.after and not arguments.after.exists():
             time.sleep(0.2)
-        for name, engine in engines.items():
-            try:
-                engine.wait_until_ready()
-                yield name, measure(engine, plan[name])
-            except (RuntimeError, httpx.HTTPError) as error:
-                print(f"{name} failed: {error}", flush=True)
-            engine.stop()
+        names, size = list(engines), 1 + arguments.pairs
+        for first in range(0, len(names), size):
+            together = {name: engines[name] for name in names[first : first + size]}
+            with ThreadPoolExecutor() as pool:
+                starts = {name: pool.submit(engines[name].wait_until_ready) for name in together}
+            for name, engine in together.items():
+                try:
+                    starts[name].result()
+                    yield name, measure(engine, plan[name])
+                except (RuntimeError, httpx.HTTPError) as error:
+                    print(f"{name} failed: {error}", flush=True)
+            for engine in together.values():
+                engine.stop()
 
 
 def main():
@@ -179,6 +193,7 @@ def main():
     parser.add_argument("variants", nargs="*", metavar="VARIANT[:PART,...]", help=choices)
     parser.add_argument("--out", type=Path, default=Path("server-results"), help="logs and JSON")
     parser.add_argument("--after", type=Path, help="measure only once this file exists")
+    parser.add_argument("--pairs", action="store_true", help="start two at a time; not for crowds")
     parser.add_argument("--checkpoint", choices=["bf16", *quantised.FORMATS], default="bf16")
     arguments = parser.parse_args()
     asked = (each.partition(":") for each in arguments.variants or ["ours", "flash"])

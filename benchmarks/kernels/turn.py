@@ -1,7 +1,6 @@
 """A vLLM worker that compiles beside other servers, then waits until it has the card to itself.
 
-Compiling is most of a start. While it compiles, a worker's 16-bit layers share one weight of each
-shape. 8-bit layers do not, so such servers take their whole model's memory until they wait.
+Compiling is most of a start. While it compiles, a worker's layers share one weight of each shape.
 """
 
 import fcntl
@@ -11,8 +10,8 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from vllm.config import set_current_vllm_config
-from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.model_loader.weight_utils import initialize_single_dummy_weight
 from vllm.utils.mem_utils import MemorySnapshot
 from vllm.v1.worker import gpu_worker
@@ -28,14 +27,18 @@ class WaitingWorker(gpu_worker.Worker):
             super().init_device()
 
     def load_model(self, **options):
-        create, shared = UnquantizedLinearMethod.create_weights, {}
+        shared, latest = {}, []
 
-        def share(method, layer, *args, **kwargs):
-            create(method, layer, *args, **kwargs)
-            if layer.weight.numel() >= LARGE:
-                layer.weight.data = shared.setdefault(layer.weight.shape, layer.weight.data)
+        def share(module, name, registered):
+            """The weight before it too, which vLLM may have quantised since."""
+            if name == "weight":
+                latest[:] = [*latest[-1:], registered]
+                for weight in latest:
+                    if weight.numel() >= LARGE and weight.is_cuda:
+                        kind = weight.shape, weight.stride(), weight.dtype
+                        weight.data = shared.setdefault(kind, weight.data)
 
-        with mock.patch.object(UnquantizedLinearMethod, "create_weights", share):
+        with register_module_parameter_registration_hook(share):
             super().load_model(**options)
         shared.clear()
 
@@ -56,8 +59,8 @@ class WaitingWorker(gpu_worker.Worker):
         self.init_free_memory = self.init_snapshot.free_memory
         self.requested_memory = gpu_worker.request_memory(self.init_snapshot, self.cache_config)
         for weight, shape, stride in large:  # vLLM keeps most 8-bit weights transposed
-            weight.data = weight.data.new_empty_strided(shape, stride)
-            initialize_single_dummy_weight(weight.data)
+            initialize_single_dummy_weight(values := weight.data.new_empty(shape.numel()))
+            weight.data = values.as_strided(shape, stride)
             runner.model_memory_usage += weight.nbytes
         return super().determine_available_memory()
 
