@@ -1,8 +1,8 @@
 """Products of 1 to 64 rows, which read each weight once and where it lies.
 
-The settings name the kernel: BLOCK_M of 1 is `vector`, ROLLED is `direct_hopper`, BUFFERS is
-`copied_hopper`, and the rest are `matrix`. A side weight's programs come first, so that they add no
-wave at the end.
+The settings name the kernel: BLOCK_M of 1 is `vector`, with `packed` sums if PACKED; ROLLED is
+`direct_hopper`; BUFFERS is `copied_hopper`; and the rest are `matrix`. A side weight's programs
+come first, so that they add no wave at the end.
 """
 
 import functools
@@ -64,13 +64,18 @@ def _tiles(shape: Shape | None, block_n: int) -> int:
 
 
 def _launch_vector(arguments: dict[str, Any]) -> None:
-    block_n = arguments["BLOCK_N"]
-    side_tiles = _tiles(arguments["SIDE"], block_n)
+    block_n = side_n = arguments["BLOCK_N"]
+    if "PACKED" in arguments:
+        _check_runs(arguments)
+        side_n //= 2  # a tile in 16 bits must not need more registers than those in 8
+    side_tiles = _tiles(arguments["SIDE"], side_n)
     grid = (side_tiles + triton.cdiv(arguments["SHAPE"].N, block_n),)
     # Where warps take different rows, each loads x itself, or the weights would go to meet it in
     # shared memory.
-    copies = block_n if arguments["num_warps"] * 32 * 8 > arguments["BLOCK_K"] else 1
-    vector_product[grid](**arguments, SIDE_TILES=side_tiles, X_COPIES=copies, **overlap())
+    spread = arguments["num_warps"] * 32 * 8 > arguments["BLOCK_K"]
+    vector_product[grid](
+        **arguments, SIDE_TILES=side_tiles, SIDE_N=side_n, SPREAD=spread, **overlap()
+    )
 
 
 def _launch_direct(arguments: dict[str, Any]) -> None:

@@ -77,23 +77,23 @@ def portable(product: Product, amd: bool) -> list[Settings]:
 
 
 def _hopper_vector(product: Product) -> list[Settings]:
-    if product.eight_bit:
-        return [_vector(8, 1024, 4, 3)]
-    # Kernels overlap here, so the first was tuned inside a whole layer and not alone.
+    """Kernels overlap here, so the first was tuned inside a whole layer and not alone."""
+    if not product.eight_bit:
+        first = _vector(2, 1024, 4, 5) if product.k > 8192 else _vector(4, 1024, 4, 4)
+        return [_vector(2, 1024, 4, 6) if product.gated else first, _vector(2, 1024, 4, 3)]
+    plain = _vector(8, 1024, 4, 3)
+    if product.k % 128:
+        return [plain]
     if product.k > 8192:
-        first = _vector(2, 1024, 4, 7)
-    elif product.normed:
-        first = _vector(4, 1024, 4, 3 if product.gated else 4)
+        first = _vector(4, 1024, 4, 7)
     else:
-        first = _vector(8, 1024, 4, 2)
-    return [first, _vector(2, 1024, 4, 3)]
+        first = _vector(4, 1024, 4, 3) if product.gated else _vector(8, 1024, 4, 4)
+    return [{**first, "PACKED": 1}, plain]
 
 
 def _hopper_16_bit(product: Product) -> list[Settings]:
     """Tuned on an H200, with a layer's four products in a row."""
     few_tiles = product.n <= 8192
-    if product.rows == 1:
-        return []
     if product.rows <= 8 and few_tiles:
         return [_copied(product, 64, 512, 3) if product.k > 8192 else _copied(product, 64, 128, 5)]
     if product.rows <= 8:
@@ -130,9 +130,9 @@ def candidates(product: Product) -> list[Settings]:
         return [_matrix(product, 256, 4, 1, 1)]
     if family() != "hopper":
         return portable(product, amd=family() == "hip")
+    if product.rows == 1:
+        return _hopper_vector(product)
     gluon = has_gluon() and product.k % 128 == 0
     tuned = _hopper_8_bit if product.eight_bit else _hopper_16_bit
     first = tuned(product) if gluon else []
-    if product.rows == 1:
-        return [*first, *_hopper_vector(product)]
     return [*first, _matrix(product, 64, 4, 4, product.splits(64, 2 * processors()))]

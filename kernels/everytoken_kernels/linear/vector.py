@@ -3,22 +3,25 @@
 import triton
 import triton.language as tl
 
-from everytoken_kernels.linear import parts
+from everytoken_kernels.linear import packed, parts
 from everytoken_kernels.primitives import await_previous, release_next, silu
 
 
 @triton.jit
 def _load_columns(
-    at: tl.tensor, columns: tl.tensor, K: tl.constexpr, POLICY: tl.constexpr
+    at: tl.tensor, start: tl.tensor, BLOCK_K: tl.constexpr, K: tl.constexpr, POLICY: tl.constexpr
 ) -> tl.tensor:
+    """`at` may point to words of four 8-bit weights, which Triton keeps in one register."""
+    EACH: tl.constexpr = 4 if at.dtype.element_ty == tl.int32 else 1
+    columns = start // EACH + tl.arange(0, BLOCK_K // EACH)[None, :]
     at += columns
-    if at.dtype.element_ty == tl.int8:
+    if at.dtype.element_ty.is_int():
         # Eight to a thread, as the inputs are. Sixteen would have to cross shared memory.
-        at = tl.max_contiguous(at, [1, 8])
-    if K // columns.shape[1] * columns.shape[1] == K:
+        at = tl.max_contiguous(at, [1, 8 // EACH])
+    if K // BLOCK_K * BLOCK_K == K:
         values = tl.load(at, eviction_policy=POLICY)
     else:
-        values = tl.load(at, columns < K, 0, eviction_policy=POLICY)
+        values = tl.load(at, columns < K // EACH, 0, eviction_policy=POLICY)
     return values
 
 
@@ -30,14 +33,12 @@ def _fold(products: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_weights(
-    weight_rows: tl.tensor, columns: tl.tensor, SHAPE: tl.constexpr
+    weight_rows: tl.tensor, start: tl.tensor, BLOCK_K: tl.constexpr, SHAPE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    UP: tl.constexpr = SHAPE.N * SHAPE.STRIDE * SHAPE.GATED
-    if weight_rows.dtype.element_ty == tl.int8:
-        # Eight to a thread, as the inputs are. Sixteen would have to cross shared memory.
-        columns = tl.max_contiguous(columns + 0, [1, 8])
-    w = _load_columns(weight_rows, columns, SHAPE.K, "evict_first")
-    return w, _load_columns(weight_rows + UP, columns, SHAPE.K, "evict_first") if UP else w
+    EACH: tl.constexpr = 4 if weight_rows.dtype.element_ty == tl.int32 else 1
+    UP: tl.constexpr = SHAPE.N * SHAPE.STRIDE * SHAPE.GATED // EACH
+    w = _load_columns(weight_rows, start, BLOCK_K, SHAPE.K, "evict_first")
+    return w, _load_columns(weight_rows + UP, start, BLOCK_K, SHAPE.K, "evict_first") if UP else w
 
 
 @triton.jit
@@ -45,16 +46,19 @@ def _products(
     w: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
-    own: tl.tensor,
+    scale_row: tl.tensor,
     start: tl.tensor,
     SHAPE: tl.constexpr,
 ) -> tl.tensor:
-    folded = _fold(parts.widen(w, SHAPE) * values)
+    if w.dtype == tl.int32:
+        inputs = packed.narrow(values, SHAPE.FP8)
+        folded, unit = packed.sum_runs(w, inputs, SHAPE.FP8), inputs[4]
+    else:
+        folded, unit = _fold(parts.widen(w, SHAPE) * values), 1.0
     if SHAPE.BLOCK_STRIDE:
-        folded *= parts.block_scales(
-            scales, own, start + 8 * tl.arange(0, folded.shape[1])[None, :], SHAPE
-        )
-    return folded
+        columns = start + 8 * tl.arange(0, folded.shape[1])[None, :]
+        unit *= parts.block_scales(scales, scale_row, columns, SHAPE)
+    return folded * unit
 
 
 @triton.jit
@@ -64,22 +68,20 @@ def _accumulate(
     x: tl.tensor,
     norm: tl.tensor,
     scales: tl.tensor,
-    own: tl.tensor,
+    scale_row: tl.tensor,
     start: tl.tensor,
     SHAPE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     acc, up, squares = sums
-    columns = start + tl.arange(0, weights[0].shape[1])[None, :]
-    x += tl.zeros([squares.shape[0], 1], tl.int32)
-    values = _load_columns(x, columns, SHAPE.K, "").to(tl.float32)
+    BLOCK_K: tl.constexpr = 8 * acc.shape[1]
+    copies = tl.zeros([squares.shape[0], 1], tl.int32)
+    values = _load_columns(x + copies, start, BLOCK_K, SHAPE.K, "").to(tl.float32)
     if norm is not None:
         squares += _fold(values * values)
-        values *= 1.0 + _load_columns(
-            norm + tl.zeros([squares.shape[0], 1], tl.int32), columns, SHAPE.K, ""
-        ).to(tl.float32)
-    acc += _products(weights[0], values, scales, own, start, SHAPE)
+        values += values * _load_columns(norm + copies, start, BLOCK_K, SHAPE.K, "").to(tl.float32)
+    acc += _products(weights[0], values, scales, scale_row, start, SHAPE)
     if SHAPE.GATED:
-        up += _products(weights[1], values, scales, own + SHAPE.N, start, SHAPE)
+        up += _products(weights[1], values, scales, scale_row + SHAPE.N, start, SHAPE)
     return acc, up, squares
 
 
@@ -97,44 +99,55 @@ def _tile(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
-    X_COPIES: tl.constexpr,
+    PACKED: tl.constexpr,
+    SPREAD: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     K: tl.constexpr = SHAPE.K
-    # Tiles of weights that are loaded while the kernel before is still running.
-    HELD: tl.constexpr = STAGES - 1 if STAGES <= K // BLOCK_K else K // BLOCK_K
+    STEPS: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
+    # Steps of weights that are on their way, the first while the kernel before is still running.
+    HELD: tl.constexpr = STAGES - 1 if STAGES <= STEPS else STEPS
+    X_COPIES: tl.constexpr = BLOCK_N if SPREAD else 1
+    IN_WORDS: tl.constexpr = PACKED and scales is not None
+    STRIDE: tl.constexpr = SHAPE.STRIDE // 4 if IN_WORDS else SHAPE.STRIDE
+    if IN_WORDS:
+        weight = weight.to(tl.pointer_type(tl.int32))
     first = tile * BLOCK_N
-    weight += first.to(tl.int64) * SHAPE.STRIDE
     release_next(OVERLAP)
     lane = tl.arange(0, BLOCK_N)[:, None]
-    within = tl.minimum(lane, SHAPE.N - first - 1)
-    weight_rows, own = weight + within * SHAPE.STRIDE, first + within
-    columns = tl.arange(0, BLOCK_K)[None, :]
+    within = tl.minimum(lane, SHAPE.N - first - 1) if SHAPE.N % BLOCK_N else lane
+    weight_rows, own = weight + first.to(tl.int64) * STRIDE + within * STRIDE, first + within
+    real = first + lane < SHAPE.N
+    # Whole tiles lie within one block of scales.
+    scale_row = own if SHAPE.N % BLOCK_N else first
     held: tl.tuple = ()
     for step in tl.static_range(HELD):
-        ahead = _load_weights(weight_rows, step * BLOCK_K + columns, SHAPE)
+        ahead = _load_weights(weight_rows, step * BLOCK_K, BLOCK_K, SHAPE)
         held = held + (ahead,)  # noqa: RUF005 (Triton 3.4 cannot unpack a tuple here)
     await_previous(OVERLAP)
+    added = 0.0 if residual is None else tl.load(residual + first + lane, real)
     zeros = tl.zeros([BLOCK_N, BLOCK_K // 8], tl.float32)
     sums = (zeros, zeros, tl.zeros([X_COPIES, BLOCK_K // 8], tl.float32))
-    for step in tl.static_range(HELD):
-        sums = _accumulate(sums, held[step], x, norm, scales, own, step * BLOCK_K, SHAPE)
-    for start in tl.range(HELD * BLOCK_K, K, BLOCK_K, num_stages=1):
-        weights = _load_weights(weight_rows, start + columns, SHAPE)
-        sums = _accumulate(sums, weights, x, norm, scales, own, start, SHAPE)
+    if HELD:
+        for step in tl.static_range(STEPS):
+            sums = _accumulate(sums, held[step], x, norm, scales, scale_row, step * BLOCK_K, SHAPE)
+            if step + HELD < STEPS:
+                ahead = _load_weights(weight_rows, (step + HELD) * BLOCK_K, BLOCK_K, SHAPE)
+                held = held + (ahead,)  # noqa: RUF005
+    else:
+        for start in tl.range(0, K, BLOCK_K, num_stages=1):
+            weights = _load_weights(weight_rows, start, BLOCK_K, SHAPE)
+            sums = _accumulate(sums, weights, x, norm, scales, scale_row, start, SHAPE)
     acc, up, squares = sums
     # The norm's divisor is one number, so it can wait until after the product.
     factor = 1.0 if norm is None else tl.rsqrt(tl.sum(squares) / (K * X_COPIES) + eps)
-    if SHAPE.FP8:
+    if SHAPE.FP8 and not IN_WORDS:
         factor *= parts.FP8_SHORTFALL
     result = tl.sum(acc, 1)[:, None] * factor * parts.row_scales(scales, own, SHAPE)
     if SHAPE.GATED:
         factor *= parts.row_scales(scales, own + SHAPE.N, SHAPE)
         result = silu(result) * (tl.sum(up, 1)[:, None] * factor)
-    real = first + lane < SHAPE.N
-    if residual is not None:
-        result += tl.load(residual + first + lane, real).to(tl.float32)
-    tl.store(out + first + lane, result.to(out.dtype.element_ty), real)
+    tl.store(out + first + lane, (result + added).to(out.dtype.element_ty), real)
 
 
 @triton.jit
@@ -152,21 +165,23 @@ def vector_product(
     SHAPE: tl.constexpr,
     SIDE: tl.constexpr,
     SIDE_TILES: tl.constexpr,
+    SIDE_N: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
-    X_COPIES: tl.constexpr,
+    SPREAD: tl.constexpr,
     OVERLAP: tl.constexpr,
+    PACKED: tl.constexpr = 0,
 ) -> None:
     tile = tl.program_id(0)
     if tile >= SIDE_TILES:
         _tile(
             x, weight, scales, residual, out, norm, eps, tile - SIDE_TILES,
-            SHAPE, BLOCK_N, BLOCK_K, STAGES, X_COPIES, OVERLAP,
+            SHAPE, BLOCK_N, BLOCK_K, STAGES, PACKED, SPREAD, OVERLAP,
         )  # fmt: skip
     elif SIDE_TILES:
         _tile(
             x, side_weight, side_scales, None, side_out, norm, eps, tile,
-            SIDE, BLOCK_N, BLOCK_K, STAGES, X_COPIES, OVERLAP,
+            SIDE, SIDE_N, BLOCK_K, STAGES, PACKED, SPREAD, OVERLAP,
         )  # fmt: skip
