@@ -21,22 +21,6 @@ def await_previous(OVERLAP: tl.constexpr) -> None:
 
 
 @triton.jit
-def prefetch(first: tl.tensor, stride: tl.constexpr, rows: tl.tensor, BYTES: tl.constexpr) -> None:
-    """Ask a Hopper's L2 cache for the first BYTES of `rows` rows."""
-    # As wide as the widest program, so that no row is asked for by two threads.
-    row = tl.arange(0, 256)
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
-        " // $0",
-        "=r,l,r",
-        [first + row * stride, tl.where(row < rows, BYTES, 0)],
-        tl.int32,
-        False,
-        1,
-    )
-
-
-@triton.jit
 def find_tile(
     starts: tl.tensor, rows: tl.tensor, index: tl.tensor, SCALE: tl.constexpr, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:

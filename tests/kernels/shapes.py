@@ -78,6 +78,7 @@ def _others(projections, gdn, tokens, attention, kinds):
     yield GdnPrefillCase(**gdn, rows=rows)
     yield GdnDecodeCase(**gdn, rows=((1, True),))
     yield GdnDecodeCase(**gdn, rows=((1, True), (1, None), (1, True)))
+    yield GdnDecodeCase(**gdn, rows=((1, True), (1, None), *[(1, True)] * 3))
     drafted = ((4, True), (1, True), (2, None), (3, True), (4, True), (0, None))
     yield GdnVerifyCase(**gdn, rows=drafted, drafts=3)
     yield GdnVerifyCase(**gdn, rows=((3, True), (2, True)), drafts=2, channels_first=True)
@@ -117,7 +118,9 @@ def hopper_only():
     yield LinearCase(rows=4, **gated)
     yield LinearCase(rows=16, weights="fp8-block", **side)
     yield LinearCase(rows=4, weights="fp8-block", **side)
-    yield LinearCase(rows=1, weights="int8", **residual)
+    yield LinearCase(rows=4, weights="int8", **residual)
+    yield LinearCase(rows=1, weights="fp8-block", **side)
+    yield LinearCase(rows=1, weights="int8", **gated)
 
 
 def full():

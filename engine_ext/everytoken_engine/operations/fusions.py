@@ -6,6 +6,7 @@ The layer's input and output are the residual stream itself: each output project
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 import torch
 
@@ -24,11 +25,13 @@ from everytoken_engine.settings import ATTENTION
 from everytoken_engine.tuning.choice import Choice
 from everytoken_engine.tuning.trial import Trial
 from everytoken_kernels.gdn.cases import GdnDecodeCase, GdnVerifyCase
+from everytoken_kernels.gdn.decode import ROW_LIMITS as GDN_ROW_LIMITS
 from everytoken_kernels.linear.kernel import MAX_ROWS
 from everytoken_kernels.norm.cases import GatedNormCase
 from everytoken_kernels.rotary.cases import RotaryCase
 
 KERNEL = "fusions"
+_TIMED_ROWS = 16
 _SAMPLE_STREAM = 0.02  # so small that the layer's own work is most of its output
 
 
@@ -78,24 +81,30 @@ class Fusions(Operation):
             obstacle = model.unknown_format() or "this layout of weights is not supported"
         return {KERNEL: obstacle}
 
-    def _gdn_decode(self) -> Trial:
-        shapes = self.shapes
-        rows = ((1, True), (1, None), (1, True))
-        checked = GdnDecodeCase(**shapes.gdn, dtype=shapes.limits.dtype, rows=rows)
+    def _gdn_decodes(self) -> dict[int, Trial]:
+        """By the most rows that each serves. One row races stock, and more race among our tiles."""
+        shapes, most = self.shapes, self.shapes.limits.decode_tokens
+        one = GdnDecodeCase(**shapes.gdn, dtype=shapes.limits.dtype, rows=((1, True),))
         peer = partial(peers.gdn, backend=shapes.stock_gdn)
-        return Trial(KERNEL, "gdn decode", checked, replace(checked, rows=rows[:1]), peer)
+        trials = {1: Trial(KERNEL, "gdn decode", one, one, peer)}
+        for below, limit in pairwise((*GDN_ROW_LIMITS, most)):
+            if below < most:
+                checked = replace(one, rows=(*one.rows, (1, None), *one.rows * below))
+                timed = replace(one, rows=one.rows * min(limit, _TIMED_ROWS))
+                trials[limit] = Trial(KERNEL, f"gdn decode {limit}", checked, timed)
+        return trials
 
     def _gdn_verify(self) -> Trial:
         drafts, dtype = self.shapes.limits.drafts, self.shapes.limits.dtype
         rows = (*((1 + count, True) for count in range(drafts + 1)), (1 + drafts, None))
         case = GdnVerifyCase(**self.shapes.gdn, dtype=dtype, rows=rows)
-        return Trial(KERNEL, "gdn verify", case, timed=replace(case, rows=rows[-2:-1]))
+        return Trial(KERNEL, "gdn verify", case, timed=replace(case, rows=rows[-2:-1]), warm=True)
 
     def trials(self, choice: Choice) -> Iterator[Trial]:
         shapes, dtype = self.shapes, self.shapes.limits.dtype
         if not (shapes.sections and shapes.gdn):
             return
-        yield self._gdn_decode()
+        yield from self._gdn_decodes().values()
         if shapes.limits.drafts:
             yield self._gdn_verify()
         # The rest replace several stock launches with one, so they are checked and not timed.
@@ -166,12 +175,11 @@ class Fusions(Operation):
         if isinstance(block.mixer, GatedAttention):
             shape = self.shapes.attention
             return partial(mix_attention, block.mixer), (shape["heads"], shape["head"])
-        decode, shape = choice.settings(self._gdn_decode()), self.shapes.gdn
-        assert decode is not None
+        shape, trials = self.shapes.gdn, self._gdn_decodes()
         mixer = GdnMixer(
             block.mixer.layer,
             prefill=GdnPrefill(self.shapes, self.request).bind(block.mixer.layer, choice),
-            decode=decode,
+            decode={limit: choice.settings(trial) or {} for limit, trial in trials.items()},
             verify=choice.settings(self._gdn_verify()),
             most_rows=self.shapes.limits.decode_tokens,
         )

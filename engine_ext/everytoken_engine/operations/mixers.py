@@ -42,7 +42,7 @@ class GdnMixer:
         layer: Any,
         *,
         prefill: Prefill | None,  # or else steps with a prompt are stock's
-        decode: Settings,
+        decode: dict[int, Settings],  # by the most rows that each serves
         verify: Settings | None,  # None without speculation
         most_rows: int,
     ) -> None:
@@ -96,7 +96,7 @@ class GdnMixer:
             slots=step.plain.slots,
             readers=self._readers,
             out=out[: step.tokens],
-            settings=self._decode,
+            settings=next(each for most, each in self._decode.items() if step.tokens <= most),
         )
 
     def _drafts(

@@ -24,6 +24,7 @@ def _row_span(
     query_starts: tl.tensor,
     row: tl.tensor,
     splits: tl.tensor,
+    least: tl.tensor,  # keys in a split
     TOKENS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """The row's first token, how many are ours, its length, and the keys in each of its splits."""
@@ -33,7 +34,7 @@ def _row_span(
         token = tl.load(query_starts + row)
         new = tl.load(query_starts + row + 1) - token
         new = tl.where(new <= TOKENS, new, 0)
-    share = tl.maximum(tl.cdiv(tl.cdiv(length, splits), 16) * 16, 64)
+    share = tl.maximum(tl.cdiv(tl.cdiv(length, splits), 16) * 16, least)
     return token.to(tl.int64), new, length, share
 
 
@@ -50,6 +51,7 @@ def _decode_attention(
     lengths: tl.tensor,
     query_starts: tl.tensor,
     splits: tl.tensor,
+    least: tl.tensor,
     scale: tl.tensor,
     offset_stride: tl.tensor,
     query_stride: tl.tensor,
@@ -65,8 +67,9 @@ def _decode_attention(
     HEAD: tl.constexpr = LAYOUT.HEAD
     kv_head, split, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     release_next(OVERLAP)
+    # The lengths are set before the forward pass begins, so they need no wait.
+    token, new, length, share = _row_span(lengths, query_starts, row, splits, least, TOKENS)
     await_previous(OVERLAP)
-    token, new, length, share = _row_span(lengths, query_starts, row, splits, TOKENS)
     if (new > 0) & (split * share < length):
         # The heads that share these keys are packed along the tile's rows, token after token.
         packed = tl.arange(0, BLOCK_M)
@@ -108,6 +111,7 @@ def _merge_splits(
     lengths: tl.tensor,
     query_starts: tl.tensor,
     splits: tl.tensor,
+    least: tl.tensor,
     gate_stride: tl.tensor,
     gate_head_stride: tl.tensor,
     HEAD: tl.constexpr,
@@ -119,9 +123,9 @@ def _merge_splits(
     head, heads = tl.program_id(1), tl.num_programs(1)
     row, step = tl.program_id(2) // TOKENS, tl.program_id(2) % TOKENS
     dims = tl.program_id(0) * DIMS + tl.arange(0, DIMS)
+    token, new, length, share = _row_span(lengths, query_starts, row, splits, least, TOKENS)
     await_previous(OVERLAP)
     release_next(OVERLAP)
-    token, new, length, share = _row_span(lengths, query_starts, row, splits, TOKENS)
     if step < new:
         token += step
         result, peak, total = tl.zeros([DIMS], tl.float32), -1e30, 0.0
@@ -164,6 +168,8 @@ def decode_attention(
         raise ValueError(f"{rows} rows need as many queries, not {len(query)}")
     options = dict(settings)
     splits = max(1, min(options.pop("programs") // (rows * kv_heads), _MAX_SPLITS))
+    # Many rows fill the card without small shares, which would only add to the merge.
+    least = 16 * min(max(rows * 3 // 8, 4), 12)
     partial = query.new_empty((rows, most_new, heads, splits, head), dtype=torch.float32)
     log_totals = query.new_empty((rows, most_new, heads, splits), dtype=torch.float32)
     _decode_attention[kv_heads, splits, rows](
@@ -175,6 +181,7 @@ def decode_attention(
         lengths=batch.lengths,
         query_starts=starts,
         splits=splits,
+        least=least,
         scale=scale * LOG2_E,
         offset_stride=batch.kv_offsets.stride(0),
         query_stride=query.stride(0),
@@ -195,6 +202,7 @@ def decode_attention(
         lengths=batch.lengths,
         query_starts=starts,
         splits=splits,
+        least=least,
         **gate_arguments(gate),
         HEAD=head,
         TOKENS=most_new,

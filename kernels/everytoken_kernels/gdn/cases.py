@@ -8,7 +8,7 @@ import torch
 
 from everytoken_kernels.card import Settings, family
 from everytoken_kernels.case import Case, Outputs
-from everytoken_kernels.gdn.decode import gdn_decode
+from everytoken_kernels.gdn.decode import ROW_LIMITS, gdn_decode
 from everytoken_kernels.gdn.prefill import gdn_prefill
 from everytoken_kernels.gdn.reference import (
     TAPS,
@@ -147,10 +147,16 @@ class GdnPrefillCase(GdnCase):
 @dataclass(frozen=True, kw_only=True)
 class GdnDecodeCase(GdnCase):
     def candidates(self) -> list[Settings]:
-        if family() == "hopper":
-            # One row needs many warps to be quick. Many need several programs on a processor.
-            return [{"num_warps": 16, "warps_for_many": 4}, {"num_warps": 4}]
-        return [{"num_warps": 8}, {"num_warps": 4}]
+        def tile(warps: int, pieces: int, run: int) -> Settings:
+            return {"PIECES": pieces, "RUN": min(run, self.size), "num_warps": warps}
+
+        # One row needs many warps to be quick. Many need several small programs on a processor.
+        whole = [tile(8, 1, 64), tile(4, 1, 32)]
+        if len(self.rows) <= ROW_LIMITS[0]:
+            return whole
+        if family() == "interpreter":  # where each piece takes as long as the whole
+            return [tile(4, 1 if len(self.rows) <= ROW_LIMITS[1] else 4, 32)]
+        return [tile(4, 4, 32) if len(self.rows) <= ROW_LIMITS[1] else tile(4, 8, 64), *whole]
 
     def run(self, inputs: Inputs, settings: Settings) -> Outputs:
         qkvz, ba, weights, norm, state, slots, _, _, readers, out = inputs

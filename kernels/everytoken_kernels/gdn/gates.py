@@ -29,3 +29,9 @@ def load_taps(conv: tl.tensor, channels: tl.tensor) -> tuple[tl.tensor, ...]:
     w0, w2 = tl.split(even)
     w1, w3 = tl.split(odd)
     return w0, w1, w2, w3
+
+
+@triton.jit
+def columns_in_runs(SIZE: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
+    """A memory's line is read in runs, so that few threads share its sums."""
+    return tl.arange(0, SIZE // RUN)[None, :, None] * RUN + tl.arange(0, RUN)[None, None, :]

@@ -10,10 +10,10 @@ import triton
 import triton.language as tl
 
 from everytoken_kernels.card import Settings, overlap
-from everytoken_kernels.gdn.gates import load_taps, log_decay, unit_length
+from everytoken_kernels.gdn.gates import columns_in_runs, load_taps, log_decay, unit_length
 from everytoken_kernels.gdn.reference import TAPS, State, Weights
 from everytoken_kernels.norm.reference import Norm
-from everytoken_kernels.primitives import await_previous, prefetch, release_next, sigmoid, silu
+from everytoken_kernels.primitives import await_previous, release_next, sigmoid, silu
 
 
 @triton.jit
@@ -37,7 +37,7 @@ def _by_value(products: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(
-    do_not_specialize=["slot_stride"],
+    do_not_specialize=["slot_stride", "accepted_stride"],
     do_not_specialize_on_alignment=["slots", "starts", "accepted"],
 )
 def _gdn_verify(
@@ -59,6 +59,7 @@ def _gdn_verify(
     history_stride: tl.tensor,
     memory_stride: tl.tensor,
     slot_stride: tl.tensor,
+    accepted_stride: tl.tensor,
     AGE_STRIDE: tl.constexpr,
     CHANNEL_STRIDE: tl.constexpr,
     KEY_HEADS: tl.constexpr,
@@ -70,21 +71,19 @@ def _gdn_verify(
     GROUP: tl.constexpr = HEADS // KEY_HEADS
     WIDTH: tl.constexpr = 2 * (KEY_HEADS + HEADS) * SIZE
     PART: tl.constexpr = TOKENS * SIZE
-    RUN: tl.constexpr = 32  # a memory's row is read in runs, so that few threads share its sums
     head, row = tl.program_id(0), tl.program_id(1)
     release_next(OVERLAP)
-    # The indices are set before the forward pass begins, so they need no wait.
+    # The indices and states are set before the forward pass begins, so they need no wait.
     first = tl.load(starts + row)
     count = tl.load(starts + row + 1) - first
     first = first.to(tl.int64)
-    kept = tl.maximum(tl.load(accepted + row) - 1, 0)
+    kept = tl.maximum(tl.load(accepted + row * accepted_stride) - 1, 0)
     slots += row * slot_stride
     home, source = tl.load(slots).to(tl.int64), tl.load(slots + kept).to(tl.int64)
     live = (home > 0) & (source > 0) & (count > 0)
     memory += head * SIZE * SIZE
-    if OVERLAP:
-        BYTES: tl.constexpr = SIZE * SIZE // 4 * memory.dtype.element_ty.primitive_bitwidth // 8
-        prefetch(memory + source * memory_stride, SIZE * SIZE // 4, tl.where(live, 4, 0), BYTES)
+    down, across = tl.arange(0, SIZE)[:, None, None], columns_in_runs(SIZE, 32)
+    start = tl.load(memory + tl.maximum(source, 0) * memory_stride + down * SIZE + across)
     # Each token's query, key, value and gate are the rows of one tile.
     line, dims = tl.arange(0, 4 * TOKENS)[:, None], tl.arange(0, SIZE)[None, :]
     part, step = line // TOKENS, line % TOKENS
@@ -97,9 +96,7 @@ def _gdn_verify(
     out += ((first + steps) * HEADS + head) * SIZE + dims
     await_previous(OVERLAP)
     if live:
-        down = tl.arange(0, SIZE)[:, None, None]
-        across = tl.arange(0, SIZE // RUN)[None, :, None] * RUN + tl.arange(0, RUN)[None, None, :]
-        state = tl.load(memory + source * memory_stride + down * SIZE + across).to(tl.float32)
+        state = start.to(tl.float32)
         window: tl.tuple = ()
         for tap in tl.static_range(4):
             at = step + tap - 3
@@ -120,8 +117,20 @@ def _gdn_verify(
         tl.store(scratch + 4 * PART + steps * SIZE + 1, sigmoid(b))
         tl.debug_barrier()
 
+        coming = _token(scratch, 0, down, across, PART, SIZE)
+        # Several programs read one key head's history. The last to have read it replaces it.
+        readers += row * KEY_HEADS + head // GROUP
+        last = tl.atomic_add(readers, 1, sem="relaxed") == GROUP - 1
+        tl.store(readers, 0, last)
+        ours = (part == 2) | ((part < 2) & last)
+        tl.store(history, window[1].to(history.dtype.element_ty), ours & (step == 0))
+        tl.store(history + AGE_STRIDE, window[2].to(history.dtype.element_ty), ours & (step == 0))
+        latest = window[3].to(history.dtype.element_ty)
+        tl.store(history + (step + 2) * AGE_STRIDE, latest, ours & (step < count))
+
         for token in range(count):
-            q, k, v, decay, strength = _token(scratch, token, down, across, PART, SIZE)
+            q, k, v, decay, strength = coming
+            coming = _token(scratch, tl.minimum(token + 1, count - 1), down, across, PART, SIZE)
             slot = tl.load(slots + token).to(tl.int64)
             state *= decay
             state += strength * (v - _by_value(state * k)) * k
@@ -133,16 +142,6 @@ def _gdn_verify(
         result *= tl.rsqrt(tl.sum(result * result, 1) / SIZE + eps)[:, None]
         result *= tl.load(scratch + 3 * PART + steps * SIZE + dims) * scale
         tl.store(out, result.to(out.dtype.element_ty), steps < count)
-
-        # Several programs read one key head's history. The last to have read it replaces it.
-        readers += row * KEY_HEADS + head // GROUP
-        last = tl.atomic_add(readers, 1, sem="relaxed") == GROUP - 1
-        tl.store(readers, 0, last)
-        ours = (part == 2) | ((part < 2) & last)
-        tl.store(history, window[1].to(history.dtype.element_ty), ours & (step == 0))
-        tl.store(history + AGE_STRIDE, window[2].to(history.dtype.element_ty), ours & (step == 0))
-        latest = window[3].to(history.dtype.element_ty)
-        tl.store(history + (step + 2) * AGE_STRIDE, latest, ours & (step < count))
     else:
         tl.store(out, tl.zeros([TOKENS, SIZE], out.dtype.element_ty), steps < count)
 
@@ -181,7 +180,9 @@ def gdn_verify(
         memory=state.memory,
         slots=slots,
         starts=starts,
-        accepted=accepted,
+        # vLLM 0.18.1 counts in 64 bits outside its graphs. Their low halves need no second kernel.
+        accepted=accepted.view(torch.int32),
+        accepted_stride=accepted.itemsize // 4,
         readers=readers,
         scratch=qkvz.new_empty((rows, heads, 6, tokens, size), dtype=torch.float32),
         out=out,
