@@ -46,6 +46,8 @@ class WaitingWorker(gpu_worker.Worker):
         runner = self.model_runner
         with torch.inference_mode(), set_current_vllm_config(self.vllm_config):
             runner.profile_run()
+            if hasattr(runner, "jit_warmup_registry"):  # from 0.35
+                runner.jit_warmup_registry.warmup()
         models = [self.get_model(), compat.part().draft_model(self)]
         weights = {weight for model in filter(None, models) for weight in model.parameters()}
         large = [(w, w.shape, w.stride()) for w in weights if w.numel() >= LARGE]

@@ -19,7 +19,7 @@ if importlib.metadata.version("vllm").startswith("0.18"):  # which traces the mo
     os.environ["TORCHDYNAMO_DISABLE"] = "0"
 
 from tests.kernels.fp8_rounding import round_as_a_card_does
-from tests.plugin import pictures, stand_ins
+from tests.plugin import pictures, stand_ins, watcher
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 if INTERPRETED:
@@ -28,7 +28,7 @@ if INTERPRETED:
     ALONE, MIXED, NEW_TOKENS = [100], [5, 47, 70], 3
 else:
     ENGINE = {"dtype": "bfloat16", "max_model_len": 8192, "max_num_batched_tokens": 2048}
-    ENGINE |= {"max_num_seqs": 32, "gpu_memory_utilization": 0.02, "kv_cache_memory_bytes": 2 << 30}
+    ENGINE |= {"max_num_seqs": 32, "gpu_memory_utilization": 0.02, "kv_cache_memory_bytes": 5 << 28}
     ENGINE |= {"additional_config": {"gdn_prefill_backend": "triton"}}
     # Prompts end on and around pages and chunks. Nineteen rows leave padding in a graph.
     ALONE, MIXED, NEW_TOKENS = [4700], [2, 783, 784, 831, 832, 1552, 3000, *range(17, 600, 50)], 48
@@ -84,6 +84,18 @@ class Client:
             batches["image"] = self.ask([prompt], multi_modal_data={"image": pictures.picture()})
         return batches
 
+    def vary_sampling(self):
+        """Requests that only the sampler's kernels tell apart."""
+        from vllm import SamplingParams
+
+        kinds = [{"temperature": 0, "logprobs": 0}, {"top_k": 20, "logprobs": 2}]
+        kinds += [{"top_p": 0.9, "logprobs": 15}, {"top_k": 20, "top_p": 0.9, "logprobs": 20}]
+        rows = min(ENGINE["max_num_seqs"], 17)
+        for batch in [*([kind] * rows for kind in kinds), kinds]:
+            sampling = [SamplingParams(max_tokens=2, ignore_eos=True, **kind) for kind in batch]
+            prompts = [{"prompt_token_ids": self.words(2)}] * len(batch)
+            self.llm.generate(prompts, sampling, use_tqdm=False)
+
 
 def steps_by_accepted_drafts(llm):
     found = {metric.name.partition("spec_decode_num_")[2]: metric for metric in llm.get_metrics()}
@@ -99,6 +111,7 @@ def main(model, result_file, options="{}"):
     if INTERPRETED:
         stand_ins.run_as_on_a_card(warm_up=warm_up)
         round_as_a_card_does()
+        watcher.note_interpreted_launches()
     if transposed := options.pop("transposed", None):
         stand_ins.store_weights_transposed(only_squares=transposed == "squares")
     from vllm import LLM
@@ -107,9 +120,12 @@ def main(model, result_file, options="{}"):
     # Greedy answers would accept every draft or none.
     client = Client(llm, temperature=float("speculative_config" in options))
     llm.collective_rpc("start_watching")
-    batches = client.batches()
+    result = {"batches": client.batches(), "accepted": steps_by_accepted_drafts(llm)}
+    can_warm_up = not INTERPRETED or (warm_up and not stand_ins.is_latest())
+    result["warmed_up"] = can_warm_up and "EVERYTOKEN_KERNELS" in os.environ
+    if result["warmed_up"] and (not INTERPRETED or "speculative_config" in options):
+        client.vary_sampling()
     seen = llm.collective_rpc("stop_watching")
-    result = {"batches": batches, "accepted": steps_by_accepted_drafts(llm)}
     result |= {key: sorted({name for rank in seen for name in rank[key]}) for key in seen[0]}
     Path(result_file).write_text(json.dumps(result))
 

@@ -33,6 +33,7 @@ def run_as_on_a_card(*, warm_up):
 
     TorchCpuPlatform.check_and_update_config = classmethod(configure)
     TorchCpuPlatform.simple_compile_backend = "eager"
+    TorchCpuPlatform.num_compute_units = classmethod(lambda platform, device_id=0: 1)
     if warm_up:
         from everytoken_engine.compat.cpu.worker import TorchCpuWorker  # its sampler reads that
 

@@ -20,21 +20,20 @@ import torch
 from tests.plugin.quantised import FORMATS
 from tests.plugin.small_models import FOR_A_CARD, FOR_THE_INTERPRETER, SmallLlama, SmallQwen
 from tests.plugin.stand_ins import is_latest
-from tests.support.real_engine import engine_environment
+from tests.support.real_engine import INTERPRETED, engine_environment
 
 pytestmark = [pytest.mark.slow, pytest.mark.engine]
 ON_CARD = torch.cuda.is_available()
 pytestmark += [] if ON_CARD else [pytest.mark.spread]
 on_card = [pytest.mark.gpu, pytest.mark.skipif(not ON_CARD, reason="needs a card")]
 interpreted = pytest.mark.skipif(ON_CARD, reason="the card's tests cover it")
+latest = pytest.mark.skipif(not is_latest(), reason="needs vLLM 0.35")
 
 ATTENTION = {"_prepare", "prefill_attention", "_decode_attention", "_merge_splits"}
 UNFUSED = ATTENTION | {"vector_product", "_gdn_convolve", "_gdn_chunks", "_gdn_recur"}
 FUSIONS = {"_gdn_decode", "_rotate_and_cache", "_gated_norm", "_rms_norm", "_silu_and_mul"}
 EVERY = UNFUSED | FUSIONS
 EIGHT_BIT = {"_quantise_rows", "_multiply_8bit"}
-# vLLM 0.35's sampler compiles this for the number of logprobs that we ask for, with or without us.
-FOR_ALL_LOGPROBS = {"_topk_log_softmax_kernel"}
 # A launch that only this kernel makes.
 LAUNCHES = {"prefill_attention": "prefill_attention", "decode_attention": "_decode_attention"}
 LAUNCHES |= {"gdn_prefill": "_gdn_chunks", "fusions": "_gdn_decode"}
@@ -52,6 +51,9 @@ DRAFTS = {
     "enable_prefix_caching": True,
     "kv_cache_memory_bytes": 3 << 30,
 }
+FP8_HEAD = DRAFTS | {"speculative_config": MTP | {"draft_lm_head_quantization": "fp8"}}
+INTERPRETED_DRAFTS = {"speculative_config": MTP, "enable_prefix_caching": True, "warm_up": True}
+INTERPRETED_DRAFTS |= {"worker_cls": "tests.support.speculating_worker.Worker"}
 # With drafts, a step of plain decodes may never come.
 VERIFYING = EVERY - {"_gdn_decode"} | {"_gdn_verify"}
 EIGHT_BITS = ALL | INT8_CACHE | {"EVERYTOKEN_PREFILL": "int8"}
@@ -86,6 +88,8 @@ VARIANTS = {
     "fp8-prefill": Variant(ALL | {"EVERYTOKEN_PREFILL": "fp8"}, EVERY | EIGHT_BIT, LARGE_STEPS),
     "stock-drafts": Variant({}, set(), DRAFTS, model="drafting"),
     "drafts": Variant(ALL, VERIFYING, DRAFTS, model="drafting", stock="stock-drafts"),
+    "drafts-interpreted": Variant(ALL | INTERPRETED, VERIFYING, INTERPRETED_DRAFTS, "drafting"),
+    "drafts-fp8-head": Variant(ALL, VERIFYING, FP8_HEAD, model="drafting", stock="stock-drafts"),
     "drafts-int8": Variant(
         EIGHT_BITS,
         VERIFYING | EIGHT_BIT,
@@ -157,8 +161,8 @@ class Engines:
         errors = {batch: model.error(replies) for batch, replies in result["batches"].items()}
         print(name, errors, "compiled in a request:", result["compiled"])
         assert not {name for name in variant.launches if name not in " ".join(result["launched"])}
-        if variant.launches >= EVERY:
-            assert set(result["compiled"]) <= FOR_ALL_LOGPROBS
+        if variant.launches >= EVERY & VERIFYING and result["warmed_up"]:
+            assert result["compiled"] == []
         return errors
 
     def assert_near_stock(self, name, *, times):
@@ -217,7 +221,11 @@ def test_so_are_a_second_turn_from_the_prefix_cache_and_a_picture(engines, name)
 
 @pytest.mark.parametrize(
     ("name", "times"),
-    [pytest.param("drafts", 1.25, marks=on_card), pytest.param("drafts-int8", 4, marks=on_card)],
+    [
+        pytest.param("drafts", 1.25, marks=on_card),
+        pytest.param("drafts-int8", 4, marks=on_card),
+        pytest.param("drafts-fp8-head", 1.25, marks=[*on_card, latest]),
+    ],
 )
 def test_drafts_are_verified_however_many_are_accepted(engines, name, times):
     engines.assert_near_stock(name, times=times)
@@ -226,9 +234,14 @@ def test_drafts_are_verified_however_many_are_accepted(engines, name, times):
     assert len(ours["accepted"]) == 4 and min(ours["accepted"]) > 0
     assert sum(ours["accepted"]) == pytest.approx(sum(stock["accepted"]), rel=0.15)
     assert ours["batches"]["turn"][0]["cached"] > 0
-    assert not any(
-        kernel in each for each in ours["compiled"] for kernel in VERIFYING - {"_prepare"}
-    )
+
+
+@pytest.mark.parametrize("name", [pytest.param("drafts-interpreted", marks=interpreted)])
+def test_on_0_18_drafts_and_sampling_need_no_kernel_that_the_warm_up_left_out(engines, name):
+    engines.assert_near_stock(name, times=1.25)
+    result = engines.result(name)
+    assert sum(result["accepted"][1:]) > 0
+    assert result["warmed_up"] and result["compiled"] == []
 
 
 @pytest.mark.parametrize("name", card_only(*FORMATS))

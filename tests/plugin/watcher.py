@@ -1,32 +1,57 @@
 """A worker extension that notes which kernels run, and which are compiled."""
 
 import contextlib
+import functools
 import os
-from unittest import mock
 
 import torch
 import triton
+
+_launches = []  # in the interpreter: each one's kernel, and what a compiler would tell it apart by
+
+
+@functools.cache
+def _specialiser(kernel):
+    """Triton's own function from a launch's arguments to the key of its compiled variant."""
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime.jit import JITFunction, create_function_from_signature
+
+    compiled = JITFunction(kernel.fn, **kernel.kwargs)
+    backend = triton.compiler.make_backend(GPUTarget("cuda", 90, 32))
+    return create_function_from_signature(compiled.signature, compiled.params, backend)
+
+
+def note_interpreted_launches():
+    """Call this before the engine starts, so that its warm-up counts."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    launch = InterpretedFunction.run
+
+    def noting(kernel, *args, grid, warmup, **kwargs):
+        _, *variant = _specialiser(kernel)(*args, **kwargs)
+        _launches.append((kernel.fn.__name__, repr(variant)))
+        return launch(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+
+    InterpretedFunction.run = noting
 
 
 class Watcher:
     def start_watching(self):
         self.launched, self.compiled, self.watching = set(), [], contextlib.ExitStack()
         if os.environ.get("TRITON_INTERPRET") == "1":
-            from triton.runtime.interpreter import GridExecutor
-
-            launch = GridExecutor.__call__
-
-            def noting(grid, *args, **kwargs):
-                self.launched.add(grid.fn.__name__)
-                return launch(grid, *args, **kwargs)
-
-            self.watching.enter_context(mock.patch.object(GridExecutor, "__call__", noting))
+            self.watching.callback(self._read_launches, since=len(_launches))
             return
         triton.knobs.runtime.jit_post_compile_hook = lambda fn, **_: self.compiled.append(fn.name)
         # Kernels replayed from a graph are seen by the card's profiler alone.
         profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
         self.watching.callback(lambda: self.launched.update(e.name for e in profile.events()))
         self.watching.enter_context(profile)
+
+    def _read_launches(self, since):
+        self.launched = {name for name, _ in _launches[since:]}
+        for name, variant in set(_launches[since:]) - set(_launches[:since]):
+            print(f"A card would compile {name} in a request, for {variant}")
+            self.compiled.append(name)
 
     def stop_watching(self):
         self.watching.close()

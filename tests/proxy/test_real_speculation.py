@@ -8,7 +8,7 @@ import pytest
 
 from everytoken import traces
 from tests.support.proxy import running_proxy
-from tests.support.real_engine import ALIAS, running_engine
+from tests.support.real_engine import ALIAS, INTERPRETED, running_engine
 
 pytestmark = pytest.mark.engine
 
@@ -23,7 +23,7 @@ BODY |= {"temperature": 0, "ignore_eos": True}
 
 def test_counts_and_tpot_are_by_the_token_and_not_by_the_chunk(tmp_path):
     with (
-        running_engine(tmp_path, *FLAGS) as engine,
+        running_engine(tmp_path, *FLAGS, env=INTERPRETED) as engine,
         running_proxy(engine.url, "--trace-dir", tmp_path / "run") as proxy,
         httpx.Client(trust_env=False, timeout=300) as client,
     ):

@@ -18,6 +18,8 @@ import httpx
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ALIAS = "m"  # the model's name in the recorded requests
 START_LIMIT_S = 600
+# Without a card, vLLM keeps its own Triton kernels only if the cards are hidden from it.
+INTERPRETED = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 _MODEL_FILES = [
     "config.json",
     "generation_config.json",

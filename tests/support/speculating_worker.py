@@ -1,22 +1,12 @@
-"""A CPU worker for vLLM 0.18.1 that verifies drafts, for greedy requests alone."""
+"""A CPU worker for vLLM 0.18.1 that makes and verifies drafts.
+
+vLLM does that with Triton kernels, so it needs `real_engine.INTERPRETED` in its environment.
+"""
 
 from contextlib import suppress
-
-import torch
-from vllm.v1.sample import rejection_sampler
+from unittest import mock
 
 from everytoken_engine.compat.cpu.v0_18 import worker
-
-
-def _accept_greedily(drafts, counts, most, _ends, _probabilities, logits, bonuses, sampling):
-    """In place of vLLM's Triton kernel: the model's own tokens, up to the first wrong draft."""
-    assert sampling.all_greedy
-    out = torch.full((len(counts), most + 1), -1, dtype=torch.int32)
-    rows = zip(drafts.split(counts), logits.argmax(1).split(counts), bonuses, strict=True)
-    for row, (drafted, own, bonus) in enumerate(rows):
-        accepted = int((drafted == own).cumprod(0).sum())
-        out[row, : accepted + 1] = torch.cat([own, bonus])[: accepted + 1]
-    return out
 
 
 class Runner(worker.Runner):
@@ -26,8 +16,23 @@ class Runner(worker.Runner):
         self.use_cuda_graph = self.cascade_attn_enabled = False
         self._postprocess_tensors()
 
+    def load_model(self, **options):
+        super().load_model(**options)
+        self.drafter.load_model(self.model)
+
+    # vLLM copies drafts to the host on a CUDA stream.
+
+    def _copy_draft_token_ids_to_cpu(self, scheduler_output, zeros_only=False):
+        self._draft_token_req_ids = self.input_batch.req_ids.copy()
+
+    def _get_draft_token_ids_cpu(self):
+        drafts = self._draft_token_ids
+        if isinstance(drafts, list):
+            return drafts, self.input_batch.req_ids
+        return drafts.tolist(), self._draft_token_req_ids
+
 
 class Worker(worker.Worker):
     def make_runner(self):
-        rejection_sampler.rejection_sample = _accept_greedily
-        return Runner(self.vllm_config, self.device)
+        with mock.patch.object(worker, "Runner", Runner):
+            return super().make_runner()

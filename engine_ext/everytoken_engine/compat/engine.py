@@ -176,6 +176,7 @@ class Engine:
 
     def run_steps(self, *, prompts: list[int], decodes: list[int]) -> None:
         part().run_steps(self._worker, prompts=prompts, decodes=decodes)
+        self.reseed()
 
     def reseed(self) -> None:
         set_random_seed(self._config.model_config.seed)

@@ -10,6 +10,7 @@ import torch
 
 from everytoken_engine.compat.interface import Hook, Part
 from everytoken_engine.compat.patches import Patch, Patches
+from everytoken_engine.compat.v0_18_warm_up import compile_stocks_rest
 from everytoken_kernels.cache_layout import SCALE_BYTES
 from everytoken_kernels.gdn.reference import State
 
@@ -23,20 +24,6 @@ def _in_int8(make_spec: Callable[..., Any]) -> Callable[..., Any]:
         return dataclasses.replace(spec, dtype=torch.int8, head_size=head, head_size_v=head)
 
     return make
-
-
-def _compile_stocks_rest(worker: Any) -> None:
-    """The prefix cache's copy of a state, and the vision tower's rotary. 0.35 does this itself."""
-    from vllm.v1.worker import mamba_utils
-
-    if worker.vllm_config.cache_config.mamba_cache_mode == "align":
-        nowhere = torch.zeros(1, dtype=torch.int64, device=worker.device)
-        mamba_utils.batch_memcpy(nowhere, nowhere, sizes=nowhere.int())
-    tower = getattr(worker.get_model(), "visual", None)
-    if tower is not None and type(tower).__name__ == "Qwen3_VisionTransformer":
-        for side in (2, 4):  # it compiles apart for multiples of 16 patches
-            patches = torch.zeros(side * side, tower.patch_embed.proj.weight[0].numel())
-            tower(patches, grid_thw=[[1, side, side]])
 
 
 class _Part(Part):
@@ -98,7 +85,7 @@ class _Part(Part):
         for blocks in (1, 2, 16):
             runner._zero_block_ids([0] * blocks)
         with set_forward_context(None, worker.vllm_config):
-            _compile_stocks_rest(worker)
+            compile_stocks_rest(worker)
         runner._sync_device()
 
     def quantise_inputs_alone(self, patches: Patches, layer: Any) -> None:

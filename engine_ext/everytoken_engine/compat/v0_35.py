@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -25,6 +26,23 @@ def _in_int8(backend: Any) -> type:
             return dataclasses.replace(spec, dtype=torch.int8, state_content_bytes=room)
 
     return Int8Backend
+
+
+def _warm_sampler(worker: Any) -> None:
+    from vllm.v1.sample.ops.topk_topp_sampler import register_top_k_top_p_warmups
+    from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
+
+    # vLLM counts on FlashInfer for these, but cannot use it beside a greedy or a seeded request.
+    with worker.model_runner.jit_warmup_registry.activate():
+        register_top_k_top_p_warmups()
+    # It warms up 5 logprobs, and compiles again at and after each power of two.
+    model = worker.vllm_config.model_config
+    vocabulary = model.get_vocab_size()
+    most = vocabulary if model.max_logprobs < 0 else min(model.max_logprobs, vocabulary)
+    counts = {min(2**power - less, most) for power in range(11) for less in (0, 1)}
+    sampled = torch.zeros(1, dtype=torch.int64, device=worker.device)
+    for dtype, count in itertools.product({model.dtype, torch.float32}, counts):
+        compute_topk_scores(sampled.new_zeros((1, vocabulary), dtype=dtype), count, sampled)
 
 
 class _Part(Part):
@@ -76,6 +94,8 @@ class _Part(Part):
                 runner._dummy_run(tokens, uniform_decode=True, skip_eplb=True)
         if runner.kv_block_zeroer is not None:  # under --enforce-eager, vLLM leaves it cold
             runner.kv_block_zeroer.zero_block_ids([0])
+        if worker.device.type != "cpu":
+            _warm_sampler(worker)
 
     def quantise_inputs_alone(self, patches: Patches, layer: Any) -> None:
         patches.set(Patch.QUANTISED_INPUT, layer, requires_unquantized_input=True)
