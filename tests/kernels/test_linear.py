@@ -56,6 +56,21 @@ def test_every_8_bit_value_is_read_exactly(kind, rows):
         assert torch.equal(out.float(), values.float().nan_to_num().expand(rows, -1)), settings
 
 
+@pytest.mark.parametrize("weights", ["fp8-tensor", "int8"])
+@pytest.mark.parametrize("size", [0, 2**-12, 1.99, 2**12, float("nan")])
+def test_the_largest_8_bit_weights_take_inputs_of_any_size(weights, size):
+    case = LinearCase(rows=1, n=8, k=1024, weights=weights, dtype=DTYPE)
+    inputs = case.inputs(DEVICE)
+    inputs.weight.view(torch.int8).fill_(126)  # 448 in FP8
+    inputs.x.fill_(size)
+    inputs.x[0, ::3] *= 2**-9
+    inputs.scales.fill_(2**-16)
+    (expected,) = case.expect(inputs)
+    for settings in case.candidates():
+        (out,) = case.run(inputs, settings)
+        torch.testing.assert_close(out.float(), expected.float(), rtol=5e-3, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("rows", [1, 4])
 def test_padded_rows_and_transposed_scales_are_read_where_they_lie(rows):
     case = LinearCase(rows=rows, n=512, k=256, gated=True, weights="fp8-block", dtype=DTYPE)
