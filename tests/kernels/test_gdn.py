@@ -69,10 +69,7 @@ def test_padding_changes_no_state(kind):
 def test_accepted_drafts_may_be_counted_in_64_bits():
     case = GdnVerifyCase(**SHAPE, rows=((4, True),) * 3)
     inputs = case.inputs(DEVICE)
-    plain = inputs.plain._replace(
-        state=case.fresh(inputs.plain).state, out=inputs.plain.out.clone()
-    )
-    wide = inputs._replace(plain=plain, accepted=inputs.accepted.long())
+    wide = case.fresh(inputs)._replace(accepted=inputs.accepted.long())
     settings = case.candidates()[0]
     for ours, expected in zip(case.run(wide, settings), case.run(inputs, settings), strict=True):
         assert torch.equal(ours, expected)

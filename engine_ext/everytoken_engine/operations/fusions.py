@@ -175,11 +175,15 @@ class Fusions(Operation):
         if isinstance(block.mixer, GatedAttention):
             shape = self.shapes.attention
             return partial(mix_attention, block.mixer), (shape["heads"], shape["head"])
-        shape, trials = self.shapes.gdn, self._gdn_decodes()
+        shape, decode = self.shapes.gdn, {}
+        for limit, trial in self._gdn_decodes().items():
+            settings = choice.settings(trial)
+            assert settings is not None
+            decode[limit] = settings
         mixer = GdnMixer(
             block.mixer.layer,
             prefill=GdnPrefill(self.shapes, self.request).bind(block.mixer.layer, choice),
-            decode={limit: choice.settings(trial) or {} for limit, trial in trials.items()},
+            decode=decode,
             verify=choice.settings(self._gdn_verify()),
             most_rows=self.shapes.limits.decode_tokens,
         )
