@@ -86,12 +86,13 @@ class Fusions(Operation):
         shapes, most = self.shapes, self.shapes.limits.decode_tokens
         one = GdnDecodeCase(**shapes.gdn, dtype=shapes.limits.dtype, rows=((1, True),))
         peer = partial(peers.gdn, backend=shapes.stock_gdn)
-        trials = {1: Trial(KERNEL, "gdn decode", one, one, peer)}
+        warm = shapes.limits.drafts > 0  # then no graph holds a plain decode
+        trials = {1: Trial(KERNEL, "gdn decode", one, one, peer, warm=warm)}
         for below, limit in pairwise((*GDN_ROW_LIMITS, most)):
             if below < most:
                 checked = replace(one, rows=(*one.rows, (1, None), *one.rows * below))
                 timed = replace(one, rows=one.rows * min(limit, _TIMED_ROWS))
-                trials[limit] = Trial(KERNEL, f"gdn decode {limit}", checked, timed)
+                trials[limit] = Trial(KERNEL, f"gdn decode {limit}", checked, timed, warm=warm)
         return trials
 
     def _gdn_verify(self) -> Trial:
