@@ -67,7 +67,7 @@ def _projections(hidden, inner, wide):
 
 def _others(projections, gdn, tokens, attention, kinds):
     for shape, other in zip(projections, ("fp8-tensor", "int8", "fp8-channel", None), strict=True):
-        yield from (LinearCase(rows=rows, **shape) for rows in (1, 5, 33, 65))
+        yield from (LinearCase(rows=rows, **shape) for rows in (1, 3, 5, 17, 33, 65))
         yield from (LinearCase(rows=rows, weights="fp8-block", **shape) for rows in (1, 16))
         if other:
             formats = {"weights": other, "side_weights": other if "side" in shape else None}
@@ -116,6 +116,8 @@ def hopper_only():
     side, gated, residual, _ = _projections(5120, 17408, 16384)
     yield PrefillCase(**QWEN, rows=((64, 900),), order="LBHNC")
     yield LinearCase(rows=4, **gated)
+    yield LinearCase(rows=4, **side)
+    yield LinearCase(rows=8, **gated)
     yield LinearCase(rows=16, weights="fp8-block", **side)
     yield LinearCase(rows=4, weights="fp8-block", **side)
     yield LinearCase(rows=4, weights="int8", **residual)

@@ -13,10 +13,10 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from everytoken_kernels.gluon_names import barrier
 from everytoken_kernels.linear import parts
+from everytoken_kernels.linear.ring_hopper import FLAT, open_barriers, ring_shape
 from everytoken_kernels.linear.words import RUN, values_of, widen_pair
 from everytoken_kernels.primitives import await_previous, release_next
 
-_FLAT = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=2))
 _PAIRED = gl.NVMMASharedLayout(128, 16, rank=3)
 
 
@@ -27,14 +27,9 @@ def describe(matrix: torch.Tensor, rows: int, gated: bool = False) -> TensorDesc
         matrix = matrix.view(torch.int16)
     (n, k), stride = matrix.shape, matrix.stride(0)
     if not gated:
-        return TensorDescriptor(matrix, [n, k], [stride, 1], [rows, columns], _FLAT.value)
+        return TensorDescriptor(matrix, [n, k], [stride, 1], [rows, columns], FLAT.value)
     strides = [stride, n // 2 * stride, 1]
     return TensorDescriptor(matrix, [n // 2, 2, k], strides, [rows // 2, 2, columns], _PAIRED)
-
-
-@gluon.constexpr_function
-def _ring_shape(count: int, piece: list[int]) -> list[int]:
-    return [count, *piece]
 
 
 @gluon.jit
@@ -65,7 +60,7 @@ def _left(
     FP8: gl.constexpr,
 ) -> gl.tensor:
     """A piece of weights as the tensor cores take it: where it lies, or widened in registers."""
-    piece = ring.index(index)._reinterpret(ring.dtype, [acc.shape[0], ring.shape[-1]], _FLAT)
+    piece = ring.index(index)._reinterpret(ring.dtype, [acc.shape[0], ring.shape[-1]], FLAT)
     if ring.dtype == dtype:
         left = piece
     else:
@@ -104,14 +99,11 @@ def _tile(
     STEPS: gl.constexpr = (SHAPE.K + BLOCK_K - 1) // BLOCK_K
     first, end = parts.split_steps(STEPS, SPLITS, SPLIT_TILES)
     w_ring = gl.allocate_shared_memory(
-        weight.dtype, _ring_shape(BUFFERS * PIECES, weight.block_shape), weight.layout
+        weight.dtype, ring_shape(BUFFERS * PIECES, weight.block_shape), weight.layout
     )
     x_ring = gl.allocate_shared_memory(x.dtype, [BUFFERS * PIECES, BLOCK_M, RUN], x.layout)
     filled = gl.allocate_shared_memory(gl.int64, [BUFFERS, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(BUFFERS):
-        mbarrier.init(filled.index(slot), count=1)
-    hopper.fence_async_shared()
-    barrier()
+    open_barriers(filled, BUFFERS)
     release_next(True)
     for slot in range(gl.minimum(BUFFERS, end - first)):
         mbarrier.expect(filled.index(slot), BYTES)

@@ -1,8 +1,8 @@
 """Products of 1 to 64 rows, which read each weight once and where it lies.
 
 The settings name the kernel: BLOCK_M of 1 is `vector`, with `packed` sums if PACKED; ROLLED is
-`direct_hopper`; BUFFERS is `copied_hopper`; and the rest are `matrix`. A side weight's programs
-come first, so that they add no wave at the end.
+`direct_hopper`; FOLD is `folded_hopper`; BUFFERS without it is `copied_hopper`; and the rest are
+`matrix`. A side weight's programs come first, so that they add no wave at the end.
 """
 
 import functools
@@ -123,6 +123,21 @@ def _launch_copied(arguments: dict[str, Any]) -> None:
     copied_product[grid](**arguments, SIDE_K=side_k, launch_pdl=True)
 
 
+def _launch_folded(arguments: dict[str, Any]) -> None:
+    from everytoken_kernels.linear.folded_hopper import describe, folded_product
+
+    _check_runs(arguments)
+    del arguments["scales"], arguments["side_scales"]
+    block_n, fold, shape = arguments["BLOCK_N"], arguments["FOLD"], arguments["SHAPE"]
+    arguments["x"] = describe(arguments["x"], arguments["BLOCK_M"], fold)
+    arguments["weight"] = describe(arguments["weight"], block_n, fold, shape.GATED)
+    if arguments["SIDE"]:
+        arguments["side_weight"] = describe(arguments["side_weight"], block_n, fold)
+    side_tiles = _tiles(arguments["SIDE"], block_n)
+    grid = (side_tiles + _tiles(shape, block_n),)
+    folded_product[grid](**arguments, SIDE_TILES=side_tiles, launch_pdl=True)
+
+
 def _launch_matrix(arguments: dict[str, Any]) -> None:
     blocked = any(each and each.BLOCK_STRIDE for each in (arguments["SHAPE"], arguments["SIDE"]))
     if blocked and SCALE_BLOCK % arguments["BLOCK_K"]:
@@ -181,5 +196,6 @@ def linear(
     else:
         # Every program would repeat the norm here, which takes longer than a launch of its own.
         launch = _launch_copied if "BUFFERS" in settings else _launch_matrix
+        launch = _launch_folded if "FOLD" in settings else launch
         launch({**arguments, "x": x if norm is None else rms_norm(x, norm), "rows": rows})
     return (out,) if side_out is None else (out, side_out)

@@ -10,6 +10,16 @@ from everytoken_kernels.linear.kernel import LIBRARY, MAX_ROWS, ROW_LIMITS
 _DIRECT_ROWS = 4
 _HOPPER_SHARED_BYTES = 228 << 10
 _RESERVED_BYTES = 1152  # for each program: the card's own, and our barriers
+# Where folding won on an H200. By the limit of rows and the weight's shape: N, K and buffers.
+_FOLDED = {
+    (4, 16384, 5120): (32, 256, 6),
+    (4, 14336, 5120): (32, 256, 6),
+    (4, 5120, 6144): (32, 256, 6),
+    (4, 34816, 5120): (16, 256, 7),
+    (16, 5120, 6144): (16, 512, 2),
+    (16, 34816, 5120): (32, 256, 4),
+    (32, 34816, 5120): (32, 256, 2),
+}
 
 
 class Product(NamedTuple):
@@ -58,6 +68,15 @@ def _copied(product: Product, n: int, k: int, buffers: int) -> Settings:
         shares = {"SPLITS": 8, "SPLIT_TILES": tiles % wave}
     tile = {"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": k}
     return {**tile, "BUFFERS": buffers, **shares, "num_warps": n // 16}
+
+
+def _folded(product: Product) -> list[Settings]:
+    found = _FOLDED.get((product.limit, product.n, product.k))
+    if product.eight_bit or not found:
+        return []
+    n, k, buffers = found
+    tile = {"BLOCK_M": product.limit, "BLOCK_N": n, "BLOCK_K": k}
+    return [{**tile, "BUFFERS": buffers, "FOLD": 64 // n, "num_warps": 4}]
 
 
 def portable(product: Product, amd: bool) -> list[Settings]:
@@ -134,5 +153,5 @@ def candidates(product: Product) -> list[Settings]:
         return _hopper_vector(product)
     gluon = has_gluon() and product.k % 128 == 0
     tuned = _hopper_8_bit if product.eight_bit else _hopper_16_bit
-    first = tuned(product) if gluon else []
+    first = [*_folded(product), *tuned(product)] if gluon else []
     return [*first, _matrix(product, 64, 4, 4, product.splits(64, 2 * processors()))]
