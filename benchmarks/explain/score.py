@@ -14,6 +14,7 @@ from benchmarks.explain import truth
 from benchmarks.explain.load import REQUEST_ID
 
 LEAST_STALLS, LEAST_RIGHT, SIZE_TOLERANCE = 100, 0.9, 0.25
+_VERDICTS = {True: "met", False: "MISSED"}
 _ENGINE_FIGURES = ("cached_tokens", "queue_s", "instance")
 
 
@@ -112,7 +113,7 @@ def score(out: Path) -> bool:
     stalls = [stall for stall in truth.find_stalls(steps) if stall.counts]
     preemptions = sum(len(step.preempted) for step in steps)
     print(f"{len(steps):,} steps, {preemptions} preemptions, {len(stalls)} stalls that count")
-    is_met = len(stalls) >= LEAST_STALLS
+    is_met, is_calm = len(stalls) >= LEAST_STALLS, True
     sources = {
         "Token times alone": without_engine_figures(out),
         "With cached tokens": out / "traces",
@@ -125,8 +126,8 @@ def score(out: Path) -> bool:
         quiet = [request for name, request in requests.items() if name.startswith("req-quiet")]
         blaming = sum(bool(request["culprits"]) for request in quiet)
         print(f"  quiet requests that blame someone: {blaming} of {len(quiet)}")
-        is_met &= not blaming and sum(each.is_right for each in answers) >= LEAST_RIGHT * len(
-            stalls
-        )
-    print(f"\n{'met' if is_met else 'MISSED'}: 9 in 10 of at least 100 stalls named and sized")
-    return is_met
+        is_met &= sum(each.is_right for each in answers) >= LEAST_RIGHT * len(stalls)
+        is_calm &= not blaming
+    print(f"\n{_VERDICTS[is_met]}: 9 in 10 of at least 100 stalls named and sized")
+    print(f"{_VERDICTS[is_calm]}: no blame in the quiet phase")
+    return is_met and is_calm

@@ -4,7 +4,7 @@ import json
 import statistics
 from bisect import bisect_left
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 
@@ -55,9 +55,16 @@ def block_tokens(log: Path) -> int:
 
 
 def read_steps(log: Path) -> list[Step]:
+    """With asynchronous scheduling, a step's tokens are handed out once the next is launched.
+
+    So a plain step ends where a prefill after it begins, since that launch can be long.
+    """
     steps: list[Step] = []
     for line in log.read_text().split("\n")[1:-1]:
         step = json.loads(line)
+        if step["reading"] and steps and not (plain := steps[-1]).reading:
+            ended_at = min(plain.ended_at, max(plain.began_at, step["began_at"]))
+            steps[-1] = replace(plain, ended_at=ended_at)
         steps.append(
             Step(
                 began_at=max(step["began_at"], steps[-1].ended_at if steps else 0),

@@ -202,6 +202,18 @@ def test_a_quiet_run_blames_nobody():
 
 
 @pytest.mark.parametrize(
+    ("prompts", "own", "is_blamed"),
+    [([800] * 3, 50, False), ([800] * 3, LONG, False), ([800] * 7, 50, True), ([2000], 50, True)],
+    ids=["a few short", "after its own long one", "many short", "one longer"],
+)
+def test_short_prefills_are_blamed_only_once_they_add_up(prompts, own, is_blamed):
+    others = [Sent(f"other-{n}", 5 + n, size) for n, size in enumerate(prompts)]
+    _, by_id = explained(serve([Sent("stream", 0, own, 600), *others]))
+    assert by_id["stream"].parts["stalled"] == approx(sum(prompts) * TOKEN_S, rel=0.05)
+    assert set(blamed(by_id["stream"])) == {each.id for each in others if is_blamed}
+
+
+@pytest.mark.parametrize(
     "gaps_s", [[0.0002, 0.0002, 0.06] * 60, [0.02] * 100 + [0.09] * 100], ids=["bursts", "slower"]
 )
 def test_an_uneven_pace_is_still_decoding(gaps_s):

@@ -1,5 +1,7 @@
 """The benchmark's scoring must be able to fail."""
 
+import json
+
 import pytest
 
 from benchmarks.explain import score, truth
@@ -21,6 +23,16 @@ def test_a_stall_is_what_its_steps_took_beyond_the_pace():
     stall = stall_of((1.1, {LONG: 500}), (1.1, {LONG: 400, SHORT: 100}))
     assert (stall.cause, stall.victims, stall.counts) == (LONG, [VICTIM], True)
     assert (stall.seconds, stall.cause_seconds) == pytest.approx((2, 1.8))
+
+
+@pytest.mark.parametrize("launch_s", [0, 0.15], ids=["in turn", "asynchronous"])
+def test_the_launch_of_a_prefill_is_part_of_its_stall(tmp_path, launch_s):
+    spans = [(0, 0.1, {}), (0.1, 0.2, {}), (0.2, 0.3 + launch_s, {}), (0.3, 1, {LONG: [0, 500]})]
+    rest = {"decoding": [VICTIM], "preempted": []}
+    lines = [{}, *({"began_at": a, "ended_at": b, "reading": c, **rest} for a, b, c in spans)]
+    (log := tmp_path / "steps.log").write_text("".join(f"{json.dumps(each)}\n" for each in lines))
+    (stall,) = truth.find_stalls(truth.read_steps(log))
+    assert (stall.began_at, stall.seconds) == pytest.approx((0.3, 0.6))
 
 
 @pytest.mark.parametrize(

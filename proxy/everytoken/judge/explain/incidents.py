@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from everytoken.judge.explain.curve import Floats, Ints, sum_by
+from everytoken.judge.explain.curve import Floats, Ints
 from everytoken.judge.explain.ledger import LEAST_WAIT_S, Ledger
 from everytoken.judge.explain.result import Incident, Kind
 
@@ -50,9 +50,8 @@ class Incidents:
             )
 
     def _add_prefills(self, ledger: Ledger, delay_s: Floats) -> None:
-        scene, reads = ledger.scene, ledger.reads
+        scene, reads, read_s = ledger.scene, ledger.reads, ledger.read_s
         self.delays_s["prefill"] += float(delay_s.sum())
-        read_s = sum_by(reads.owner, reads.end - reads.start, len(scene))
         start, end = np.full(len(scene), np.inf), np.full(len(scene), -np.inf)
         np.minimum.at(start, reads.owner, reads.start)
         np.maximum.at(end, reads.owner, reads.end)

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from everytoken.judge.explain.curve import Curve, Floats, Ints, ratio, sum_by
+from everytoken.judge.explain.curve import Bools, Curve, Floats, Ints, ratio, sum_by
 from everytoken.judge.explain.reads import find_reads, slack
 from everytoken.judge.explain.scene import Scene
 from everytoken.judge.explain.steps import find_pauses, find_steps
@@ -14,6 +14,8 @@ Cause = Literal["prefill", "recompute", "slot"]
 
 # A request that waited less than this in all, or less than a few decode steps, blames nobody.
 LEAST_WAIT_S, _LEAST_WAIT_PACES = 0.3, 3
+# Short prefills alone must add up to more: vLLM can take 0.15 s to launch even the shortest.
+_LEAST_SHORT_WAITS_S = 1.0
 _JITTER_PACES = 4  # a shorter gap that no prefill explains is part of the pace
 
 
@@ -36,11 +38,22 @@ class Ledger:
         self.gap_is_pause = find_pauses(scene)
         self.reads = find_reads(scene, find_steps(scene, self.gap_is_pause), self.gap_is_pause)
         self._reading = Curve.of(self.reads.start, self.reads.end)
+        self.read_s = sum_by(self.reads.owner, self.reads.end - self.reads.start, len(scene))
         self._split_the_wait()
         self._split_the_answer()
         waited_s = self._queue_share * (self._behind_s + self.slot_s) + self.stalled_s
-        least_s = np.maximum(LEAST_WAIT_S, _LEAST_WAIT_PACES * scene.pace)
+        least_s = np.where(self._met_an_incident(), LEAST_WAIT_S, _LEAST_SHORT_WAITS_S)
+        least_s = np.maximum(least_s, _LEAST_WAIT_PACES * scene.pace)
         self.suffered_s = np.where(scene.is_subject & (waited_s >= least_s), waited_s, 0.0)
+
+    def _met_an_incident(self) -> Bools:
+        """Whether it found the batch full, or was there while another's long prompt was read."""
+        scene, reads = self.scene, self.reads
+        is_long = self.read_s >= LEAST_WAIT_S
+        of_long = is_long[reads.owner]
+        long_s = Curve.of(reads.start[of_long], reads.end[of_long]).area(scene.arrived, scene.ended)
+        met: Bools = (long_s - self._own_s * is_long > scene.pace) | (self.slot_s > 0)
+        return met
 
     def _split_the_wait(self) -> None:
         """From the arrival to the first token: `queue_s` and `prefill_s`."""
@@ -52,7 +65,7 @@ class Ledger:
         inside = np.minimum(reads.end, turn[reads.owner])
         inside -= np.maximum(reads.start, arrived[reads.owner])
         self._own_read_s = inside.clip(0)
-        own_s = sum_by(reads.owner, self._own_read_s, len(scene))
+        self._own_s = own_s = sum_by(reads.owner, self._own_read_s, len(scene))
         self._behind_s = (self._reading.area(arrived, turn) - own_s).clip(0)
 
         # Time in which the engine decoded at its pace, and read nothing.
