@@ -115,7 +115,8 @@ def profile(engine, url):
     prefill, _ = during(1)
     whole, steps = during(PROFILED_TOKENS)
     decode = time_by_kernel(whole[len(prefill) :], steps)
-    return {"prefill": time_by_kernel(prefill, 1), "decode": decode}
+    busy_ms = sum(ms for ms, _ in decode.values())  # for the rest of a step, the card waits
+    return {"prefill": time_by_kernel(prefill, 1), "decode": decode, "step_busy_ms": [busy_ms]}
 
 
 def time_by_kernel(kernels, steps):
