@@ -99,3 +99,11 @@ def test_what_a_product_cannot_read_is_refused(change, reason):
     inputs = case.inputs(DEVICE)
     with pytest.raises(ValueError, match=reason):
         case.run(inputs._replace(**change(inputs)), case.candidates()[0])
+
+
+@pytest.mark.parametrize("eight_bit", ["weights", "side_weights"])
+def test_the_folded_product_refuses_8_bit_weights(eight_bit):
+    case = LinearCase(rows=4, n=256, k=256, side=32, dtype=DTYPE, **{eight_bit: "int8"})
+    settings = {"BLOCK_M": 4, "BLOCK_N": 32, "BLOCK_K": 256, "BUFFERS": 2, "FOLD": 2}
+    with pytest.raises(ValueError, match="only weights in 16 bits"):
+        case.run(case.inputs(DEVICE), settings)

@@ -127,7 +127,8 @@ def _launch_folded(arguments: dict[str, Any]) -> None:
     from everytoken_kernels.linear.folded_hopper import describe, folded_product
 
     _check_runs(arguments)
-    del arguments["scales"], arguments["side_scales"]
+    if any(arguments.pop(name) is not None for name in ("scales", "side_scales")):
+        raise ValueError("the folded product takes only weights in 16 bits")
     block_n, fold, shape = arguments["BLOCK_N"], arguments["FOLD"], arguments["SHAPE"]
     arguments["x"] = describe(arguments["x"], arguments["BLOCK_M"], fold)
     arguments["weight"] = describe(arguments["weight"], block_n, fold, shape.GATED)
