@@ -113,7 +113,7 @@ def score(out: Path) -> bool:
     stalls = [stall for stall in truth.find_stalls(steps) if stall.counts]
     preemptions = sum(len(step.preempted) for step in steps)
     print(f"{len(steps):,} steps, {preemptions} preemptions, {len(stalls)} stalls that count")
-    is_met, is_calm = len(stalls) >= LEAST_STALLS, True
+    is_met, is_calm = len(stalls) >= LEAST_STALLS, bool(stalls)
     sources = {
         "Token times alone": without_engine_figures(out),
         "With cached tokens": out / "traces",
