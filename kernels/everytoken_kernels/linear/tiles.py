@@ -13,7 +13,7 @@ _RESERVED_BYTES = 1152  # for each program: the card's own, and our barriers
 # Where folding won on an H200. By the limit of rows and the weight's shape: N, K and buffers.
 _FOLDED = {
     (4, 16384, 5120): (32, 256, 6),
-    (4, 14336, 5120): (32, 256, 6),
+    (4, 14336, 5120): (32, 256, 6),  # not timed apart: it takes the tile above
     (4, 5120, 6144): (32, 256, 6),
     (4, 34816, 5120): (16, 256, 7),
     (16, 5120, 6144): (16, 512, 2),
