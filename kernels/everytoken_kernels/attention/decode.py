@@ -128,6 +128,8 @@ def _merge_splits(
     release_next(OVERLAP)
     if step < new:
         token += step
+        if gate is not None:  # asked for now, so that the end need not wait for it
+            opening = tl.load(gate + token * gate_stride + head * gate_head_stride + dims)
         result, peak, total = tl.zeros([DIMS], tl.float32), -1e30, 0.0
         for first in range(0, tl.cdiv(length, share), SPLITS):
             split = first + tl.arange(0, SPLITS)[:, None]
@@ -141,7 +143,7 @@ def _merge_splits(
             peak, total = new_peak, total * fade + tl.sum(weights)
         result /= tl.maximum(total, 1.0)  # only an empty row's is less
         if gate is not None:
-            result *= sigmoid(tl.load(gate + token * gate_stride + head * gate_head_stride + dims))
+            result *= sigmoid(opening)
         tl.store(out + (token * heads + head) * HEAD + dims, result.to(out.dtype.element_ty))
 
 

@@ -12,23 +12,28 @@ from everytoken_kernels.rotary.reference import Rotary
 
 
 @triton.jit
-def _norm_and_rotate(
-    heads: tl.tensor,  # (heads, 1) pointers
-    weight: tl.tensor,
-    eps: tl.tensor,
-    cos: tl.tensor,  # (1, HEAD), 1 beyond the rotated dimensions
-    signed_sin: tl.tensor,
-    HEAD: tl.constexpr,
-    HALF: tl.constexpr,
-) -> tl.tensor:
+def _load_with_partners(
+    at: tl.tensor, HEAD: tl.constexpr, HALF: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each head's values, and those that they turn with."""
     dims = tl.arange(0, HEAD)[None, :]
     partners = tl.where(dims < HALF, dims + HALF, dims - HALF)
     partners = tl.max_contiguous(tl.multiple_of(partners, [1, 8]), [1, 8])
-    x = tl.load(heads + dims).to(tl.float32)
-    factor = tl.rsqrt(tl.sum(x * x, 1) / HEAD + eps)[:, None]
-    x *= 1.0 + tl.load(weight + dims).to(tl.float32)
-    other = tl.load(heads + partners, dims < 2 * HALF, 0.0).to(tl.float32)
-    other *= 1.0 + tl.load(weight + partners).to(tl.float32)
+    return tl.load(at + dims), tl.load(at + partners, dims < 2 * HALF, 0.0)
+
+
+@triton.jit
+def _norm_and_rotate(
+    values: tl.tuple,
+    weights: tl.tuple,
+    eps: tl.tensor,
+    cos: tl.tensor,  # (1, HEAD), 1 beyond the rotated dimensions
+    signed_sin: tl.tensor,
+) -> tl.tensor:
+    x, other = values[0].to(tl.float32), values[1].to(tl.float32)
+    factor = tl.rsqrt(tl.sum(x * x, 1) / x.shape[1] + eps)[:, None]
+    x *= 1.0 + weights[0].to(tl.float32)
+    other *= 1.0 + weights[1].to(tl.float32)
     return (x * cos + other * signed_sin) * factor
 
 
@@ -60,7 +65,10 @@ def _rotate_and_cache(
     HEAD: tl.constexpr = LAYOUT.HEAD
     token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     release_next(OVERLAP)
-    await_previous(OVERLAP)
+    # The positions and slots are set before the forward pass begins, so they need no wait.
+    slot = tl.load(slots + token, token < live_tokens, -1).to(tl.int64)
+    q_weights = _load_with_partners(q_weight, HEAD, HALF)
+    k_weights = _load_with_partners(k_weight, HEAD, HALF)
     dims = tl.arange(0, HEAD)[None, :]
     frequency = dims % HALF
     cos = tl.full([1, HEAD], 1.0, tl.float32)
@@ -77,14 +85,15 @@ def _rotate_and_cache(
     qkv += token * (2 * KV_HEADS * (GROUP + 1) * HEAD)
     member = tl.arange(0, BLOCK)[:, None]
     head = kv_head * GROUP + tl.minimum(member, GROUP - 1)
-    q = _norm_and_rotate(qkv + 2 * head * HEAD, q_weight, eps, cos, sin, HEAD, HALF)
+    key = qkv + (2 * KV_HEADS * GROUP + kv_head) * HEAD + tl.zeros([1, 1], tl.int32)
+    await_previous(OVERLAP)
+    q = _load_with_partners(qkv + 2 * head * HEAD, HEAD, HALF)
+    k = _load_with_partners(key, HEAD, HALF)
+    v = tl.load(key + KV_HEADS * HEAD + dims)
+    q = _norm_and_rotate(q, q_weights, eps, cos, sin)
+    k = _norm_and_rotate(k, k_weights, eps, cos, sin)
     at = query + (token * KV_HEADS * GROUP + head) * HEAD + dims
     tl.store(at, q.to(query.dtype.element_ty), member < GROUP)
-
-    slot = tl.load(slots + token, token < live_tokens, -1).to(tl.int64)
-    key = qkv + (2 * KV_HEADS * GROUP + kv_head) * HEAD + tl.zeros([1, 1], tl.int32)
-    k = _norm_and_rotate(key, k_weight, eps, cos, sin, HEAD, HALF)
-    v = tl.load(key + KV_HEADS * HEAD + dims)
     store_head(cache, slot, kv_head, k, 0, LAYOUT)
     store_head(cache, slot, kv_head, v, 1, LAYOUT)
 
