@@ -103,6 +103,15 @@ for kind in FORMATS:
     options = {"quantization": "fp8"} if kind == "fp8-tensor" else {}
     VARIANTS[f"stock-{kind}"] = Variant({}, set(), options, model=kind)
     VARIANTS[kind] = Variant(ALL, EVERY, options, model=kind, stock=f"stock-{kind}")
+    drafting = {"options": options | DRAFTS, "model": f"drafting-{kind}"}
+    VARIANTS[f"stock-drafts-{kind}-weights"] = Variant({}, set(), **drafting)
+    VARIANTS[f"drafts-{kind}-weights"] = Variant(
+        ALL, VERIFYING, **drafting, stock=f"stock-drafts-{kind}-weights"
+    )
+
+
+def _format_of(model):
+    return next((kind for kind in FORMATS if model.endswith(kind)), None)
 
 
 class Engines:
@@ -119,7 +128,7 @@ class Engines:
         if kind == "llama":
             return SmallLlama(self.folder / kind, dtype, device)
         shape = FOR_A_CARD if ON_CARD else FOR_THE_INTERPRETER
-        special = {"kind": kind} if kind in FORMATS else {"drafting": kind == "drafting"}
+        special = {"kind": _format_of(kind), "drafting": kind.startswith("drafting")}
         return SmallQwen(self.folder / kind, shape, dtype, device, **special)
 
     def _start(self, name):
@@ -169,7 +178,7 @@ class Engines:
         """Stock has no 16-bit kernels in the interpreter, so there the limit is a fixed one."""
         errors = self.errors(name)
         stock = self.errors(VARIANTS[name].stock) if ON_CARD else dict.fromkeys(errors, 0.0032)
-        limit = 0.3 if VARIANTS[name].model in FORMATS else 0.1
+        limit = 0.3 if _format_of(VARIANTS[name].model) else 0.1
         assert max(stock.values()) < limit, "the reference is not this model"
         for batch, error in errors.items():
             assert error <= times * stock[batch], batch
@@ -225,11 +234,12 @@ def test_so_are_a_second_turn_from_the_prefix_cache_and_a_picture(engines, name)
         pytest.param("drafts", 1.25, marks=on_card),
         pytest.param("drafts-int8", 4, marks=on_card),
         pytest.param("drafts-fp8-head", 1.25, marks=[*on_card, latest]),
+        *(pytest.param(f"drafts-{kind}-weights", 1.25, marks=on_card) for kind in FORMATS),
     ],
 )
 def test_drafts_are_verified_however_many_are_accepted(engines, name, times):
     engines.assert_near_stock(name, times=times)
-    ours, stock = engines.result(name), engines.result("stock-drafts")
+    ours, stock = engines.result(name), engines.result(VARIANTS[name].stock)
     print("steps by accepted drafts:", ours["accepted"], "stock:", stock["accepted"])
     assert len(ours["accepted"]) == 4 and min(ours["accepted"]) > 0
     assert sum(ours["accepted"]) == pytest.approx(sum(stock["accepted"]), rel=0.15)
