@@ -118,14 +118,16 @@ def _merge_splits(
     TOKENS: tl.constexpr,
     SPLITS: tl.constexpr,
     DIMS: tl.constexpr,
+    EARLY: tl.constexpr,  # whether the next product may load its weights while attention runs
     OVERLAP: tl.constexpr,
 ) -> None:
     head, heads = tl.program_id(1), tl.num_programs(1)
     row, step = tl.program_id(2) // TOKENS, tl.program_id(2) % TOKENS
     dims = tl.program_id(0) * DIMS + tl.arange(0, DIMS)
     token, new, length, share = _row_span(lengths, query_starts, row, splits, least, TOKENS)
+    release_next(OVERLAP and EARLY)
     await_previous(OVERLAP)
-    release_next(OVERLAP)
+    release_next(OVERLAP and not EARLY)
     if step < new:
         token += step
         if gate is not None:  # asked for now, so that the end need not wait for it
@@ -169,6 +171,7 @@ def decode_attention(
     if starts is None and rows > len(query):
         raise ValueError(f"{rows} rows need as many queries, not {len(query)}")
     options = dict(settings)
+    early = options.pop("EARLY", 0)
     splits = max(1, min(options.pop("programs") // (rows * kv_heads), _MAX_SPLITS))
     # Many rows fill the card without small shares, which would only add to the merge.
     least = 16 * min(max(rows * 3 // 8, 4), 12)
@@ -210,5 +213,6 @@ def decode_attention(
         TOKENS=most_new,
         SPLITS=at_once,
         DIMS=dims,
+        EARLY=early,
         **overlap(),
     )
