@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from everytoken_kernels.card import Settings, family
+from everytoken_kernels.card import Settings, family, has_gluon
 from everytoken_kernels.case import Case, Outputs
 from everytoken_kernels.gdn.decode import ROW_LIMITS, gdn_decode
 from everytoken_kernels.gdn.prefill import gdn_prefill
@@ -148,7 +148,8 @@ class GdnPrefillCase(GdnCase):
 class GdnDecodeCase(GdnCase):
     def candidates(self) -> list[Settings]:
         def tile(warps: int, pieces: int, run: int) -> Settings:
-            return {"PIECES": pieces, "RUN": min(run, self.size), "num_warps": warps}
+            held = {1: 1, 4: 2, 8: 3}[pieces]
+            return {"PIECES": pieces, "HELD": held, "RUN": min(run, self.size), "num_warps": warps}
 
         # One row needs many warps to be quick. Many need several small programs on a processor.
         whole = [tile(8, 1, 64), tile(4, 1, 32)]
@@ -184,7 +185,9 @@ class GdnVerifyCase(GdnCase):
 
     def candidates(self) -> list[Settings]:
         warps = {"hopper": (16, 8), "interpreter": (8,)}.get(family(), (8, 16))
-        return [{"num_warps": each} for each in warps]
+        portable: list[Settings] = [{"num_warps": each} for each in warps]
+        gluon = family() == "hopper" and has_gluon()
+        return [{"LANES": 8, "num_warps": 16}, *portable] if gluon else portable
 
     def inputs(self, device: str) -> VerifyInputs:  # type: ignore[override]
         plain, most = super().inputs(device), self.drafts + 1

@@ -40,7 +40,8 @@ def _gdn_decode(
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
-    PIECES: tl.constexpr,  # of a head's memory, of which two are on their way at a time
+    PIECES: tl.constexpr,  # of a head's memory
+    HELD: tl.constexpr,  # pieces that are on their way at a time
     RUN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -48,7 +49,6 @@ def _gdn_decode(
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * SIZE
     head, row = tl.program_id(0), tl.program_id(1)
     LINES: tl.constexpr = SIZE // PIECES
-    HELD: tl.constexpr = 2 if PIECES > 1 else 1
     dims = tl.arange(0, SIZE)
     release_next(OVERLAP)
     # The slots and states are set before the forward pass begins, so they need no wait.

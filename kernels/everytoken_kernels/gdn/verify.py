@@ -171,29 +171,34 @@ def gdn_verify(
     if len(starts) <= rows or len(accepted) < rows or readers.numel() < rows * key_heads:
         raise ValueError(f"too few starts, accepted counts or counters for {rows} rows")
     tokens = triton.next_power_of_2(most)
-    _gdn_verify[heads, rows](
-        qkvz=qkvz,
-        ba=ba,
+    arguments = {
+        "qkvz": qkvz,
+        "ba": ba,
         **weights._asdict(),
-        norm=norm.weight,
-        history=state.conv,
-        memory=state.memory,
-        slots=slots,
-        starts=starts,
+        "norm": norm.weight,
+        "history": state.conv,
+        "memory": state.memory,
+        "slots": slots,
+        "starts": starts,
         # vLLM 0.18.1 counts in 64 bits outside its graphs. Their low halves need no second kernel.
-        accepted=accepted.view(torch.int32),
-        accepted_stride=accepted.itemsize // 4,
-        readers=readers,
-        scratch=qkvz.new_empty((rows, heads, 6, tokens, size), dtype=torch.float32),
-        out=out,
-        eps=norm.eps,
-        memory_stride=state.memory.stride(0),
-        slot_stride=slots.stride(0),
+        "accepted": accepted.view(torch.int32),
+        "accepted_stride": accepted.itemsize // 4,
+        "readers": readers,
+        "out": out,
+        "eps": norm.eps,
+        "memory_stride": state.memory.stride(0),
+        "slot_stride": slots.stride(0),
         **state.conv_strides(),
-        KEY_HEADS=key_heads,
-        HEADS=heads,
-        SIZE=size,
-        TOKENS=tokens,
+        "KEY_HEADS": key_heads,
+        "HEADS": heads,
+        "SIZE": size,
+        "TOKENS": tokens,
         **settings,
-        **overlap(),
-    )
+    }
+    if "LANES" in settings:  # imported late, because it needs a newer Triton than the rest
+        from everytoken_kernels.gdn.verify_hopper import hopper_gdn_verify
+
+        hopper_gdn_verify[heads, rows](**arguments, launch_pdl=True)
+    else:
+        scratch = qkvz.new_empty((rows, heads, 6, tokens, size), dtype=torch.float32)
+        _gdn_verify[heads, rows](**arguments, scratch=scratch, **overlap())
