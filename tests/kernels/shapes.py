@@ -10,7 +10,7 @@ from everytoken_kernels.cache_layout import ORDERS
 from everytoken_kernels.eight_bit.cases import EightBitCase
 from everytoken_kernels.gdn.cases import GdnDecodeCase, GdnPrefillCase, GdnVerifyCase
 from everytoken_kernels.int8_cache.cases import WriteCase
-from everytoken_kernels.linear.cases import LinearCase
+from everytoken_kernels.linear.cases import LinearCase, SharedNormCase
 from everytoken_kernels.norm.cases import GatedNormCase, SumNormCase
 from everytoken_kernels.rotary.cases import RotaryCase
 
@@ -65,6 +65,12 @@ def _projections(hidden, inner, wide):
     yield {"n": wide + 6, "k": hidden}
 
 
+def _shared_norm(first, second, **fields):
+    first, second = LinearCase(**first, **fields), LinearCase(**second, **fields)
+    tiles = first.candidates()[0], second.candidates()[0]
+    return SharedNormCase(first=first, second=second, tiles=tiles)
+
+
 def _others(projections, gdn, tokens, attention, kinds):
     for shape, other in zip(projections, ("fp8-tensor", "int8", "fp8-channel", None), strict=True):
         yield from (LinearCase(rows=rows, **shape) for rows in (1, 3, 5, 17, 33, 65))
@@ -108,7 +114,9 @@ def qwen(cards=1, kinds=KINDS):
         yield DecodeCase(**shape, rows=((8, 785), (0, 0), (5, 3000)), most_new=8, gated=True)
         yield DecodeCase(**shape, rows=_decodes(*range(0, 3840, 30)), gated=True)
     gdn = {"key_heads": 16 // cards, "heads": 48 // cards, "size": 128}
-    projections = _projections(5120, 17408 // cards, 16384 // cards)
+    projections = side, gated, residual, _ = [*_projections(5120, 17408 // cards, 16384 // cards)]
+    yield _shared_norm(residual, side, rows=3)
+    yield _shared_norm(residual, gated, rows=33)
     yield from _others(projections, gdn, 1000, attention, kinds)
 
 
@@ -116,9 +124,10 @@ def hopper_only():
     """One case for each way through the kernels that the interpreter cannot run."""
     side, gated, residual, _ = _projections(5120, 17408, 16384)
     yield PrefillCase(**QWEN, rows=((64, 900),), order="LBHNC")
+    yield GdnVerifyCase(key_heads=16, heads=48, size=128, rows=((4, True),), drafts=3)
     yield LinearCase(rows=4, **gated)
-    yield LinearCase(rows=4, **side)
-    yield LinearCase(rows=8, **gated)
+    yield _shared_norm(residual, side, rows=4)
+    yield LinearCase(rows=64, **gated)
     yield LinearCase(rows=16, weights="fp8-block", **side)
     yield LinearCase(rows=4, weights="fp8-block", **side)
     yield LinearCase(rows=4, weights="int8", **residual)
@@ -132,6 +141,8 @@ def full():
 
 
 def name(case):
+    if isinstance(case, SharedNormCase):
+        return f"{name(case.first)}-into-{name(case.second)}"
     fields = {key: value for key, value in vars(case).items() if value and key != "dtype"}
     if isinstance(fields.get("rows"), tuple):
         fields["rows"] = len(case.rows)

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 TRITON = "3.4.0"
 SHARED_BYTES = 64 * 1024
-HOPPER_ONLY = {"_expand_cache", "direct_product", "copied_product", "folded_product"}
+HOPPER_ONLY = {"_expand_cache", "copied_product"}
 
 
 @pytest.fixture(scope="module")

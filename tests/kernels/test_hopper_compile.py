@@ -10,7 +10,7 @@ import pytest
 pytestmark = pytest.mark.slow
 
 SHARED_BYTES = 227 * 1024
-GLUON = {"prefill_attention_hopper", "copied_product", "folded_product", "direct_product"}
+GLUON = {"prefill_attention_hopper", "copied_product", "hopper_gdn_verify"}
 
 
 @pytest.mark.both_vllms

@@ -5,7 +5,7 @@ import torch
 
 from everytoken_kernels.case import error
 from everytoken_kernels.linear import tiles
-from everytoken_kernels.linear.cases import LinearCase
+from everytoken_kernels.linear.cases import LinearCase, SharedNormCase
 from everytoken_kernels.linear.kernel import LIBRARY, linear
 from tests.kernels import shapes
 from tests.kernels.shapes import DEVICE, DTYPE
@@ -41,6 +41,39 @@ def test_split_columns_give_the_same_bits_each_time(fused, shared):
     for one, other, expected in zip(first, second, case.expect(inputs), strict=True):
         assert error(one, expected) < case.tolerance
         assert torch.equal(one, other)
+
+
+def shared_norm(rows, fused, *, splits=1, weights=None):
+    first = LinearCase(rows=rows, n=384, k=640, residual=True, weights=weights, dtype=DTYPE)
+    second = LinearCase(rows=rows, n=70, k=384, weights=weights, dtype=DTYPE, **fused)
+    own = [
+        {**tiles.portable(each.product, amd=False)[0], "SPLITS": splits} for each in (first, second)
+    ]
+    return SharedNormCase(first=first, second=second, tiles=tuple(own), dtype=DTYPE)
+
+
+@pytest.mark.parametrize(("rows", "splits", "weights"), [(3, 1, None), (17, 3, "fp8-block")])
+@pytest.mark.parametrize("fused", FUSED[:2])
+def test_two_products_share_the_norm_between_them(fused, rows, splits, weights):
+    case = shared_norm(rows, fused, splits=splits, weights=weights)
+    assert case.checker(DEVICE)({}) < case.tolerance
+
+
+def test_a_shared_norm_takes_a_stream_that_nearly_fills_fp16():
+    case = shared_norm(2, FUSED[0])
+    first, second = inputs = case.inputs(DEVICE)
+    first.residual[:, 5], second.norm.weight[5] = 60_000, 9
+    for out, expected in zip(case.run(inputs, {}), case.expect(inputs), strict=True):
+        assert error(out, expected) < case.tolerance
+
+
+@pytest.mark.parametrize("rows", [1, 65])
+def test_a_product_that_cannot_share_a_norm_says_so(rows):
+    case = LinearCase(rows=rows, n=64, k=64, normed=True, dtype=DTYPE)
+    inputs = case.inputs(DEVICE)
+    for half in ({"next_norm": inputs.norm}, {"squares": torch.ones(rows, 1, device=DEVICE)}):
+        with pytest.raises(ValueError, match="cannot share a norm"):
+            linear(**inputs._asdict(), settings=case.candidates()[0], **half)
 
 
 @pytest.mark.parametrize("rows", [1, 2, 20])
@@ -99,11 +132,3 @@ def test_what_a_product_cannot_read_is_refused(change, reason):
     inputs = case.inputs(DEVICE)
     with pytest.raises(ValueError, match=reason):
         case.run(inputs._replace(**change(inputs)), case.candidates()[0])
-
-
-@pytest.mark.parametrize("eight_bit", ["weights", "side_weights"])
-def test_the_folded_product_refuses_8_bit_weights(eight_bit):
-    case = LinearCase(rows=4, n=256, k=256, side=32, dtype=DTYPE, **{eight_bit: "int8"})
-    settings = {"BLOCK_M": 4, "BLOCK_N": 32, "BLOCK_K": 256, "BUFFERS": 2, "FOLD": 2}
-    with pytest.raises(ValueError, match="only weights in 16 bits"):
-        case.run(case.inputs(DEVICE), settings)

@@ -19,7 +19,7 @@ def tried(kind, fused):
     from everytoken_engine.operations.projections import Projections
 
     operation = Projections(qwen(), read_request({"EVERYTOKEN_PREFILL": kind}))
-    trials = operation.trials(SimpleNamespace(uses=lambda _: fused))
+    trials = operation.trials(SimpleNamespace(uses=lambda _: fused, settings=lambda _: None))
     cases = [trial.checked for trial in trials if trial.kernel == EIGHT_BIT]
     return [(case.kind, case.n, case.gated) for case in cases]
 

@@ -85,6 +85,10 @@ class Engine:
     # Tensor parallelism
 
     @property
+    def is_only_rank(self) -> bool:
+        return bool(self._ranks.world_size == 1)
+
+    @property
     def is_first_rank(self) -> bool:
         return bool(self._ranks.is_first_rank)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import torch
@@ -91,6 +92,10 @@ class Model:
             stock_gdn=engine.stock_gdn,
             plain=self._projections(fused=False),
             fused=self._projections(fused=True),
+            chained=_unique(
+                (first.projection(engine.limits.dtype), second.projection(engine.limits.dtype))
+                for first, second in self.chained_sites()
+            ),
             **self._attention_shape(int8_cache),
             **self._gdn_shape(),
         )
@@ -101,6 +106,15 @@ class Model:
         sites = [Site(layer=layer) for layer in self._linear if layer not in taken]
         sites += [Site(layer=head, is_head=True) for head in self._heads]
         return [site for site in sites if weight_of(site.layer)]
+
+    def chained_sites(self) -> list[tuple[Site, Site]]:
+        """Fused projections with just a norm between them. Several ranks add theirs up there."""
+        sites = [sites_of(block) for block in self.blocks if self.engine.is_only_rank]
+        pairs = [(project_out, gate_up) for _, project_out, gate_up, _ in sites]
+        neighbours = zip(self.blocks, pairwise(sites), strict=False)
+        return pairs + [
+            (one[-1], other[0]) for block, (one, other) in neighbours if not block.is_last
+        ]
 
     @property
     def is_quantised(self) -> bool:

@@ -26,6 +26,7 @@ class Shapes:
     sections: tuple[int, ...] = ()  # rotary's frequencies on each axis
     plain: tuple[Projection, ...] = ()  # without fusions
     fused: tuple[Projection, ...] = ()  # with them
+    chained: tuple[tuple[Projection, Projection], ...] = ()  # fused ones with just a norm between
 
     @property
     def eight_bit_tokens(self) -> int:
@@ -57,4 +58,5 @@ def qwen_27b(*, stock_attention: str, order: str | None = None, int8_cache: bool
         sections=(11, 11, 10),
         plain=(projection(96, 5120), *bare, head),
         fused=(*layers, head),
+        chained=((layers[2], layers[3]), (layers[4], layers[0]), (layers[4], layers[1])),
     )

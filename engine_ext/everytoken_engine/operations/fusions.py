@@ -168,11 +168,15 @@ class Fusions(Operation):
             return
         for norm in model.lone_norms:
             model.engine.use_norm(norm, partial(_norm, norm))
+        products = {
+            site: Product(site, shapes=self.shapes, request=self.request, choice=choice)
+            for block in model.blocks
+            for site in sites_of(block)
+        }
+        for before, after in model.chained_sites():
+            products[before].share_norm(products[after], shapes=self.shapes, choice=choice)
         for block in model.blocks:
-            begin, *rest = (
-                Product(site, shapes=self.shapes, request=self.request, choice=choice)
-                for site in sites_of(block)
-            )
+            begin, *rest = (products[site] for site in sites_of(block))
             for layer in block.projections():
                 model.engine.call_outside_compile(layer)
             first = [each for each in (block.project_in, block.project_side) if each is not None]

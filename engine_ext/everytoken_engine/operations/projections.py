@@ -20,8 +20,8 @@ from everytoken_engine.tuning.trial import Trial
 from everytoken_kernels.eight_bit import reference
 from everytoken_kernels.eight_bit.cases import EightBitCase
 from everytoken_kernels.eight_bit.kernel import linear_8bit
-from everytoken_kernels.linear.cases import LinearCase
-from everytoken_kernels.linear.kernel import LIBRARY, ROW_LIMITS, linear
+from everytoken_kernels.linear.cases import LinearCase, SharedNormCase
+from everytoken_kernels.linear.kernel import LIBRARY, ROW_LIMITS, can_share_norm, linear
 from everytoken_kernels.norm.kernel import rms_norm
 from everytoken_kernels.norm.reference import Norm
 
@@ -63,6 +63,26 @@ def _few_rows(projection: Projection, shapes: Shapes) -> dict[int, Trial]:
     return trials
 
 
+def _shared_norms(
+    first: Projection, second: Projection, shapes: Shapes, choice: Choice
+) -> dict[int, Trial]:
+    """By the most rows, where the tiles that both have won can share the norm between them."""
+    trials = {}
+    for limit, trial in _few_rows(first, shapes).items():
+        tiles = choice.settings(trial), choice.settings(_few_rows(second, shapes)[limit])
+        if tiles[0] and tiles[1] and can_share_norm(tiles[0]) and can_share_norm(tiles[1]):
+            case = SharedNormCase(
+                dtype=shapes.limits.dtype,
+                first=replace(first.case, rows=limit),
+                second=replace(second.case, rows=limit),
+                tiles=(tiles[0], tiles[1]),
+            )
+            trials[limit] = Trial(
+                KERNEL, f"norm into {second.case.n}x{second.case.k} {limit}", case
+            )
+    return trials
+
+
 def _many_rows(projection: Projection, shapes: Shapes, request: Request) -> Trial | None:
     if not request.prefill or request.prefill not in projection.eight_bit:
         return None
@@ -88,6 +108,24 @@ class Product:
         ]
         self._layers = [each for each in (site.layer, site.side) if each is not None]
         self._stock = [each.quant_method for each in self._layers]
+        self._following: dict[int, Product] = {}  # by the limits at which it shares a norm
+        self._handed: tuple[torch.Tensor, ...] = ()  # the last product's output, x and squares
+
+    def share_norm(self, following: "Product", *, shapes: Shapes, choice: Choice) -> None:
+        first, second = (each._site.projection(shapes.limits.dtype) for each in (self, following))
+        trials = _shared_norms(first, second, shapes, choice).items()
+        passed = (limit for limit, trial in trials if choice.settings(trial) is not None)
+        self._following = dict.fromkeys(passed, following)
+
+    def _norm(self) -> Norm | None:
+        return None if self._site.norm is None else norm_of(self._site.norm)
+
+    def _take_over(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The input and its squares, if the product that made x has begun our norm."""
+        handed, self._handed = self._handed, ()
+        if handed and (handed[0].data_ptr(), handed[0].shape) == (x.data_ptr(), x.shape):
+            return handed[1], handed[2]
+        return x, None
 
     def sizes(self) -> dict[int, str]:
         """A number of rows for each of our variants, and its kernel."""
@@ -98,8 +136,8 @@ class Product:
         self, x: torch.Tensor, residual: torch.Tensor | None = None
     ) -> tuple[torch.Tensor, ...]:
         """The output, and the side projection's after it if there is one."""
-        site, x, rows = self._site, x.contiguous(), len(x)
-        norm = None if site.norm is None else norm_of(site.norm)
+        site, norm, rows = self._site, self._norm(), len(x)
+        x, squares = self._take_over(x.contiguous())
         # Looked up at each call, since vLLM can load new weights into a running model.
         main, side = weight_of(site.layer), None if site.side is None else weight_of(site.side)
         assert main is not None
@@ -124,18 +162,25 @@ class Product:
                 residual=residual,
             )
             return out, *beside
-        return linear(
+        limit, tiles = next((each for each in self._tiles if 0 < rows <= each[0]), (0, LIBRARY))
+        following = self._following.get(limit)
+        outs = linear(
             x=x,
             weight=main.values,
-            settings=next((tiles for limit, tiles in self._tiles if 0 < rows <= limit), LIBRARY),
+            settings=tiles,
             scales=main.scales,
             norm=norm,
+            squares=squares,
             side_weight=side.values if side else None,
             side_scales=side.scales if side else None,
             gated=site.gated,
             residual=residual,
+            next_norm=following._norm() if following else None,
             library=library,
         )
+        if following:
+            following._handed, outs = outs, outs[:1]
+        return outs
 
 
 def eight_bit_obstacle(shapes: Shapes) -> str | None:
@@ -169,12 +214,14 @@ class Projections(Operation):
         unreadable = model.transposed() or model.unknown_format()
         return {KERNEL: unreadable, EIGHT_BIT: unreadable or eight_bit_obstacle(self.shapes)}
 
-    def trials(self, choice: Choice) -> list[Trial]:
+    def trials(self, choice: Choice) -> Iterator[Trial]:
         found: list[Trial | None] = []
         for projection in self.shapes.fused if choice.uses("fusions") else self.shapes.plain:
             found += _few_rows(projection, self.shapes).values()
             found.append(_many_rows(projection, self.shapes, self.request))
-        return list({trial.checked: trial for trial in found if trial}.values())
+        yield from {trial.checked: trial for trial in found if trial}.values()
+        for first, second in self.shapes.chained if choice.uses("fusions") else ():
+            yield from _shared_norms(first, second, self.shapes, choice).values()
 
     def _products(self, model: Model, choice: Choice) -> Iterator[tuple[Site, Product]]:
         for site in model.lone_sites(fused=choice.uses("fusions")):

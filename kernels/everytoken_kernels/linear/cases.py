@@ -1,6 +1,6 @@
 """The projection's cases and candidate settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -97,3 +97,41 @@ class LinearCase(Case):
         return (
             self.n * (1 if self.weights else 2) + self.side * (1 if self.side_weights else 2)
         ) * self.k
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedNormCase(Case):
+    """Two products and the norm between them. Each has its own settings, already chosen."""
+
+    first: LinearCase
+    second: LinearCase
+    tiles: tuple[Settings, Settings] = field(hash=False)
+
+    def candidates(self) -> list[Settings]:
+        return [{}]
+
+    def inputs(self, device: str) -> tuple[Inputs, Inputs]:
+        """The rows differ in size, so that none can do with another's divisor."""
+        first = self.first.inputs(device)
+        for rows in (first.x, first.residual):
+            if rows is not None:
+                rows *= torch.logspace(-1, 1, len(rows), device=device)[:, None]
+        return first, self.second.inputs(device)
+
+    def fresh(self, inputs: tuple[Inputs, Inputs]) -> tuple[Inputs, Inputs]:
+        return inputs
+
+    def run(self, inputs: tuple[Inputs, Inputs], settings: Settings) -> Outputs:
+        first, second = inputs
+        out, x, squares = linear(**first._asdict(), settings=self.tiles[0], next_norm=second.norm)
+        given = second._replace(x=x)._asdict()
+        return out, *linear(
+            **given, settings=self.tiles[1], gated=self.second.gated, squares=squares
+        )
+
+    def expect(self, inputs: tuple[Inputs, Inputs]) -> Outputs:
+        (out,) = self.first.expect(inputs[0])
+        return out, *self.second.expect(inputs[1]._replace(x=out))
+
+    def bytes_read(self) -> int:
+        return self.first.bytes_read() + self.second.bytes_read()

@@ -1,8 +1,8 @@
 """Products of 1 to 64 rows, which read each weight once and where it lies.
 
-The settings name the kernel: BLOCK_M of 1 is `vector`, with `packed` sums if PACKED; ROLLED is
-`direct_hopper`; FOLD is `folded_hopper`; BUFFERS without it is `copied_hopper`; and the rest are
-`matrix`. A side weight's programs come first, so that they add no wave at the end.
+The settings name the kernel: BLOCK_M of 1 is `vector`, with `packed` sums if PACKED; BUFFERS is
+`copied_hopper`; and the rest are `matrix`. A side weight's tiles are the first, so that they add no
+wave at the end: they start first, or else they are split.
 """
 
 import functools
@@ -78,17 +78,6 @@ def _launch_vector(arguments: dict[str, Any]) -> None:
     )
 
 
-def _launch_direct(arguments: dict[str, Any]) -> None:
-    # Hopper's kernels are imported late because they need a newer Triton than the rest.
-    from everytoken_kernels.linear.direct_hopper import direct_product
-
-    _check_runs(arguments)
-    side_n = arguments["BLOCK_N"] // 2  # a tile in 16 bits must not outlast those in 8
-    side_tiles = _tiles(arguments["SIDE"], side_n)
-    grid = (side_tiles + _tiles(arguments["SHAPE"], arguments["BLOCK_N"]),)
-    direct_product[grid](**arguments, SIDE_TILES=side_tiles, SIDE_N=side_n, launch_pdl=True)
-
-
 def _share_out(arguments: dict[str, Any]) -> tuple[int]:
     """Add the arguments that say which program does what, and return the grid."""
     x, shape, block_n = arguments["x"], arguments["SHAPE"], arguments["BLOCK_N"]
@@ -108,35 +97,26 @@ def _share_out(arguments: dict[str, Any]) -> tuple[int]:
 
 
 def _launch_copied(arguments: dict[str, Any]) -> None:
+    # Hopper's kernel is imported late because it needs a newer Triton than the rest.
     from everytoken_kernels.linear.copied_hopper import copied_product, describe
 
     _check_runs(arguments)
     grid = _share_out(arguments)
     weight, side_weight = arguments["weight"], arguments["side_weight"]
     block_n, side_k = arguments["BLOCK_N"], arguments["BLOCK_K"]
-    arguments["x"] = describe(arguments["x"], arguments["BLOCK_M"])
-    arguments["weight"] = describe(weight, block_n, arguments["SHAPE"].GATED)
+    # A run is 128 bytes of the narrower weight. In 8 bits that is the width of a block of scales.
+    run = 64 if arguments["scales"] is None and arguments["side_scales"] is None else SCALE_BLOCK
+    fold = max(1, 64 // block_n)
+    if side_k % (fold * run):
+        raise ValueError(f"a step of {side_k} columns is no whole number of {fold} runs of {run}")
+    view = functools.partial(describe, fold=fold, run=run)
+    arguments["x"] = view(arguments["x"], rows=arguments["BLOCK_M"])
+    arguments["weight"] = view(weight, rows=block_n, gated=arguments["SHAPE"].GATED)
     if side_weight is not None:
-        arguments["side_weight"] = describe(side_weight, block_n)
+        arguments["side_weight"] = view(side_weight, rows=block_n)
         if side_weight.element_size() > weight.element_size():  # it must fit the same buffers
-            side_k = max(side_k // 2, SCALE_BLOCK)
+            side_k = max(side_k // 2, fold * run)
     copied_product[grid](**arguments, SIDE_K=side_k, launch_pdl=True)
-
-
-def _launch_folded(arguments: dict[str, Any]) -> None:
-    from everytoken_kernels.linear.folded_hopper import describe, folded_product
-
-    _check_runs(arguments)
-    if any(arguments.pop(name) is not None for name in ("scales", "side_scales")):
-        raise ValueError("the folded product takes only weights in 16 bits")
-    block_n, fold, shape = arguments["BLOCK_N"], arguments["FOLD"], arguments["SHAPE"]
-    arguments["x"] = describe(arguments["x"], arguments["BLOCK_M"], fold)
-    arguments["weight"] = describe(arguments["weight"], block_n, fold, shape.GATED)
-    if arguments["SIDE"]:
-        arguments["side_weight"] = describe(arguments["side_weight"], block_n, fold)
-    side_tiles = _tiles(arguments["SIDE"], block_n)
-    grid = (side_tiles + _tiles(shape, block_n),)
-    folded_product[grid](**arguments, SIDE_TILES=side_tiles, launch_pdl=True)
 
 
 def _launch_matrix(arguments: dict[str, Any]) -> None:
@@ -147,6 +127,11 @@ def _launch_matrix(arguments: dict[str, Any]) -> None:
     matrix_product[grid](**arguments, **overlap())
 
 
+def can_share_norm(settings: Settings) -> bool:
+    """Whether it takes `squares` and `next_norm`. One row's product fuses the whole norm."""
+    return settings.get("BLOCK_M", 1) > 1
+
+
 def linear(
     x: torch.Tensor,  # (rows, k)
     weight: torch.Tensor,  # (n, k), which may be read before the previous kernel has ended
@@ -154,13 +139,19 @@ def linear(
     *,
     scales: torch.Tensor | None = None,  # of an 8-bit weight: see `weights.shape_of`
     norm: Norm | None = None,  # applied to x first
+    squares: torch.Tensor | None = None,  # if x and these come from a product with a `next_norm`
     side_weight: torch.Tensor | None = None,  # a second, small weight for the same input
     side_scales: torch.Tensor | None = None,
     gated: bool = False,  # SiLU of the first half of the outputs, times the second half
     residual: torch.Tensor | None = None,  # added to the output
+    next_norm: Norm | None = None,  # the one that the next product applies to this output
     library: Callable[..., torch.Tensor] = torch.nn.functional.linear,  # takes x and one weight
 ) -> tuple[torch.Tensor, ...]:
-    """Return the output, and the side weight's after it if there is one."""
+    """Return the output, then the side weight's, or else the next product's x and squares."""
+    if (squares is not None or next_norm) and not can_share_norm(settings):
+        raise ValueError(f"a product with {settings} cannot share a norm")
+    if (squares is not None and not norm) or (next_norm and (gated or side_weight is not None)):
+        raise ValueError("squares need their norm, and the next norm needs one plain output")
     if (side_weight is not None) + gated + (residual is not None) > 1:
         raise ValueError("a side weight, a gate and a residual exclude one another")
     weights = [weight] if side_weight is None else [weight, side_weight]
@@ -171,8 +162,8 @@ def linear(
     rows, k = x.shape
     if not 0 < rows <= settings["BLOCK_M"] or any(each.shape[1] != k for each in weights):
         raise ValueError(f"cannot multiply {x.shape} by {weight.shape} with {settings}")
-    if not all(each is None or each.is_contiguous() for each in (x, residual)):
-        raise ValueError("the input and the residual must be contiguous")
+    if not all(each is None or each.is_contiguous() for each in (x, residual, squares)):
+        raise ValueError("the input, the residual and the squares must be contiguous")
     shape = shape_of(weight, scales, gated)
     side = None if side_weight is None else shape_of(side_weight, side_scales)
     out = x.new_empty((rows, shape.N))
@@ -190,13 +181,27 @@ def linear(
         **settings,
     }
     gain, eps = norm or (None, 0.0)
+    outs = (out,) if side_out is None else (out, side_out)
     if settings["BLOCK_M"] == 1:
         _launch_vector({**arguments, "x": x, "norm": gain, "eps": eps})
-    elif "ROLLED" in settings:
-        _launch_direct({**arguments, "x": x, "norm": gain, "eps": eps, "rows": rows})
-    else:
-        # Every program would repeat the norm here, which takes longer than a launch of its own.
-        launch = _launch_copied if "BUFFERS" in settings else _launch_matrix
-        launch = _launch_folded if "FOLD" in settings else launch
-        launch({**arguments, "x": x if norm is None else rms_norm(x, norm), "rows": rows})
-    return (out,) if side_out is None else (out, side_out)
+        return outs
+    if norm and squares is None:  # every program would repeat it, which takes longer than a launch
+        x = rms_norm(x, norm)
+    begun: tuple[torch.Tensor, ...] = ()
+    if next_norm:
+        shares = (rows, _tiles(shape, settings["BLOCK_N"]))
+        begun = torch.empty_like(out), out.new_empty(shares, dtype=torch.float32)
+    gained, out_squares = begun or (None, None)
+    arguments.update(
+        x=x,
+        rows=rows,
+        squares=squares,
+        eps=eps,
+        SHARES=0 if squares is None else squares.shape[1],
+        next_norm=next_norm.weight if next_norm else None,
+        gained=gained,
+        out_squares=out_squares,
+    )
+    launch = _launch_copied if "BUFFERS" in settings else _launch_matrix
+    launch(arguments)
+    return *outs, *begun

@@ -14,11 +14,17 @@ def _tile(
     scales: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
+    squares: tl.tensor,
+    eps: tl.tensor,
+    next_norm: tl.tensor,
+    gained: tl.tensor,
+    out_squares: tl.tensor,
     partial: tl.tensor,
     arrivals: tl.tensor,
     rows: tl.tensor,
     tile: tl.tensor,
     SHAPE: tl.constexpr,
+    SHARES: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -33,9 +39,12 @@ def _tile(
     own = parts.weight_row(tile, lane, BLOCK_N, SHAPE)
     weight_rows = weight + own.to(tl.int64)[:, None] * SHAPE.STRIDE
     factor = parts.row_scales(scales, own[:, None], SHAPE)
+    lane = lane[None, :]
+    gains = parts.load_gains(next_norm, tile * BLOCK_N + lane, SHAPE)
     release_next(OVERLAP)
     await_previous(OVERLAP)
-    added = parts.load_residual(residual, row, tile * BLOCK_N + lane[None, :], rows, SHAPE)
+    added = parts.load_residual(residual, row, tile * BLOCK_N + lane, rows, SHAPE)
+    shares = parts.load_squares(squares, row, lane, rows, SHARES)
     acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
     for step in tl.range(first, end, num_stages=STAGES):
         columns = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
@@ -56,19 +65,10 @@ def _tile(
         factor *= parts.FP8_SHORTFALL
     sums = tl.trans(acc * factor)
     parts.finish(
-        sums,
-        added,
-        row,
-        lane[None, :],
-        tile,
-        rows,
-        out,
-        partial,
-        arrivals,
-        SHAPE,
-        SPLITS,
-        SPLIT_TILES,
-    )
+        sums * parts.norm_factors(shares, eps, SHAPE),
+        added, gains, row, lane, tile, rows, out, gained, out_squares,
+        partial, arrivals, SHAPE, SPLITS, SPLIT_TILES,
+    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -81,12 +81,18 @@ def matrix_product(
     side_scales: tl.tensor,
     side_out: tl.tensor,
     residual: tl.tensor,
+    squares: tl.tensor,
+    eps: tl.tensor,
+    next_norm: tl.tensor,
+    gained: tl.tensor,
+    out_squares: tl.tensor,
     partial: tl.tensor,
     arrivals: tl.tensor,
     rows: tl.tensor,
     SHAPE: tl.constexpr,
     SIDE: tl.constexpr,
     SIDE_TILES: tl.constexpr,
+    SHARES: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -98,11 +104,13 @@ def matrix_product(
     tile = parts.own_tile(SPLITS, SPLIT_TILES)
     if tile >= SIDE_TILES:
         _tile(
-            x, weight, scales, residual, out, partial, arrivals, rows, tile - SIDE_TILES,
-            SHAPE, BLOCK_M, BLOCK_N, BLOCK_K, STAGES, SPLITS, SPLIT_TILES, OVERLAP,
+            x, weight, scales, residual, out, squares, eps, next_norm, gained, out_squares,
+            partial, arrivals, rows, tile - SIDE_TILES,
+            SHAPE, SHARES, BLOCK_M, BLOCK_N, BLOCK_K, STAGES, SPLITS, SPLIT_TILES, OVERLAP,
         )  # fmt: skip
     elif SIDE_TILES:
         _tile(
-            x, side_weight, side_scales, None, side_out, partial, arrivals, rows, tile,
-            SIDE, BLOCK_M, BLOCK_N, BLOCK_K, STAGES, SPLITS, SPLIT_TILES, OVERLAP,
+            x, side_weight, side_scales, None, side_out, squares, eps, None, None, None,
+            partial, arrivals, rows, tile,
+            SIDE, SHARES, BLOCK_M, BLOCK_N, BLOCK_K, STAGES, SPLITS, SPLIT_TILES, OVERLAP,
         )  # fmt: skip

@@ -7,18 +7,32 @@ import triton
 from everytoken_kernels.card import Settings, family, has_gluon, processors
 from everytoken_kernels.linear.kernel import LIBRARY, MAX_ROWS, ROW_LIMITS
 
-_DIRECT_ROWS = 4
 _HOPPER_SHARED_BYTES = 228 << 10
 _RESERVED_BYTES = 1152  # for each program: the card's own, and our barriers
-# Where folding won on an H200. By the limit of rows and the weight's shape: N, K and buffers.
-_FOLDED = {
-    (4, 16384, 5120): (32, 256, 6),
-    (4, 14336, 5120): (32, 256, 6),  # not timed apart: it takes the tile above
-    (4, 5120, 6144): (32, 256, 6),
-    (4, 34816, 5120): (16, 256, 7),
-    (16, 5120, 6144): (16, 512, 2),
-    (16, 34816, 5120): (32, 256, 4),
-    (32, 34816, 5120): (32, 256, 2),
+
+# Tuned on an H200, as `benchmarks.kernels.layer` runs them. For up to 4, 8, 16, 32 and 64 rows: a
+# tile's N and K, its buffers, and how many of those it asks for at a time as it starts.
+_Ring = tuple[int, int, int, int]
+_RINGS_16_BIT: dict[str, list[_Ring]] = {
+    "in": [(16, 512, 5, 3), (64, 256, 3, 3), (64, 128, 4, 4), (64, 128, 4, 4), (128, 128, 3, 3)],
+    "out": [(32, 256, 6, 1), (16, 512, 3, 3), (16, 512, 2, 2), (64, 128, 4, 1), (64, 128, 3, 3)],
+    "up": [(16, 512, 5, 3), (32, 256, 5, 5), (32, 256, 4, 4), (64, 128, 4, 4), (64, 128, 3, 3)],
+    "down": [(16, 512, 3, 1), (64, 128, 6, 6), (64, 128, 5, 1), (64, 128, 4, 1), (128, 128, 4, 1)],
+    "head": [(16, 512, 5, 5), (64, 256, 3, 3), (64, 128, 4, 4), (128, 128, 2, 2), (128, 128, 3, 3)],
+}
+_RINGS_8_BIT: dict[str, list[_Ring]] = {
+    "in": [(32, 512, 3, 3), (64, 256, 4, 4), (64, 256, 4, 4), (64, 256, 3, 3), (128, 128, 3, 3)],
+    "out": [(16, 1024, 3, 1), (64, 256, 4, 4), (32, 512, 3, 1), (64, 256, 3, 3), (128, 128, 3, 3)],
+    "up": [(32, 512, 3, 3), (64, 256, 4, 4), (64, 256, 4, 4), (64, 256, 3, 3), (64, 256, 2, 2)],
+    "down": [(16, 1024, 3, 1), (64, 256, 4, 4), (64, 256, 4, 4), (64, 256, 3, 3), (128, 128, 3, 3)],
+    "head": [(32, 512, 3, 1), (64, 256, 4, 4), (64, 256, 4, 4), (64, 256, 3, 3), (128, 128, 3, 3)],
+}
+_RINGS_BY_BLOCK: dict[tuple[str, int], _Ring] = {  # where scales by block favour another
+    ("in", 4): (16, 1024, 3, 3),
+    ("up", 4): (32, 512, 3, 1),
+    ("out", 16): (32, 256, 4, 1),
+    ("up", 16): (32, 512, 2, 1),
+    ("down", 16): (64, 256, 3, 1),
 }
 
 
@@ -35,6 +49,13 @@ class Product(NamedTuple):
     def limit(self) -> int:
         return next(limit for limit in ROW_LIMITS if self.rows <= limit)
 
+    @property
+    def role(self) -> str:
+        """The projection of Qwen3.5-27B that its shape is most like."""
+        if self.n <= 8192:
+            return "down" if self.k > 8192 else "out"
+        return "head" if self.n > 65536 else "up" if self.n > 20480 else "in"
+
     def splits(self, block_n: int, programs: int) -> int:
         """Into how many shares the columns go, for the card to have about that many programs."""
         return max(1, min(programs // triton.cdiv(self.n, block_n), self.k // 512, 8))
@@ -49,34 +70,22 @@ def _matrix(product: Product, n: int, warps: int, stages: int, splits: int) -> S
     return {**tile, "STAGES": stages, "SPLITS": splits, "num_warps": warps}
 
 
-def _direct(n: int, k: int, warps: int, stages: int, rolled: int) -> Settings:
-    tile = {"BLOCK_M": _DIRECT_ROWS, "BLOCK_N": n, "BLOCK_K": k}
-    return {**tile, "STAGES": stages, "ROLLED": rolled, "num_warps": warps}
-
-
-def _copied(product: Product, n: int, k: int, buffers: int) -> Settings:
-    """Its buffers should let just one or two programs onto a processor.
+def _copied(product: Product, ring: _Ring) -> Settings:
+    """Its buffers should let just a few programs onto a processor.
 
     With room for more, the card deals them out unevenly, which cost up to a fifth.
     """
-    m = max(8, product.limit)
+    n, k, buffers, pace = ring
+    lanes = max(n, 64)
+    m = max(product.limit, 8 * n // lanes)
     room = buffers * k * (n * (1 if product.eight_bit else 2) + 2 * m)
     wave = processors() * (_HOPPER_SHARED_BYTES // (room + _RESERVED_BYTES))
+    shares = {"SPLITS": product.splits(n, max(wave, processors() * 128 // lanes))}
     tiles = triton.cdiv(product.n, n)
-    shares = {"SPLITS": product.splits(n, max(wave, processors() * 128 // n))}
-    if tiles > wave and 0 < tiles % wave <= wave // 8:  # too few to be a wave of their own
+    if n == lanes and tiles > wave and 0 < tiles % wave <= wave // 8:  # too few to be a wave
         shares = {"SPLITS": 8, "SPLIT_TILES": tiles % wave}
     tile = {"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": k}
-    return {**tile, "BUFFERS": buffers, **shares, "num_warps": n // 16}
-
-
-def _folded(product: Product) -> list[Settings]:
-    found = _FOLDED.get((product.limit, product.n, product.k))
-    if product.eight_bit or not found:
-        return []
-    n, k, buffers = found
-    tile = {"BLOCK_M": product.limit, "BLOCK_N": n, "BLOCK_K": k}
-    return [{**tile, "BUFFERS": buffers, "FOLD": 64 // n, "num_warps": 4}]
+    return {**tile, "BUFFERS": buffers, "PACE": pace, **shares, "num_warps": lanes // 16}
 
 
 def portable(product: Product, amd: bool) -> list[Settings]:
@@ -110,34 +119,14 @@ def _hopper_vector(product: Product) -> list[Settings]:
     return [{**first, "PACKED": 1}, plain]
 
 
-def _hopper_16_bit(product: Product) -> list[Settings]:
-    """Tuned on an H200, with a layer's four products in a row."""
-    few_tiles = product.n <= 8192
-    if product.rows <= 8 and few_tiles:
-        return [_copied(product, 64, 512, 3) if product.k > 8192 else _copied(product, 64, 128, 5)]
-    if product.rows <= 8:
-        return [_copied(product, 64, 256, 3), _copied(product, 64, 256, 2)]
-    if product.rows <= 32:
-        return [_copied(product, 64, 128, 5 if few_tiles and product.rows <= 16 else 4)]
-    narrow, wide = _copied(product, 64, 128, 3), _copied(product, 128, 128, 3)
-    return [narrow, wide] if few_tiles else [wide, narrow]
-
-
-def _hopper_8_bit(product: Product) -> list[Settings]:
-    if product.rows > 32:
-        return [_copied(product, 128, 128, 3)]
-    copied = _copied(product, 64, 256, 4 if product.rows <= 16 else 3)
-    if product.rows > _DIRECT_ROWS:
-        return [copied]
-    if product.gated:
-        direct = _direct(16, 1024, 4, 1, 1) if product.blocked else _direct(16, 1024, 4, 2, 0)
-    elif product.n > 8192:
-        direct = _direct(16, 512, 2, 1, 1)
-    elif product.blocked:
-        direct = _direct(8, 1024, 4, 2, 1) if product.k > 8192 else _direct(16, 1024, 4, 2, 0)
-    else:
-        direct = _direct(8, 1024, 4, 3, 0)
-    return [direct, copied]
+def _hopper_rings(product: Product) -> list[Settings]:
+    """The one that was tuned, then a plain one for shapes that are unlike the 27B's."""
+    rings = _RINGS_8_BIT if product.eight_bit else _RINGS_16_BIT
+    tuned = rings[product.role][ROW_LIMITS[1:].index(product.limit)]
+    if product.blocked:
+        tuned = _RINGS_BY_BLOCK.get((product.role, product.limit), tuned)
+    plain = (64, 256 if product.eight_bit else 128, 3, 3)
+    return [_copied(product, ring) for ring in dict.fromkeys([tuned, plain])]
 
 
 def candidates(product: Product) -> list[Settings]:
@@ -151,7 +140,5 @@ def candidates(product: Product) -> list[Settings]:
         return portable(product, amd=family() == "hip")
     if product.rows == 1:
         return _hopper_vector(product)
-    gluon = has_gluon() and product.k % 128 == 0
-    tuned = _hopper_8_bit if product.eight_bit else _hopper_16_bit
-    first = [*_folded(product), *tuned(product)] if gluon else []
+    first = _hopper_rings(product) if has_gluon() and product.k % 128 == 0 else []
     return [*first, _matrix(product, 64, 4, 4, product.splits(64, 2 * processors()))]

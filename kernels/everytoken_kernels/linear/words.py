@@ -1,9 +1,7 @@
-"""Weights as 32-bit words, for the Hopper products. Triton would give each byte a register."""
+"""8-bit weights widened two at a time, on a Hopper. Triton would give each byte a register."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-
-RUN = gl.constexpr(128)  # columns that are multiplied at a time: those of a block of scales
 
 
 @gluon.constexpr_function
@@ -26,38 +24,15 @@ def _widening(fp8: bool, bf16: bool) -> str:
 
 
 @gluon.constexpr_function
-def _program(high: bool, fp8: bool, dtype: gl.dtype) -> str:
-    spread = f"prmt.b32 t, $1, 0, {'0xB3A2' if high else '0x9180'};"
-    return f"{{ .reg .b32 t, u; {spread} {_widening(fp8, dtype == gl.bfloat16)} }}"
+def _program(fp8: bool, dtype: gl.dtype) -> str:
+    widening = _widening(fp8, dtype == gl.bfloat16)
+    return f"{{ .reg .b32 t, u; prmt.b32 t, $1, 0, 0x9180; {widening} }}"
 
 
 @gluon.jit
-def widen_pair(
-    words: gl.tensor, HIGH: gl.constexpr, FP8: gl.constexpr, dtype: gl.constexpr
-) -> gl.tensor:
-    """The low or the high two bytes of each word, as a word of two exact values of `dtype`."""
-    return gl.inline_asm_elementwise(_program(HIGH, FP8, dtype), "=r,r", [words], gl.int32, True, 1)
-
-
-@gluon.constexpr_function
-def _doubled(shape: list[int]) -> list[int]:
-    return [*shape[:-1], 2 * shape[-1]]
-
-
-@gluon.jit
-def interleave(low: gl.tensor, high: gl.tensor) -> gl.tensor:
-    return gl.join(low, high).reshape(_doubled(low.shape))
-
-
-@gluon.jit
-def values_of(words: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    """Each word's two 16-bit values. It costs no instruction."""
-    return interleave(words.to(gl.int16), (words >> 16).to(gl.int16)).to(dtype, bitcast=True)
-
-
-@gluon.jit
-def times_one_plus(words: gl.tensor, gains: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    """Each value times one plus its gain, rounded once."""
-    KIND: gl.constexpr = "bf16x2" if dtype == gl.bfloat16 else "f16x2"
-    program: gl.constexpr = "fma.rn." + KIND + " $0, $1, $2, $1;"
-    return gl.inline_asm_elementwise(program, "=r,r,r", [words, gains], gl.int32, True, 1)
+def widen(pairs: gl.tensor, FP8: gl.constexpr, dtype: gl.constexpr) -> gl.tensor:
+    """From a matrix of pairs of bytes, one of twice the columns with their exact values."""
+    words = pairs.to(gl.uint16, bitcast=True).to(gl.int32)
+    words = gl.inline_asm_elementwise(_program(FP8, dtype), "=r,r", [words], gl.int32, True, 1)
+    halves = gl.join(words.to(gl.int16), (words >> 16).to(gl.int16))  # this costs no instruction
+    return halves.reshape([pairs.shape[0], 2 * pairs.shape[1]]).to(dtype, bitcast=True)
