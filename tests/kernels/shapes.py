@@ -11,7 +11,7 @@ from everytoken_kernels.eight_bit.cases import EightBitCase
 from everytoken_kernels.gdn.cases import GdnDecodeCase, GdnPrefillCase, GdnVerifyCase
 from everytoken_kernels.int8_cache.cases import WriteCase
 from everytoken_kernels.linear.cases import LinearCase, SharedNormCase
-from everytoken_kernels.norm.cases import GatedNormCase, SumNormCase
+from everytoken_kernels.norm.cases import GatedNormCase
 from everytoken_kernels.rotary.cases import RotaryCase
 
 ON_CARD = torch.cuda.is_available()
@@ -89,7 +89,6 @@ def _others(projections, gdn, tokens, attention, kinds):
     yield GdnVerifyCase(**gdn, rows=drafted, drafts=3)
     yield GdnVerifyCase(**gdn, rows=((3, True), (2, True)), drafts=2, channels_first=True)
     yield GatedNormCase(tokens=5, heads=gdn["heads"], size=gdn["size"])
-    yield SumNormCase(tokens=5, width=gdn["heads"] * gdn["size"])
     for int8 in (False, True):
         yield RotaryCase(tokens=9, **attention, sections=SECTIONS, int8=int8)
     yield WriteCase(tokens=9, **{name: attention[name] for name in ("kv_heads", "head", "page")})

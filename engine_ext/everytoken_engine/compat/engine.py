@@ -139,15 +139,6 @@ class Engine:
         if not layers.is_unquantised(layer):
             part().quantise_inputs_alone(self.patches, layer)
 
-    def use_norm(self, layer: Any, ours: Callable[..., Any]) -> None:
-        """Under torch.compile it stays stock, which is one launch there."""
-        stock = layer._forward_method
-
-        def forward(x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
-            return stock(x, residual) if torch.compiler.is_compiling() else ours(x, residual)
-
-        self.patches.set(Patch.NORM, layer, _forward_method=forward)
-
     def use_gdn_core(self, layer: Any, core: Callable[..., None]) -> None:
         self.patches.set(Patch.GDN_CORE, layer, _forward_core=core)
 

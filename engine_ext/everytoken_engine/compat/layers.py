@@ -41,11 +41,6 @@ def linear_layers(model: torch.nn.Module) -> list[Any]:
     ]
 
 
-def norm_layers(model: torch.nn.Module) -> list[Any]:
-    """Those that multiply by 1 + weight."""
-    return [module for module in model.modules() if type(module).__name__ == "GemmaRMSNorm"]
-
-
 def head_layer(model: torch.nn.Module) -> Any | None:
     head = getattr(model, "lm_head", None)
     return head if isinstance(head, VocabParallelEmbedding) else None

@@ -62,11 +62,6 @@ class Patch(enum.Enum):
     )
     GDN_CORE = _Entry("Gated DeltaNet's _forward_core", "our prefill", _LATE_CHOICE)
     FUSED_LAYER = _Entry("the class of each decoder layer", "the fusions", _LATE_CHOICE)
-    NORM = _Entry(
-        "_forward_method of the norms outside the decoder layers",
-        "without torch.compile each is a dozen launches, and a step with three drafts has ten",
-        "a kernel of vLLM's own for a norm that multiplies by 1 + weight",
-    )
     SPLITTING = _Entry(
         "CompilationConfig.splitting_ops",
         "a fused layer's mixer reads the step's metadata, so piecewise graphs must leave it out",

@@ -84,9 +84,6 @@ class Model:
         found = [family(each) for each in models]
         self.unfusable = next((each for each in found if isinstance(each, str)), None)
         self.blocks = [block for each in found if not isinstance(each, str) for block in each]
-        fused = {norm for block in self.blocks for norm in layers.norm_layers(block.layer)}
-        norms = (norm for each in models for norm in layers.norm_layers(each))
-        self.lone_norms = [norm for norm in norms if norm not in fused]
         self.shapes = Shapes(
             limits=engine.limits,
             stock_gdn=engine.stock_gdn,

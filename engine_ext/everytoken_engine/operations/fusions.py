@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import torch
 
@@ -21,15 +20,14 @@ from everytoken_engine.operations.attention import cache_obstacle
 from everytoken_engine.operations.gdn import GdnPrefill, gdn_obstacle
 from everytoken_engine.operations.mixers import GdnMixer, mix_attention
 from everytoken_engine.operations.operation import SAMPLE_TOKENS, Operation, Sample, sample_input
-from everytoken_engine.operations.projections import Product, norm_of
+from everytoken_engine.operations.projections import Product
 from everytoken_engine.settings import ATTENTION
 from everytoken_engine.tuning.choice import Choice
 from everytoken_engine.tuning.trial import Trial
 from everytoken_kernels.gdn.cases import GdnDecodeCase, GdnVerifyCase
 from everytoken_kernels.gdn.decode import ROW_LIMITS as GDN_ROW_LIMITS
 from everytoken_kernels.linear.kernel import MAX_ROWS
-from everytoken_kernels.norm.cases import GatedNormCase, SumNormCase
-from everytoken_kernels.norm.kernel import add_and_norm, rms_norm
+from everytoken_kernels.norm.cases import GatedNormCase
 from everytoken_kernels.rotary.cases import RotaryCase
 
 KERNEL = "fusions"
@@ -73,16 +71,6 @@ def _finish(
     project_out, gate_up, down = products
     x = add(project_out, mixed.flatten(1), x)
     return [add(down, gate_up(x)[0], x)]
-
-
-def _norm(layer: Any, x: torch.Tensor, residual: torch.Tensor | None) -> Any:
-    norm = norm_of(layer)
-    return rms_norm(x, norm) if residual is None else add_and_norm(x, residual, norm)
-
-
-def _run_norm(model: Model, layer: Any, steps: tuple[int, ...]) -> torch.Tensor:
-    x, residual = sample_input(model, 2, SAMPLE_TOKENS, len(layer.weight))
-    return torch.cat([layer(x), *layer(x, residual)])
 
 
 class Fusions(Operation):
@@ -129,7 +117,6 @@ class Fusions(Operation):
         yield Trial(KERNEL, "rotary", RotaryCase(**cache, tokens=9, sections=shapes.sections))
         mlp = next(each.case for each in shapes.fused if each.case.gated)
         yield Trial(KERNEL, "norm and silu", replace(mlp, rows=MAX_ROWS + 1, weights=None))
-        yield Trial(KERNEL, "sum and norm", SumNormCase(dtype=dtype, tokens=5, width=mlp.k))
 
     def settle(self, choice: Choice) -> None:
         choice.win_as_one(KERNEL)
@@ -145,8 +132,6 @@ class Fusions(Operation):
         for block in last_of_kind.values():
             name = block.down.prefix.rsplit(".", 2)[0]
             yield Sample(KERNEL, name, partial(self._run_sample, model, block), in_8_bits)
-        for norm in model.lone_norms[-1:]:
-            yield Sample(KERNEL, "the last norm", partial(_run_norm, model, norm))
 
     def _run_sample(self, model: Model, block: Block, steps: tuple[int, ...]) -> torch.Tensor:
         width = layers.features(block.down)[0]
@@ -166,8 +151,6 @@ class Fusions(Operation):
     def attach(self, model: Model, choice: Choice) -> None:
         if not choice.uses(KERNEL):
             return
-        for norm in model.lone_norms:
-            model.engine.use_norm(norm, partial(_norm, norm))
         products = {
             site: Product(site, shapes=self.shapes, request=self.request, choice=choice)
             for block in model.blocks

@@ -1,4 +1,4 @@
-"""The cases of the norms that run alone. The others run in the projection's cases."""
+"""The gated norm's case. The other norms and gates run in the projection's cases."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,8 +7,8 @@ import torch
 
 from everytoken_kernels.card import Settings
 from everytoken_kernels.case import Case, Outputs
-from everytoken_kernels.norm.kernel import add_and_norm, gated_norm_
-from everytoken_kernels.norm.reference import Norm, gated_norm, rms_norm
+from everytoken_kernels.norm.kernel import gated_norm_
+from everytoken_kernels.norm.reference import Norm, gated_norm
 
 
 class Inputs(NamedTuple):
@@ -42,33 +42,3 @@ class GatedNormCase(Case):
 
     def bytes_read(self) -> int:
         return 4 * self.tokens * self.heads * self.size
-
-
-class SumInputs(NamedTuple):
-    x: torch.Tensor
-    residual: torch.Tensor
-    norm: Norm
-
-
-@dataclass(frozen=True, kw_only=True)
-class SumNormCase(Case):
-    tokens: int
-    width: int
-
-    def candidates(self) -> list[Settings]:
-        return [{}]
-
-    def inputs(self, device: str) -> SumInputs:
-        """Each row's parts lie side by side, as a pipeline's rank gets them."""
-        x, residual = self.random(device, self.tokens, 2, self.width).unbind(1)
-        return SumInputs(x, residual, Norm(self.random(device, self.width, scale=0.3), 1e-6))
-
-    def run(self, inputs: SumInputs, settings: Settings) -> Outputs:
-        return add_and_norm(*inputs)
-
-    def expect(self, inputs: SumInputs) -> Outputs:
-        summed = inputs.x.float() + inputs.residual.float()
-        return rms_norm(summed, inputs.norm), summed
-
-    def bytes_read(self) -> int:
-        return 4 * self.tokens * self.width

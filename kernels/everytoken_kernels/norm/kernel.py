@@ -15,10 +15,8 @@ _HEADS = 16
 @triton.jit
 def _rms_norm(
     x: tl.tensor,
-    residual: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
-    summed: tl.tensor,
     eps: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -30,43 +28,19 @@ def _rms_norm(
     scale = 1.0 + tl.load(weight + columns, columns < WIDTH).to(tl.float32)
     await_previous(OVERLAP)
     values = tl.load(x + at, columns < WIDTH, 0.0).to(tl.float32)
-    if residual is not None:
-        values += tl.load(residual + at, columns < WIDTH, 0.0).to(tl.float32)
-        tl.store(summed + at, values.to(summed.dtype.element_ty), columns < WIDTH)
     values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * scale
     tl.store(out + at, values.to(out.dtype.element_ty), columns < WIDTH)
 
 
-def _launch_norm(
-    x: torch.Tensor, residual: torch.Tensor | None, summed: torch.Tensor | None, norm: Norm
-) -> torch.Tensor:
-    out = x.new_empty(x.shape)
-    _rms_norm[(len(x),)](
-        x=x.contiguous(),
-        residual=residual,
-        weight=norm.weight,
-        out=out,
-        summed=summed,
-        eps=norm.eps,
-        WIDTH=x.shape[1],
-        BLOCK=triton.next_power_of_2(x.shape[1]),
-        num_warps=8,
-        **overlap(),
-    )
-    return out
-
-
 def rms_norm(x: torch.Tensor, norm: Norm) -> torch.Tensor:
     """x is (rows, width)."""
-    return _launch_norm(x, residual=None, summed=None, norm=norm)
-
-
-def add_and_norm(
-    x: torch.Tensor, residual: torch.Tensor, norm: Norm
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The norm of their sum, and the sum."""
-    summed = x.new_empty(x.shape)
-    return _launch_norm(x, residual=residual.contiguous(), summed=summed, norm=norm), summed
+    x = x.contiguous()
+    out = torch.empty_like(x)
+    block = triton.next_power_of_2(x.shape[1])
+    _rms_norm[(len(x),)](
+        x, norm.weight, out, norm.eps, WIDTH=x.shape[1], BLOCK=block, num_warps=8, **overlap()
+    )
+    return out
 
 
 @triton.jit
