@@ -1,6 +1,7 @@
 """Turns token ids into text, for `--tokenizer`: from a file, a model's name or an engine."""
 
 import re
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
@@ -54,6 +55,7 @@ class _Remote:
         self._url = given.copy_with(path=f"{root}/detokenize")
         headers = {"authorization": f"Bearer {key}"} if key else {}
         self._http = httpx.Client(headers=headers, timeout=_TIMEOUT_S)
+        weakref.finalize(self, self._http.close)
         self.decode([0])
 
     def decode(self, ids: Sequence[int]) -> str:
