@@ -17,6 +17,29 @@ from everytoken_kernels.primitives import await_previous, release_next, sigmoid,
 
 
 @triton.jit
+def locate_row(
+    row: tl.tensor,
+    starts: tl.tensor,
+    accepted: tl.tensor,
+    accepted_stride: tl.tensor,
+    slots: tl.tensor,
+    slot_stride: tl.tensor,
+) -> tuple[tl.tensor, ...]:
+    """Where a row's tokens and states lie.
+
+    That is its first token and their count, the drafts that the last step kept, its slots, and
+    the two of those that hold the convolution's inputs and the memory to start from.
+    """
+    first = tl.load(starts + row)
+    count = tl.load(starts + row + 1) - first
+    first = first.to(tl.int64)
+    kept = tl.maximum(tl.load(accepted + row * accepted_stride) - 1, 0)
+    slots += row * slot_stride
+    home, source = tl.load(slots).to(tl.int64), tl.load(slots + kept).to(tl.int64)
+    return first, count, kept, slots, home, source
+
+
+@triton.jit
 def _token(
     scratch: tl.tensor,
     step: tl.tensor,
@@ -74,12 +97,9 @@ def _gdn_verify(
     head, row = tl.program_id(0), tl.program_id(1)
     release_next(OVERLAP)
     # The indices and states are set before the forward pass begins, so they need no wait.
-    first = tl.load(starts + row)
-    count = tl.load(starts + row + 1) - first
-    first = first.to(tl.int64)
-    kept = tl.maximum(tl.load(accepted + row * accepted_stride) - 1, 0)
-    slots += row * slot_stride
-    home, source = tl.load(slots).to(tl.int64), tl.load(slots + kept).to(tl.int64)
+    first, count, kept, slots, home, source = locate_row(
+        row, starts, accepted, accepted_stride, slots, slot_stride
+    )
     live = (home > 0) & (source > 0) & (count > 0)
     memory += head * SIZE * SIZE
     down, across = tl.arange(0, SIZE)[:, None, None], columns_in_runs(SIZE, 32)

@@ -8,6 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from everytoken_kernels.gdn.gates import log_decay, unit_length
+from everytoken_kernels.gdn.verify import locate_row
 from everytoken_kernels.gluon_names import barrier
 from everytoken_kernels.primitives import await_previous, release_next, silu
 
@@ -81,12 +82,9 @@ def hopper_gdn_verify(
     head, row = gl.program_id(0), gl.program_id(1)
     release_next(True)
     # The indices and states are set before the forward pass begins, so they need no wait.
-    first = gl.load(starts + row)
-    count = gl.load(starts + row + 1) - first
-    first = first.to(gl.int64)
-    kept = gl.maximum(gl.load(accepted + row * accepted_stride) - 1, 0)
-    slots += row * slot_stride
-    home, source = gl.load(slots).to(gl.int64), gl.load(slots + kept).to(gl.int64)
+    first, count, kept, slots, home, source = locate_row(
+        row, starts, accepted, accepted_stride, slots, slot_stride
+    )
     # Each token's query, key, value and gate are the lines of one tile.
     line = gl.arange(0, 4 * TOKENS, gl.SliceLayout(1, LINES))[:, None]
     dims = gl.arange(0, SIZE, gl.SliceLayout(0, LINES))[None, :]
