@@ -67,9 +67,9 @@ def _shared_norms(
     first: Projection, second: Projection, shapes: Shapes, choice: Choice
 ) -> dict[int, Trial]:
     """By the most rows, where the tiles that both have won can share the norm between them."""
-    trials = {}
+    trials, following = {}, _few_rows(second, shapes)
     for limit, trial in _few_rows(first, shapes).items():
-        tiles = choice.settings(trial), choice.settings(_few_rows(second, shapes)[limit])
+        tiles = choice.settings(trial), choice.settings(following[limit])
         if tiles[0] and tiles[1] and can_share_norm(tiles[0]) and can_share_norm(tiles[1]):
             case = SharedNormCase(
                 dtype=shapes.limits.dtype,
