@@ -22,18 +22,20 @@ def folder(tmp_path_factory):
     return folder
 
 
-def probe(folder, platform, env, **arguments):
+def run(folder, program, *arguments, env):
     paths = os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
     env = os.environ | env | {"VLLM_CACHE_ROOT": str(folder), "PYTHONPATH": paths}
     env |= {"VLLM_NO_USAGE_STATS": "1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
     env |= {"HIP_VISIBLE_DEVICES": ""} if is_latest() else {}  # or 0.35 turns Triton off
     env.pop("PYTHONDONTWRITEBYTECODE", None)
-    command = [sys.executable, "-m", "tests.plugin.platform_probe", platform, "model"]
-    done = subprocess.run(
-        [*command, json.dumps(arguments)], env=env, cwd=folder, capture_output=True, text=True
-    )
+    command = [sys.executable, "-m", f"tests.plugin.{program}", *arguments]
+    done = subprocess.run(command, env=env, cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
     return json.loads(done.stdout.splitlines()[-1]) | {"log": done.stdout}
+
+
+def probe(folder, platform, env, **arguments):
+    return run(folder, "platform_probe", platform, "model", json.dumps(arguments), env=env)
 
 
 def test_installed_alone_it_changes_nothing(folder):
@@ -68,3 +70,11 @@ def test_an_unsupported_feature_gets_stock_and_a_line(folder):
     assert found["attention"] == "vllm.v1.attention.backends.triton_attn"
     assert found["log"].count("prefill_attention: stock, because --kv-cache-dtype fp8") == 1
     assert "kernels in use: linear, gdn_prefill\n" in found["log"]
+
+
+@pytest.mark.both_vllms
+@pytest.mark.skipif(not is_latest(), reason="needs vLLM 0.35")
+def test_top_k_and_top_p_are_warmed_up_where_vllm_skips_its_own_warm_up(folder):
+    compiled = run(folder, "sampler_probe", "model", env={})["compiled"]
+    split = {f"_topp_sb_{part}_kernel" for part in ("stats", "step", "mask")}
+    assert {"_topk_topp_kernel", *split} <= set(compiled)

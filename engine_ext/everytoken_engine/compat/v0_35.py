@@ -29,12 +29,15 @@ def _in_int8(backend: Any) -> type:
 
 
 def _warm_sampler(worker: Any) -> None:
+    from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
     from vllm.v1.sample.ops.topk_topp_sampler import register_top_k_top_p_warmups
     from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
 
     # vLLM counts on FlashInfer for these, but cannot use it beside a greedy or a seeded request.
-    with worker.model_runner.jit_warmup_registry.activate():
+    registry = JitWarmupRegistry(worker.vllm_config)  # --enforce-eager never runs the runner's own
+    with registry.activate():
         register_top_k_top_p_warmups()
+    registry.warmup()
     # It warms up 5 logprobs, and compiles again at and after each power of two.
     model = worker.vllm_config.model_config
     vocabulary = model.get_vocab_size()
