@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import signal
 import sys
 import tempfile
 import uuid
@@ -38,6 +39,11 @@ def real_engine_with_parsers(tmp_path_factory):
 def pytest_configure():
     paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, [*paths, str(_SITE)])))
+    # Under nohup or in the background these are ignored, and so they would be in every process
+    # that a test starts and then signals. A handler that does nothing is not inherited.
+    for number in (signal.SIGHUP, signal.SIGINT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 def pytest_ignore_collect(collection_path, config):

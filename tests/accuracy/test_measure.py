@@ -157,8 +157,6 @@ def test_it_resumes_after_an_interruption(measure, engine, tmp_path, stop):
         [*command, "--out", tmp_path / "out"],
         stderr=subprocess.PIPE,
         text=True,
-        # A test run in the background would pass on an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         while len(posts(engine)) < 3 and process.poll() is None:
             time.sleep(0.02)

@@ -33,7 +33,6 @@ def serve(tmp_path):
                 cwd=tmp_path,
                 env=env,
                 start_new_session=True,
-                # An ignored signal is inherited, as when the tests run under nohup.
                 preexec_fn=lambda: signal.signal(signal.SIGHUP, hangup),
             )
         stack.callback(process.wait)
