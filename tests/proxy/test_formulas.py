@@ -6,7 +6,7 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from everytoken.export.prometheus import Metrics
-from everytoken.meter.formulas import meets_slo, tier_of
+from everytoken.meter.formulas import longest_answer, meets_slo, tier_of
 from everytoken.wire.request import CHAT
 from tests.proxy.recordings import tap_for
 from tests.support.fake_engine import DONE, role, token, usage
@@ -148,3 +148,29 @@ def test_slo_counts_are_exact(ttft_ms, pace_ms, result):
 def test_whose_fault_a_miss_is(outcome, duration_s, ttft_s, more, verdict):
     limits = {"streamed": True, "ttft_limit_s": 1.0, "tpot_limit_s": 0.05}
     assert meets_slo(outcome, duration_s, ttft_s, [0.1], **limits, **more) is verdict
+
+
+@pytest.mark.parametrize(
+    ("duration_s", "tokens", "more", "verdict"),
+    [
+        (3.5, 11, {}, True),
+        (3.51, 11, {}, False),
+        (9.0, 11, {"held_back_s": 6.0}, True),
+        (9.0, 0, {}, None),
+        (9.0, 11, {"ttft_limit_s": None}, None),
+        (9.0, 11, {"tpot_limit_s": None}, None),
+        (9.0, 1, {"tpot_limit_s": None}, False),
+    ],
+)
+def test_a_whole_answer_gets_one_ttft_and_a_tpot_for_each_further_token(
+    duration_s, tokens, more, verdict
+):
+    given = {"streamed": False, "ttft_limit_s": 1.0, "tpot_limit_s": 0.25, **more}
+    assert meets_slo("ok", duration_s, None, [], tokens=tokens, **given) is verdict
+
+
+@pytest.mark.parametrize(
+    ("total", "choices", "longest"), [(12, [10, 2], 10), (11, [0, 0], 6), (7, [], 7)]
+)
+def test_choices_do_not_add_up_to_a_longer_allowance(total, choices, longest):
+    assert longest_answer(total, choices) == longest

@@ -15,7 +15,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from everytoken.export.histogram import Edges, Histogram
-from everytoken.meter.formulas import TIERS, UNKNOWN, inter_token_gaps, meets_slo
+from everytoken.meter.formulas import TIERS, UNKNOWN, inter_token_gaps, record_meets_slo
 from everytoken.meter.observer import Headers, Observer, OpenRequest
 from everytoken.meter.record import CountSource, Outcome, Record
 from everytoken.meter.timeline import Timeline
@@ -121,16 +121,8 @@ class Metrics(Observer):
         if record.output_tokens:
             self._counters["counted_requests"][(*route, record.count_source)] += 1
         if self._has_slo:
-            met = meets_slo(
-                record.outcome,
-                record.duration_s,
-                record.ttft_s,
-                tpots_s,
-                streamed=record.stream,
-                ttft_limit_s=self._limits_s["ttft"],
-                tpot_limit_s=self._limits_s["tpot"],
-                status=record.status,
-                held_back_s=record.held_back_s,
+            met = record_meets_slo(
+                record, ttft_limit_s=self._limits_s["ttft"], tpot_limit_s=self._limits_s["tpot"]
             )
             if met is not None:
                 self._counters["slo_requests"][(*route, "met" if met else "missed")] += 1

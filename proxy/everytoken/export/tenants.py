@@ -7,7 +7,7 @@ from typing import get_args
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily
 
-from everytoken.meter.formulas import meets_slo
+from everytoken.meter.formulas import record_meets_slo
 from everytoken.meter.observer import Observer
 from everytoken.meter.record import Outcome, Record
 from everytoken.wire.request import ENDPOINTS
@@ -72,16 +72,8 @@ class TenantMetrics(Observer):
         for name in _TOKENS:
             self._counts[name][(label,)] += getattr(record, name) or 0
         if self._has_slo and record.endpoint in ENDPOINTS:
-            met = meets_slo(
-                record.outcome,
-                record.duration_s,
-                record.ttft_s,
-                [choice.tpot_s for choice in record.choices],
-                streamed=record.stream,
-                ttft_limit_s=self._ttft_limit_s,
-                tpot_limit_s=self._tpot_limit_s,
-                status=record.status,
-                held_back_s=record.held_back_s,
+            met = record_meets_slo(
+                record, ttft_limit_s=self._ttft_limit_s, tpot_limit_s=self._tpot_limit_s
             )
             if met is not None:
                 self._counts["slo_requests"][label, "met" if met else "missed"] += 1

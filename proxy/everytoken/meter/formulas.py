@@ -4,6 +4,8 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from operator import sub, truediv
 
+from everytoken.meter.record import Record
+
 UNKNOWN = "unknown"
 TIERS = ("0-4K", "4-8K", "8-16K", "16-32K", "32K+")
 _TIER_STARTS = (4 * 1024, 8 * 1024, 16 * 1024, 32 * 1024)
@@ -23,6 +25,20 @@ def inter_token_gaps(at: Sequence[int], tokens: Sequence[int]) -> Iterator[float
     return map(truediv, map(sub, at[1:], at), tokens[1:])
 
 
+def longest_answer(output_tokens: int, choice_tokens: Sequence[int]) -> int:
+    """Choices are made side by side. Where only their sum was counted, their mean stands in."""
+    return max([*choice_tokens, -(-output_tokens // max(len(choice_tokens), 1))])
+
+
+def allowed_duration_s(
+    tokens: int, *, ttft_limit_s: float | None, tpot_limit_s: float | None
+) -> float | None:
+    """What the limits give a whole answer. None if it has no count, or needs a missing limit."""
+    if tokens < 1 or ttft_limit_s is None or (tokens > 1 and tpot_limit_s is None):
+        return None
+    return ttft_limit_s + (tokens - 1) * (tpot_limit_s or 0.0)
+
+
 def meets_slo(
     outcome: str | None,
     duration_s: float,
@@ -34,12 +50,13 @@ def meets_slo(
     tpot_limit_s: float | None,
     status: int | None = None,
     held_back_s: float = 0.0,
+    tokens: int = 0,
 ) -> bool | None:
     """Whether a request met the limits, or None where it says nothing about the service.
 
-    A failure is a miss. A client's own mistake is not judged, nor is an answer that has no
-    timings, nor the pace of a stream that its client held back. A client that left is a miss
-    only if its first token was already late.
+    A failure is a miss. A client's own mistake is not judged, nor is the pace of a stream that
+    its client held back. A client that left is a miss only if its first token was already late.
+    An answer that came whole is judged by its duration and `tokens`, its `longest_answer`.
     """
     if outcome in (None, "client_error") or (status is not None and 400 <= status < 500):
         return None
@@ -50,6 +67,24 @@ def meets_slo(
     if outcome != "ok":
         return False
     if ttft_s is None:
-        return None
+        limit_s = allowed_duration_s(tokens, ttft_limit_s=ttft_limit_s, tpot_limit_s=tpot_limit_s)
+        return None if limit_s is None else duration_s - held_back_s <= limit_s
     slow = tpot_limit_s is not None and any(t is not None and t > tpot_limit_s for t in tpots_s)
     return not (late or (slow and not held_back_s))
+
+
+def record_meets_slo(
+    record: Record, *, ttft_limit_s: float | None, tpot_limit_s: float | None
+) -> bool | None:
+    return meets_slo(
+        record.outcome,
+        record.duration_s,
+        record.ttft_s,
+        (choice.tpot_s for choice in record.choices),
+        streamed=record.stream,
+        ttft_limit_s=ttft_limit_s,
+        tpot_limit_s=tpot_limit_s,
+        status=record.status,
+        held_back_s=record.held_back_s,
+        tokens=longest_answer(record.output_tokens, [c.output_tokens for c in record.choices]),
+    )
