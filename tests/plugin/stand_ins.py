@@ -3,9 +3,12 @@
 import contextlib
 import importlib.metadata
 
+from packaging.version import Version
+
 
 def is_latest():
-    return importlib.metadata.version("vllm").startswith("0.35")
+    """Whether it is of the line that runs Qwen3.5 without torch.compile."""
+    return Version(importlib.metadata.version("vllm")).release >= (0, 35)
 
 
 def run_as_on_a_card(*, warm_up):

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from everytoken_engine.compat.interface import Part
 
-_PARTS = {"0.18.1": "v0_18", "0.35.0": "v0_35"}  # by the version that each is tested on
+# By the versions that each is tested on.
+_PARTS = {"0.18.1": "v0_18", "0.35.0": "v0_35", "0.36.0": "v0_35"}
 
 
 def version() -> str:

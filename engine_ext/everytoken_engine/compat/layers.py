@@ -72,7 +72,7 @@ def attention_features(layers: list[Any], config: Any) -> dict[str, object]:
         "a sliding window": any(each.sliding_window for each in layers)
         or getattr(config.model_config, "rswa_window", None),
         "attention sinks": any(each.has_sink for each in layers),
-        "attention that is not causal": first.use_mm_prefix
+        "attention that is not causal": config.model_config.is_mm_prefix_lm
         or any(each.attn_type != "decoder" for each in layers),
         "ALiBi": getattr(first.impl, "alibi_slopes", None) is not None,
         "soft-capped attention": getattr(first.impl, "logits_soft_cap", None),
