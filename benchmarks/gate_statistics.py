@@ -2,7 +2,7 @@
 
     python -m benchmarks.gate_statistics [--trials N] [--requests N] [--seed N]
 
-The services are the seeded model in tests/judge/services.py: prompts of 200 to 12,000 tokens, which
+The services are the seeded model in tests/gate/services.py: prompts of 200 to 12,000 tokens, which
 are three tiers, and 15% of noise on each request's prefill and decode.
 """
 
@@ -11,7 +11,7 @@ from collections import Counter
 
 import numpy as np
 
-from tests.judge.services import LOADS, finding_of, judge, two_runs
+from tests.gate.services import LOADS, finding_of, judge, two_runs
 
 _FIGURES = ("tokens_per_s", "ttft_p50_s", "tpot_p50_s", "ttft_p99_s", "tpot_p99_s")
 

@@ -12,10 +12,10 @@ import pytest
 from pytest import approx
 
 from everytoken.drive.accuracy import endpoint
-from tests.judge.command import everytoken
-from tests.judge.runs import trace, write
+from tests.support.command import everytoken
 from tests.support.fake_engine import FakeEngine
 from tests.support.proxy import running_proxy
+from tests.support.runs import trace, write
 
 SMALL = ("--length", 512, "--samples", 4)
 RETRIEVAL = (*SMALL, "--task", "retrieval")

@@ -7,8 +7,8 @@ from pytest import approx
 
 from everytoken.drive.accuracy.generate import generate
 from everytoken.drive.accuracy.metrics import rouge_l, same_multiset, token_f1
-from tests.judge.command import PUBLISHED, everytoken, needs_published
-from tests.judge.runs import write
+from tests.support.command import PUBLISHED, everytoken, needs_published
+from tests.support.runs import write
 
 
 @needs_published

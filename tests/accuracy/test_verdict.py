@@ -5,8 +5,8 @@ import json
 import pytest
 from pytest import approx
 
-from tests.judge.command import everytoken
-from tests.judge.runs import tiered, write
+from tests.support.command import everytoken
+from tests.support.runs import tiered, write
 
 TASKS = ("hotpotqa", "gov_report", "retrieval", "aggregation")
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from pytest import approx
 
-from everytoken.judge.explain import evidence, scene
-from everytoken.judge.explain.explanation import explain
+from everytoken.explain import evidence, scene
+from everytoken.explain.explanation import explain
 from everytoken.meter.record import Choice
 from tests.explain.scheduler import EPOCH, PACE_S, TOKEN_S, Sent, serve, streams
 

@@ -4,8 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 from tests.explain.scheduler import EPOCH, Sent, serve, streams, write
-from tests.judge.command import everytoken
 from tests.replay import recordings
+from tests.support.command import everytoken
 
 AT_2_S = "2027-01-15T08:00:02Z"  # after EPOCH
 

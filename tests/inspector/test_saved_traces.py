@@ -16,7 +16,7 @@ from everytoken.inspector import saved
 from everytoken.selection import Selection
 from tests.explain.scheduler import EPOCH, Sent, serve, streams, write
 from tests.inspector.browsing import ROWS, TOKENS
-from tests.judge.command import everytoken
+from tests.support.command import everytoken
 
 RELEASED = Path(__file__).parents[1] / "traces/schema-1.jsonl"
 

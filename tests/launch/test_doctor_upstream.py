@@ -3,7 +3,7 @@
 import pytest
 
 from everytoken.launch.vllm_options import installed_options
-from tests.judge.command import everytoken
+from tests.support.command import everytoken
 from tests.support.fake_engine import DONE, FakeEngine, chat_event, event, role, token
 from tests.support.real_engine import free_port
 

@@ -4,7 +4,7 @@ import json
 
 from pytest import approx
 
-from tests.judge.command import everytoken
+from tests.support.command import everytoken
 
 KEYS = ("duration", "total_input_tokens", "total_output_tokens", "p99_ttft_ms", "p99_tpot_ms")
 # From the results in the public repository cspool/ty-xiandao-cup-cont: 50 requests in each tier.

@@ -1,6 +1,6 @@
 import pytest
 
-from everytoken.judge import cache_misses
+from everytoken.explain import cache_misses
 from everytoken.selection import Selection
 from tests.replay.recordings import request, write
 

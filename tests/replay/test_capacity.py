@@ -5,9 +5,9 @@ import pytest
 from everytoken.drive.replay.capacity import Goal, find_capacity
 from everytoken.drive.replay.options import Options
 from everytoken.meter.record import Record
-from tests.judge.command import everytoken
 from tests.replay.engine import modelled_engine
 from tests.replay.recordings import CHAT, request, write
+from tests.support.command import everytoken
 
 
 def search(*, most_per_s, offered=lambda speed: speed, fastest_sent=1e9, refuses=False):

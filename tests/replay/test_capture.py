@@ -16,9 +16,9 @@ from everytoken.capture.store import Store
 from everytoken.meter.facts import Facts
 from everytoken.meter.timeline import Timeline
 from everytoken.wire.request import read_request
-from tests.judge.command import everytoken
 from tests.replay.engine import logprob_of, modelled_engine
 from tests.replay.recordings import CHAT, SECRET, converse, post, read, spelt
+from tests.support.command import everytoken
 from tests.support.proxy import proxy_in_a_thread
 
 MESSAGES = [{"role": "user", "content": "The password is tangerine. " * 5}]

@@ -6,8 +6,8 @@ import msgspec
 import pytest
 
 from everytoken import traces
-from tests.judge.command import everytoken
 from tests.replay.recordings import request, write
+from tests.support.command import everytoken
 
 
 def turn(number, prompt, output, **more):

@@ -6,8 +6,8 @@ import pytest
 
 from everytoken.drive.replay.options import Options, Skip
 from everytoken.drive.replay.recording import Recording, Target
-from tests.judge.command import PUBLISHED, everytoken, needs_published
 from tests.replay.recordings import request, write
+from tests.support.command import PUBLISHED, everytoken, needs_published
 
 REAL = PUBLISHED / "traces/mooncake-conversation-2000.jsonl"
 LINES = [

@@ -5,8 +5,8 @@ import re
 import pytest
 
 from everytoken import traces
-from tests.judge.command import everytoken
 from tests.replay.recordings import CHAT, SECRET, post
+from tests.support.command import everytoken
 from tests.support.proxy import proxy_in_a_thread
 
 pytestmark = pytest.mark.both_vllms

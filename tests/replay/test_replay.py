@@ -11,9 +11,9 @@ import pytest
 from everytoken import traces
 from everytoken.drive.replay.options import Skip
 from everytoken.drive.replay.recording import Recording
-from tests.judge.command import everytoken
 from tests.replay.engine import modelled_engine
 from tests.replay.recordings import SECRET, converse, post, request, write
+from tests.support.command import everytoken
 from tests.support.fake_engine import DONE, FakeEngine, role, token
 from tests.support.proxy import proxy_in_a_thread
 

@@ -13,7 +13,7 @@ from everytoken.drive.accuracy.plan import DEFAULT_GENERATED, DEFAULT_LENGTH, ma
 from everytoken.drive.accuracy.progress import ProgressDisplay
 from everytoken.drive.accuracy.tasks import TASKS
 from everytoken.errors import UserError
-from everytoken.judge.render.terminal import print_accuracy, print_json
+from everytoken.render.terminal import print_accuracy, print_json
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 

@@ -9,17 +9,17 @@ import typer
 from everytoken.cli.report import AsJson, Html, Skip
 from everytoken.cli.selecting import Since, Tenants, TokenizerSource, Until
 from everytoken.errors import UserError, printable
-from everytoken.judge.accuracy.result import find_accuracy, is_accuracy_file, load_accuracy
-from everytoken.judge.compare import Measured, compare, compare_accuracy_alone, default_gate
-from everytoken.judge.gate import contest_gate, load_gate
-from everytoken.judge.matching import match
-from everytoken.judge.outputs import LISTED
-from everytoken.judge.render.html import comparison_page, write_page
-from everytoken.judge.render.terminal import print_comparison, print_json
-from everytoken.judge.runs.load import load_run
-from everytoken.judge.runs.run import TIER_RANGES
-from everytoken.judge.verdict import EXIT_CODES
+from everytoken.gate.compare import Measured, compare, compare_accuracy_alone, default_gate
+from everytoken.gate.gate import contest_gate, load_gate
+from everytoken.gate.matching import match
+from everytoken.gate.outputs import LISTED
+from everytoken.gate.verdict import EXIT_CODES
+from everytoken.render.html import comparison_page, write_page
+from everytoken.render.terminal import print_comparison, print_json
 from everytoken.selection import select
+from everytoken.store.accuracy import find_accuracy, is_accuracy_file, load_accuracy
+from everytoken.store.load import load_run
+from everytoken.store.run import TIER_RANGES
 from everytoken.tokenizer import open_tokenizer
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)

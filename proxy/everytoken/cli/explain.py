@@ -9,11 +9,11 @@ import typer
 
 from everytoken.cli.selecting import Since, Tenants, Until
 from everytoken.errors import UserError
+from everytoken.explain import cache_misses
+from everytoken.explain.explanation import explain as explain_chosen
+from everytoken.explain.load import load
 from everytoken.files import indented_json
-from everytoken.judge import cache_misses
-from everytoken.judge.explain import terminal
-from everytoken.judge.explain.explanation import explain as explain_chosen
-from everytoken.judge.explain.load import load
+from everytoken.render import explanation as terminal
 from everytoken.selection import select
 from everytoken.traces._files import find_files
 

@@ -11,8 +11,8 @@ import uvicorn
 from everytoken.cli.explain import Runs
 from everytoken.cli.selecting import Since, Tenants, TokenizerSource, Until
 from everytoken.errors import UserError, printable
+from everytoken.explain.words import counted
 from everytoken.inspector.saved import SavedRun
-from everytoken.judge.explain.words import counted
 from everytoken.relay.listener import Port
 from everytoken.selection import select
 from everytoken.tokenizer import open_tokenizer

@@ -17,7 +17,7 @@ from everytoken.drive.replay.run import OnTrace, check_out, play
 from everytoken.drive.replay.summary import Summary
 from everytoken.errors import UserError, printable
 from everytoken.files import indented_json, write_file
-from everytoken.judge.render.terminal import print_json
+from everytoken.render.terminal import print_json
 from everytoken.selection import select
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)

@@ -7,12 +7,12 @@ import typer
 
 from everytoken.cli.selecting import Since, Tenants, Until
 from everytoken.errors import UserError
-from everytoken.judge.render.html import report_page, write_page
-from everytoken.judge.render.terminal import print_json, print_report
-from everytoken.judge.report import build_report
-from everytoken.judge.runs.load import load_run
-from everytoken.judge.runs.run import Slo
+from everytoken.render.html import report_page, write_page
+from everytoken.render.terminal import print_json, print_report
+from everytoken.report.figures import build_report
 from everytoken.selection import select
+from everytoken.store.load import load_run
+from everytoken.store.run import Slo
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 

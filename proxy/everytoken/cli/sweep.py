@@ -15,10 +15,10 @@ from everytoken.drive.sweep.run import sweep
 from everytoken.drive.sweep.table import print_ranking
 from everytoken.drive.sweep.variants import BASELINE, make_variants, read_variant
 from everytoken.errors import UserError
-from everytoken.judge.gate import CONTEST, SERVICE, ContestGate, load_gate
-from everytoken.judge.render.terminal import print_json
-from everytoken.judge.verdict import EXIT_CODES
+from everytoken.gate.gate import CONTEST, SERVICE, ContestGate, load_gate
+from everytoken.gate.verdict import EXIT_CODES
 from everytoken.launch.display import display_for
+from everytoken.render.terminal import print_json
 from everytoken.selection import select
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)

@@ -11,13 +11,13 @@ import msgspec
 import numpy as np
 
 from everytoken.errors import UserError
+from everytoken.explain.curve import Floats, Ints
+from everytoken.explain.evidence import OUTCOMES
+from everytoken.explain.load import load
 from everytoken.inspector.names import NamesUnavailable, TokenNames
 from everytoken.inspector.site import Asked, Site, Unavailable
 from everytoken.inspector.store import MAX_REQUESTS, summarise
 from everytoken.inspector.story import tell
-from everytoken.judge.explain.curve import Floats, Ints
-from everytoken.judge.explain.evidence import OUTCOMES
-from everytoken.judge.explain.load import load
 from everytoken.meter.record import Record
 from everytoken.selection import Selection
 from everytoken.tokenizer import Tokenizer

@@ -9,9 +9,9 @@ from math import isnan
 import msgspec
 import numpy as np
 
-from everytoken.judge.explain.evidence import OUTCOMES, Collector, Evidence, decode_sighting
-from everytoken.judge.explain.explanation import explain
-from everytoken.judge.explain.words import about_culprit
+from everytoken.explain.evidence import OUTCOMES, Collector, Evidence, decode_sighting
+from everytoken.explain.explanation import explain
+from everytoken.explain.words import about_culprit
 
 _MOST_LANES = 40
 

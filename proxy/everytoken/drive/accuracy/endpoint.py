@@ -12,7 +12,7 @@ import httpx
 import msgspec
 
 from everytoken.errors import UserError
-from everytoken.judge.runs.run import ACCURACY_ID_PREFIX
+from everytoken.store.run import ACCURACY_ID_PREFIX
 
 CHAT, COMPLETIONS = "chat/completions", "completions"
 _RETRY_WAITS_S = (0.5, 2.0)

@@ -29,7 +29,7 @@ from everytoken.drive.accuracy.tasks import (
     score_answers,
 )
 from everytoken.files import indented_json, write_file
-from everytoken.judge.accuracy.result import FILE_NAME, AccuracyResult, Perplexity
+from everytoken.store.accuracy import FILE_NAME, AccuracyResult, Perplexity
 
 _PERPLEXITY = "perplexity"
 _LARGEST_EXPONENT = 700  # of a float

@@ -10,7 +10,7 @@ from everytoken.drive.accuracy.layouts import DATA, PREDICTIONS, task_files
 from everytoken.drive.accuracy.tasks import TASKS, Sample, score_answers
 from everytoken.errors import UserError
 from everytoken.files import read_text
-from everytoken.judge.accuracy.result import AccuracyResult
+from everytoken.store.accuracy import AccuracyResult
 
 DEFAULT_LENGTH, DEFAULT_GENERATED = 8192, 30
 _CHARACTERS_PER_TOKEN = 4

@@ -10,7 +10,7 @@ from typing import Final, Literal
 import msgspec
 
 from everytoken.drive.accuracy import metrics
-from everytoken.judge.accuracy.result import TaskResult
+from everytoken.store.accuracy import TaskResult
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from everytoken import units
 from everytoken.drive.replay.capacity import Capacity
 from everytoken.drive.replay.summary import Figure, Summary
-from everytoken.judge.render import html, plots, terminal, units
-from everytoken.judge.render.tables import Cell, Table
+from everytoken.render import html, plots, terminal
+from everytoken.render.tables import Cell, Table
 
 _BAR_COLUMNS = 30
 

@@ -19,8 +19,8 @@ from everytoken.drive.sweep.prompts import Workload
 from everytoken.drive.sweep.variants import Variant
 from everytoken.errors import UserError
 from everytoken.files import indented_json, read_text, write_file
-from everytoken.judge.accuracy.result import FILE_NAME as ACCURACY_FILE
 from everytoken.launch.vllm_options import installed_options
+from everytoken.store.accuracy import FILE_NAME as ACCURACY_FILE
 
 DRAFT = ".draft-"
 REPLAY = "replay"  # the one tier of a sweep whose load is a recording

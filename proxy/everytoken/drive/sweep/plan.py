@@ -11,12 +11,12 @@ from everytoken.drive.accuracy.plan import Plan as AccuracyPlan
 from everytoken.drive.accuracy.plan import make_plan
 from everytoken.drive.sweep.variants import KERNELS, Variant
 from everytoken.errors import UserError
-from everytoken.judge.gate import CONTEST, ContestGate, ServiceGate, load_gate
-from everytoken.judge.runs.run import TIER_RANGES
+from everytoken.gate.gate import CONTEST, ContestGate, ServiceGate, load_gate
 from everytoken.launch.command import Launch, plan_launch
 from everytoken.launch.flags import read_flags
 from everytoken.launch.rules import Finding, breaches
 from everytoken.selection import Selection
+from everytoken.store.run import TIER_RANGES
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import msgspec
 from everytoken.drive.sweep.plan import Plan
 from everytoken.errors import UserError
 from everytoken.files import json_files, read_json_values
-from everytoken.judge.gate import Tier
-from everytoken.judge.runs.run import tier_holding
+from everytoken.gate.gate import Tier
+from everytoken.store.run import tier_holding
 
 # The mean lengths of the contest's prompts.
 _MEAN_TOKENS = {(4096, 8192): 6315, (8192, 16384): 13295, (16384, 32768): 21562}

@@ -5,8 +5,8 @@ from typing import Literal
 import msgspec
 
 from everytoken.drive.sweep.configuration import Configuration
-from everytoken.judge.gate import TOLERANCE, ContestGate, Gate
-from everytoken.judge.verdict import Comparison, Verdict
+from everytoken.gate.gate import TOLERANCE, ContestGate, Gate
+from everytoken.gate.verdict import Comparison, Verdict
 
 # `dropped` failed in the shortest tier, `refused` breaks a rule, `error` could not be measured,
 # and `unknown` gave too little evidence.

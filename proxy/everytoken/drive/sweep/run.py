@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 
+from everytoken import units
 from everytoken.drive.sweep.folder import REPLAY, SweepFolder, VariantFolder, save
 from everytoken.drive.sweep.plan import Plan
 from everytoken.drive.sweep.prompts import TierPrompts, Workload
@@ -14,18 +15,17 @@ from everytoken.drive.sweep.ranking import Entry, Ranking, judged, rank
 from everytoken.drive.sweep.station import Station
 from everytoken.drive.sweep.variants import CONTROL, KERNELS, Variant
 from everytoken.errors import UserError, printable
-from everytoken.judge.accuracy.result import AccuracyResult, load_accuracy
-from everytoken.judge.compare import Measured, compare
-from everytoken.judge.gate import CONTEST, ContestGate, ServiceGate
-from everytoken.judge.matching import match
-from everytoken.judge.render import units
-from everytoken.judge.report import outcomes_of
-from everytoken.judge.runs.bench import read_bench
-from everytoken.judge.runs.load import load_run
-from everytoken.judge.runs.run import Run, Slo
-from everytoken.judge.verdict import Comparison
+from everytoken.gate.compare import Measured, compare
+from everytoken.gate.gate import CONTEST, ContestGate, ServiceGate
+from everytoken.gate.matching import match
+from everytoken.gate.verdict import Comparison
 from everytoken.launch.display import LogDisplay
 from everytoken.launch.profiles import NOTICES
+from everytoken.report.figures import outcomes_of
+from everytoken.store.accuracy import AccuracyResult, load_accuracy
+from everytoken.store.bench import read_bench
+from everytoken.store.load import load_run
+from everytoken.store.run import Run, Slo
 
 _STEADY = 0.05  # how far the baseline's throughput may drift without a warning
 

@@ -1,10 +1,10 @@
 """A ranking on the terminal."""
 
+from everytoken import units
 from everytoken.drive.sweep.ranking import Entry, Ranking
-from everytoken.judge.render import units
-from everytoken.judge.render.tables import TONES, Cell, Table
-from everytoken.judge.render.terminal import Page, _text
-from everytoken.judge.render.units import MISSING
+from everytoken.render.tables import TONES, Cell, Table
+from everytoken.render.terminal import Page, _text
+from everytoken.units import MISSING
 
 RULES_NOTE = (
     "These rules are the contest's, and not faults. Without --profile bench, --no-rules or "

@@ -1,0 +1,270 @@
+"""Why a prompt was not served from the engine's prefix cache, and what that cost."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+import numpy as np
+import numpy.typing as npt
+
+from everytoken import units
+from everytoken.selection import EVERYTHING, Selection
+from everytoken.traces._blocks import BLOCK_TOKENS, hashes_of, shape_tokens_at
+from everytoken.traces._capture_file import find_captures
+from everytoken.traces._capture_format import Content, Entry
+from everytoken.traces._capture_index import Index, Stored
+
+Cause = Literal["hit", "cold", "evicted", "changed", "unknown"]
+
+_BLOCKS_REMEMBERED = 1 << 20  # 16M tokens at least, which is more than an engine's cache holds
+_LARGEST_ENGINE_BLOCK = 4096
+_LOOK_BACK_S = 3600
+_PROBES = 16
+_WORDS = {
+    "cold": "were cold, with nothing earlier to reuse",
+    "evicted": "had been evicted",
+    "changed": "were read again after a change in the prompt",
+}
+
+
+class Reuse(msgspec.Struct, kw_only=True, gc=False):
+    prompt_tokens: int
+    cached_tokens: int | None  # None if the engine reports none at all
+    reusable_tokens: int  # what a cache that forgets nothing would hold, had the prompt not changed
+    missed_tokens: int = 0  # those that `cause` kept from the cache
+    cause: Cause = "unknown"
+    changed_at_token: int | None = None  # counted from 0
+    exact: bool = True  # or else the change lies within the block that starts there
+    earlier: str | None = None  # the request whose prompt could have been reused
+    seconds: float | None = None  # inferred: reading `missed_tokens` at the engine's pace
+
+    def sentence(self) -> str:
+        reusable = f"{self.reusable_tokens:,} of {self.prompt_tokens:,} prompt tokens"
+        if self.cause == "unknown":
+            return f"{reusable} could be reused; the engine did not say how many were"
+        if self.cause == "hit":
+            return f"{self.cached_tokens:,} of {self.prompt_tokens:,} prompt tokens were cached"
+        cost = "" if self.seconds is None else f" (about {units.seconds(self.seconds)})"
+        missed = f"{self.missed_tokens:,}"
+        if self.cause == "cold":
+            return f"cold: nothing earlier could be reused for {missed} prompt tokens{cost}"
+        if self.cause == "evicted":
+            return (
+                f"{reusable} could be reused from {self.earlier}, but {missed} were evicted{cost}"
+            )
+        at = self.changed_at_token or 0
+        where = (
+            f"at token {at:,}"
+            if self.exact
+            else f"in tokens {at:,} to {at + shape_tokens_at(at) - 1:,}"
+        )
+        return f"the prompt changed {where} since {self.earlier}: {missed} were read again{cost}"
+
+
+class _Change(NamedTuple):
+    at: int
+    exact: bool
+    reusable_tokens: int
+    earlier: str
+
+
+class _Seen(NamedTuple):
+    """A request, before the engine's block size and pace are known."""
+
+    entry: Entry
+    shared_tokens: int
+    owner: str | None
+    change: _Change | None
+
+
+class _Blocks:
+    """Which request last had each block. It forgets in two halves, so memory is bounded."""
+
+    def __init__(self) -> None:
+        self._new: dict[int, str] = {}
+        self._old: dict[int, str] = {}
+
+    def longest(self, chain: list[int]) -> tuple[int, str | None]:
+        low, high, owner = 0, len(chain), None  # a hash covers all before it, so bisect
+        while low < high:
+            middle = (low + high) // 2
+            if found := self._new.get(chain[middle]) or self._old.get(chain[middle]):
+                low, owner = middle + 1, found
+            else:
+                high = middle
+        return low, owner
+
+    def note(self, chain: list[int], request: str) -> None:
+        if len(self._new) > _BLOCKS_REMEMBERED:
+            self._new, self._old = {}, self._new
+        self._new.update(dict.fromkeys(chain, request))
+
+
+def _first_difference(first: npt.NDArray[Any], second: npt.NDArray[Any]) -> int:
+    length = min(len(first), len(second))
+    differing = np.flatnonzero(first[:length] != second[:length])
+    return int(differing[0]) if len(differing) else length
+
+
+def _change_of_shape(now: Content, before: Content, earlier: str) -> _Change | None:
+    """Hashes cannot show what follows a change, so a session's longer prompt is taken to repeat
+    the last one. Its answer is not counted: a template may drop the reasoning on purpose."""
+    hashes = [np.array(hashes_of(content)[0], np.int64) for content in (now, before)]
+    at = _first_difference(*hashes) * BLOCK_TOKENS
+    if not at + shape_tokens_at(at) <= before.prompt_lengths[0] < now.prompt_lengths[0]:
+        return None
+    return _Change(at, False, before.prompt_lengths[0], earlier)
+
+
+def _change_of_ids(now: Content, before: Content, earlier: str) -> _Change | None:
+    """It is a change if what followed it is still there; otherwise the prompt is simply new."""
+    if now.scope != before.scope:
+        return None
+    prompt = now.prompts[0] + b","
+    old = b",".join(filter(None, (before.prompts[0], *before.outputs[:1]))) + b","
+    old_bytes = np.frombuffer(old, np.uint8)
+    starts = np.concatenate([[0], np.flatnonzero(old_bytes == ord(",")) + 1])
+    differs = _first_difference(np.frombuffer(prompt, np.uint8), old_bytes)
+    at = int(np.searchsorted(starts, differs, side="right")) - 1
+    rest = len(starts) - 1 - at
+    if rest <= BLOCK_TOKENS:
+        return None
+    probes = {at + 1 + (rest - BLOCK_TOKENS) * (2 * n + 1) // (2 * _PROBES) for n in range(_PROBES)}
+    found = sum(
+        prompt.find(old[starts[p] : starts[p + BLOCK_TOKENS]], differs) >= 0 for p in probes
+    )
+    if not (kept := rest * found // len(probes)):
+        return None
+    return _Change(at, True, at + kept, earlier)
+
+
+def _change(
+    index: Index, stored: Stored, content: Content, previous: Stored | None
+) -> _Change | None:
+    """Against the session's last request, and under `full` also the one that is most alike."""
+    changes = []
+    for earlier in (previous, index.most_alike(stored) if content.prompts else None):
+        before = earlier and index.content(earlier)
+        if not earlier or not before or earlier.entry.model != stored.entry.model:
+            continue
+        if content.prompts and before.prompts:
+            changes.append(_change_of_ids(content, before, earlier.entry.id))
+        elif content.hashes and before.hashes:
+            changes.append(_change_of_shape(content, before, earlier.entry.id))
+    return max(filter(None, changes), key=lambda change: change.reusable_tokens, default=None)
+
+
+def _walk(index: Index) -> dict[tuple[str | None, str], list[_Seen]]:
+    """By engine: each proxy instance stands before one, and each has its own cache."""
+    engines: defaultdict[tuple[str | None, str], list[_Seen]] = defaultdict(list)
+    blocks: defaultdict[str | None, _Blocks] = defaultdict(_Blocks)
+    latest: dict[tuple[str | None, ...], Stored] = {}
+    for stored in index.by_arrival():
+        entry, content = stored.entry, index.content(stored)
+        if not content or len(content.prompt_lengths) != 1:
+            continue
+        entry.prompt_tokens = tokens = content.prompt_lengths[0]
+        (chain,) = hashes_of(content)
+        # The engine always reads the last token itself.
+        shared, owner = blocks[entry.instance].longest(chain[: (tokens - 1) // BLOCK_TOKENS])
+        blocks[entry.instance].note(chain, entry.id)
+        session = (entry.instance, entry.tenant, entry.session)
+        change = _change(index, stored, content, latest.get(session))
+        if entry.session is not None:
+            latest[session] = stored
+        if entry.outcome == "ok":  # only a finished request has the engine's usage
+            seen = _Seen(entry, shared * BLOCK_TOKENS, owner, change)
+            engines[entry.instance, entry.model].append(seen)
+    return engines
+
+
+def _seconds_per_token(requests: list[_Seen]) -> float | None:
+    """From the longer prefills, and the quicker of those, since the rest also waited."""
+    samples = []
+    for entry, shared_tokens, _, _ in requests:
+        cached = shared_tokens if entry.cached_tokens is None else entry.cached_tokens
+        if entry.ttft_s and (read := (entry.prompt_tokens or 0) - cached) > 0:
+            samples.append((read, max(entry.ttft_s - (entry.queue_s or 0), 0) / read))
+    longer = sorted(samples)[len(samples) // 2 :]
+    return float(np.percentile([pace for _, pace in longer], 25)) if longer else None
+
+
+def _judge(seen: _Seen, *, block_tokens: int, pace_s: float | None) -> Reuse:
+    entry, change = seen.entry, seen.change
+    tokens, cached = entry.prompt_tokens or 0, entry.cached_tokens
+    shared = seen.shared_tokens // block_tokens * block_tokens
+    reuse = Reuse(
+        prompt_tokens=tokens,
+        cached_tokens=cached,
+        reusable_tokens=max(shared, cached or 0),
+        earlier=seen.owner if shared else None,
+    )
+    unchanged = min(change.reusable_tokens, tokens - 1) if change else 0
+    lost_to_change = unchanged // block_tokens * block_tokens - reuse.reusable_tokens
+    evicted = 0 if cached is None else shared - cached
+    # A prompt that goes on from another request past the change did not suffer from it.
+    if change and change.at >= seen.shared_tokens and lost_to_change > max(evicted, 0):
+        reuse.cause, reuse.missed_tokens, reuse.earlier = "changed", lost_to_change, change.earlier
+        reuse.changed_at_token, reuse.exact = change.at, change.exact
+        reuse.reusable_tokens += lost_to_change
+    elif evicted > 0:
+        reuse.cause, reuse.missed_tokens = "evicted", evicted
+    elif not reuse.reusable_tokens:
+        reuse.cause, reuse.missed_tokens = "cold", tokens
+    elif cached is not None:
+        reuse.cause = "hit"
+    if pace_s is not None and reuse.cause != "unknown":
+        reuse.seconds = min(reuse.missed_tokens * pace_s, entry.ttft_s or entry.duration_s)
+    return reuse
+
+
+def find(folders: Sequence[Path], chosen: Selection = EVERYTHING) -> dict[str, Reuse]:
+    """By request id, for each finished request that was captured with one prompt's ids.
+
+    Only the chosen times and the hour before are read, but every tenant's, as they share a cache.
+    """
+    if not (paths := find_captures(folders)):
+        return {}
+    with closing(Index()) as index:
+        times = Selection(since_s=chosen.since_s - _LOOK_BACK_S, until_s=chosen.until_s)
+        index.add_captures(paths, chosen=times)
+        engines = _walk(index)
+    reuses = {}
+    for requests in engines.values():
+        # The engine caches whole blocks of its own size. vLLM 0.18.1 leaves a count of 0 out.
+        common = math.gcd(*(seen.entry.cached_tokens or 0 for seen in requests))
+        for seen in requests if common else ():
+            seen.entry.cached_tokens = seen.entry.cached_tokens or 0
+        block_tokens = common if 0 < common <= _LARGEST_ENGINE_BLOCK else BLOCK_TOKENS
+        pace_s = _seconds_per_token(requests)
+        for seen in requests:
+            reuses[seen.entry.id] = _judge(seen, block_tokens=block_tokens, pace_s=pace_s)
+    return reuses
+
+
+def summary(reuses: Iterable[Reuse]) -> list[str]:
+    """A few lines on a whole run."""
+    if not (known := list(reuses)):
+        return []
+    tokens = sum(reuse.prompt_tokens for reuse in known)
+    could = f"{sum(r.reusable_tokens for r in known) / tokens:.0%} of prompt tokens could be reused"
+    if all(reuse.cached_tokens is None for reuse in known):
+        lines = [f"{could}; the engine reported no hits (see --enable-prompt-tokens-details)."]
+    else:
+        lines = [f"{could}, and {sum(r.cached_tokens or 0 for r in known) / tokens:.0%} were."]
+    for cause, words in _WORDS.items():
+        if not (some := [reuse for reuse in known if reuse.cause == cause]):
+            continue
+        requests = "1 request" if len(some) == 1 else f"{len(some):,} requests"
+        line = f"{sum(r.missed_tokens for r in some):,} tokens of {requests} {words}"
+        if priced := [reuse.seconds for reuse in some if reuse.seconds is not None]:
+            line += f": about {units.seconds(sum(priced))}"
+        at, count = Counter(reuse.changed_at_token for reuse in some).most_common(1)[0]
+        if at is not None and count > 1:
+            line += f"; {count:,} of them changed near token {at:,}"
+        lines.append(f"{line}.")
+    return lines

@@ -1,0 +1,253 @@
+"""Whose prompt the engine was reading in each slow step.
+
+vLLM reads prompts in turn, and a prompt's last step gives its first token. So a step belongs to
+the requests that got their first token from it, and to the next in line if the steps stay slow
+until that one's first token. A request that arrived after a step began is not in it.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from everytoken.explain.curve import Bools, Curve, Floats, Ints, ratio, sum_by
+from everytoken.explain.scene import Scene
+from everytoken.explain.steps import Steps, jitter
+
+_FITTING_ROUNDS = 12
+_FULL_STEP_SPREAD = 4.0
+_RATE_READS = 8  # so many reads of known size show how fast the engine reads
+_RATE_MARGIN = 6.0
+_SURELY_CACHED, _LIKELY_CACHED = 0.6, 0.9  # of the time that a prompt's length would take
+_CONTEXT_TOKENS = 16_384  # attention makes each token dearer, by about once more at this depth
+
+
+@dataclass(frozen=True)
+class Line:
+    """Prompts that waited to be read. A stream that resumes after a pause may be read again."""
+
+    owner: Ints
+    since: Floats
+    until: Floats  # the token that ended the wait
+    tokens: Floats  # uncached if `is_exact`, and otherwise at most so many; NaN if unknown
+    is_exact: Bools
+    is_again: Bools
+
+
+@dataclass(frozen=True)
+class Reads:
+    """In order, and without overlap: a step that read several prompts is divided among them."""
+
+    owner: Ints
+    start: Floats
+    end: Floats
+    is_again: Bools
+    steps: Steps
+    seconds_a_token: float  # NaN if no read showed it
+    read_by: Floats  # for each request: its first token, estimated if unseen; NaN if never read
+    most_s: Floats  # for each request: the longest that reading its prompt could take
+
+
+def slack(pace: Floats) -> Floats:
+    """What a request waits on an engine with nothing in its way: to be parsed, and for a step."""
+    return 3 * pace + 0.1
+
+
+def _uncached(scene: Scene) -> Floats:
+    rows = scene.rows
+    tokens: Floats = np.maximum(1, rows["prompt_tokens"] - np.nan_to_num(rows["cached_tokens"]))
+    return tokens
+
+
+def _line(scene: Scene, is_pause: Bools, read_by: Floats) -> Line:
+    gaps = scene.gaps
+    resumed = is_pause & scene.is_witness[gaps.owner] & ~gaps.is_tail
+    new = np.flatnonzero(~np.isnan(read_by))
+    again = gaps.owner[resumed]
+    is_again = np.arange(len(new) + len(again)) >= len(new)
+    owner = np.append(new, again)
+    so_far = scene.rows["prompt_tokens"][again] + scene.rows["chunks"][again]
+    return Line(
+        owner=owner,
+        since=np.append(scene.arrived[new], gaps.start[resumed]),
+        until=np.append(read_by[new], gaps.end[resumed]),
+        tokens=np.append(_uncached(scene)[new], so_far),
+        is_exact=~np.isnan(scene.rows["cached_tokens"][owner]) & ~is_again,
+        is_again=is_again,
+    )
+
+
+def _pairs(line: Line, steps: Steps) -> tuple[Ints, Ints]:
+    """Each step with each place in the line that it may have read, in the order of reading."""
+    step_of, is_inside = steps.holding(line.until)
+    turns = step_of - np.where(is_inside, 0, 0.5)
+    # Prompts that arrive together may reach the engine in any order. If they also end together,
+    # a far shorter one came second, since ahead of the long one it would have ended sooner.
+    tokens, most = np.nan_to_num(line.tokens), np.zeros(len(steps.end))
+    np.maximum.at(most, step_of, tokens)
+    lag_s = jitter(steps.pace[step_of]) * (tokens < most[step_of] / 4)
+    order = np.lexsort((line.since + lag_s, turns))
+    margin = np.maximum(2 * steps.pace, (steps.end - steps.start) / 10)
+    in_time = np.where(steps.is_blind, steps.end - steps.pace / 2, steps.start + margin)
+    finishing = order[(is_inside & (line.since <= in_time[step_of]))[order]]
+
+    every: Ints = np.arange(len(steps.end))
+    behind = np.searchsorted(turns[order], every, side="right")
+    every, behind = every[behind < len(order)], behind[behind < len(order)]
+    # If short prompts may overtake, the next to finish has not arrived. Then it is the oldest.
+    by_age = np.argsort(line.since)
+    oldest = by_age[np.minimum.accumulate(np.argsort(by_age)[order][::-1])[::-1]]
+    has_arrived = line.since[order[behind]] <= in_time[every]
+    following = np.where(has_arrived, order[behind], oldest[behind])
+    ahead_s = line.until[following] - steps.end[every]
+    at_pace_s = ahead_s - Curve.of(steps.start, steps.end).area(
+        steps.end[every], line.until[following]
+    )
+    goes_on = (line.since[following] <= in_time[every]) & (at_pace_s <= slack(steps.pace[every]))
+
+    step = np.append(step_of[finishing], every[goes_on])
+    place = np.append(finishing, following[goes_on])
+    # A step that leaves a prompt unfinished is full, so about as long as that prompt's others.
+    # Far shorter ones in a row are a large batch's pace, while the prompt waits for a place.
+    length = np.where(steps.is_blind, 0, steps.end - steps.start)[step]
+    longest = np.zeros(len(order))
+    np.maximum.at(longest, place, length)
+    is_pace = steps.is_steady[step] & (length < longest[place] / _FULL_STEP_SPREAD)
+    kept = np.flatnonzero(~is_pace | (np.arange(len(step)) < len(finishing)))
+    kept = kept[np.argsort(step[kept], kind="stable")]
+    return step[kept], place[kept]
+
+
+def _seconds_a_token(seconds: Floats, tokens: Floats, most_s: Floats) -> float:
+    """Weighted by time, so that cached prompts, which take none, have no say."""
+    shown = (seconds > 0) & (seconds <= most_s) & (tokens > 0)
+    if not shown.any():
+        return np.nan
+    rates = seconds[shown] / tokens[shown]
+    order = np.argsort(rates)
+    weights = np.cumsum(seconds[shown][order])
+    return float(rates[order][np.searchsorted(weights, weights[-1] / 2)])
+
+
+def _most_s(tokens: Floats, pace: Floats) -> Floats:
+    """No engine reads fewer than four tokens in the time of a decode step."""
+    return np.where(np.isnan(tokens), np.inf, tokens * pace / 4 + slack(pace))
+
+
+def _allow_for_the_cache(
+    needs: Floats, line: Line, *, step: Ints, place: Ints, extra: Floats
+) -> Floats:
+    """A prompt that was read far too fast for its length was cached, and needed little.
+
+    One that was a little too fast, and fits worse than those that it was read with, gets what
+    they leave of its steps.
+    """
+    places, count = len(needs), step.max(initial=0) + 1
+    fit = np.where(line.is_exact, np.inf, ratio(sum_by(place, extra, places), needs))
+    worst = np.full(count, np.inf)
+    np.minimum.at(worst, step, fit[place])
+    is_worst = sum_by(place, (fit[place] > worst[step]).astype(float), places) == 0
+    is_cached = (fit < _SURELY_CACHED) | (is_worst & (fit < _LIKELY_CACHED))
+    is_shared = sum_by(step, is_cached[place].astype(float), count)[step] > 0
+    unmet = np.maximum(0, needs - sum_by(place, extra * ~is_shared, places)) * ~is_cached
+    left = np.maximum(extra / 8, extra - sum_by(step, unmet[place], count)[step])
+    left = np.where(fit[place] < _SURELY_CACHED, extra / 8, left)
+    return np.where(is_cached, sum_by(place, left, places), needs)
+
+
+def _share_out(scene: Scene, line: Line, steps: Steps, read_by: Floats) -> Reads:
+    steps = steps.cut_at(line.until)
+    step, place = _pairs(line, steps)
+    places, count = len(line.owner), len(steps.end)
+    earliest = np.full(count, np.inf)
+    np.minimum.at(earliest, step, line.since[place])
+    length = (steps.end - np.where(steps.is_blind, earliest, -np.inf).clip(steps.start))[step]
+    extra = np.maximum(length - steps.pace[step], length / 10)
+
+    def shares(weights: Floats) -> Floats:
+        return ratio(weights[place], sum_by(step, weights[place], count)[step])
+
+    most_s = _most_s(line.tokens, scene.pace[line.owner])
+    is_sized = ~np.isnan(line.tokens)
+    guess = np.where(
+        is_sized, line.tokens, np.median(line.tokens[is_sized]) if is_sized.any() else 1
+    )
+    rate = _seconds_a_token(sum_by(place, extra * shares(guess), places), line.tokens, most_s)
+
+    # Fit each step's shares so that every prompt takes time in proportion to its tokens.
+    open_s = sum_by(place, extra, places)
+    needs = np.where(is_sized, line.tokens * rate, open_s) if rate > 0 else guess
+    if rate > 0:
+        needs = _allow_for_the_cache(needs, line, step=step, place=place, extra=extra)
+    weights = needs
+    for _ in range(_FITTING_ROUNDS):
+        weights = weights * ratio(needs, sum_by(place, extra * shares(weights), places))
+    seconds = length * shares(weights)
+
+    if rate > 0 and np.count_nonzero(line.is_exact & (open_s > 0)) >= _RATE_READS:
+        depth = 1 + scene.rows["prompt_tokens"][line.owner] / _CONTEXT_TOKENS
+        likely_s = _RATE_MARGIN * rate * line.tokens * depth + slack(scene.pace[line.owner])
+        most_s = np.where(line.is_exact, np.fmin(most_s, likely_s), most_s)
+    taken_s = sum_by(place, seconds * ratio(extra, length), places)
+    seconds *= np.minimum(1, ratio(most_s, taken_s))[place]
+
+    so_far = np.cumsum(seconds)
+    end = steps.end[step] - (so_far[np.searchsorted(step, step, side="right") - 1] - so_far)
+    start = np.where(steps.is_blind[step], line.since[place], -np.inf).clip(end - seconds)
+    kept = end > start
+    most_by_request = _most_s(_uncached(scene), scene.pace)
+    most_by_request[line.owner[~line.is_again]] = most_s[~line.is_again]
+    return Reads(
+        owner=line.owner[place[kept]],
+        start=start[kept],
+        end=end[kept],
+        is_again=line.is_again[place[kept]],
+        steps=steps,
+        seconds_a_token=rate,
+        read_by=read_by,
+        most_s=most_by_request,
+    )
+
+
+def _estimate_unseen(scene: Scene, steps: Steps, rate: float) -> Floats:
+    """First tokens, with those of unstreamed and abandoned requests placed by order of arrival."""
+    unseen = ~scene.is_timed & scene.rows["is_served"]
+    need_s = _uncached(scene) * rate
+    later_first = np.fmin.accumulate(np.append(scene.first, np.inf)[::-1])[::-1][1:]
+    served_at = np.where(scene.rows["is_served"], scene.arrived, np.inf)
+    next_arrival = np.minimum.accumulate(np.append(served_at, np.inf)[::-1])[::-1][1:]
+    last = len(steps.end) - 1
+    breaks = (steps.start[1:] - steps.end[:-1] > steps.pace[1:] / 2) | steps.is_blind[1:]
+    run_ends = np.append(np.flatnonzero(breaks), last)
+
+    def step_at(times: Floats) -> Ints:
+        return np.minimum(np.searchsorted(steps.end, times), last)
+
+    read_by = scene.first
+    for _ in range(3):  # each round places those that wait behind the last round's
+        turn = np.fmax(scene.arrived, np.append(np.nan, np.fmax.accumulate(read_by)[:-1]))
+        step = step_at(turn + jitter(scene.pace))
+        has_begun = ~steps.is_blind[step] & (steps.start[step] + 2 * scene.pace < scene.arrived)
+        step = np.minimum(step + has_begun, last)
+        turn = np.where(has_begun, np.maximum(turn, steps.end[step - 1]), turn)
+        # Slow steps are its own until they stop, or a later prompt could have taken over.
+        run_end = steps.end[run_ends[np.searchsorted(run_ends, step)]]
+        own_end = steps.end[step_at(np.fmax(turn + 0.9 * need_s, next_arrival))]
+        own_end = np.where(np.isnan(need_s), np.inf, np.maximum(own_end, steps.end[step]))
+        is_felt = steps.start[step] <= turn + slack(scene.pace)
+        estimate = np.where(is_felt, np.minimum(run_end, own_end), turn)
+        estimate = np.where(is_felt & steps.is_blind[step], turn + need_s, estimate)
+        # The engine drops a request only when the step ends.
+        leaving = step_at(scene.ended)
+        is_cut = ~steps.is_blind[leaving] & (steps.start[leaving] + 2 * scene.pace < scene.ended)
+        gone = np.where(is_cut, steps.end[leaving], scene.ended)
+        estimate = np.minimum(estimate, np.minimum(later_first, gone))
+        read_by = np.where(unseen & (turn < scene.ended), estimate, scene.first)
+    return read_by
+
+
+def find_reads(scene: Scene, steps: Steps, is_pause: Bools) -> Reads:
+    reads = _share_out(scene, _line(scene, is_pause, scene.first), steps, scene.first)
+    if (scene.is_timed | ~scene.rows["is_served"]).all():
+        return reads
+    read_by = _estimate_unseen(scene, reads.steps, reads.seconds_a_token)
+    return _share_out(scene, _line(scene, is_pause, read_by), steps, read_by)

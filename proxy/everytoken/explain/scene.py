@@ -1,0 +1,111 @@
+"""A stretch of one engine's life: some requests to explain, and all that overlapped them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from everytoken.explain.curve import Bools, Curve, Floats, Ints, ratio
+from everytoken.explain.evidence import (
+    PACE_GAPS,
+    SLOW_EXTRA_S,
+    SLOW_PACES,
+    TRAILING_PACES,
+    Evidence,
+)
+
+_MOST_ITEMS = 200_000  # requests and slow gaps to explain at once, which bounds memory
+_MARGIN_S = 300.0  # requests this near tell the engine's pace and its speed of reading
+_UNKNOWN_PACE_S = 0.05
+
+
+@dataclass(frozen=True)
+class Gaps:
+    """Slow gaps. A tail is the wait from a stream's last chunk to its end."""
+
+    owner: Ints
+    start: Floats
+    end: Floats
+    is_steady: Bools
+    is_tail: Bools
+
+
+class Scene:
+    """Its arrays have an entry for each of `members`. Times count from `origin`."""
+
+    def __init__(self, evidence: Evidence, members: Ints, is_subject: Bools) -> None:
+        self.members = members
+        self.is_subject = is_subject
+        self.rows = rows = evidence.rows[members]
+        self.origin = float(rows["started_at"].min())
+        self.arrived: Floats = rows["started_at"] - self.origin
+        self.first: Floats = self.arrived + rows["first_s"]
+        self.last: Floats = self.arrived + rows["last_s"]
+        self.ended: Floats = self.arrived + rows["duration_s"]
+        self.is_timed: Bools = rows["chunks"] > 0
+        self.is_witness: Bools = rows["is_witness"]
+        self.pace = self._paces(evidence.paces_s[members])
+        self.gaps = self._gaps(evidence)
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def _paces(self, own: Floats) -> Floats:
+        """A request that made too few tokens to show a pace has that of the streams around it."""
+        is_long = self.rows["chunks"] > PACE_GAPS
+        shown = is_long & self.is_witness
+        if not shown.any():
+            known = own[~np.isnan(own)]
+            usual = np.percentile(known, 25, method="lower") if len(known) else _UNKNOWN_PACE_S
+            return np.where(is_long, own, usual)
+        first, last = self.first[shown], self.last[shown]
+        middles = (first + last) / 2
+        order = np.argsort(middles)
+        nearest = np.interp(self.arrived, middles[order], own[shown][order])
+        overlap_s = Curve.of(first, last).area(self.arrived, self.ended)
+        around = ratio(Curve.of(first, last, own[shown]).area(self.arrived, self.ended), overlap_s)
+        return np.where(is_long, own, np.where(overlap_s > 1e-3, around, nearest))
+
+    def _gaps(self, evidence: Evidence) -> Gaps:
+        offsets = evidence.gap_offsets[self.members]
+        counts = evidence.gap_offsets[self.members + 1] - offsets
+        owner = np.repeat(np.arange(len(self)), counts)
+        kept = evidence.gaps[np.arange(len(owner)) + (offsets - np.cumsum(counts) + counts)[owner]]
+        end = self.arrived[owner] + kept["end_s"]
+        start = end - kept["length_s"]
+        tails = np.flatnonzero(self.is_timed)
+        is_tail = np.arange(len(owner) + len(tails)) >= len(owner)
+        owner = np.append(owner, tails)
+        start = np.maximum(np.append(start, self.last[tails]), self.first[owner])
+        end = np.minimum(np.append(end, self.ended[tails]), self.ended[owner])
+        is_steady = np.append(kept["is_steady"], np.zeros(len(tails), bool))
+        pace = self.pace[owner]
+        slow = end - start >= np.maximum(SLOW_PACES * pace, pace + SLOW_EXTRA_S)
+        is_trailing = np.append(False, slow[:-1] & (abs(start[1:] - end[:-1]) < 1e-3))[: len(slow)]
+        is_trailing &= (owner == np.roll(owner, 1)) & ~is_tail
+        slow |= is_trailing & (
+            end - start >= np.maximum(TRAILING_PACES * pace, pace + SLOW_EXTRA_S)
+        )
+        return Gaps(
+            owner=owner[slow],
+            start=start[slow],
+            end=end[slow],
+            is_steady=is_steady[slow],
+            is_tail=is_tail[slow],
+        )
+
+
+def scenes(evidence: Evidence, chosen: Bools) -> Iterator[Scene]:
+    """Each chosen request is the subject of one scene. No scene mixes two engines."""
+    rows = evidence.rows
+    order = np.lexsort((rows["started_at"], rows["engine"]))
+    sizes = 1 + np.diff(evidence.gap_offsets)
+    for ours in np.split(order, np.flatnonzero(np.diff(rows["engine"][order])) + 1):
+        arrived = rows["started_at"][ours]
+        ended = arrived + rows["duration_s"][ours]
+        batches = np.cumsum(sizes[ours]) // _MOST_ITEMS
+        for batch in np.unique(batches[chosen[ours]]):
+            subjects = chosen[ours] & (batches == batch)
+            since, until = arrived[subjects].min() - _MARGIN_S, ended[subjects].max() + _MARGIN_S
+            near = (ended >= since) & (arrived <= until)
+            yield Scene(evidence, ours[near], subjects[near])

@@ -1,1 +1,0 @@
-"""Reads the results of `everytoken accuracy`, and judges one against another."""

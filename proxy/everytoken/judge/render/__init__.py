@@ -1,1 +1,0 @@
-"""Shows reports and verdicts in a terminal, or as one HTML file."""

@@ -1,1 +1,0 @@
-"""Reads traces and `vllm bench serve` results into one shape."""

@@ -1,0 +1,1 @@
+"""Results in; terminal, JSON and pages out."""

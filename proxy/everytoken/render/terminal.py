@@ -1,0 +1,173 @@
+"""Prints reports, verdicts and accuracy results."""
+
+import sys
+from collections.abc import Iterable
+
+import msgspec
+from rich import box
+from rich import table as rich_table
+from rich.console import Console
+from rich.text import Text
+
+from everytoken.errors import printable
+from everytoken.files import indented_json
+from everytoken.gate.outputs import Outputs
+from everytoken.gate.verdict import Comparison
+from everytoken.render import tables, verdict_tables
+from everytoken.report.figures import Report
+from everytoken.store.accuracy import AccuracyResult
+
+_STYLES = {"": "", "good": "green", "bad": "red", "quiet": "dim"}
+_DIFFERENCES_SHOWN, _ROWS_NAMED = 5, 10
+
+
+def _text(words: str, style: str = "") -> Text:
+    """Request ids, model names and errors come from outside: none may steer the terminal."""
+    words = printable(words)
+    encoding = sys.stdout.encoding or "utf-8"
+    return Text(words.encode(encoding, "backslashreplace").decode(encoding), style)
+
+
+class Page:
+    def __init__(self) -> None:
+        # Wide enough that no figure is ever cut; a narrow terminal wraps the line itself.
+        self._console = Console(width=400, highlight=False)
+
+    def line(self, *parts: Text) -> None:
+        self._console.print(*parts, soft_wrap=True)
+
+    def say(self, words: str, style: str = "") -> None:
+        self.line(_text(words, style))
+
+    def table(self, table: tables.Table) -> None:
+        self.line(_text(table.title, "bold"))
+        if table.rows:
+            grid = rich_table.Table(
+                box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1)
+            )
+            for index, header in enumerate(table.headers):
+                grid.add_column(_text(header), justify="left" if index in table.left else "right")
+            for row in table.rows:
+                grid.add_row(*(_text(cell.text, _STYLES[cell.tone]) for cell in row))
+            for segments in self._console.render_lines(grid, pad=False):
+                line = Text.assemble(*((s.text, s.style or "") for s in segments))
+                line.rstrip()
+                self.line(line)
+        if table.note:
+            self.line(_text(table.note.strip(), "dim"))
+        self.line()
+
+    def warnings(self, warnings: Iterable[str]) -> None:
+        for warning in warnings:
+            self.line(_text("warning:", "yellow"), _text(warning))
+
+
+def print_json(result: msgspec.Struct) -> None:
+    sys.stdout.buffer.write(indented_json(result))
+
+
+def print_report(report: Report) -> None:
+    page = Page()
+    facts = [f"{report.total.requests:,} requests", *report.models[:3]]
+    if report.skipped:
+        facts.append(f"{report.skipped:,} warm-ups skipped")
+    page.line(_text(f"{report.run}:", "bold"), _text(", ".join(facts)))
+    if report.selection:
+        page.say(f"Only {report.selection}.")
+    page.line()
+    for table in (
+        *tables.group_tables(report),
+        tables.throughput_table(report),
+        tables.outcome_table(report),
+        tables.cause_table(report.causes),
+        tables.latency_table(report),
+    ):
+        if table.rows:
+            page.table(table)
+    page.warnings(report.warnings)
+
+
+def _print_outputs(page: Page, outputs: Outputs, most: int) -> None:
+    page.say(verdict_tables.output_title(outputs), "bold")
+    for difference in outputs.differences[:most]:
+        choice = f", choice {difference.choice}" if difference.choice else ""
+        page.say(
+            f"{difference.candidate_request}{choice} parts from {difference.baseline_request} "
+            f"after {difference.position:,} {outputs.unit}(s)"
+        )
+        text = verdict_tables.excerpt_of(difference)
+        for side, own in (("baseline ", text.baseline), ("candidate", text.candidate)):
+            rest = _text(own, "bold") if own else _text("(ended)", "dim")
+            page.line(_text(f"  {side}"), _text(text.lead_in, "dim") + rest)
+    shown = len(outputs.differences[:most])
+    if note := verdict_tables.output_note(
+        outputs, shown=shown, way_to_all="--answers N shows more"
+    ):
+        page.say(note, "dim")
+    page.line()
+
+
+def print_comparison(comparison: Comparison, *, answers: int | None = None) -> None:
+    """`answers` is how many changed ones to show."""
+    page = Page()
+    tone = tables.TONES.get(comparison.verdict)
+    style = f"bold {_STYLES[tone] if tone else 'yellow'}"
+    page.say(f"{comparison.summary}.", style)
+    page.line()
+    names = f"{comparison.candidate} against {comparison.baseline}"
+    why = f", because {comparison.chosen_because}" if comparison.chosen_because else ""
+    page.line(_text(f"{names},", "bold"), _text(f"gate {comparison.gate}{why}"))
+    if comparison.selection:
+        page.say(f"Of the baseline, only {comparison.selection}.")
+    page.line()
+    for table in (
+        verdict_tables.change_table(comparison),
+        verdict_tables.sla_table(comparison),
+        tables.cause_table(comparison.causes, "Why the candidate's requests failed"),
+        verdict_tables.behaviour_table(comparison),
+    ):
+        if table.rows:
+            page.table(table)
+    if comparison.outputs:
+        _print_outputs(page, comparison.outputs, _DIFFERENCES_SHOWN if answers is None else answers)
+    elif comparison.tiers:
+        page.say(verdict_tables.NOT_COMPARED, "dim")
+        page.line()
+    if comparison.accuracy:
+        page.table(verdict_tables.coefficient_table(comparison.accuracy))
+    if comparison.warnings:
+        page.warnings(comparison.warnings)
+        page.line()
+    words = f"under {comparison.gate}"
+    if headline := verdict_tables.headline(comparison):
+        name, figure, details = headline
+        words = f"{name} {figure}" + (f" ({'; '.join(details)})" if details else "")
+    page.line(_text(comparison.verdict.upper(), style), _text(words))
+    for reason in comparison.reasons:
+        page.say(f"  {reason}")
+
+
+def print_accuracy(result: AccuracyResult) -> None:
+    page = Page()
+    page.table(tables.task_table(result))
+    errors = {name: task.errors for name, task in result.tasks.items()}
+    if result.perplexity:
+        errors["perplexity"] = result.perplexity.errors
+    for name, causes in errors.items():
+        for cause, count in causes.items():
+            page.line(_text("failed:", "red"), _text(f"{count} in {name}: {cause}"))
+    page.warnings(
+        f"most answers in {name} ended at the token limit; if the model thinks first, turn "
+        "that off with --extra-body"
+        for name, task in result.tasks.items()
+        if task.cut_off > task.answered / 2
+    )
+    for name, task in result.tasks.items():
+        if zeros := task.contest_zeros:
+            rows = ", ".join(map(str, zeros[:_ROWS_NAMED])) + ", ..." * (len(zeros) > _ROWS_NAMED)
+            strict = (task.score or 0) - 100 * len(zeros) / task.answered
+            warning = (
+                f"the contest's scorer keeps case and takes no number out of text, so it would "
+                f"give 0 to row(s) {rows} of {name}, and {max(strict, 0):.2f} to the task"
+            )
+            page.warnings([warning])

@@ -1,0 +1,1 @@
+"""Sums up a run: latency, throughput, goodput and usage."""

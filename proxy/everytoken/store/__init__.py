@@ -1,0 +1,1 @@
+"""Owns a run's folder, and gives one table of its requests."""

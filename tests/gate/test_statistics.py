@@ -1,0 +1,155 @@
+"""Seeded simulations: noise is seldom called a change, and a change is seldom called noise.
+
+`python -m benchmarks.gate_statistics` runs the same model for longer, and prints the rates.
+"""
+
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from everytoken.gate.changes import Latencies, Rate
+from everytoken.gate.noise import chance_of_counts
+from everytoken.gate.part import Part
+from everytoken.store.stats import time_covered, time_shares
+from tests.gate.services import LOADS, finding_of, judge, two_runs
+from tests.support.runs import tiered
+
+
+def ways_of(load):
+    return ("prompts", "nothing") if load.clients else ("arrivals", "prompts", "nothing")
+
+
+def is_found(part, name, percent):
+    """Whether the interval leaves out 0, without the cost of finding its ends."""
+    chance = part.latencies(name).chance_of_rise(percent)
+    before, after = part.percentiles(name, percent)
+    return chance < 0.025 if after > before else chance > 0.975
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LOADS)
+def test_equal_services_give_each_finding_about_5_times_in_100(name):
+    random, load, found = np.random.default_rng(1), LOADS[name], Counter()
+    ways = ways_of(load) * (150 // len(ways_of(load)))
+    for same in ways:
+        part = Part(*two_runs(random, load, same=same))
+        found["throughput"] += finding_of(part, "tokens_per_s") != "noise"
+        for latency in ("ttft", "tpot"):
+            found.update((latency, p) for p in (50, 99) if is_found(part, latency, p))
+    assert max(found.values()) <= 0.1 * len(ways), found  # 5 in 100, and this test's own noise
+    assert 0.015 <= found.total() / 5 / len(ways) <= 0.065, found
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LOADS)
+def test_equal_services_fail_at_most_5_times_in_100(name):
+    random, load = np.random.default_rng(2), LOADS[name]
+    ways = ways_of(load) * (60 // len(ways_of(load)))
+    runs = (two_runs(random, load, same=same, most_tokens=12_000) for same in ways)
+    verdicts = Counter(judge(*pair)[0] for pair in runs)
+    assert verdicts["fail"] <= 3 and verdicts["pass"] >= 54, verdicts
+
+
+def test_a_noisy_p99_alone_seldom_fails():
+    random, verdicts, over = np.random.default_rng(3), Counter(), 0
+    for _ in range(100):
+        runs = two_runs(random, LOADS["serial"], same="prompts", count=150)
+        for run in runs:
+            run.rows["ttft_s"] *= np.where(random.random(150) < 0.015, 10, 1)  # a stall
+        verdict, whole = judge(*runs)
+        before, after = whole.percentiles("ttft", 99)
+        verdicts[verdict] += 1
+        over += after > 1.5 * before
+    assert over >= 20 and verdicts["fail"] <= 5, (over, verdicts)
+
+
+def test_a_slowdown_of_10_percent_is_found_8_times_in_10():
+    random, found = np.random.default_rng(4), Counter()
+    for _ in range(50):
+        verdict, whole = judge(*two_runs(random, LOADS["serial"], same="prompts", slowdown=1.1))
+        found[verdict] += 1
+        found["throughput"] += finding_of(whole, "tokens_per_s") == "worse"
+        found.update(name for name in ("ttft", "tpot") if is_found(whole, name, 50))
+    assert min(found[key] for key in ("fail", "throughput", "ttft", "tpot")) >= 40, found
+
+
+@pytest.mark.parametrize("name", LOADS)
+def test_a_slowdown_of_30_percent_fails_under_every_load(name):
+    random = np.random.default_rng(5)
+    for same in ways_of(LOADS[name]) * 3:
+        assert judge(*two_runs(random, LOADS[name], same=same, slowdown=1.3))[0] == "fail"
+
+
+def test_a_tail_of_3_in_100_that_is_ten_times_slower_fails():
+    random, verdicts = np.random.default_rng(10), Counter()
+    for _ in range(20):
+        baseline, candidate = two_runs(random, LOADS["serial"], same="prompts")
+        candidate.rows["ttft_s"][random.choice(300, 9, replace=False)] *= 10
+        verdicts[judge(baseline, candidate)[0]] += 1
+    assert verdicts["fail"] >= 14 and not verdicts["pass"], verdicts
+
+
+def test_a_gross_slowdown_fails_though_it_grows_with_each_turn():
+    random = np.random.default_rng(11)
+    baseline, candidate = two_runs(random, LOADS["serial"], same="prompts", count=40)
+    candidate.rows["ttft_s"] = baseline.rows["ttft_s"] * np.geomspace(1.02, 20, 40)
+    assert judge(baseline, candidate)[0] == "fail"
+
+
+def test_a_candidate_that_slows_down_halfway_is_not_excused_as_drift():
+    baseline, candidate = two_runs(np.random.default_rng(6), LOADS["serial"], same="prompts")
+    candidate.rows["tpot_s"][150:] *= 2
+    assert judge(baseline, candidate)[0] == "fail"
+
+
+def test_the_interval_covers_the_true_change():
+    random, covered = np.random.default_rng(7), Counter()
+    for _ in range(40):
+        part = Part(*two_runs(random, LOADS["serial"], same="prompts", slowdown=1.2))
+        for percent in (50, 99):
+            change = part.latency_change("ttft", percent)
+            covered[percent] += change.interval[0] <= 0.2 <= change.interval[1]
+            assert change.interval[0] <= change.change + 1e-12 <= change.interval[1] + 2e-12
+            assert (change.finding == "worse") == is_found(part, "ttft", percent)
+    assert min(covered.values()) >= 35, covered
+
+
+def test_pairing_finds_a_small_gain_among_prompts_that_differ_widely():
+    random = np.random.default_rng(8)
+    work_s, keys = random.uniform(1, 30, 50), np.arange(1, 51)
+    before, after = (work_s * scale * random.lognormal(0, 0.005, 50) for scale in (1, 0.97))
+    order = random.permutation(50)
+    for used, finding in ((keys, "better"), (keys * 0, "noise")):
+        latencies = Latencies(keys=(used, used[order]), values=(before, after[order]))
+        assert latencies.change(50).finding == finding
+
+
+def test_a_large_run_has_the_interval_that_theory_gives():
+    random, count = np.random.default_rng(9), 50_000
+    keys, tokens = np.zeros(count, int), np.ones(count)
+    costs = tuple(random.lognormal(0, 0.1, (2, count)))
+    low, high = Rate(keys=(keys, keys), amounts=(tokens, tokens), costs=costs).change(1, 1).interval
+    assert high - low == pytest.approx(2 * 1.96 * 0.1 * np.sqrt(2 / count), rel=0.25)
+
+
+def test_fishers_test_is_exact():
+    assert chance_of_counts((0, 4), (4, 4)) == pytest.approx(1 / math.comb(8, 4))
+    assert chance_of_counts((1, 4), (3, 4)) == pytest.approx(17 / 70)
+    assert chance_of_counts((3, 4), (1, 4)) == 1
+
+
+def test_shares_of_time_sum_to_the_busy_time():
+    starts_s, durations_s = np.array([0.0, 1, 10, 10]), np.array([2.0, 2, 1, 0])
+    assert time_shares(starts_s, durations_s).tolist() == [1.5, 1.5, 1, 0]
+    assert time_covered(starts_s, durations_s) == 4
+
+
+@pytest.mark.parametrize(
+    ("count", "p50", "p99"),
+    [(7, "unknown", "unknown"), (8, "worse", "unknown"), (100, "worse", "worse")],
+)
+def test_few_requests_give_no_finding(compare, count, p50, p99):
+    found = compare(tiered(count), tiered(count, ttft_s=1.2))["tiers"]["4-8K"]["changes"]
+    assert (found["ttft_p50_s"]["finding"], found["ttft_p99_s"]["finding"]) == (p50, p99)
