@@ -16,6 +16,8 @@ import httpx
 import typer
 
 from tests.launch.fake_vllm import FakeVllm
+from tests.replay.engine import Model, modelled_engine
+from tests.replay.recordings import SECRET, converse, post
 from tests.support.fake_engine import FakeEngine
 from tests.support.proxy import running_proxy
 
@@ -52,7 +54,12 @@ COMMANDS = [
     "check --json -- vllm serve m --max-num-seqs 256",
     "check --json -- --max-num-seqs",
     SWEEP,
+    "report full --by tenant --json",
+    "explain full --json",
+    "compare full full-replayed --gate service --json",
+    "purge shape shape-replayed --tenant a",
 ]
+REPLAY = "replay {mode} {url} --out {out} --concurrency 1 --json"
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
 
 
@@ -135,6 +142,28 @@ def observe_proxy(trace_folder):
     return facts
 
 
+def record_traffic(folder, mode):
+    """Two tenants' sessions, a request on each other route, and one that the engine refuses."""
+    flags = ["--trace-dir", folder, "--capture", mode, "--tenant", "header:x-team"]
+    flags += ["--label", "replica=a", *(["--capture-logprobs"] if mode == "full" else [])]
+    asked = {"model": "m", "stream": True}
+    with modelled_engine() as engine, running_proxy(engine.url, *flags, env=SECRET) as proxy:
+        converse(proxy.url, ["One?", "Two?", "Three?"], session="s", x_team="a")
+        converse(proxy.url, ["Eins?", "Zwei?"], session="s", x_team="b")
+        post(proxy.url, "/v1/completions", {"model": "m", "prompt": "Once " * 9}, x_team="a")
+        post(proxy.url, "/v1/responses", asked | {"input": "Why? " * 9}, x_team="b")
+        post(proxy.url, "/v1/messages", asked | {"messages": [{"content": "How? " * 9}]})
+        post(proxy.url, "/v1/completions", {"model": "unheard-of", "prompt": "x"}, x_team="b")
+
+
+def observe_replay(shell, mode, out):
+    """Its facts, and the prompts that reached the engine, as ids."""
+    model = Model()
+    with FakeEngine(model) as engine:
+        facts = shell.observe(REPLAY.format(mode=mode, url=engine.url, out=out))
+    return facts, [call.prompt for call in model.served]
+
+
 class Shell:
     """Runs commands in a folder, with a fake vLLM."""
 
@@ -156,4 +185,6 @@ class Shell:
     def observe(self, line):
         done = self.run(line)
         facts = {f"exits with {done.returncode}"}
-        return facts | json_facts("output", json.loads(done.stdout)) if done.stdout else facts
+        if done.stdout and "--json" in line:
+            facts |= json_facts("output", json.loads(done.stdout))
+        return facts

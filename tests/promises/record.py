@@ -57,6 +57,12 @@ def record(folder, scratch):
     shell = interface.Shell(folder, scratch / "vllm")
     shell.run(interface.SWEEP).check_returncode()
     shutil.copy(folder / "sweep/baseline/accuracy/accuracy.json", folder)
+    for mode in ("shape", "full"):
+        interface.record_traffic(folder / mode, mode)
+        facts[f"replay {mode}"], prompts = interface.observe_replay(shell, mode, f"{mode}-replayed")
+        (folder / f"{mode}-prompts.json").write_text(json.dumps(prompts) + "\n")
+        shell.run(f"export {mode} --format mooncake --out {mode}-mooncake.jsonl").check_returncode()
+    shell.run("export full --format episodes --out episodes.jsonl").check_returncode()
     for log in folder.rglob("*.log"):  # they name this machine's paths, and no command reads them
         log.unlink()
     shell.folder = shutil.copytree(folder, scratch / "copy")

@@ -73,6 +73,38 @@ def test_traces_open_whole(release, shell):
     )
 
 
+def json_lines(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+@pytest.fixture(params=["shape", "full"])
+def mode(release, request):
+    if not (release / request.param).exists():
+        pytest.skip("capture is newer than this release")
+    return request.param
+
+
+def test_recorded_and_replayed_traces_open_whole(release, mode):
+    for folder in (release / mode, release / f"{mode}-replayed"):
+        [file] = folder.glob("*.jsonl")
+        read = [msgspec.json.decode(msgspec.json.encode(each)) for each in traces.read(folder)]
+        assert_holds(read, json_lines(file.read_text()))
+
+
+def test_captures_give_the_same_export_and_replay(release, shell, mode):
+    exported = json_lines(shell.run(f"export {mode} --format mooncake").stdout)
+    assert_holds(exported, json_lines((release / f"{mode}-mooncake.jsonl").read_text()))
+    facts, prompts = interface.observe_replay(shell, mode, "again")
+    assert_kept(release, f"replay {mode}", facts)
+    assert prompts == load(release / f"{mode}-prompts.json")
+
+
+@pytest.mark.parametrize("mode", ["full"], indirect=True)
+def test_captures_give_the_same_episodes(release, mode):
+    read = [msgspec.to_builtins(episode) for episode in traces.episodes(release / mode)]
+    assert_holds(read, json_lines((release / "episodes.jsonl").read_text()))
+
+
 def test_an_accuracy_result_keeps_its_scores(release, shell):
     judged = json.loads(shell.run("compare accuracy.json accuracy.json --json").stdout)
     scores = {name: task["baseline"] for name, task in judged["accuracy"]["tasks"].items()}
