@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import secrets
 import shlex
 import signal
 from collections.abc import Coroutine, Iterator
@@ -24,7 +25,8 @@ from everytoken.export.request_log import RequestLog
 from everytoken.export.tenants import TenantMetrics
 from everytoken.export.traces import TraceWriter
 from everytoken.launch.engine import Engine
-from everytoken.meter.observer import Observer
+from everytoken.meter.answer import key_of
+from everytoken.meter.observer import AnswerKey, Observer
 from everytoken.relay import memory
 from everytoken.relay.descriptors import fit_to_descriptors
 from everytoken.relay.identity import Identity
@@ -97,9 +99,16 @@ def _admin_port(service: Service, main: Port) -> Port:
 
 def _secret(service: Service) -> bytes:
     """Empty if nothing is hashed with it, so that none is made."""
-    if service.tenant != "key" and not service.settings.capture:
+    must_last = service.tenant == "key" or service.settings.capture
+    if not (must_last or service.trace_dir):
         return b""
-    secret, notice = load_secret()
+    try:
+        secret, notice = load_secret()
+    except UserError as error:
+        if must_last:
+            raise
+        secret = secrets.token_bytes(32)
+        notice = f"answers' digests can be compared only within this run: {error}"
     _say(notice)
     return secret
 
@@ -115,6 +124,7 @@ def _observers(service: Service, registry: CollectorRegistry, *, secret: bytes) 
         registry.register(tenants)  # type: ignore[arg-type,unused-ignore]
         observers.append(tenants)
     if service.trace_dir:
+        observers.append(AnswerKey(key_of(secret)))
         keep_ids, max_bytes = service.trace_ids, service.trace_max_bytes
         observers.append(
             TraceWriter(

@@ -34,6 +34,7 @@ class Facts:
     capture: str | None = None
     replay_of: str | None = None
     witness: Witness | None = None  # an observer may set it when the request is opened
+    answer_key: bytes | None = field(default=None, repr=False)  # without it there is no digest
     model: str = UNKNOWN  # as a label
     engine: Engine | None = None
     request: Request = field(init=False)  # only defaults until the body is read

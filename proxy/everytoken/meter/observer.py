@@ -35,3 +35,13 @@ class Observer:
 
     def close(self) -> None:
         """The proxy is stopping: flush what is held."""
+
+
+class AnswerKey(Observer):
+    """Gives each request the key of its answer's digest."""
+
+    def __init__(self, key: bytes) -> None:
+        self._key = key
+
+    def opened(self, request: OpenRequest, headers: Headers) -> None:
+        request.facts.answer_key = self._key

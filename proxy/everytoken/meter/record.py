@@ -17,6 +17,13 @@ SCHEMA = 1
 CountSource = Literal["ids", "usage", "chunks"]
 
 
+class ToolCall(msgspec.Struct, kw_only=True, gc=False):
+    """Never its arguments."""
+
+    name: str | None  # None if it had none, or text that is no tool's name
+    valid: bool | None  # it is an offered tool, and got a JSON object with the required members
+
+
 class Choice(msgspec.Struct, kw_only=True, gc=False):
     """One generated sequence. The `chunk_` fields have an entry per chunk that carried tokens.
 
@@ -33,6 +40,11 @@ class Choice(msgspec.Struct, kw_only=True, gc=False):
     token_ids: list[int] | None = None
     # False if tokens went unseen, so that the gaps between chunks are not those between tokens.
     gaps_observed: bool = True
+    # The rest are None unless the request ended well, and all of its words were read.
+    showed: str | None = None  # which of REASONING, CONTENT and TOOL_CALL it has, streamed or not
+    tool_calls: list[ToolCall] | None = None
+    digest: str | None = None  # see `meter.answer`
+    sketch: str | None = None
 
 
 class Engine(msgspec.Struct, frozen=True, gc=False):
@@ -77,4 +89,5 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     engine: Engine | None = None
     capture: str | None = None
     replay_of: str | None = None
+    temperature: float | None = None
     choices: list[Choice] = []

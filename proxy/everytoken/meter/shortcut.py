@@ -7,6 +7,7 @@ chunk of one plain event of vLLM. It gives what they would give.
 
 from collections.abc import Callable
 
+from everytoken.meter.answer import Words
 from everytoken.meter.track import Track
 from everytoken.wire.dialects.vllm import match_event, match_ids
 from everytoken.wire.reading import CONTENT, REASONING, SILENT
@@ -93,3 +94,28 @@ class Shortcut:
         self._hidden = self._middle[:-1] + b"null" + self._tail[1:]
         self._kind = REASONING if found[3] else CONTENT
         return found[4], found[5]
+
+
+class WordyShortcut(Shortcut):
+    """For a request that is traced. It is a class apart so that the others pay nothing for it."""
+
+    __slots__ = ("_words",)
+
+    def __init__(
+        self,
+        words: Words,
+        track: Track,
+        write: Callable[[bytes], None],
+        *,
+        arrived_ns: int,
+        hides_ids: bool,
+    ) -> None:
+        super().__init__(track, write, arrived_ns=arrived_ns, hides_ids=hides_ids)
+        self._words = words
+
+    def take(self, chunk: bytes, now_ns: int) -> bool:
+        if not super().take(chunk, now_ns):
+            return False
+        text = chunk[len(_LINE_OF_LENGTH[len(chunk)]) + len(self._head) : chunk.rfind(self._middle)]
+        self._words.add_spelled(0, self._kind, text)
+        return True

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
-from everytoken.meter.shortcut import Shortcut
+from everytoken.meter.answer import Words
+from everytoken.meter.shortcut import Shortcut, WordyShortcut
 from everytoken.meter.timeline import Timeline
 from everytoken.wire import added_usage, effort, sse
 from everytoken.wire.dialects.vllm import match_event
@@ -62,6 +63,7 @@ class Tap:
         self._shortcut: Callable[[bytes, int], bool] | None = None
         request = timeline.facts.request
         timeline.expected_choices = request.n * request.prompts
+        timeline.words = Words() if request.is_traced else None
 
     @property
     def held_bytes(self) -> int:
@@ -178,6 +180,8 @@ class Tap:
         track.at_us.append((now_ns - timeline.arrived_ns) // 1000)
         track.kinds.append(SILENT if not text else REASONING if reasoning else CONTENT)
         track.add_ids(ids, is_silent=not text)
+        if timeline.words:
+            timeline.words.add_spelled(int(index), REASONING if reasoning else CONTENT, text)
         self._dropped = False
         return b"%bnull%b" % (before, after) if self.reader.hide_ids else bytes(event)
 
@@ -188,7 +192,8 @@ class Tap:
         if self._shortcut is None and self._is_plain:
             timeline, hides_ids = self._timeline, self.reader.hide_ids
             if (track := timeline.tracks.get(0)) and track.at_us:
-                self._shortcut = Shortcut(
+                kind = partial(WordyShortcut, timeline.words) if timeline.words else Shortcut
+                self._shortcut = kind(
                     track, write, arrived_ns=timeline.arrived_ns, hides_ids=hides_ids
                 ).take
         return self._shortcut

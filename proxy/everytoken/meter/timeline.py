@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from everytoken.meter import pace
+from everytoken.meter.answer import Words
 from everytoken.meter.facts import Facts
 from everytoken.meter.formulas import tier_of
 from everytoken.meter.outcome import Error, Evidence, Outcome, decide, outcome_of
@@ -43,6 +44,7 @@ class Timeline:
         "outcome",
         "status",
         "tracks",
+        "words",
     )
 
     def __init__(self, facts: Facts, clock: Callable[[], int]) -> None:
@@ -50,6 +52,7 @@ class Timeline:
         self.facts = facts
         self.arrived_ns = clock()
         self.tracks: dict[int, Track] = {}
+        self.words: Words | None = None  # a tap gives a request that is traced some
         self.is_sent = False  # the engine has been asked
         self.engine_status: int | None = None
         self.status: int | None = None  # as the client got it
@@ -85,6 +88,8 @@ class Timeline:
             if piece.prompt_tokens is not None:
                 prompt = piece.choice // request.n if request.endpoint == COMPLETIONS else 0
                 self._prompts[prompt] = piece.prompt_tokens
+        if self.words:
+            self.words.add(reading.said)
         if reading.usage:
             self._add_usage(reading.usage)
         if reading.queue_s is not None:
@@ -228,6 +233,7 @@ class Timeline:
             engine=facts.engine,
             capture=facts.capture,
             replay_of=facts.replay_of,
+            temperature=facts.request.temperature,
             choices=self._choices(seen, output_tokens, source),
         )
         for _ in self.describe(record) if chunks else ():
@@ -235,7 +241,10 @@ class Timeline:
         return record
 
     def describe(self, record: Record) -> Iterator[None]:
-        """Give a snapshot its chunks and ids, in steps, unless they are too many to keep."""
+        """Give a snapshot its chunks, ids and digests, in steps, unless they are too many."""
+        if self.words and record.outcome == "ok" and not self.misses:
+            for choice in record.choices:
+                yield from self.words.describe(choice, self.facts.request, self.facts.answer_key)
         if sum(track.tokens for track in self.tracks.values()) <= MAX_KEPT_TOKENS:
             for choice in record.choices:
                 yield from self.tracks[choice.index].describe(choice)

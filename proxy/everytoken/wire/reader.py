@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from everytoken.wire import added_usage, effort, messages, responses, sse
+from everytoken.wire import added_usage, effort, messages, responses, said, sse
 from everytoken.wire.dialects import GENERIC, recognise
 from everytoken.wire.dialects.generic import body_of
 from everytoken.wire.errors import Opening
@@ -125,12 +125,19 @@ class Reader:
         return read, edited
 
     def _read(self, text: bytes, *, streamed: bool) -> tuple[Read, bytes | None]:
+        is_traced = self._request.is_traced
         if self._request.endpoint == MESSAGES:
-            return Read(self, messages.read(parse(text))), text
+            reading = messages.read(event := parse(text))
+            if is_traced:
+                reading.said = said.within_limits(said.of_messages(event))
+            return Read(self, reading), text
         if self._request.endpoint == RESPONSES:
             event = parse(text)
             self._note_opening(event)
-            return Read(self, responses.read(event)), text
+            reading = responses.read(event)
+            if is_traced:
+                reading.said = said.within_limits(said.of_responses(event, text))
+            return Read(self, reading), text
         lifted = Lifted(text)
         short = lifted.text
         event = parse(short)
@@ -153,6 +160,8 @@ class Reader:
             has_choices="choices" in event,
             is_partial=len(choices) > MAX_CHOICES,
         )
+        if is_traced:
+            reading.said = said.within_limits(said.of_choices(choices))
         if self.hide_ids:
             edited = dialect.without_ids(short, event, choices)
         else:

@@ -11,6 +11,7 @@ CONTENT, REASONING, TOOL_CALL, SILENT = b"crts"
 # What is measured of one request. Tokens beyond these are counted, and the client gets them all.
 MAX_CHOICES = 4096
 MAX_KEPT_TOKENS = 1 << 20  # freeing their record is one step, of about 20 ns a token
+MAX_SAID_BYTES = 1 << 20  # of an answer that gets a digest
 
 Json = dict[str, Any]
 
@@ -31,6 +32,17 @@ class Piece(msgspec.Struct, gc=False):
     characters: int = 0  # of text or reasoning
 
 
+class Said(msgspec.Struct, gc=False):
+    """Words that an event adds to a choice's text, to its reasoning, or to a call's arguments."""
+
+    choice: int
+    kind: int
+    text: str
+    call: int = 0  # which of the choice's calls
+    name: str = ""
+    is_restated: bool = False  # the whole call once more, and no addition
+
+
 class Usage(msgspec.Struct, gc=False):
     prompt_tokens: int | None
     output_tokens: int | None
@@ -49,6 +61,7 @@ class Reading(msgspec.Struct, gc=False):
     has_choices: bool = True  # False for an answer that leaves open whether it is whole
     is_partial: bool = False  # it holds more than is measured
     finding: object | None = None  # what a lens found
+    said: tuple[Said, ...] | None = ()  # None if its words were lost
 
 
 def object_in(value: Any) -> Json:

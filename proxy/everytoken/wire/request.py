@@ -1,6 +1,7 @@
 """Reads the few fields of a request that the proxy needs, and adds its own."""
 
 import json
+import math
 import re
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import msgspec
 from everytoken.wire import effort, hashes, jsonedit
 from everytoken.wire.jsonedit import Text
 from everytoken.wire.reading import count_in, name_in, object_in
+from everytoken.wire.tools import Tools, offered
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -40,7 +42,7 @@ class Places(NamedTuple):
 
 
 class Request(NamedTuple):
-    """What the proxy knows of a request. It holds nothing of the prompt."""
+    """What the proxy knows of a request. Of the prompt it holds only the names in its tools."""
 
     endpoint: str
     model: str | None = None
@@ -57,6 +59,9 @@ class Request(NamedTuple):
     user: str | None = None
     prompt_hash: str | None = None
     fingerprint: str | None = None
+    temperature: float | None = None
+    is_traced: bool = False  # so its hashes and tools were read, and its answer's words will be
+    tools: Tools | None = None
     places: Places = Places()
 
     def unchangeable(self) -> "Request":
@@ -121,6 +126,14 @@ def _user(fields: _Fields) -> str | None:
     return None
 
 
+def _temperature(fields: _Fields) -> float | None:
+    try:
+        temperature = float(_value(fields, "temperature"))
+    except (TypeError, ValueError, OverflowError, RecursionError):
+        return None
+    return temperature if math.isfinite(temperature) else None
+
+
 def _count_prompts(prompt: msgspec.Raw | None) -> int:
     if not prompt or not _BATCH_START.match(memoryview(prompt)):
         return 1
@@ -178,6 +191,9 @@ def _read(endpoint: str, body: Text, *, hash_prompt: bool) -> Request:
         user=_user(fields),
         prompt_hash=prompt_hash,
         fingerprint=fingerprint,
+        temperature=_temperature(fields),
+        is_traced=hash_prompt,
+        tools=offered(fields.get("tools") or fields.get("functions")) if hash_prompt else None,
         places=_places(body, fields, ids=may_add_ids, usage=may_add_usage),
     )
 

@@ -1,0 +1,1 @@
+"""Ways in which an upgrade breaks a service, and whether the gate lets them pass."""
