@@ -4,13 +4,17 @@ import os
 
 from everytoken_engine.log import stay_stock
 from everytoken_engine.loopback import confine_store
-from everytoken_engine.settings import read_request, read_versions_to_try
+from everytoken_engine.settings import read_request, read_steps_key, read_versions_to_try
 
 
 def register() -> None:
     """vLLM's general plugin entry point. It runs in every process, so it touches no card."""
     if os.environ.get("_EVERYTOKEN_LOOPBACK") == "1":  # private: `everytoken serve` sets it
         confine_store()
+    if key := read_steps_key(os.environ):
+        from everytoken_engine import recording
+
+        recording.start(key, versions_to_try=read_versions_to_try(os.environ))
     request = read_request(os.environ)
     if not request:
         return

@@ -58,6 +58,12 @@ def read_versions_to_try(env: Mapping[str, str]) -> list[str]:
     return env.get("EVERYTOKEN_TRY_VLLM", "").replace(",", " ").split()
 
 
+def read_steps_key(env: Mapping[str, str]) -> str | None:
+    """The secret with which a proxy fetches the engine's steps. Without it none are recorded."""
+    key = env.get("EVERYTOKEN_STEPS_KEY", "").strip()
+    return None if key.lower() in ("", "off") else key
+
+
 def first_unsupported(features: Mapping[str, object]) -> str | None:
     """Takes each feature's name, and whether it is on."""
     return next((f"{name} is not supported" for name, used in features.items() if used), None)

@@ -1,4 +1,4 @@
-"""Every change that the kernels make to vLLM: its target, its reason, and what would end it.
+"""Every change that the plugin makes to vLLM: its target, its reason, and what would end it.
 
 vLLM's own hooks serve where they fit: the plugin entry point, and on 0.35 `register_backend`,
 `customize_spec` and `eager_break_during_capture`. Those that replace a layer's class act before
@@ -42,6 +42,27 @@ class Patch(enum.Enum):
         "HybridAttentionMambaModelConfig.verify_and_update_config, on 0.18.1",
         "it sizes the attention page to hold a GDN state, and must count 8-bit values",
         "customize_spec, which 0.35 has",
+    )
+    # For the recorder of steps, which changes no decision.
+    STEPS = _Entry(
+        "Scheduler.__init__, then six methods of that scheduler, and its cache's allocate_slots",
+        "only there is it known which requests a step ran, and what kept others out",
+        "statistics for each step that name its requests",
+    )
+    STEPS_CALL = _Entry(
+        "a new method of EngineCore",
+        "the API server fetches each rank's steps with a utility call",
+        "a channel from the core for plugins",
+    )
+    STEPS_ROUTE = _Entry(
+        "FastAPI.build_middleware_stack, for the app that has an engine",
+        "the proxy fetches the steps on the engine's own port, and sends a tag in a header",
+        "middleware from plugins, on every version",
+    )
+    TAG = _Entry(
+        "InputProcessor.assign_request_id",
+        "every route passes there, and neither an id nor vllm_xargs gets through on all four",
+        "a header that reaches the scheduler",
     )
     # On the loaded model's own layers, for the kernels that were chosen.
     BACKEND = _Entry(

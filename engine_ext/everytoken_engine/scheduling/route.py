@@ -1,0 +1,69 @@
+"""The API server's part: it serves the steps to the holder of the key, and passes tags on."""
+
+import hmac
+import logging
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from urllib.parse import unquote
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from everytoken_engine.scheduling.events import Poll
+
+PATH = "/everytoken/steps"
+_KEY, _TAG = b"x-everytoken-key", b"x-everytoken-tag"
+_MOST_TAG_DIGITS = 16
+
+tag_of_request: ContextVar[int] = ContextVar("tag_of_request", default=0)
+
+
+class StepsRoute:
+    """ASGI middleware. `ask_ranks` takes a poll and gives each rank's frame, all as JSON."""
+
+    def __init__(
+        self, app: ASGIApp, *, key: str, ask_ranks: Callable[[str], Awaitable[list[str | None]]]
+    ) -> None:
+        self._app = app
+        self._key = key.encode()
+        self._ask_ranks = ask_ranks
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers = dict(scope["headers"])
+        if scope["path"].removeprefix(scope.get("root_path", "")) == PATH:
+            response = await self._answer(headers.get(_KEY, b""), scope["query_string"])
+            return await response(scope, receive, send)
+        tag = headers.get(_TAG, b"")
+        token = tag_of_request.set(
+            int(tag) if tag.isdigit() and len(tag) <= _MOST_TAG_DIGITS else 0
+        )
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            tag_of_request.reset(token)
+
+    async def _answer(self, key: bytes, query: bytes) -> Response:
+        if not hmac.compare_digest(key, self._key):
+            return Response("this is not the engine's EVERYTOKEN_STEPS_KEY", 403)
+        try:
+            poll = msgspec.json.decode(unquote(query.decode()) or "{}", type=Poll)
+        except (ValueError, msgspec.DecodeError) as error:
+            return Response(str(error), 400)
+        try:
+            frames = await self._ask_ranks(msgspec.json.encode(poll).decode())
+        except Exception as error:  # the engine is dead, or stopping
+            return Response(f"the engine does not answer ({type(error).__name__})", 503)
+        if None in frames:
+            return Response("the recorder is off: the engine's log says why", 503)
+        return Response(f"[{','.join(filter(None, frames))}]", media_type="application/json")
+
+
+def is_no_poll(line: logging.LogRecord) -> bool:
+    """A filter for uvicorn's access log, which would get two lines a second."""
+    if not isinstance(line.args, tuple) or len(line.args) != 5:
+        return True
+    _, _, target, _, status = line.args
+    return not (status == 200 and str(target).partition("?")[0].endswith(PATH))
