@@ -139,8 +139,16 @@ def test_a_large_response_is_read_and_one_past_the_limit_is_not_described():
     reply = Reply(text=["a" * 100_000], calls=[Call("read", '{"path": 1}')])
     assert choice_of(reply, RESPONSES, False).digest == choice_of(reply).digest
     for stream in (True, False):
-        choice = choice_of(Reply(text=["a" * (MAX_SAID_BYTES // 2)] * 3), CHAT, stream)
+        calls = [Call("read", "a" * (MAX_SAID_BYTES // 2))] * 3
+        choice = choice_of(Reply(calls=calls), CHAT, stream)
         assert (choice.digest, choice.tool_calls, choice.showed) == (None, None, None)
+
+
+def test_a_long_text_is_hashed_to_its_end_and_without_the_white_space_around_it():
+    text = [" word", "\n"] * 3000
+    digests = [choice_of(Reply(text=one)).digest for one in (text, [*text, "."])]
+    assert digests[0] != digests[1]
+    assert digests[0] == choice_of(Reply(text=["\n", *text, " "]), stream=False).digest
 
 
 def test_an_answer_that_broke_off_has_no_digest():

@@ -32,6 +32,7 @@ _decode_string = json.JSONDecoder(strict=False).decode
 _find_words = re.compile(r"[\u0e00-\u0eff\u3000-\ud7ff]|[^\W\u0e00-\u0eff\u3000-\ud7ff]+").findall
 _SKETCHED_BYTES, _SKETCHED_WORDS, _OPENING_WORDS = 4096, 256, 2
 _BINS = 30
+_BLANK_BYTES = 1024  # more white space than this at its end is part of a text
 
 
 def key_of(secret: bytes) -> bytes:
@@ -68,6 +69,33 @@ def likeness(one: str, other: str) -> tuple[bool, float]:
     sides = bytes.fromhex(one), bytes.fromhex(other)
     bins = [(a, b) for a, b in zip(sides[0][2:], sides[1][2:], strict=False) if a or b]
     return sides[0][:2] == sides[1][:2], sum(a == b for a, b in bins) / max(len(bins), 1)
+
+
+class _Text:
+    """Its start and its hash, less the white space around it, in which parsers differ."""
+
+    __slots__ = ("_hash", "_pending", "start")
+
+    def __init__(self) -> None:
+        self.start = b""
+        self._pending = bytearray()
+        self._hash = hashlib.sha256()
+
+    def add(self, text: bytes) -> None:
+        self._pending += text
+        if len(self._pending) > _SKETCHED_BYTES:
+            self._fold()
+
+    def _fold(self) -> None:
+        pending = self._pending if self.start else self._pending.lstrip()
+        body = pending.rstrip() if len(pending.rstrip()) + _BLANK_BYTES >= len(pending) else pending
+        self._hash.update(body)
+        self.start += body[: _SKETCHED_BYTES - len(self.start)]
+        self._pending = pending[len(body) :]
+
+    def finish(self) -> bytes:
+        self._fold()
+        return self._hash.digest()
 
 
 @dataclass(slots=True)
@@ -110,7 +138,7 @@ class Words:
     __slots__ = ("_bytes", "_calls", "_texts")
 
     def __init__(self) -> None:
-        self._texts: dict[tuple[int, int], bytearray] = defaultdict(bytearray)
+        self._texts: dict[tuple[int, int], _Text] = {}
         self._calls: dict[int, dict[int, _Call]] = defaultdict(dict)
         self._bytes = 0
 
@@ -150,15 +178,17 @@ class Words:
         self._add_text(choice, kind, text)
 
     def _add_text(self, choice: int, kind: int, text: bytes) -> None:
-        if self._fits(len(text) + _PART_BYTES * ((choice, kind) not in self._texts)):
-            self._texts[choice, kind] += text
+        if own := self._texts.get((choice, kind)):
+            own.add(text)
+        elif self._fits(_PART_BYTES):
+            self._texts.setdefault((choice, kind), _Text()).add(text)
 
     def describe(self, choice: Choice, request: Request, key: bytes | None) -> Iterator[None]:
         """Fill in a choice of a request that ended well, in steps."""
         if not self._fits(0):
             return
-        # Parsers differ in the white space that they leave around a part.
-        parts = [bytes(self._texts[choice.index, kind]).strip() for kind in (REASONING, CONTENT)]
+        texts = [self._texts.get((choice.index, kind)) or _Text() for kind in (REASONING, CONTENT)]
+        hashes, parts = [text.finish() for text in texts], [text.start for text in texts]
         calls = self._calls[choice.index]
         shown = zip((REASONING, CONTENT, TOOL_CALL), (*parts, calls), strict=True)
         choice.showed = bytes(kind for kind, part in shown if part).decode()
@@ -171,7 +201,7 @@ class Words:
             yield
         if key is None:
             return
-        whole = hmac.digest(key, msgspec.msgpack.encode(parts), "sha256")
+        whole = hmac.digest(key, msgspec.msgpack.encode(hashes + parts), "sha256")
         choice.digest = f"{hashlib.sha256(key).hexdigest()[:8]}-{whole[:12].hex()}"
         if request.prompt_hash:
             # With a key for each prompt, answers to different prompts cannot be set side by side.

@@ -11,7 +11,7 @@ CONTENT, REASONING, TOOL_CALL, SILENT = b"crts"
 # What is measured of one request. Tokens beyond these are counted, and the client gets them all.
 MAX_CHOICES = 4096
 MAX_KEPT_TOKENS = 1 << 20  # freeing their record is one step, of about 20 ns a token
-MAX_SAID_BYTES = 1 << 20  # of an answer that gets a digest
+MAX_SAID_BYTES = 1 << 20  # of one event's words, and of all an answer's tool calls
 
 Json = dict[str, Any]
 
