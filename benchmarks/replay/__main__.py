@@ -25,7 +25,7 @@ from benchmarks.relay.script import BYTES_PER_PROMPT_TOKEN, CHAT, MODEL, Script
 from benchmarks.relay.servers import Rig, Server, main
 from everytoken import traces
 from everytoken.capture.store import Store
-from everytoken.traces._capture_format import Content, Entry
+from everytoken.store.captures.format import Content, Entry
 
 _PROMPT_BYTES = 8192 * BYTES_PER_PROMPT_TOKEN
 _STREAMS_FOR_CPU = 64

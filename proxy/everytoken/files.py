@@ -5,9 +5,10 @@ import gzip
 import io
 import json
 import os
+import tempfile
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, cast
@@ -25,6 +26,10 @@ _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 # A crash can leave zeros at a file's end, and `cat` leaves a byte order mark inside one.
 _PADDING = " \t\r\n\0\x1a\ufeff"
 _STRAY_BYTES = bytes(range(128, 256)).decode("ascii", "surrogateescape")
+
+
+class UnreadableError(UserError):
+    """The system, or gzip, cannot give the file's bytes."""
 
 
 def _size(count: int) -> str:
@@ -55,9 +60,9 @@ def _open(path: Path, *, max_bytes: int | None = None) -> Iterator[IO[str]]:
             errors = "replace" if wide else "surrogateescape"
             yield io.TextIOWrapper(stream, "utf-16" if wide else "utf-8-sig", errors)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise UserError(f"{path}: the gzip data is cut or damaged ({error})") from None
+        raise UnreadableError(f"{path}: the gzip data is cut or damaged ({error})") from None
     except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror or error}") from None
+        raise UnreadableError(f"cannot read {path}: {error.strerror or error}") from None
 
 
 def _check_encoding(path: Path, text: str, first_line: int = 1) -> None:
@@ -87,8 +92,8 @@ def read_start(path: Path) -> str:
         return stream.read(START_CHARACTERS)
 
 
-def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, each with its number."""
+def read_lines(path: Path, *, checked: bool = True) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, each with its number. Unchecked, they may hold surrogates."""
     with _open(path) as stream:
         for number, line in enumerate(iter(partial(stream.readline, MAX_LINE_BYTES), ""), 1):
             if not line.endswith("\n"):
@@ -98,7 +103,7 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
                     )
                 line = line.rstrip(_STRAY_BYTES)  # a cut may fall within a character
             if line := line.strip(_PADDING):
-                if not line.isascii():
+                if checked and not line.isascii():
                     _check_encoding(path, line, number)
                 yield number, line
 
@@ -166,19 +171,35 @@ def indented_json(content: msgspec.Struct) -> bytes:
     return msgspec.json.format(msgspec.json.encode(content)) + b"\n"
 
 
+@contextmanager
+def replacing(path: Path, *, like: Path | None = None) -> Iterator[IO[bytes]]:
+    """A private file that takes the place of `path` once it is whole, and else leaves nothing.
+
+    It gets the owner of `like`, where that is allowed.
+    """
+    target = path.resolve()
+    descriptor, draft = tempfile.mkstemp(prefix=f".{target.name[:100]}.", dir=target.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            if like:
+                with suppress(PermissionError):
+                    os.fchown(descriptor, like.stat().st_uid, like.stat().st_gid)
+            yield file
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(draft, target)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+
+
 def write_file(path: Path, content: bytes) -> None:
-    """Replace a file in one step, so that an interruption leaves the old one whole."""
+    """Results and pages may quote answers and name tenants, so each is its owner's alone."""
     try:
         if path.exists() and not path.is_file():  # such as /dev/stdout
             path.write_bytes(content)
             return
-        target = path.resolve()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".{target.name}.{os.getpid()}")
-        try:
-            draft.write_bytes(content)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        path.resolve().parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            file.write(content)
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from None

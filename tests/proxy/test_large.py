@@ -16,11 +16,11 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from benchmarks.fuzz import targets
-from everytoken.export.traces import TraceWriter
 from everytoken.meter.shortcut import Shortcut
 from everytoken.relay import helpers
 from everytoken.relay.inflow import Inflow
 from everytoken.relay.turns import Turns
+from everytoken.store.trace_writer import TraceWriter
 from everytoken.wire import effort
 from everytoken.wire.intake import Intake
 from everytoken.wire.reading import MAX_CHOICES

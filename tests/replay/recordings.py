@@ -6,9 +6,9 @@ from contextlib import closing
 import httpx
 
 from everytoken.capture.store import Store
-from everytoken.traces._blocks import chains_of
-from everytoken.traces._capture_format import Content, Entry
-from everytoken.traces._capture_index import index_of
+from everytoken.store.captures.blocks import chains_of
+from everytoken.store.captures.format import Content, Entry
+from everytoken.store.captures.index import index_of
 
 CHAT = "/v1/chat/completions"
 SECRET = {"EVERYTOKEN_SECRET": "a secret of the tests, long enough"}

@@ -10,9 +10,10 @@ import pytest
 
 from everytoken.capture.credentials import without_credentials
 from everytoken.capture.purge import purge_capture
-from everytoken.capture.store import NoRoomError, Store
+from everytoken.capture.store import Store
 from everytoken.errors import UserError
-from everytoken.traces._capture_index import index_of
+from everytoken.store.captures.index import index_of
+from everytoken.store.folder import NoRoomError
 from tests.replay.recordings import read, request, stored_bytes, write
 
 
@@ -59,7 +60,7 @@ def test_interleaved_conversations_need_no_session(tmp_path, mode, times):
 
 def test_a_history_that_left_memory_is_read_back(tmp_path, monkeypatch):
     monkeypatch.setattr("everytoken.capture.store._RECENT_BYTES", 1)
-    monkeypatch.setattr("everytoken.traces._capture_index._RECENT_BYTES", 1)
+    monkeypatch.setattr("everytoken.store.captures.index._RECENT_BYTES", 1)
     monkeypatch.setattr("everytoken.capture.store._LONGEST_CHAIN", 40)
     turns = list(conversation(1))
     write(tmp_path, turns)

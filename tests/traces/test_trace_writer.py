@@ -16,9 +16,9 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from everytoken.errors import UserError
-from everytoken.export import traces
-from everytoken.export.traces import TraceWriter
 from everytoken.meter.record import Choice, Record
+from everytoken.store import trace_writer
+from everytoken.store.trace_writer import TraceWriter
 
 ROOT = Path(__file__).parents[2]
 
@@ -231,7 +231,7 @@ def test_a_stuck_disk_blocks_no_request_and_fills_no_memory(tmp_path, monkeypatc
         return write(descriptor, data)
 
     monkeypatch.setattr(os, "write", hang)
-    monkeypatch.setattr(traces, "_QUEUE_BYTES", 10_000)
+    monkeypatch.setattr(trace_writer, "_QUEUE_BYTES", 10_000)
     with Writer(tmp_path) as writer:
         writer.writer.ended(record("first"))
         assert stuck.wait(60)

@@ -36,7 +36,7 @@ def ask(proxy, text, indent=None):
 
 
 def written(folder):
-    return "".join(path.read_text() for path in sorted(folder.iterdir()))
+    return "".join(path.read_text() for path in sorted(folder.glob("*.jsonl")))
 
 
 def report(run):

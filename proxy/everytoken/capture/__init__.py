@@ -1,1 +1,1 @@
-"""Keeps what a replay needs of each request. `everytoken.traces` has the format and reader."""
+"""Keeps what a replay needs of each request. `store.captures` has the format and reader."""

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from everytoken.store.captures.media import may_hold_media, media_in
+from everytoken.wire import effort
 from everytoken.wire.request import CHAT, COMPLETIONS, RESPONSES, Request
 
 _NULL = msgspec.Raw(b"null")
@@ -23,6 +25,7 @@ class _Asked(msgspec.Struct, gc=False):
     enable_response_messages: Any = None
     background: Any = None
     cache_salt: Any = None
+    priority: Any = None
 
 
 class _Choice(msgspec.Struct, gc=False):
@@ -101,6 +104,14 @@ def _ids_in(messages: msgspec.Raw) -> bytes | None:
     return bytes(message.tokens)[1:-1]
 
 
+def priority_in(value: object) -> int | None:
+    try:
+        priority = int(value) if isinstance(value, int | float | str | bytes) else None
+    except (ValueError, OverflowError):
+        return None
+    return priority if priority is not None and abs(priority) < 1 << 63 else None
+
+
 class Finding(NamedTuple):
     """What one event or answer held. Ids are the inside of their JSON array."""
 
@@ -114,13 +125,19 @@ class CaptureLens(NamedTuple):
     endpoint: str = ""
     n: int = 1
     cache_salt: str = ""
+    priority: int | None = None
+    media: tuple[bytes, ...] = ()
     hides_logprobs: bool = False
     hides_messages: bool = False
 
     def asks(self, request: Request, body: bytes | bytearray) -> tuple[bytes, "CaptureLens"]:
         """The JSON members to add to this request, and the lens to read its answer with."""
         lens = CaptureLens(self.wants_logprobs, endpoint=request.endpoint, n=request.n)
-        if not (self.wants_logprobs or request.endpoint == RESPONSES or b"cache_salt" in body):
+        if may_hold_media(body):
+            effort.decode(len(body))
+            lens = lens._replace(media=tuple(media_in(body)))
+        is_plain = b'"cache_salt"' not in body and b'"priority"' not in body
+        if is_plain and not (self.wants_logprobs or request.endpoint == RESPONSES):
             return b"", lens
         try:
             asked = _decode_asked(body)
@@ -144,6 +161,7 @@ class CaptureLens(NamedTuple):
                 added["logprobs"] = 0
         return msgspec.json.encode(added)[1:-1], lens._replace(
             cache_salt=str(asked.cache_salt or ""),
+            priority=priority_in(asked.priority),
             hides_logprobs="include" in added or "logprobs" in added,
             hides_messages="enable_response_messages" in added,
         )

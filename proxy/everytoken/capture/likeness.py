@@ -3,7 +3,7 @@
 import zlib
 from itertools import accumulate, pairwise
 
-from everytoken.traces._capture_format import Content, Entry
+from everytoken.store.captures.format import Content, Entry
 
 _MOST_MARKS = 100_000
 _MESSAGES_READ = 64  # from a body's end

@@ -9,10 +9,11 @@ from typing import IO
 
 import msgspec
 
-from everytoken.capture.store import is_being_written, locked
 from everytoken.errors import UserError
-from everytoken.traces._capture_file import Frame, RecentParts, open_capture
-from everytoken.traces._capture_format import FRAME, SIGNATURE
+from everytoken.store.captures.file import Frame, RecentParts, open_capture
+from everytoken.store.captures.format import FRAME, SIGNATURE
+from everytoken.store.folder import is_held as is_being_written
+from everytoken.store.folder import locked
 
 _ERASED_FRAME = FRAME.pack(0, 1, 0) + b"\0"
 _LAST_WRITE_S = 0.5  # for a proxy that was in the midst of a write when its file was replaced

@@ -6,11 +6,15 @@ from collections.abc import Callable
 
 import msgspec
 
+from everytoken.capture.admission import key_mark
 from everytoken.capture.credentials import without_credentials
-from everytoken.capture.lens import CaptureLens, Finding
+from everytoken.capture.lens import CaptureLens, Finding, priority_in
+from everytoken.meter.answer import key_of
+from everytoken.meter.observer import Headers
 from everytoken.meter.record import Record
-from everytoken.traces._blocks import chains_of, count_ids
-from everytoken.traces._capture_format import Content
+from everytoken.store.captures.blocks import chains_of, count_ids
+from everytoken.store.captures.format import Content, Entry
+from everytoken.store.captures.media import marked
 from everytoken.wire.lens import Lens
 from everytoken.wire.request import Request
 
@@ -23,17 +27,27 @@ class CaptureWitness:
         "_cache_salt",
         "_is_full",
         "_logprobs",
+        "_media",
         "_output",
         "_prompts",
         "_reserve",
         "asked_model",
         "held_bytes",
         "is_dropped",
+        "key",
         "lens",
+        "priority",
+        "priority_in_header",
     )
 
-    def __init__(self, lens: Lens, *, full: bool, reserve: Callable[[int], bool]) -> None:
+    def __init__(
+        self, lens: Lens, headers: Headers, *, full: bool, reserve: Callable[[int], bool]
+    ) -> None:
         self.lens = lens
+        self.key = key_mark(headers)
+        self.priority = priority_in(dict(headers).get(b"x-vllm-priority"))
+        self.priority_in_header = self.priority is not None
+        self._media: tuple[bytes, ...] = ()
         self.asked_model: str | None = None
         self.held_bytes = 0
         self.is_dropped = False
@@ -48,7 +62,8 @@ class CaptureWitness:
     def saw_request(self, request: Request, body: bytes | bytearray, lens: Lens) -> None:
         self.asked_model = request.model and request.model.encode(errors="replace").decode()
         if isinstance(lens, CaptureLens):
-            self._cache_salt = lens.cache_salt
+            self._cache_salt, self._media = lens.cache_salt, lens.media
+            self.priority = self.priority if self.priority_in_header else lens.priority
         if self._is_full and self.holds(len(body)):
             self._body = body
 
@@ -68,20 +83,25 @@ class CaptureWitness:
         self.held_bytes += size_bytes
         return True
 
-    def content(self, record: Record, *, secret: bytes) -> Content:
+    def content(self, record: Record, entry: Entry, *, secret: bytes) -> Content:
         """The costly part, for the writer's thread."""
         is_whole = sorted(self._prompts) == list(range(len(self._prompts)))
         prompts = [_compact(ids) for _, ids in sorted(self._prompts.items()) if is_whole]
         outputs = self._outputs(record)
         content = Content(prompt_lengths=[count_ids(ids) for ids in prompts])
+        content.media = [hmac.digest(secret, b"media\0" + one, "sha256")[:8] for one in self._media]
         # The engine shares no blocks between models, or between salts.
         scope = f"{record.model}\0{self._cache_salt}".encode(errors="replace")
         if not self._is_full:
             key = hmac.digest(secret, b"blocks\0" + scope, "sha256")
-            content.hashes = chains_of(prompts, outputs, key=key)
+            content.hashes = chains_of(
+                [marked(ids, content.media) for ids in prompts], outputs, key=key
+            )
             return content
         content.scope = hmac.digest(secret, b"scope\0" + scope, "sha256")[:8]
-        content.body = without_credentials(bytes(self._body)) if self._body else None
+        content.answer_key = key_of(secret)
+        content.body = without_credentials(body := bytes(self._body or b""))
+        entry.is_scrubbed = content.body not in (None, body)
         content.prompts, content.outputs = prompts, outputs
         logprobs = [self._logprobs.get(choice) for choice in range(len(outputs))]
         content.logprobs = [values.tobytes() if values else None for values in logprobs]

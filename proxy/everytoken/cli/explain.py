@@ -15,7 +15,7 @@ from everytoken.explain.load import load
 from everytoken.files import indented_json
 from everytoken.render import explanation as terminal
 from everytoken.selection import select
-from everytoken.traces._files import find_files
+from everytoken.store.discovery import find
 
 _SHOWN, _SHOWN_IN_JSON = 5, 1000
 
@@ -50,7 +50,7 @@ def explain(
     if request is not None and slowest is not None:
         raise UserError("give --request or --slowest, not both")
     selection = select(since=since, until=until, tenants=tenants)
-    files = find_files(runs)
+    files = find(runs).require_traces()
     evidence, chosen = load(files, selection)
     if request is not None:
         chosen &= np.array([each == request for each in evidence.ids])

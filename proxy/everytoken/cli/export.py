@@ -16,8 +16,8 @@ from everytoken.drive.replay.mooncake import write_mooncake
 from everytoken.drive.replay.options import MOONCAKE_BLOCK_TOKENS
 from everytoken.errors import UserError, printable
 from everytoken.selection import EVERYTHING, Selection, select
-from everytoken.traces._capture_index import Index, index_of
-from everytoken.traces._episodes import episodes_of
+from everytoken.store.captures.episodes import episodes_of
+from everytoken.store.captures.index import Index, index_of
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 

@@ -15,8 +15,8 @@ from everytoken.explain.words import counted
 from everytoken.inspector.saved import SavedRun
 from everytoken.relay.listener import Port
 from everytoken.selection import select
+from everytoken.store.discovery import find
 from everytoken.tokenizer import open_tokenizer
-from everytoken.traces._files import find_files
 
 _DEFAULT_PORT = 8091
 
@@ -51,7 +51,7 @@ def inspect(
 ) -> None:
     """Open saved traces in the inspector."""
     selection = select(since=since, until=until, tenants=tenants)
-    files = find_files(runs)
+    files = find(runs).require_traces()
     listening = _listen(host, port)
     with listening.socket, tempfile.TemporaryFile() as scratch:
         run = SavedRun(

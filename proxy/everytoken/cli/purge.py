@@ -7,15 +7,14 @@ import typer
 
 from everytoken.capture.purge import purge_capture, purge_traces
 from everytoken.errors import UserError
-from everytoken.traces._capture_file import find_captures
-from everytoken.traces._files import find_files
+from everytoken.store.discovery import find
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 
 def _trace_files(run: Path, *, has_captures: bool) -> list[Path]:
     try:
-        return find_files([run])
+        return find([run]).require_traces()
     except UserError:
         if has_captures and not any(run.glob("*.jsonl*")):  # the traces' cap has taken them
             return []
@@ -30,7 +29,7 @@ def purge(
     ],
 ) -> None:
     """Erase a tenant's captured requests and traces for good. The proxy may go on running."""
-    captures = {run: find_captures([run]) for run in runs}
+    captures = {run: find([run]).captures for run in runs}
     traces = [file for run in runs for file in _trace_files(run, has_captures=bool(captures[run]))]
     names = set(tenants)
     captured = sum(purge_capture(file, names) for files in captures.values() for file in files)

@@ -11,10 +11,10 @@ import typer
 from everytoken.cli.serving import Service, run
 from everytoken.errors import UserError
 from everytoken.export.tenants import DEFAULT_MAX_TENANTS
-from everytoken.export.traces import DEFAULT_MAX_BYTES
 from everytoken.relay.identity import parse_labels, parse_tenant
 from everytoken.relay.settings import Settings
 from everytoken.selection import select
+from everytoken.store.trace_writer import DEFAULT_MAX_BYTES
 
 app = typer.Typer(add_completion=False)
 _DEFAULT = Settings()
@@ -98,8 +98,12 @@ def serve(
         Path | None, _option("Write a trace per request here.", rich_help_panel="Traces")
     ] = None,
     trace_ids: Annotated[
-        bool, _option("Keep the output's token ids in traces.", rich_help_panel="Traces")
-    ] = True,
+        bool | None,
+        _option(
+            "Keep the output's token ids in traces. They are kept, except under --capture shape.",
+            rich_help_panel="Traces",
+        ),
+    ] = None,
     trace_max_bytes: Annotated[
         int, _limit("Delete the oldest traces past this size.", "Traces")
     ] = DEFAULT_MAX_BYTES,
@@ -114,7 +118,11 @@ def serve(
     ] = DEFAULT_MAX_BYTES,
     capture_max_age: Annotated[
         str | None,
-        _option("Delete them at this age, such as 7d.", metavar="AGE", rich_help_panel="Capture"),
+        _option(
+            "Delete them, and traces' token ids, at this age, such as 7d.",
+            metavar="AGE",
+            rich_help_panel="Capture",
+        ),
     ] = None,
     max_body_bytes: Annotated[int, _limit("A request's body.")] = _DEFAULT.max_body_bytes,
     max_event_bytes: Annotated[
@@ -204,7 +212,7 @@ def serve(
             labels=parse_labels(label or ()),
             log_requests=request_log,
             trace_dir=trace_dir,
-            trace_ids=trace_ids,
+            trace_ids=capture is not _Capture.shape if trace_ids is None else trace_ids,
             trace_max_bytes=trace_max_bytes,
             capture_logprobs=capture_logprobs,
             capture_max_bytes=capture_max_bytes,

@@ -23,7 +23,6 @@ from everytoken.export.outlet import Outlet, outlets
 from everytoken.export.prometheus import Metrics
 from everytoken.export.request_log import RequestLog
 from everytoken.export.tenants import TenantMetrics
-from everytoken.export.traces import TraceWriter
 from everytoken.launch.engine import Engine
 from everytoken.meter.answer import key_of
 from everytoken.meter.observer import AnswerKey, Observer
@@ -35,6 +34,7 @@ from everytoken.relay.proxy import Proxy
 from everytoken.relay.routes import Routes
 from everytoken.relay.secret import load_secret
 from everytoken.relay.settings import Settings, parse_upstream
+from everytoken.store.trace_writer import TraceWriter
 
 _DEFAULT_ADMIN_PORT = 8090
 
@@ -128,7 +128,11 @@ def _observers(service: Service, registry: CollectorRegistry, *, secret: bytes) 
         keep_ids, max_bytes = service.trace_ids, service.trace_max_bytes
         observers.append(
             TraceWriter(
-                service.trace_dir, keep_ids=keep_ids, max_bytes=max_bytes, registry=registry
+                service.trace_dir,
+                keep_ids=keep_ids,
+                max_bytes=max_bytes,
+                ids_max_age_s=service.capture_max_age_s,
+                registry=registry,
             )
         )
     if service.trace_dir and service.settings.capture:
@@ -141,6 +145,7 @@ def _observers(service: Service, registry: CollectorRegistry, *, secret: bytes) 
             max_bytes=service.capture_max_bytes,
             max_age_s=service.capture_max_age_s,
             secret=secret,
+            tenant_source=service.tenant,
             registry=registry,
         )
         observers.append(recorder)

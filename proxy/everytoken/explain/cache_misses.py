@@ -13,10 +13,10 @@ import numpy.typing as npt
 
 from everytoken import units
 from everytoken.selection import EVERYTHING, Selection
-from everytoken.traces._blocks import BLOCK_TOKENS, hashes_of, shape_tokens_at
-from everytoken.traces._capture_file import find_captures
-from everytoken.traces._capture_format import Content, Entry
-from everytoken.traces._capture_index import Index, Stored
+from everytoken.store import discovery
+from everytoken.store.captures.blocks import BLOCK_TOKENS, hashes_of, shape_tokens_at
+from everytoken.store.captures.format import Content, Entry
+from everytoken.store.captures.index import Index, Stored
 
 Cause = Literal["hit", "cold", "evicted", "changed", "unknown"]
 
@@ -227,7 +227,7 @@ def find(folders: Sequence[Path], chosen: Selection = EVERYTHING) -> dict[str, R
 
     Only the chosen times and the hour before are read, but every tenant's, as they share a cache.
     """
-    if not (paths := find_captures(folders)):
+    if not (paths := discovery.find(folders).captures):
         return {}
     with closing(Index()) as index:
         times = Selection(since_s=chosen.since_s - _LOOK_BACK_S, until_s=chosen.until_s)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from everytoken.errors import UserError
 from everytoken.explain.curve import Floats, Ints, ratio, sum_by
 from everytoken.meter.record import SCHEMA, Outcome
-from everytoken.traces._lines import read_records
+from everytoken.store.schema import read_records
 from everytoken.wire.request import ENDPOINTS
 
 OUTCOMES: tuple[Outcome | None, ...] = (*get_args(Outcome), None)

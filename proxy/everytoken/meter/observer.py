@@ -1,7 +1,7 @@
 """The seam between the relay and everything that consumes its measurements."""
 
-from collections.abc import Iterator
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
 
 from everytoken.meter.facts import Facts
 from everytoken.meter.record import Record
@@ -17,8 +17,36 @@ class OpenRequest(Protocol):
         """The request so far. Without `chunks`, the cost does not grow with the output."""
 
 
+class Purge(NamedTuple):
+    """`everytoken purge` is erasing a tenant."""
+
+    is_theirs: Callable[[str | None], bool]
+    keeps_usage: bool
+    # The id and arrival of everyone's open requests, as a body may yet name its tenant.
+    open_requests: frozenset[tuple[str, float]] = frozenset()
+
+
+class Purges:
+    """Knows, at its end, a request that was open while its tenant was purged."""
+
+    def __init__(self) -> None:
+        self._met: dict[tuple[str, float], list[Purge]] = {}
+
+    def add(self, purge: Purge) -> None:
+        for request in purge.open_requests:
+            self._met.setdefault(request, []).append(purge)
+
+    def of(self, record: Record) -> Purge | None:
+        """The strictest that covers it. Ask once."""
+        if not self._met:
+            return None
+        met = self._met.pop((record.id, record.started_at), ())
+        theirs = (purge for purge in met if purge.is_theirs(record.tenant))
+        return min(theirs, key=lambda purge: purge.keeps_usage, default=None)
+
+
 class Observer:
-    """Its methods run on the event loop, so none but `close` may block."""
+    """Its methods run on the event loop, so none but `settle` and `close` may block."""
 
     # Whether it also hears of embeddings and the like, which have a count and no timings.
     takes_other_routes = False
@@ -32,6 +60,12 @@ class Observer:
 
     def ended(self, record: Record) -> None:
         """Called exactly once for each opened request. The record is shared: do not change it."""
+
+    def erase(self, purge: Purge) -> None:
+        """Drop what is held of the tenant, and keep nothing of its open requests."""
+
+    def settle(self, purge: Purge) -> None:
+        """After `erase`, on another thread: write what waits, and close the files."""
 
     def close(self) -> None:
         """The proxy is stopping: flush what is held."""

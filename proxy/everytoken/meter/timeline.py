@@ -10,7 +10,7 @@ from everytoken.meter.outcome import Error, Evidence, Outcome, decide, outcome_o
 from everytoken.meter.record import Choice, CountSource, Record
 from everytoken.meter.track import Track
 from everytoken.wire.reading import MAX_CHOICES, MAX_KEPT_TOKENS, REASONING, Reading, Usage
-from everytoken.wire.request import COMPLETIONS, ENDPOINTS, MESSAGES
+from everytoken.wire.request import CHAT, COMPLETIONS, ENDPOINTS, MESSAGES
 
 _NO_USAGE = Usage(None, None)
 
@@ -26,6 +26,7 @@ class Timeline:
         "_clock",
         "_ended_ns",
         "_finished",
+        "_hands_nothing_over",
         "_prompts",
         "_queue_s",
         "_usage",
@@ -66,6 +67,7 @@ class Timeline:
         self._clock = clock
         self._ended_ns: int | None = None
         self._finished = 0
+        self._hands_nothing_over = False
         self._prompts: dict[int, int] = {}  # tokens of each prompt of a batch
         self._usage = _NO_USAGE
         self._queue_s: float | None = None
@@ -99,7 +101,9 @@ class Timeline:
         self.misses += is_partial
         self.has_error_event |= reading.failed
         self.has_last_event |= reading.last
-        self.is_answered |= now_ns is None and not reading.has_choices
+        if now_ns is None:
+            self.is_answered |= not reading.has_choices
+            self._hands_nothing_over |= reading.hands_nothing_over
 
     def _add_usage(self, usage: Usage) -> None:
         old = self._usage
@@ -193,6 +197,15 @@ class Timeline:
         is_generation = self.facts.endpoint in ENDPOINTS and not self.facts.request.stream
         return bool(self.outcome) and may_have_run and is_unseen and is_generation
 
+    def _leg(self, output_tokens: int) -> str | None:
+        """A prefill leg is not billed, so a client's word alone does not make one."""
+        request = self.facts.request
+        if request.leg != "prefill":
+            return request.leg
+        is_bare = request.endpoint in (CHAT, COMPLETIONS) and not request.stream
+        is_handed_over = self.outcome == "ok" and not (self._hands_nothing_over or self.misses)
+        return "prefill" if is_bare and is_handed_over and output_tokens <= request.n else None
+
     def snapshot(self, *, chunks: bool = True) -> Record:
         """The request so far, or after `end`, the final record."""
         facts, tracks = self.facts, self.tracks.values()
@@ -223,7 +236,8 @@ class Timeline:
             misses=self.misses,
             error=self.error,
             output_unknown=self._is_output_unknown(output_tokens),
-            cached_tokens=self._usage.cached_tokens,
+            # vLLM counts what another engine sent it as cached.
+            cached_tokens=None if facts.request.leg == "decode" else self._usage.cached_tokens,
             queue_s=self._queue_s,
             fingerprint=facts.request.fingerprint,
             tenant=facts.tenant,
@@ -234,6 +248,7 @@ class Timeline:
             capture=facts.capture,
             replay_of=facts.replay_of,
             temperature=facts.request.temperature,
+            leg=self._leg(output_tokens),
             choices=self._choices(seen, output_tokens, source),
         )
         for _ in self.describe(record) if chunks else ():

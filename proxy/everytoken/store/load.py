@@ -10,9 +10,9 @@ from everytoken.files import START_CHARACTERS, json_files, read_start, read_text
 from everytoken.selection import EVERYTHING, Selection
 from everytoken.store.accuracy import find_accuracy, is_accuracy_file
 from everytoken.store.bench import read_bench
+from everytoken.store.discovery import MAX_DEPTH, starts_a_trace
 from everytoken.store.run import TIER_RANGES, Run, Slo, Tiers
 from everytoken.store.trace_rows import read_traces
-from everytoken.traces._files import MAX_DEPTH, starts_a_trace
 
 _KEY = re.compile(r'"(\w+)"\s*:')
 _KEYS_OF_RUNS = {"total_output_tokens", "chunk_at_us"}

@@ -36,7 +36,7 @@ from everytoken.store.run import (
     pack_row,
     tier_name,
 )
-from everytoken.traces._lines import read_records
+from everytoken.store.schema import read_records
 from everytoken.wire.request import ENDPOINTS
 
 _OUTCOME_CODES = {name: code for code, name in enumerate(OUTCOMES)}

@@ -9,7 +9,7 @@ for trace in traces.read("runs/prod"):
 from everytoken.errors import UserError as ReadError
 from everytoken.meter.record import Choice
 from everytoken.meter.record import Record as Trace
-from everytoken.traces._episodes import Episode, episodes
-from everytoken.traces._reader import ReadWarning, read
+from everytoken.store.captures.episodes import Episode
+from everytoken.traces._api import ReadWarning, episodes, read
 
 __all__ = ["Choice", "Episode", "ReadError", "ReadWarning", "Trace", "episodes", "read"]

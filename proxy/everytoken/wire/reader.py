@@ -160,6 +160,8 @@ class Reader:
             has_choices="choices" in event,
             is_partial=len(choices) > MAX_CHOICES,
         )
+        if not streamed:
+            reading.hands_nothing_over = event.get("kv_transfer_params", True) is None
         if is_traced:
             reading.said = said.within_limits(said.of_choices(choices))
         if self.hide_ids:

@@ -60,6 +60,7 @@ class Reading(msgspec.Struct, gc=False):
     queue_s: float | None = None
     has_choices: bool = True  # False for an answer that leaves open whether it is whole
     is_partial: bool = False  # it holds more than is measured
+    hands_nothing_over: bool = False  # the engine says that no other can go on from its cache
     finding: object | None = None  # what a lens found
     said: tuple[Said, ...] | None = ()  # None if its words were lost
 

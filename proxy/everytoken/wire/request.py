@@ -20,6 +20,7 @@ ENDPOINTS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
 
 _OBJECT_START = re.compile(rb"(?:\xef\xbb\xbf)?[ \t\r\n]*\{")
 _BATCH_START = re.compile(rb'\[[ \t\r\n]*["\[]')
+_REMOTE_PART = re.compile(rb'"do_remote_(decode|prefill)"\s*:\s*true')
 _LONGEST_SETTING = 4096
 _RUNNING_USAGE = "continuous_usage_stats"
 # vLLM validates with pydantic, which takes all of these for booleans.
@@ -60,6 +61,7 @@ class Request(NamedTuple):
     prompt_hash: str | None = None
     fingerprint: str | None = None
     temperature: float | None = None
+    leg: str | None = None  # which its `kv_transfer_params` say that it is
     is_traced: bool = False  # so its hashes and tools were read, and its answer's words will be
     tools: Tools | None = None
     places: Places = Places()
@@ -134,6 +136,14 @@ def _temperature(fields: _Fields) -> float | None:
     return temperature if math.isfinite(temperature) else None
 
 
+def _leg(fields: _Fields) -> str | None:
+    """A decoding leg lists its blocks, so this may be too long to parse as a setting."""
+    asked = fields.get("kv_transfer_params")
+    if not (asked and (found := _REMOTE_PART.search(memoryview(asked)))):
+        return None
+    return "prefill" if found[1] == b"decode" else "decode"
+
+
 def _count_prompts(prompt: msgspec.Raw | None) -> int:
     if not prompt or not _BATCH_START.match(memoryview(prompt)):
         return 1
@@ -192,6 +202,7 @@ def _read(endpoint: str, body: Text, *, hash_prompt: bool) -> Request:
         prompt_hash=prompt_hash,
         fingerprint=fingerprint,
         temperature=_temperature(fields),
+        leg=_leg(fields),
         is_traced=hash_prompt,
         tools=offered(fields.get("tools") or fields.get("functions")) if hash_prompt else None,
         places=_places(body, fields, ids=may_add_ids, usage=may_add_usage),

@@ -10,9 +10,9 @@ import msgspec
 from everytoken.drive.replay.tokens import seed_of
 from everytoken.errors import UserError
 from everytoken.files import read_lines
-from everytoken.traces._blocks import BLOCK_TOKENS, hashes_of
-from everytoken.traces._capture_format import Entry
-from everytoken.traces._capture_index import Index
+from everytoken.store.captures.blocks import BLOCK_TOKENS, hashes_of
+from everytoken.store.captures.format import Entry
+from everytoken.store.captures.index import Index
 from everytoken.wire.request import COMPLETIONS
 
 _MOST_TOKENS = 1 << 24

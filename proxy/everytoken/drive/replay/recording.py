@@ -13,9 +13,9 @@ from everytoken.drive.replay.options import Options, Skip
 from everytoken.drive.replay.tokens import Answer, make_prompt, scaled, seed_of, token_of
 from everytoken.errors import UserError
 from everytoken.files import read_start
-from everytoken.traces._blocks import BLOCK_TOKENS, hashes_of
-from everytoken.traces._capture_format import SUFFIX, Content, Entry
-from everytoken.traces._capture_index import Index, Stored, index_of
+from everytoken.store.captures.blocks import BLOCK_TOKENS, hashes_of
+from everytoken.store.captures.format import SUFFIX, Content, Entry
+from everytoken.store.captures.index import Index, Stored, index_of
 from everytoken.wire.request import COMPLETIONS, Request, read_request
 
 _LOOKED_UP_AT_ONCE = 900  # older SQLites take 999 values

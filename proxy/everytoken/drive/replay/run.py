@@ -22,9 +22,9 @@ from everytoken.drive.replay.schedule import Schedule
 from everytoken.drive.replay.sender import Sender
 from everytoken.drive.replay.summary import Summary, Tally
 from everytoken.errors import UserError
-from everytoken.export.traces import TraceWriter
 from everytoken.files import indented_json, write_file
 from everytoken.meter.record import Record
+from everytoken.store.trace_writer import TraceWriter
 
 SUMMARY_FILE = "replay.json"
 _NO_CAP = 1 << 36  # a run's own traces are never deleted to make room

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from everytoken.drive.replay.options import Options, Skip
 from everytoken.drive.replay.recording import Outgoing, Recording, Target
-from everytoken.traces._capture_format import Entry
-from everytoken.traces._capture_index import Stored
+from everytoken.store.captures.format import Entry
+from everytoken.store.captures.index import Stored
 
 _AHEAD_S = 1.0  # how long before its time a request is made ready
 _MOST_AHEAD = 2048

@@ -13,9 +13,10 @@ import msgspec
 import zstandard
 
 from everytoken.meter.record import Outcome
+from everytoken.store.folder import CAPTURES
 
 FOLDER = "capture"  # inside the folder of traces
-SUFFIX = ".capture"
+SUFFIX = CAPTURES
 SIGNATURE_START = b"everytoken capture "
 SIGNATURE = SIGNATURE_START + b"1\n"
 # The base's offset (0 for none), then the sizes of the two parts, which follow.
@@ -48,6 +49,12 @@ class Entry(msgspec.Struct, array_like=True, kw_only=True, gc=False):
     instance: str | None = None
     wants_logprobs: bool = False
     is_dropped: bool = False  # its content was lost
+    status: int | None = None
+    tenant_source: str | None = None  # as --tenant gave it
+    priority: int | None = None
+    priority_in_header: bool = False  # or else in the body
+    leg: str | None = None  # as in the trace
+    is_scrubbed: bool = False  # a credential was taken out of its body
 
 
 class Content(msgspec.Struct, array_like=True, kw_only=True, gc=False):
@@ -63,6 +70,9 @@ class Content(msgspec.Struct, array_like=True, kw_only=True, gc=False):
     prompts: list[bytes] = []
     outputs: list[bytes | None] = []  # for each choice; None unless every id is there
     logprobs: list[bytes | None] = []  # for each choice, as little-endian float32
+    answer_key: bytes = b""  # of its trace's `digest`
+    # Both modes: 8 keyed bytes for each image, sound or video of the prompt. None before 0.3.0.
+    media: list[bytes] | None = None
 
 
 def _dictionary(base: bytes) -> zstandard.ZstdCompressionDict | None:

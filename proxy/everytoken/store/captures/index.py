@@ -10,14 +10,15 @@ import msgspec
 
 from everytoken.errors import UserError
 from everytoken.selection import EVERYTHING, Selection
-from everytoken.traces._capture_file import (
+from everytoken.store.captures.file import (
     CaptureFile,
     RecentParts,
     entries_of,
-    find_captures,
     open_capture,
 )
-from everytoken.traces._capture_format import Content, Entry
+from everytoken.store.captures.format import Content, Entry
+from everytoken.store.discovery import find
+from everytoken.store.ledger import read_ledger
 
 _RECENT_BYTES = 16 << 20
 _PAGE = 64
@@ -68,7 +69,12 @@ class Index:
     def add_captures(self, paths: Iterable[Path], *, chosen: Selection = EVERYTHING) -> None:
         recent = RecentParts(_RECENT_BYTES)
         for path in paths:
-            if file := open_capture(path, recent=recent):
+            try:
+                file = open_capture(path, recent=recent)
+            except UserError as error:
+                self.warnings.append(f"{error}, so it is left out")
+                continue
+            if file:
                 self._files.append(file)
                 for frame, entry in entries_of(file, chosen=chosen, warnings=self.warnings):
                     self.add(entry, file=len(self._files) - 1, offset=frame.offset)
@@ -123,18 +129,21 @@ class Index:
                 yield Stored(row, entry, file, offset)
 
 
-def index_of(run: Path, *, chosen: Selection = EVERYTHING) -> Index:
+def index_of(runs: Path | Iterable[Path], *, chosen: Selection = EVERYTHING) -> Index:
     """The caller closes it. A run with nothing captured is an error."""
-    if not run.exists():
-        raise UserError(f"{run}: no such file or folder")
-    if not (paths := find_captures([run])):
+    found = find([runs] if isinstance(runs, Path) else runs)
+    run = ", ".join(map(str, found.runs))
+    found.traces.clear()  # so that the ledger need not read any
+    lost = read_ledger(found, chosen).warnings("captures")
+    if not (found.captures or lost):
         raise UserError(
             f"{run} holds no captured requests: record with "
             "`everytoken serve --trace-dir DIR --capture shape` or `--capture full`"
         )
     index = Index()
+    index.warnings += [*found.warnings, *lost]
     try:
-        index.add_captures(paths, chosen=chosen)
+        index.add_captures(found.captures, chosen=chosen)
         if not index.requests:
             causes = "".join(f"; {warning}" for warning in index.warnings)
             raise UserError(f"{run} holds no captured {chosen.describe() or 'requests'}{causes}")

@@ -5,7 +5,8 @@ import time
 
 import numpy as np
 
-from everytoken.traces._capture_format import Content
+from everytoken.store.captures.format import Content
+from everytoken.store.captures.media import marked, media_of
 
 BLOCK_TOKENS = 16  # vLLM's smallest block on a card; its larger ones are multiples
 # Hashing is most of what `shape` costs the proxy. So past its first 1,024 tokens, it hashes four
@@ -54,7 +55,9 @@ def chains_of(
 def hashes_of(content: Content) -> list[list[int]]:
     """For each prompt, a signed 64-bit number for each block of 16 tokens that is known."""
     if not content.hashes:  # `full` has the ids, so it stores no hashes
-        chains = chains_of(content.prompts, content.outputs, key=content.scope, step=1)
+        media = media_of(content)
+        prompts = [marked(ids, media) for ids in content.prompts]
+        chains = chains_of(prompts, content.outputs, key=content.scope, step=1)
         return [np.frombuffer(chain, "<i8").tolist() for chain in chains]
     stored = [np.frombuffer(chain, "<i8") for chain in content.hashes]
     within = np.arange(_COARSE_BLOCKS)

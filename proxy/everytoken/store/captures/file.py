@@ -1,8 +1,9 @@
 """Reads capture files, in memory that does not grow with them."""
 
 import os
+import re
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,19 +11,18 @@ import msgspec
 
 from everytoken.errors import UserError
 from everytoken.selection import EVERYTHING, Selection
-from everytoken.traces._capture_format import (
-    FOLDER,
+from everytoken.store.captures.format import (
     FRAME,
     SIGNATURE,
     SIGNATURE_START,
-    SUFFIX,
     Content,
     Entry,
     decompress,
 )
 
 ENTRY, CONTENT = 0, 1  # a frame's parts
-_DEPTHS = ("", "*/", "*/*/")  # a fleet has a folder for each replica
+_ZSTD = b"\x28\xb5\x2f\xfd"  # how each part starts
+_SEARCHED_BYTES = 1 << 20
 _BYTES_PER_KEPT_PART = 300  # beside its own
 
 _decode_entry = msgspec.msgpack.Decoder(Entry).decode
@@ -30,10 +30,21 @@ _decode_content = msgspec.msgpack.Decoder(Content).decode
 
 
 class Frame(NamedTuple):
+    """With no `entry_bytes`, it is a stretch of damage."""
+
     offset: int
     base: int
     entry_bytes: int
     content_bytes: int
+
+    @property
+    def is_whole(self) -> bool:
+        return self.entry_bytes > 0
+
+    @property
+    def erased_from(self) -> int:
+        """A purge leaves a sound header, which leads to the next frame."""
+        return self.offset + FRAME.size * self.is_whole
 
     @property
     def end(self) -> int:
@@ -76,18 +87,44 @@ class CaptureFile:
             raise ValueError("not a frame")
         return frame
 
-    def frames(self) -> Iterator[Frame]:
-        """The frames that were there at the call. Raises at the first that is not whole."""
-        offset, size = len(SIGNATURE), os.fstat(self.descriptor).st_size
-        while offset < size:
+    def _frame_at(self, offset: int, size: int) -> Frame | None:
+        """One that fits in the file, and whose parts start as zstd does, or are erased."""
+        try:
             frame = self.frame(offset)
-            if frame.end > size:
-                raise ValueError("the frame is cut short")
-            yield frame
-            offset = frame.end
+        except ValueError:
+            return None
+        start = os.pread(self.descriptor, min(frame.entry_bytes, 4), offset + FRAME.size)
+        return frame if frame.end <= size and (start == _ZSTD or not any(start)) else None
+
+    def _next_frame(self, after: int, size: int) -> int:
+        """Where the first frame past damage starts, or else the file's end."""
+        for start in range(after + FRAME.size + 1, size, _SEARCHED_BYTES):
+            piece = os.pread(self.descriptor, _SEARCHED_BYTES + len(_ZSTD) - 1, start)
+            for found in re.finditer(re.escape(_ZSTD), piece):
+                if frame := self._frame_at(start + found.start() - FRAME.size, size):
+                    content_at = frame.end - frame.content_bytes
+                    if os.pread(self.descriptor, len(_ZSTD), content_at) == _ZSTD:
+                        return frame.offset
+        return size
+
+    def frames(self) -> Iterator[Frame]:
+        """The frames that were there at the call, and the damaged stretches between them."""
+        offset, size = len(SIGNATURE), os.fstat(self.descriptor).st_size
+        frame = self._frame_at(offset, size)
+        while offset < size:
+            following = self._frame_at(frame.end, size) if frame else None
+            end = frame.end if frame and following else self._next_frame(offset, size)
+            if frame and frame.end <= end:  # else its own size is what is damaged
+                yield frame
+                offset = frame.end
+            if offset < end:
+                yield Frame(offset, 0, 0, end - offset - FRAME.size)
+            offset, frame = end, following or self._frame_at(end, size)
 
     def is_erased(self, frame: Frame) -> bool:
-        return not any(os.pread(self.descriptor, frame.entry_bytes, frame.offset + FRAME.size))
+        start = frame.erased_from
+        data = os.pread(self.descriptor, frame.end - start, start)
+        return data.count(0) == len(data)
 
     def part(self, offset: int, which: int) -> bytes:
         chain: list[Frame] = []
@@ -117,19 +154,6 @@ class CaptureFile:
             raise ValueError(str(error)) from None
 
 
-def find_captures(runs: Iterable[Path]) -> list[Path]:
-    """The capture files of these folders, each once, oldest first."""
-    found = set()
-    for run in runs:
-        if run.is_file() and run.suffix == SUFFIX:
-            found.add(run.resolve())
-        for pattern in ("", *(f"{depth}{FOLDER}/" for depth in _DEPTHS)):
-            if files := [file.resolve() for file in run.glob(f"{pattern}[!.]*{SUFFIX}")]:
-                found.update(files)
-                break
-    return sorted(found, key=lambda path: (path.name, path))
-
-
 def open_capture(
     path: Path, *, recent: RecentParts, flags: int = os.O_RDONLY
 ) -> CaptureFile | None:
@@ -155,18 +179,21 @@ def entries_of(
     file: CaptureFile, *, chosen: Selection = EVERYTHING, warnings: list[str]
 ) -> Iterator[tuple[Frame, Entry]]:
     """In the order that requests ended. What cannot be read is left out, with a warning."""
-    damaged, end = 0, len(SIGNATURE)
-    try:
-        for frame in file.frames():
-            end = frame.end
-            try:
-                entry = file.entry(frame.offset)
-            except ValueError:
-                damaged += not file.is_erased(frame)
-                continue
+    damaged = 0
+    for frame in file.frames():
+        try:
+            entry = file.entry(frame.offset) if frame.is_whole else None
+        except ValueError:
+            entry = None
+        if entry:
             if chosen.holds(entry.started_at, entry.tenant):
                 yield frame, entry
-    except ValueError as error:
-        warnings.append(f"{file.path}, byte {end:,}: {error}, so the rest is left out")
+        elif frame.is_whole:
+            damaged += not file.is_erased(frame)
+        else:
+            warnings.append(
+                f"{file.path}, bytes {frame.offset:,} to {frame.end:,}: "
+                "what is there is cut short or damaged, and is left out"
+            )
     if damaged:
         warnings.append(f"{file.path}: {damaged:,} requests are damaged, and are left out")

@@ -1,0 +1,204 @@
+"""Writes a run's ledger: the usage of traces that are gone, and a count of all else that is.
+
+The ledger is a folder of books. Only the newest is added to, and always by replacing it whole. A
+trace file's usage is entered, with a mark of its name, before the file is deleted. While a marked
+file is still there, as after a crash or in a mirror, readers take its usage off again. So at no
+moment is a request counted twice, or not at all.
+"""
+
+import contextlib
+import hashlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import msgspec
+
+from everytoken.files import replacing
+from everytoken.meter.record import Record
+from everytoken.store.folder import locked, made_at, make_private, new_name, suffix_of
+from everytoken.store.usage import HOUR_S, Total, Totals
+
+FOLDER = "ledger"  # inside the folder of traces
+SUFFIX = ".json"
+
+_END_OF_TIME = 2e11  # a name has four digits for the year
+_FULL_ENTRIES = 5000  # a book is written anew for each addition
+_MOST_WAITING = 100_000  # totals in memory, past which they name no tenant
+
+
+class Loss(msgspec.Struct, kw_only=True):
+    """Things that are gone, or were never written. It names no tenant."""
+
+    kind: str  # traces, captures or steps
+    cause: str  # cap, age, dropped, damaged or purge
+    count: int
+    first_at: float
+    last_at: float
+
+
+def merged(losses: Iterable[Loss]) -> list[Loss]:
+    """One for each kind and cause."""
+    sums: dict[tuple[str, str], Loss] = {}
+    for loss in losses:
+        known = sums.setdefault((loss.kind, loss.cause), msgspec.structs.replace(loss, count=0))
+        known.count += loss.count
+        known.first_at = min(known.first_at, loss.first_at)
+        known.last_at = max(known.last_at, loss.last_at)
+    return [loss for loss in sums.values() if loss.count]
+
+
+class Book(msgspec.Struct, kw_only=True):
+    """It holds nothing that is later than the hour in its name."""
+
+    ledger: int = 1  # the format
+    revision: int = 0  # of two copies, the higher is the later
+    totals: list[Total] = []
+    losses: list[Loss] = []
+    deleted: list[str] = []  # the marks of files whose every trace is in the totals
+    purging: dict[str, list[str]] = {}  # and of files in which only these tenants' are
+
+
+def mark_of(name: str) -> str:
+    return hashlib.sha256(os.fsencode(name.removesuffix(".gz"))).hexdigest()[:14]
+
+
+def read_book(path: Path) -> Book:
+    """Raises OSError, or ValueError if it is damaged."""
+    try:
+        book = msgspec.json.decode(path.read_bytes(), type=Book)
+    except msgspec.DecodeError as error:
+        raise ValueError(str(error)) from None
+    if book.ledger != 1:
+        raise ValueError("its format is unknown to this version; upgrade everytoken")
+    return book
+
+
+def write_book(path: Path, book: Book) -> None:
+    book.revision += 1
+    with replacing(path, like=path.parent) as file:
+        file.write(msgspec.json.encode(book) + b"\n")
+
+
+def books_of(run: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted(path for path in (run / FOLDER).glob("*") if suffix_of(path.name) == SUFFIX)
+
+
+class Entries:
+    """What is to be added to a ledger, in one step."""
+
+    def __init__(self) -> None:
+        self.totals = Totals()
+        self.losses: list[Loss] = []
+        self.deleted: list[str] = []
+        self.purging: dict[str, list[str]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self.totals.rows or self.losses or self.deleted or self.purging)
+
+    def lose(self, kind: str, cause: str, count: int, *, period: tuple[float, float]) -> None:
+        first_at, last_at = period
+        loss = Loss(kind=kind, cause=cause, count=count, first_at=first_at, last_at=last_at)
+        self.losses = merged([*self.losses, loss])
+
+    def lose_file(self, path: Path, *, kind: str, cause: str, count: int) -> None:
+        written_at = path.stat().st_mtime
+        self.lose(kind, cause, count, period=(made_at(path) or written_at, written_at))
+
+    def absorb(self, other: "Entries") -> None:
+        for total in other.totals.rows.values():
+            self.totals.merge(total)
+        self.losses = merged([*self.losses, *other.losses])
+
+
+def newest(run: Path) -> tuple[Path | None, Book]:
+    """A damaged book is left as it is, for readers to name."""
+    for path in books_of(run)[-1:]:
+        with contextlib.suppress(ValueError):
+            return path, read_book(path)
+    return None, Book()
+
+
+def enter(run: Path, entries: Entries) -> None:
+    """On an OSError, none of them is entered."""
+    if not entries:
+        return
+    folder = run / FOLDER
+    if not folder.is_dir():
+        make_private(folder)
+        with contextlib.suppress(PermissionError):  # root's purge must not lock the proxy out
+            os.chown(folder, run.stat().st_uid, run.stat().st_gid)
+    with locked(folder):
+        for draft in folder.glob(".everytoken-*"):  # of a writer that was killed
+            draft.unlink()
+        path, book = newest(run)
+        begun_at = max((made_at(path) or 0 for path in books_of(run)[-1:]), default=0)
+        times = [total.last_at for total in entries.totals.rows.values()]
+        latest_at = max([time.time(), *times, *(loss.last_at for loss in entries.losses)])
+        is_full = len(book.totals) + len(book.deleted) >= _FULL_ENTRIES
+        if not path or is_full or latest_at // HOUR_S > begun_at // HOUR_S:
+            path = folder / new_name(SUFFIX, at=min(max(latest_at, begun_at + 0.001), _END_OF_TIME))
+            there = set(map(mark_of, os.listdir(run)))
+            book = Book(  # so that the newest book always has the marks that still matter
+                deleted=[mark for mark in book.deleted if mark in there],
+                purging={mark: names for mark, names in book.purging.items() if mark in there},
+            )
+        totals = Totals()
+        for total in (*book.totals, *entries.totals.rows.values()):
+            totals.merge(total)
+        book.totals = list(totals.rows.values())
+        book.losses = merged([*book.losses, *entries.losses])
+        book.deleted += entries.deleted
+        for mark, names in entries.purging.items():
+            book.purging[mark] = sorted({*book.purging.get(mark, ()), *names})
+        write_book(path, book)
+
+
+class Backlog:
+    """What a proxy has yet to enter, which waits while the disk is full. Any thread may add."""
+
+    def __init__(self, run: Path) -> None:
+        self._run = run
+        self._lock = threading.Lock()
+        self._entries = Entries()
+
+    def __bool__(self) -> bool:
+        return bool(self._entries)
+
+    def add(self, record: Record, *, cause: str, keeps_usage: bool = True) -> None:
+        """A request that leaves no trace."""
+        if not keeps_usage:
+            return self.lose("traces", cause, 1, at=record.started_at)
+        with self._lock:
+            if len(self._entries.totals.rows) >= _MOST_WAITING:
+                record = msgspec.structs.replace(record, tenant=None)
+            self._entries.totals.add(record, cause=cause)
+
+    def lose(self, kind: str, cause: str, count: int, *, at: float) -> None:
+        with self._lock:
+            self._entries.lose(kind, cause, count, period=(at, at))
+
+    def absorb(self, entries: Entries) -> None:
+        with self._lock:
+            self._entries.absorb(entries)
+
+    def forget(self, is_theirs: Callable[[str | None], bool]) -> None:
+        with self._lock:
+            rows = self._entries.totals.rows
+            for key in [key for key, total in rows.items() if is_theirs(total.tenant)]:
+                del rows[key]
+
+    def enter(self) -> None:
+        """On an OSError, all of it goes on waiting."""
+        with self._lock:
+            entries, self._entries = self._entries, Entries()
+        try:
+            enter(self._run, entries)
+        except OSError:
+            with self._lock:
+                entries.absorb(self._entries)
+                self._entries = entries
+            raise

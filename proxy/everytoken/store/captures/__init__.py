@@ -1,0 +1,1 @@
+"""The format of captured requests, and their readers. `everytoken.capture` records them."""

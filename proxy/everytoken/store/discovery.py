@@ -1,0 +1,150 @@
+"""Finds a run's files. Every command that takes a RUN starts here."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from everytoken.errors import UserError
+from everytoken.files import is_json_name, read_start
+from everytoken.selection import EVERYTHING, Selection
+from everytoken.store import books
+from everytoken.store.folder import CAPTURES, STEPS, TRACES, suffix_of
+from everytoken.store.schema import decode_head
+
+MAX_DEPTH = 3  # how far below a folder its bench results are looked for
+_KEY = re.compile(r'"(\w+)"\s*:')
+_START = re.compile(r'\s*\{"schema": ?\d+, ?"id"')
+_OF_A_REPLAY = ("replay.json", "replay.plan", "capacity.json")
+_PEEK_BYTES = 1 << 18
+_DISORDER_S = 600.0  # a proxy writes lines as requests end, give or take moments
+_LONGEST_REQUEST_S = 86_400.0
+
+
+@dataclass
+class Found:
+    """Each file once: folder by folder, and in each the oldest first."""
+
+    runs: list[Path]
+    traces: list[Path] = field(default_factory=list)
+    captures: list[Path] = field(default_factory=list)
+    steps: list[Path] = field(default_factory=list)
+    books: list[Path] = field(default_factory=list)  # of the ledger
+    others: list[Path] = field(default_factory=list)  # JSON, such as bench results
+    pruned: int = 0  # trace files that lie wholly outside the period
+    without_traces: list[Path] = field(default_factory=list)  # of `runs`
+    warnings: list[str] = field(default_factory=list)
+
+    def require_traces(self) -> list[Path]:
+        """A run that has none is an error, unless its ledger tells where they went."""
+        for run in self.without_traces:
+            causes = "".join(f"; {warning}" for warning in self.warnings[:1])
+            hint = "`everytoken serve --trace-dir` writes them"
+            raise UserError(f"{run} holds no traces: {hint}{causes}")
+        return self.traces
+
+
+def starts_a_trace(start: str) -> bool:
+    """Whether a file that begins with this text holds traces."""
+    if _START.match(start):
+        return True
+    return set(_KEY.findall(start)) >= {"started_at", "duration_s", "outcome"}
+
+
+def walk(run: Path, *, hidden: bool, trouble: list[str]) -> Iterator[tuple[Path, list[Path]]]:
+    """Each folder at any depth, with its files. Links are followed, but never back up."""
+    if not run.exists():
+        raise UserError(f"{run}: no such file or folder")
+    if not run.is_dir():
+        if not run.is_file():
+            raise UserError(f"{run} is not a regular file: save the run to a file first")
+        yield run.parent, [run]
+        return
+    seen = set(run.resolve().parents)
+    waiting = [run]
+    while waiting:
+        folder = waiting.pop()
+        if (real := folder.resolve()) in seen:
+            continue
+        seen.add(real)
+        try:
+            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        except OSError as error:
+            if folder.name != "lost+found" and not isinstance(error, FileNotFoundError):
+                trouble.append(f"cannot read {folder}: {error.strerror}")
+            continue
+        # Hidden files are editors' and archivers' leavings, and our own drafts.
+        paths = [Path(entry.path) for entry in entries if hidden or entry.name[0] != "."]
+        yield folder, [path for path in paths if os.path.isfile(path)]
+        waiting += [path for path in reversed(paths) if os.path.isdir(path)]
+
+
+def _is_outside(path: Path, chosen: Selection) -> bool:
+    """By a proxy's first and last lines, since copying changes a file's own times."""
+    try:
+        with path.open("rb") as file:
+            first = decode_head(file.readline(_PEEK_BYTES))
+            file.seek(max(0, os.fstat(file.fileno()).st_size - _PEEK_BYTES))
+            last = decode_head(file.read(_PEEK_BYTES).rstrip().rpartition(b"\n")[2])
+    except (OSError, ValueError, msgspec.DecodeError, RecursionError):
+        return False
+    earliest, latest = sorted(each.started_at + each.duration_s for each in (first, last))
+    return latest + _DISORDER_S < chosen.since_s or earliest - _LONGEST_REQUEST_S > chosen.until_s
+
+
+def _kind(path: Path, found: Found, *, is_named: bool) -> list[Path] | None:
+    """The list that it belongs in."""
+    ours = suffix_of(path.name.removesuffix(".gz"))
+    if path.suffix == CAPTURES:
+        return found.captures
+    if ours == STEPS:
+        return found.steps
+    if ours == books.SUFFIX:
+        return found.books
+    if ours == TRACES:  # even if its start is damaged
+        return found.traces
+    if not (is_named or is_json_name(path)):
+        return None
+    try:
+        return found.traces if starts_a_trace(read_start(path)) else found.others
+    except UserError as error:
+        if is_named:
+            raise
+        found.warnings.append(f"{error}, so it is left out")
+        return None
+
+
+def find(runs: Iterable[Path], chosen: Selection = EVERYTHING) -> Found:
+    """The files of these files and folders, at any depth, but for traces outside the period."""
+    found = Found(runs=list(runs))
+    has_period = bool(Selection(since_s=chosen.since_s, until_s=chosen.until_s))
+    kinds: dict[Path, list[Path] | None] = {}
+    for run in found.runs:
+        has_traces = False
+        recorded: list[Path] = []
+        replays: list[Path] = []
+        for folder, paths in walk(run, hidden=False, trouble=found.warnings):
+            if any(map(folder.is_relative_to, replays)):
+                continue
+            is_replay = any(path.name in _OF_A_REPLAY for path in paths)
+            if is_replay and any(map(folder.is_relative_to, recorded)):
+                replays.append(folder)
+                found.warnings.append(f"{folder} is a replay inside a run, and is left out")
+                continue
+            for path in paths:
+                if (real := path.resolve()) not in kinds:
+                    kinds[real] = kind = _kind(path, found, is_named=path == run)
+                    if has_period and suffix_of(path.name) == TRACES and _is_outside(path, chosen):
+                        found.pruned += 1
+                    elif kind is not None:
+                        kind.append(path)
+                has_traces |= kinds[real] is found.traces or kinds[real] is found.books
+                if kinds[real] is found.traces and folder not in recorded[-1:]:
+                    recorded.append(folder)
+        if not has_traces:
+            found.without_traces.append(run)
+    found.captures.sort(key=lambda path: (path.name, path))
+    return found

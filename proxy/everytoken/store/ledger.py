@@ -1,0 +1,141 @@
+"""Reads what a run's files no longer hold: usage by the hour, and what was deleted or dropped."""
+
+import contextlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from everytoken.errors import UserError
+from everytoken.selection import EVERYTHING, Selection, local_time
+from everytoken.store.books import Book, Loss, mark_of, merged, read_book
+from everytoken.store.discovery import Found
+from everytoken.store.folder import made_at, suffix_of
+from everytoken.store.schema import decode_head, read_records
+from everytoken.store.usage import HOUR_S, Total, Totals
+
+_NOUNS = {"traces": "trace(s)", "captures": "captured request(s)", "steps": "line(s) of steps"}
+_CAPS = {"captures": "--capture-max-bytes"}
+_FATES = {
+    "cap": "were deleted to stay under {cap}",
+    "age": "were deleted for their age (--capture-max-age)",
+    "dropped": "were dropped, for the cause in the proxy's log",
+    "damaged": "were damaged, and then deleted",
+    "purge": "were erased by `everytoken purge`",
+}
+
+
+def _sentence(loss: Loss) -> str:
+    fate = _FATES.get(loss.cause, "are gone").format(cap=_CAPS.get(loss.kind, "--trace-max-bytes"))
+    period = f"from {local_time(loss.first_at)} to {local_time(loss.last_at)}"
+    return f"{loss.count:,} {_NOUNS.get(loss.kind, loss.kind)} {period} {fate}"
+
+
+def _loss_of(total: Total) -> Loss:
+    return Loss(
+        kind="traces",
+        cause=total.cause,
+        count=total.traces,
+        first_at=total.first_at,
+        last_at=total.last_at,
+    )
+
+
+@dataclass
+class Ledger:
+    """Usage is that of the traces that were found, plus `totals`."""
+
+    totals: list[Total] = field(default_factory=list)
+    untotalled: list[Loss] = field(default_factory=list)
+    straddling: int = 0  # requests in totals that a bound of the period cuts through
+    unreadable: list[str] = field(default_factory=list)
+
+    @property
+    def losses(self) -> list[Loss]:
+        return merged([*map(_loss_of, self.totals), *self.untotalled])
+
+    def warnings(self, kind: str) -> list[str]:
+        said = [
+            f"{_sentence(loss)}, and are left out" for loss in self.untotalled if loss.kind == kind
+        ]
+        if kind == "traces":
+            said += [
+                f"{_sentence(loss)}: usage counts them, and every other figure leaves them out"
+                for loss in merged(map(_loss_of, self.totals))
+            ]
+            if self.straddling:
+                said.append(
+                    f"the period cuts an hour of which {self.straddling:,} request(s) are left "
+                    "only as totals, and a total counts where its first request arrived: for "
+                    "exact usage, start and end the period on the hour (UTC)"
+                )
+        return said + self.unreadable
+
+
+def _books(found: Found, chosen: Selection, unreadable: list[str]) -> list[tuple[Path, Book]]:
+    """Of a book and its copies, the latest."""
+    books: dict[str, tuple[Path, Book]] = {}
+    for path in found.books:
+        if ((made_at(path) or 0) // HOUR_S + 1) * HOUR_S <= chosen.since_s:
+            continue
+        try:
+            book = read_book(path)
+        except (OSError, ValueError) as error:
+            cause = error.strerror if isinstance(error, OSError) else f"it is damaged ({error})"
+            unreadable.append(f"cannot read {path}, so usage may be too low: {cause}")
+            continue
+        if path.name not in books or book.revision > books[path.name][1].revision:
+            books[path.name] = path, book
+    return list(books.values())
+
+
+def _take_off(totals: Totals, found: Found, books: list[tuple[Path, Book]]) -> None:
+    """Traces that are in the totals, and in a file too, count by that file."""
+    deleted = {mark for _, book in books for mark in book.deleted}
+    purging: dict[tuple[Path | None, str], set[str]] = {}
+    for path, book in books:
+        for mark, names in book.purging.items():
+            for place in (None, path.resolve().parents[1]):
+                purging.setdefault((place, mark), set()).update(names)
+    seen = set()
+    for path in list(found.traces) if deleted or purging else ():
+        # The proxy's names are unique, so such a file is known in any folder.
+        place = None if suffix_of(path.name.removesuffix(".gz")) else path.resolve().parent
+        key = (place, mark := mark_of(path.name))
+        if key in seen or not (mark in deleted or key in purging):
+            continue
+        twice = Totals()
+        with contextlib.suppress(UserError):  # which reading the traces will tell
+            for _, record in read_records(path, decode=decode_head, warnings=[]):
+                if record.tenant in purging.get(key, ()):
+                    twice.add(record, cause="purge")
+                elif mark in deleted:
+                    twice.add(record, cause="cap")
+        if not path.exists():
+            found.traces.remove(path)
+            continue
+        seen.add(key)
+        for total in twice.rows.values():
+            totals.subtract(total)
+
+
+def read_ledger(found: Found, chosen: Selection = EVERYTHING) -> Ledger:
+    """Call it before reading the traces. It takes files that are gone by now out of `found`."""
+    ledger, totals = Ledger(), Totals()
+    books = _books(found, chosen, ledger.unreadable)
+    for _, book in books:
+        for total in book.totals:
+            in_time = total.hour + HOUR_S > chosen.since_s and total.hour < chosen.until_s
+            if in_time and (not chosen.tenants or total.tenant in chosen.tenants):
+                totals.merge(total)
+    _take_off(totals, found, books)
+    for total in totals.rows.values():
+        if any(total.first_at < at <= total.last_at for at in (chosen.since_s, chosen.until_s)):
+            ledger.straddling += total.traces
+        if chosen.holds(total.first_at, total.tenant):
+            ledger.totals.append(total)
+    ledger.untotalled = merged(
+        loss
+        for _, book in books
+        for loss in book.losses
+        if loss.last_at >= chosen.since_s and loss.first_at < chosen.until_s
+    )
+    return ledger

@@ -1,0 +1,120 @@
+"""The files of traces and of steps that one proxy writes and deletes. Everything here blocks."""
+
+import contextlib
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+
+from everytoken.files import replacing
+from everytoken.store import books
+from everytoken.store.folder import STEPS, TRACES, CappedFolder, OpenFile, locked
+from everytoken.store.schema import decode_head
+
+Line = bytes | bytearray
+
+_FILES_PER_CAP = 64
+_FILES_PER_AGE = 8
+# A string's quotes are escaped, so no name can look like this. A cut line lacks the bracket.
+_IDS = re.compile(rb'"token_ids":\[[^\]\n]*\]?')
+
+
+def _lines(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from file
+
+
+def _enter_traces(path: Path, entries: books.Entries, *, but: Sequence[str]) -> int:
+    count = damaged = 0
+    for line in _lines(path):
+        try:
+            record = decode_head(line)
+            if record.tenant not in but:
+                entries.totals.add(record, cause="cap")
+            count += 1
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            damaged += bool(line.strip())
+    entries.lose_file(path, kind="traces", cause="damaged", count=damaged)
+    entries.deleted.append(books.mark_of(path.name))
+    return count
+
+
+class TraceFiles:
+    def __init__(self, path: Path, *, max_bytes: int, on_deleted: Callable[[int], None]) -> None:
+        self._folder = CappedFolder(
+            path,
+            holds="traces",
+            suffixes=(TRACES, STEPS),
+            max_bytes=max_bytes,
+            file_bytes=max_bytes // _FILES_PER_CAP,
+            delete=self._delete,
+        )
+        self.path = self._folder.path
+        self._on_deleted = on_deleted
+        self._open: dict[str, OpenFile] = {}
+        self._without_ids: set[Path] = set()
+
+    def append(self, kind: str, lines: Sequence[Line], start: int) -> int:
+        """Write `lines[start:]`, as many as the current file takes, and return how many.
+
+        That is at least one. On an OSError, none of them is left in the file.
+        """
+        file, file_bytes = self._open.get(kind), self._folder.file_bytes
+        if not (file and file.size + len(lines[start]) <= file_bytes and file.is_untouched):
+            self._close(kind)
+            file = self._open[kind] = self._folder.start(kind, first_bytes=len(lines[start]))
+        end, size = start + 1, file.size + len(lines[start])
+        while end < len(lines) and size + len(lines[end]) <= file_bytes:
+            size += len(lines[end])
+            end += 1
+        try:
+            file.append(lines[start] if end == start + 1 else b"".join(lines[start:end]))
+        except OSError:
+            self._close(kind)
+            raise
+        if size >= file_bytes:
+            self._close(kind)
+        return end - start
+
+    def close(self) -> None:
+        """The next line starts a new file."""
+        for kind in list(self._open):
+            self._close(kind)
+
+    def _close(self, kind: str) -> None:
+        if file := self._open.pop(kind, None):
+            file.close()
+
+    def _delete(self, paths: list[Path]) -> None:
+        """Only once the ledger has their usage."""
+        book, entries, traces = books.newest(self.path)[1], books.Entries(), 0
+        for path in paths:
+            mark = books.mark_of(path.name)
+            with contextlib.suppress(FileNotFoundError):
+                if path.suffix == STEPS:
+                    count = sum(1 for _ in _lines(path))
+                    entries.lose_file(path, kind="steps", cause="cap", count=count)
+                elif mark not in book.deleted:
+                    traces += _enter_traces(path, entries, but=book.purging.get(mark, ()))
+        books.enter(self.path, entries)
+        for path in paths:
+            path.unlink(missing_ok=True)
+        self._on_deleted(traces)
+
+    def expire_ids(self, age_s: float) -> None:
+        """Take the token ids out of each file whose first trace is past the age."""
+        file = self._open.get(TRACES)
+        if file and time.time() - file.started_at > age_s / _FILES_PER_AGE:
+            self._close(TRACES)
+        old = {path for path in self._folder.older_than(age_s) if path.suffix == TRACES}
+        self._without_ids &= old
+        for path in sorted(old - self._without_ids):
+            with locked(self.path), contextlib.suppress(FileNotFoundError):
+                for draft in self.path.glob(f".{path.name}.*"):  # of a proxy that was killed
+                    draft.unlink()
+                if any(map(_IDS.search, _lines(path))):
+                    with replacing(path, like=path) as new:
+                        new.writelines(_IDS.sub(b'"token_ids":null', line) for line in _lines(path))
+            self._without_ids.add(path)

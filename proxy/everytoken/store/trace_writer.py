@@ -1,0 +1,226 @@
+"""One JSON line for each request, written by a thread so that the disk never delays a token."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+from prometheus_client import CollectorRegistry, Counter
+
+from everytoken.errors import UserError
+from everytoken.meter.observer import Observer, OpenRequest, Purge, Purges
+from everytoken.meter.record import Choice, Record
+from everytoken.store.books import Backlog
+from everytoken.store.folder import STEPS, TRACES
+from everytoken.store.schema import decode_head
+from everytoken.store.trace_files import Line, TraceFiles
+
+DEFAULT_MAX_BYTES = 1 << 30
+
+_QUEUE_BYTES = 32 << 20
+# Every wake of the thread contends for the interpreter's lock, so lines are written in batches.
+_BATCH_S = 0.1
+_RETRY_S = 1.0
+_CLOSE_S = 10.0
+_WARN_EVERY_S = 60.0
+_TELL_OF_DELETING_EVERY_S = 3600.0
+_TOKENS_A_STEP = 1 << 15
+
+_log = logging.getLogger(__name__)
+
+
+def _encode_in_steps(record: Record, line: bytearray) -> Iterator[None]:
+    """The JSON that one call would give, which for a million tokens would take 50 ms."""
+    line += msgspec.json.encode(replace(record, choices=[])).removesuffix(b"]}")
+    for place, choice in enumerate(record.choices):
+        for number, name in enumerate(Choice.__struct_fields__):
+            value = getattr(choice, name)
+            line += b'%b"%b":' % (b"," if number else b",{" if place else b"{", name.encode())
+            if not isinstance(value, list):
+                line += msgspec.json.encode(value)
+                continue
+            line += b"["
+            for start in range(0, len(value), _TOKENS_A_STEP):
+                part = msgspec.json.encode(value[start : start + _TOKENS_A_STEP])[1:-1]
+                line += b"," + part if start else part
+                yield
+            line += b"]"
+        line += b"}"
+        yield
+    line += b"]}\n"
+
+
+class TraceWriter(Observer):
+    """The usage of a trace that cannot be written goes to the ledger, as soon as that can be."""
+
+    takes_other_routes = True
+
+    def __init__(
+        self,
+        directory: Path,
+        *,
+        keep_ids: bool,
+        max_bytes: int = DEFAULT_MAX_BYTES,
+        ids_max_age_s: float | None = None,
+        registry: CollectorRegistry,
+    ) -> None:
+        if max_bytes <= 0:
+            raise UserError(f"the cap on trace files must be above 0 bytes, not {max_bytes}")
+        self._files = TraceFiles(directory, max_bytes=max_bytes, on_deleted=self._deleted)
+        self._backlog = Backlog(self._files.path)
+        self._keep_ids = keep_ids
+        self._max_bytes = max_bytes
+        self._ids_max_age_s = ids_max_age_s
+        self._written = Counter(
+            "everytoken_traces_written_total", "Traces written to a file.", registry=registry
+        )
+        self._dropped = Counter(
+            "everytoken_traces_dropped_total",
+            "Traces lost to a full, slow or failing disk.",
+            registry=registry,
+        )
+        self._deletions = Counter(
+            "everytoken_traces_deleted_total",
+            "Traces deleted to stay under --trace-max-bytes.",
+            registry=registry,
+        )
+        self._digested: dict[str, bytearray] = {}
+        self._purges = Purges()
+        self._lock = threading.Lock()  # of the queues
+        self._writing = threading.Lock()  # of the files
+        self._queues: dict[str, list[Line]] = {TRACES: [], STEPS: []}
+        self._queued_bytes = 0
+        self._warn_at = self._tell_of_deleting_at = self._expire_at = 0.0
+        self._wake = threading.Event()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="traces", daemon=True)
+        self._thread.start()
+
+    def _as_kept(self, record: Record) -> Record:
+        if self._keep_ids:
+            return record
+        return replace(record, choices=[replace(c, token_ids=None) for c in record.choices])
+
+    def digest(self, request: OpenRequest, record: Record) -> Iterator[None]:
+        if record.output_tokens > _TOKENS_A_STEP:
+            line = bytearray()
+            yield from _encode_in_steps(self._as_kept(record), line)
+            self._digested[record.id] = line
+
+    def ended(self, record: Record) -> None:
+        # Encoding holds the interpreter's lock on any thread, and a line is the smaller to queue.
+        line = self._digested.pop(record.id, None) or (
+            msgspec.json.encode(self._as_kept(record)) + b"\n"
+        )
+        if purge := self._purges.of(record):
+            self._backlog.add(record, cause="purge", keeps_usage=purge.keeps_usage)
+        elif cause := self._queue(TRACES, line):
+            self._drop(record, cause)
+        if not self._wake.is_set():
+            self._wake.set()
+
+    def put_steps(self, line: bytes) -> None:
+        """A line of the engine's steps, with its newline. It never blocks."""
+        if self._queue(STEPS, line):
+            self._backlog.lose("steps", "dropped", 1, at=time.time())
+        if not self._wake.is_set():
+            self._wake.set()
+
+    def _queue(self, kind: str, line: Line) -> str | None:
+        """Why it was not taken, if so."""
+        if len(line) > self._max_bytes:
+            return f"a trace is larger than the cap of {self._max_bytes} bytes"
+        with self._lock:
+            if self._closing.is_set():
+                return "the proxy is stopping"
+            if self._queued_bytes >= _QUEUE_BYTES:
+                return "the disk is slow"
+            self._queues[kind].append(line)
+            self._queued_bytes += len(line)
+        return None
+
+    def erase(self, purge: Purge) -> None:
+        self._purges.add(purge)
+
+    def settle(self, purge: Purge) -> None:
+        with self._writing:
+            self._flush()
+            self._files.close()
+            if not purge.keeps_usage:
+                self._backlog.forget(purge.is_theirs)
+
+    def close(self) -> None:
+        self._closing.set()
+        self._wake.set()
+        self._thread.join(_CLOSE_S)
+        if self._thread.is_alive():
+            _log.warning("gave up waiting for the last traces to reach %s", self._files.path)
+
+    def _run(self) -> None:
+        every_s = self._ids_max_age_s and min(60.0, self._ids_max_age_s / 8)
+        while not self._closing.is_set():
+            self._wake.wait(_RETRY_S if self._backlog else every_s)
+            self._wake.clear()
+            with self._writing:
+                self._flush()
+                if every_s and self._ids_max_age_s and time.monotonic() >= self._expire_at:
+                    self._expire_at = time.monotonic() + every_s / 2
+                    self._expire_ids(self._ids_max_age_s)
+            self._closing.wait(_BATCH_S)
+        with self._writing:
+            self._flush()
+            self._files.close()
+        if self._backlog:
+            _log.warning("the usage of dropped traces is lost: cannot write %s", self._files.path)
+
+    def _expire_ids(self, age_s: float) -> None:
+        try:
+            self._files.expire_ids(age_s)
+        except OSError as error:
+            self._warn("cannot take old token ids out of", error.strerror or str(error))
+
+    def _flush(self) -> None:
+        with self._lock:
+            queues, self._queues, self._queued_bytes = self._queues, {TRACES: [], STEPS: []}, 0
+        for kind, lines in queues.items():
+            done = 0
+            try:
+                while done < len(lines):
+                    count = self._files.append(kind, lines, done)
+                    self._written.inc(count if kind == TRACES else 0)
+                    done += count
+            except OSError as error:
+                self._drop_lines(kind, lines[done:], error.strerror or str(error))
+        with contextlib.suppress(OSError):
+            self._backlog.enter()
+
+    def _drop_lines(self, kind: str, lines: Sequence[Line], cause: str) -> None:
+        if kind == STEPS:
+            return self._backlog.lose("steps", "dropped", len(lines), at=time.time())
+        for line in lines:
+            self._drop(decode_head(line), cause)
+
+    def _drop(self, record: Record, cause: str) -> None:
+        self._backlog.add(record, cause="dropped")
+        self._warn("dropping traces for", cause)
+        self._dropped.inc()
+
+    def _warn(self, what: str, cause: str) -> None:
+        if time.monotonic() >= self._warn_at:
+            self._warn_at = time.monotonic() + _WARN_EVERY_S
+            _log.warning("%s %s: %s", what, self._files.path, cause)
+
+    def _deleted(self, traces: int) -> None:
+        self._deletions.inc(traces)
+        if time.monotonic() >= self._tell_of_deleting_at:
+            self._tell_of_deleting_at = time.monotonic() + _TELL_OF_DELETING_EVERY_S
+            _log.warning(
+                "deleting the oldest traces in %s, to stay under %d bytes (--trace-max-bytes); "
+                "their usage is kept",
+                self._files.path,
+                self._max_bytes,
+            )

@@ -1,0 +1,108 @@
+"""What requests are billed for, and its sums by the hour."""
+
+import msgspec
+
+from everytoken.meter.record import Record
+
+HOUR_S = 3600
+
+Key = tuple[object, ...]
+
+
+class Usage(msgspec.Struct, kw_only=True, gc=False):
+    requests: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    uncounted: int = 0  # requests of which some tokens are not known
+    engine_s: float = 0.0
+
+    def add(self, record: Record) -> None:
+        self.cached_tokens += record.cached_tokens or 0
+        self.engine_s += record.engine_s or 0.0
+        if record.leg == "prefill":  # the decoding engine's trace has the same request, in full
+            return
+        self.requests += 1
+        self.prompt_tokens += record.prompt_tokens or 0
+        self.output_tokens += record.output_tokens
+        self.uncounted += is_uncounted(record)
+
+    def merge(self, other: "Usage", *, sign: int = 1) -> None:
+        for name in self.__struct_fields__:
+            setattr(self, name, getattr(self, name) + sign * getattr(other, name))
+
+
+def is_uncounted(record: Record) -> bool:
+    """Whether the engine worked on it, and did not tell all that it is billed for."""
+    has_output = record.output_tokens > 0
+    was_served = record.outcome in ("ok", "cancelled") or has_output or record.output_unknown
+    return was_served and (
+        record.prompt_tokens is None
+        or record.output_unknown
+        or (record.count_source == "chunks" and has_output)
+        # Cache hits are told with the usage, at the very end.
+        or (record.outcome != "ok" and record.cached_tokens is None)
+    )
+
+
+class Total(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """The requests of one hour that have the same names, and whose traces are gone."""
+
+    hour: int  # its start, in Unix time
+    tenant: str | None = None
+    model: str
+    endpoint: str
+    instance: str | None = None
+    labels: dict[str, str] | None = None
+    cause: str  # of their traces' going: cap, dropped or purge
+    traces: int
+    first_at: float  # arrivals
+    last_at: float
+    usage: Usage
+
+    @property
+    def key(self) -> Key:
+        names = (self.tenant, self.model, self.endpoint, self.instance)
+        return (self.hour, self.cause, *names, *sorted((self.labels or {}).items()))
+
+
+class Totals:
+    def __init__(self) -> None:
+        self.rows: dict[Key, Total] = {}
+
+    def add(self, record: Record, *, cause: str) -> None:
+        usage = Usage()
+        usage.add(record)
+        total = Total(
+            hour=int(record.started_at // HOUR_S) * HOUR_S,
+            # Totals are kept for good, and a stranger can claim any number of names.
+            tenant=None if record.status in (401, 403) else record.tenant,
+            model=record.model,
+            endpoint=record.endpoint,
+            instance=record.instance,
+            labels=record.labels,
+            cause=cause,
+            traces=1,
+            first_at=record.started_at,
+            last_at=record.started_at,
+            usage=usage,
+        )
+        self.merge(total)
+
+    def merge(self, total: Total) -> None:
+        if (known := self.rows.get(key := total.key)) is None:
+            self.rows[key] = msgspec.structs.replace(
+                total, usage=msgspec.structs.replace(total.usage)
+            )
+            return
+        known.traces += total.traces
+        known.first_at = min(known.first_at, total.first_at)
+        known.last_at = max(known.last_at, total.last_at)
+        known.usage.merge(total.usage)
+
+    def subtract(self, total: Total) -> None:
+        if known := self.rows.get(key := total.key):
+            known.traces -= total.traces
+            known.usage.merge(total.usage, sign=-1)
+            if known.traces <= 0:
+                del self.rows[key]
