@@ -25,6 +25,9 @@ def shape(action):
 
 parser = FlexibleArgumentParser()
 serve = ServeSubcommand().subparser_init(parser.add_subparsers())
+# From 0.35, `x: false` in a config file is --no-x if the parser knows that option. The API
+# server's own does. The outer one of `vllm serve` does not, by an oversight, so it is told.
+parser.load_config_file = serve.load_config_file
 options = [
     {"spellings": action.option_strings, "shape": shape(action), "group": group.title}
     for group in serve._action_groups

@@ -1,5 +1,6 @@
 """`everytoken check`, as typed."""
 
+import importlib.metadata
 import json
 import shlex
 import sys
@@ -127,7 +128,7 @@ def test_unknown_and_missing_flags_are_noted(check):
         ("-- --config merges.yaml", "aliases make more than"),
         ("-- --config loop.yaml", "aliases make more than"),
         ("-- --config deep.yaml", "nested too deeply"),
-        ("--vllm 0.20 -- --seed 1", "--vllm must be 0.18.1 or 0.35.0"),
+        ("--vllm 0.20 -- --seed 1", "--vllm must be 0.18.1 or 0.21.0 or 0.35.0 or 0.36.0"),
         ("-- missing.sh", "cannot read missing.sh"),
         ("-- bench.sh", "no command that starts vLLM"),
         ("-- deep.sh", "nested too deeply"),
@@ -172,6 +173,27 @@ def test_where_the_versions_differ_it_says_so(check):
     assert code == 0
     assert "as vLLM 0.35.0 reads this, --diffusion-config 2 is locked" in output
     assert check("--vllm 0.35 -- -dc 2")[0] == 1
+
+
+@pytest.mark.parametrize(("version", "code"), [("0.18", 0), ("0.21.0+das", 0), ("0.35", 1)])
+def test_false_in_a_config_file_counts_where_vllm_reads_it(
+    check, tmp_path, monkeypatch, version, code
+):
+    (tmp_path / "c.yaml").write_text("enable-chunked-prefill: false\n")
+    result, output = check(f"--vllm {version} c.yaml")
+    assert result == code
+    assert ("ignores `enable-chunked-prefill: false`" in output) == (code == 0)
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: version)
+    assert check("c.yaml")[0] == code
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--enable-prefill-hold", "--prefill-hold-max-wait 2", "--prefill-hold-ttft-weight 0.5"],
+)
+def test_the_schedulers_newest_options_are_locked(check, flags):
+    code, output = check(f"-- {flags}")
+    assert code == 1 and f"{flags} is locked: scheduler" in output
 
 
 def test_a_script_or_a_config_file_is_named_alone(check, tmp_path):

@@ -23,6 +23,7 @@ max-model-len: 1024
 enable_lora: false
 enforce-eager: true
 enable-chunked-prefill: false
+disable-log-stats: false
 served-model-name: [a, b]
 speculative-config: {method: ngram, num_speculative_tokens: 2}
 compilation-config.mode: 0
@@ -51,13 +52,13 @@ ACCEPTED = [
     "--config CONFIG --compilation-config.backend eager",
     "--config CONFIG -cc '{\"mode\": 3}'",
 ]
-if OPTIONS is vllm_options.LATEST:
+if OPTIONS.has_inverses:
     ACCEPTED += [
         """-sc '{"method": "mtp"}' --device-memory-utilization 0.5 --spec-tokens 3""",
         "-sc.method mtp --disable-prefix-caching --enable-custom-all-reduce",
         "--disable-lora --enable-lora --no-disable-sliding-window --disable-chunked-prefill",
     ]
-else:
+elif OPTIONS is vllm_options.OLDEST:
     ACCEPTED += ["--quant fp8 -O 2 --max-num-s 1 --async-sch"]
 REFUSED = ["--max-num 1", "--max-num-seqs", "--enforce-eager=1", "--served-model-name=a b"]
 # Touched by a rule, and broken exactly if vLLM reads another number than the locked one.
@@ -113,7 +114,7 @@ def test_our_table_of_options_is_vllms(vllm):
 
 def test_the_rules_name_real_options_and_every_scheduler_setting(vllm):
     scheduler = {long_name(o) for o in vllm["options"] if o["group"] == "SchedulerConfig"}
-    known = [o.switches | o.bare | o.lists | o.values for o in vllm_options.KNOWN]
+    known = [options.names for options in vllm_options.KNOWN]
     assert scheduler and scheduler <= set(rules._RULES) <= set().union(*known)
 
 

@@ -11,7 +11,7 @@ from everytoken.files import read_text
 from everytoken.launch.review import review_script
 from everytoken.launch.rules import Finding
 from everytoken.launch.start_script import Script, read_script, read_words
-from everytoken.launch.vllm_options import KNOWN, Options
+from everytoken.launch.vllm_options import KNOWN, Options, installed_options
 
 app = typer.Typer(add_completion=False)
 
@@ -29,7 +29,7 @@ def check(
         None,
         "--vllm",
         metavar="VERSION",
-        help="Read the flags as 0.18 or as 0.35 does. By default, as the one that knows them.",
+        help="Read the flags as this vLLM does, such as 0.18. By default, as one that knows them.",
     ),
     as_json: bool = typer.Option(False, "--json", help="Print the findings as JSON."),
 ) -> int:
@@ -74,9 +74,11 @@ def _script(words: list[str]) -> Script:
 
 
 def _versions(asked: str | None) -> list[Options]:
-    named = [
-        each for each in KNOWN if asked in (None, each.version, each.version.rpartition(".")[0])
-    ]
+    if asked is None:
+        installed = installed_options()
+        return sorted(KNOWN, key=lambda each: each is not installed)
+    release = asked.partition("+")[0]  # without a vendor's suffix
+    named = [each for each in KNOWN if release in (each.version, each.version.rpartition(".")[0])]
     if not named:
         raise UserError(f"--vllm must be {' or '.join(o.version for o in KNOWN)}, not {asked}")
     return named

@@ -183,7 +183,8 @@ class _Prober:
     def _for_queue_time(self) -> str:
         if not self._is_vllm:
             return _NO_FLAG
-        if self._report.version is None or options_of(self._report.version) is LATEST:
+        version = self._report.version
+        if version is None or _PER_REQUEST.removeprefix("--") in options_of(version).names:
             return f"start vLLM with {_PER_REQUEST}"
         return f"upgrade to vLLM {LATEST.version}, and start it with {_PER_REQUEST}"
 

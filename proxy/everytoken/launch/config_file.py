@@ -8,19 +8,29 @@ import yaml
 
 from everytoken.errors import UserError
 from everytoken.files import read_text
+from everytoken.launch.vllm_options import Options
 
 _MAX_BYTES = 256 << 10  # of the file, and of its content with every alias written out
 
 
-def config_arguments(path: str) -> list[str]:
+def config_arguments(path: str, options: Options) -> tuple[list[str], list[str]]:
+    """The arguments, and a note for each line that this version of vLLM leaves out."""
     if not path.endswith((".yaml", ".yml")):
         raise UserError(f"{path}: vLLM takes only a .yaml or .yml file for --config")
     config = _load(path)
     if not isinstance(config, dict):
         raise UserError(f"{path}: expected lines of `option: value`")
-    arguments = []
+    arguments, notes = [], []
     for name, value in config.items():
-        if value is False or value == []:  # vLLM drops these; `false` does not mean --no-NAME
+        switch = str(name).replace("_", "-")
+        if value is False and options.reads_false and name in options.switches:
+            arguments.append(f"--no-{name}")
+        elif value is False and switch in options.switches:
+            notes.append(
+                f"vLLM {options.version} ignores `{name}: false` in {path}: "
+                f"to turn that off, give --no-{switch}"
+            )
+        if value is False or value == []:
             continue
         arguments.append(f"--{name}")
         if isinstance(value, list):
@@ -29,7 +39,7 @@ def config_arguments(path: str) -> list[str]:
             arguments.append(json.dumps(value, default=str, skipkeys=True))
         elif value is not True:
             arguments.append(str(value))
-    return arguments
+    return arguments, notes
 
 
 def _load(path: str) -> Any:

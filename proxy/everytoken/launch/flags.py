@@ -48,9 +48,10 @@ def read_flags(
         model = None if "model" in settings else rest.pop(0)
     if rest and not rest[0].startswith("-"):
         raise UserError(f"vLLM flags: {rest[0]!r} belongs to no option")
-    sources, notes = {}, []
+    sources: dict[str, str] = {}
+    notes: list[str] = []
     if (path := settings.pop("config", None)) is not None and path not in unseen:
-        stored_arguments = config_arguments(str(path))
+        stored_arguments, notes = config_arguments(str(path), options)
         stored, stored_rest = _parse(stored_arguments, options, origin=str(path))
         # Read again as one line, since dotted keys merge across the file and the command. The
         # option between the two ends any list that closes the file.

@@ -43,13 +43,16 @@ def _review_start(
     flags = readings.pop(version)
     findings = _seen(rules.review(flags), variables)
     notes = [f"{name} has no value here, so what it holds was not judged" for name in variables]
+    named = {finding.name for finding in findings if finding.broken}
     for other_version, other in readings.items():
-        named = {finding.name for finding in findings if finding.broken}
         more = [each for each in _seen(rules.breaches(other), variables) if each.name not in named]
         if _unknown_options(flags):  # the options are of several versions
             findings += more
         elif not _unknown_options(other):
             notes += [f"as vLLM {other_version} reads this, {finding}" for finding in more]
+        else:
+            continue
+        named |= {finding.name for finding in more}
     judged = {f"--{finding.name}" for finding in findings}
     notes += [
         f"{option} is not an option of vLLM {' or '.join(o.version for o in versions)}, "

@@ -81,6 +81,9 @@ _RULES: dict[str, _Rule] = {
             "scheduler-reserve-full-isl": (True,),
             "watermark": (0,),
             "prefill-schedule-interval": (1,),
+            "enable-prefill-hold": _OFF,
+            "prefill-hold-ttft-weight": (1,),
+            "prefill-hold-max-wait": (1,),
             "cache-aware-admission-window": (0,),
             "cache-aware-admission-threshold": (0.5,),
             "async-scheduling-depth": (2,),
@@ -141,6 +144,7 @@ _RULES: dict[str, _Rule] = {
             "enable-force-include-usage": _OFF,
             "enable-prompt-tokens-details": _OFF,
             "tokens-only": _OFF,
+            "enable-prompt-token-ids": _OFF,
             "tool-strict-level": (*_UNSET, "auto"),
             "enable-per-request-metrics": _OFF,
             "per-request-spec-decode-metrics": ("none",),
@@ -161,7 +165,10 @@ _RULES: dict[str, _Rule] = {
     ),
     **_forbidden(
         "the model's own weights must be loaded, in their own format",
-        {"load-format": ("auto", "hf", "safetensors", "fastsafetensors", "runai_streamer")},
+        {
+            "load-format": ("auto", "hf", "safetensors", "fastsafetensors", "runai_streamer"),
+            "model-share-config": _UNSET,
+        },
     ),
     **_forbidden(
         "the model may not be restructured",

@@ -6,7 +6,8 @@ All are needed, because vLLM accepts any prefix that only one option has.
 import importlib.metadata
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -21,10 +22,22 @@ class Options:
     aliases: Mapping[str, str] = field(default_factory=dict)
     has_inverses: bool = False  # --enable-x also has --disable-x, and the other way round
     has_dotted_sizes: bool = False  # --a.b 4k is 4000, where it was text
+    reads_false: bool = False  # `x: false` in a config file is --no-x, where it was dropped
+
+    @property
+    def names(self) -> frozenset[str]:
+        return self.switches | self.bare | self.lists | self.values | self.optional
 
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
+
+
+def _changed(earlier: Options, *, dropped: frozenset[str] = frozenset(), **new: Any) -> Options:
+    """Names in `new` join those of the earlier version. Its other fields replace the earlier."""
+    for shape in ("switches", "bare", "lists", "values", "optional"):
+        new[shape] = (getattr(earlier, shape) - dropped) | new.get(shape, frozenset())
+    return replace(earlier, **new)
 
 
 OLDEST = Options(
@@ -117,34 +130,47 @@ OLDEST = Options(
     },
 )
 
-_DROPPED = _names("""
-    calculate-kv-scales disable-cascade-attn disable-frontend-multiprocessing log-config-file
-    mamba-cache-mode max-long-partial-prefills max-num-partial-prefills override-attention-dtype
-""")
-LATEST = Options(
+V0_21 = _changed(
+    OLDEST,
+    version="0.21.0",
+    dropped=_names("disable-frontend-multiprocessing"),
+    switches=_names("""
+        enable-flash-late-interaction enable-mamba-cache-stochastic-rounding numa-bind
+        scheduler-reserve-full-isl
+    """),
+    lists=_names("""
+        kv-cache-dtype-skip-layers lora-target-modules numa-bind-cpus numa-bind-nodes
+    """),
+    values=_names("""
+        fingerprint-mode fingerprint-value ir-op-priority mamba-backend mamba-cache-philox-rounds
+        mm-encoder-attn-dtype mm-encoder-fp8-scale-path mm-encoder-fp8-scale-save-margin
+        mm-encoder-fp8-scale-save-path mm-tensor-ipc reasoning-config renderer-num-workers
+        safetensors-prefetch-block-size safetensors-prefetch-num-threads
+    """),
+    short={**OLDEST.short, "speculative-config": "-sc"},
+    has_dotted_sizes=True,
+)
+V0_35 = _changed(
+    V0_21,
     version="0.35.0",
-    switches=(OLDEST.switches - _DROPPED)
-    | _names("""
+    dropped=_names("""
+        calculate-kv-scales disable-cascade-attn log-config-file mamba-cache-mode
+        max-long-partial-prefills max-num-partial-prefills override-attention-dtype
+    """),
+    switches=_names("""
         checkpoint-prepare-on-startup cohere-is-reasoning-model dcp-q-replicate
         enable-batch-sharded-sampling enable-cumem-allocator enable-extensible-kv-cache
-        enable-fault-tolerance enable-flash-late-interaction enable-hc-sp
-        enable-lora-embedding-modules enable-mamba-cache-stochastic-rounding
+        enable-fault-tolerance enable-hc-sp enable-lora-embedding-modules
         enable-mamba-shared-prefix-checkpoint enable-mixed-moe-lora-format enable-moe-shared-loras
         enable-nccl-comm-suspend enable-per-request-metrics enable-scale-out enable-shm-tensor-arena
         enable-trace-replay jit-monitor-verbose long-prefill-token-threshold-adaptive
-        mm-device-do-normalize monokernel numa-bind return-sampling-mask scheduler-reserve-full-isl
-        shuffle-safetensors-files sleep-mode-offload-cudagraph swa-bounded-replay
-        trust-request-mm-kwargs use-fp64-gumbel use-replayssm
+        mm-device-do-normalize monokernel return-sampling-mask shuffle-safetensors-files
+        sleep-mode-offload-cudagraph swa-bounded-replay trust-request-mm-kwargs use-fp64-gumbel
+        use-replayssm
     """),
-    bare=OLDEST.bare | _names("data-parallel-multi-port-external-lb"),
-    lists=OLDEST.lists
-    | _names("""
-        kv-cache-dtype-skip-layers lora-target-modules masked-token-ids numa-bind-cpus
-        numa-bind-nodes sleep-preserve-parameter-names
-    """),
-    optional=OLDEST.optional,
-    values=(OLDEST.values - _DROPPED)
-    | _names("""
+    bare=_names("data-parallel-multi-port-external-lb"),
+    lists=_names("masked-token-ids sleep-preserve-parameter-names"),
+    values=_names("""
         anthropic-disabled-thinking-effort async-scheduling-depth aux-output-config
         cache-aware-admission-threshold cache-aware-admission-window cohere-format
         cpu-distributed-timeout-seconds custom-histogram-buckets
@@ -152,34 +178,41 @@ LATEST = Options(
         device-ids diffusion-config dp-supervisor-probe-failure-threshold
         dp-supervisor-probe-interval-s dp-supervisor-probe-timeout-s dp-sync-interval
         ec-events-config ec-manager-config elastic-ep-max-dp-size encoder-cache-size engram-config
-        fault-tolerance-config fingerprint-mode fingerprint-value grpc-port
-        headless-client-handshake-address ir-op-priority jit-monitor-mode kda-decode-backend
-        kda-prefill-backend linear-backend log-level logging-config lora-split-k-reduction
-        mamba-backend mamba-cache-philox-rounds mamba-prefill-backend mamba-ssu-algorithm
-        max-async-kv-loads-per-step max-expert-lora-rank max-lora-cls-labels max-num-active-seqs
-        max-num-inflight-kv-loads max-num-queued-reqs max-num-queued-tokens max-num-scheduled-tokens
-        max-tokenize-tokens mm-encoder-attn-dtype mm-encoder-fp8-scale-path
-        mm-encoder-fp8-scale-save-margin mm-encoder-fp8-scale-save-path mm-hasher-algorithm
-        mm-ipc-gpu-memory-gb mm-processor-device mm-shm-cache-buffer-name mm-tensor-ipc
+        fault-tolerance-config grpc-port headless-client-handshake-address jit-monitor-mode
+        kda-decode-backend kda-prefill-backend linear-backend log-level logging-config
+        lora-split-k-reduction mamba-prefill-backend mamba-ssu-algorithm max-async-kv-loads-per-step
+        max-expert-lora-rank max-lora-cls-labels max-num-active-seqs max-num-inflight-kv-loads
+        max-num-queued-reqs max-num-queued-tokens max-num-scheduled-tokens max-tokenize-tokens
+        mm-hasher-algorithm mm-ipc-gpu-memory-gb mm-processor-device mm-shm-cache-buffer-name
         mm-tensor-refs-config model-class-overrides per-request-spec-decode-metrics
         pp-microbatch-min-tokens prefill-schedule-interval prefix-cache-retention-interval
-        prefix-match-unit quantization-config reasoning-config reasoning-effort-map
-        renderer-num-workers replayssm-buffer-len safetensors-prefetch-block-size
-        safetensors-prefetch-num-threads sleep-mode-backend sparse-indexer-topk-backend spec-method
-        spec-model spec-tokens sse-keep-alive-interval tool-strict-level video-pruning-method
-        watchdog-config watermark watermark-config
+        prefix-match-unit quantization-config reasoning-effort-map replayssm-buffer-len
+        sleep-mode-backend sparse-indexer-topk-backend spec-method spec-model spec-tokens
+        sse-keep-alive-interval tool-strict-level video-pruning-method watchdog-config watermark
+        watermark-config
     """),
     short={
-        **OLDEST.short,
+        **V0_21.short,
         "data-parallel-multi-port-external-lb": "-dpm",
         "diffusion-config": "-dc",
-        "speculative-config": "-sc",
     },
     aliases={"gpu-memory-utilization": "--device-memory-utilization"},
     has_inverses=True,
-    has_dotted_sizes=True,
+    reads_false=True,
 )
-KNOWN = (OLDEST, LATEST)
+LATEST = _changed(
+    V0_35,
+    version="0.36.0",
+    switches=_names("""
+        enable-prefill-hold enable-prompt-token-ids mm-encoder-fp8-scale-save-every-wrap
+        release-weight-page-cache
+    """),
+    values=_names("""
+        all2all-timeout-seconds endpoint-plugin-stop-timeout model-share-config
+        prefill-hold-max-wait prefill-hold-ttft-weight
+    """),
+)
+KNOWN = (OLDEST, V0_21, V0_35, LATEST)
 
 
 def options_of(version: str) -> Options:
