@@ -3,6 +3,7 @@
 Variables steer it:
   FAKE_EVENTS    a file that gets a JSON line for each start
   FAKE_START     fail, or hang
+  FAKE_NEEDS     by option, as JSON: the error with which it fails unless that option is given
   FAKE_STUBBORN  ignore SIGTERM, and so does its core, in a session of its own
   FAKE_PAGE      the least block size, as a hybrid model has
   FAKE_SLOWDOWN  by prompt tokens, as JSON: how many times slower than normal `bench` finds it
@@ -84,6 +85,9 @@ def serve():
     record(kind="serve", core=core.pid, supervisor=os.getppid())
     if os.environ.get("FAKE_START") == "fail":
         sys.exit(FAILURE)
+    for name, error in json.loads(os.environ.get("FAKE_NEEDS", "{}")).items():
+        if not option(name):
+            sys.exit(FAILURE.replace("ValueError: No memory is left for the cache.", error))
     if os.environ.get("FAKE_START") == "hang":
         time.sleep(600)
     ThreadingHTTPServer((option("--host"), int(option("--port"))), Handler).serve_forever()

@@ -36,6 +36,7 @@ class Launch:
     env: dict[str, str]
     hardware: Hardware
     served_name: str
+    notes: list[str]  # on how the flags were read
 
     def command(self, port: int) -> list[str]:
         address = ["--host=127.0.0.1", f"--port={port}"]
@@ -70,6 +71,7 @@ def plan_launch(
         env=engine_env,
         hardware=hardware,
         served_name=names[0],
+        notes=flags.notes,
     )
 
 

@@ -5,17 +5,21 @@ import os
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NoReturn
 
-from everytoken.errors import UserError
+from everytoken.errors import UserError, printable
 from everytoken.launch.child import Child, reserve_port
 from everytoken.launch.command import plan_launch
 from everytoken.launch.display import LogDisplay, display_for
 from everytoken.launch.hardware import CPU_HINT
 from everytoken.launch.log import EngineLog
 from everytoken.launch.profiles import NOTICES
+from everytoken.launch.refit import Refit, refit
 
 _PROGRESS_S = 0.2
+_MOST_REFITS = 4
+_FIT_DEFAULTS = {"_EVERYTOKEN_FIT": "1"}  # the plugin then fits what it can, with no second start
 _NO_DEVICE = ("Failed to infer device type", "No CUDA GPUs", "No HIP GPUs", "driver", "libcuda")
 
 
@@ -37,6 +41,7 @@ class Engine:
         self._display = display or display_for(sys.stderr)
         self._log = EngineLog()
         self._child: Child | None = None
+        self._refits: list[Refit] = []
         self._is_stopped = False
         self._port_holder = reserve_port()  # vLLM binds it only after many seconds of imports
         self._port: int = self._port_holder.getsockname()[1]
@@ -49,11 +54,12 @@ class Engine:
             raise RuntimeError("an Engine starts once")
         self._announce()
         began_s = time.monotonic()
-        self._child = Child(self.launch.command(self._port), self.launch.env, self._on_line)
         try:
             with self._display.loading():
-                if not await self._comes_up(self._child, began_s):
-                    await self._fail(self._child, "did not start")
+                while not await self._comes_up(child := self._spawn(), began_s):
+                    if not self._refit(await child.wait()):
+                        await self._fail(child, "did not start")
+                    await child.stop()
         except BaseException:
             await self.stop()
             raise
@@ -79,6 +85,26 @@ class Engine:
             self._display.say("the CPU engine is real vLLM, but slow: use it for small models")
         if self._profile is not None:
             self._display.say(NOTICES[self._profile])
+        for note in self.launch.notes:
+            self._display.say(printable(note))
+
+    def _spawn(self) -> Child:
+        fitted = {each.name: each.value for each in self._refits}
+        launch = replace(self.launch, settings=self.launch.settings | fitted)
+        self._log = EngineLog()
+        self._child = Child(launch.command(self._port), _FIT_DEFAULTS | launch.env, self._on_line)
+        return self._child
+
+    def _refit(self, status: int) -> bool:
+        """Whether the start failed on a default of vLLM's, for which there is now a value."""
+        found = refit(self._log.cause(status))
+        if not found or found.name in self.launch.settings or found in self._refits:
+            return False
+        if self._is_stopped or len(self._refits) == _MOST_REFITS:
+            return False
+        self._refits.append(found)
+        self._display.say(f"starting again with {found}. Give that flag to save this start")
+        return True
 
     def _on_line(self, raw: str) -> None:
         self._display.engine_line(self._log.add(raw))
@@ -101,4 +127,6 @@ class Engine:
         hardware = self.launch.hardware
         if not hardware.is_cpu and any(sign in cause for sign in _NO_DEVICE):
             cause = f"{cause.rstrip('.')}. vLLM was to run on {hardware.description}. {CPU_HINT}"
+        if self._refits and what != "died":
+            cause = f"{cause.rstrip('.')}. This start had {self._refits[-1]}"
         raise UserError(f"the engine {what}: {cause}{self._display.where_is(self._log)}")
