@@ -81,7 +81,7 @@ class Engine:
         return False
 
     def wait_until_chosen(self):
-        self._wait(lambda: "kernels in use" in self.log.read_text())
+        self._wait(lambda: re.search("yet to be proved|kernels in use", self.log.read_text()))
 
     def wait_until_compiled(self):
         self._wait(Path(self.turn.name).with_suffix(".waiting").exists)

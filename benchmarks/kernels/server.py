@@ -23,7 +23,7 @@ from pathlib import Path
 import httpx
 
 from benchmarks.kernels.engines import VARIANTS, Engine, client
-from benchmarks.kernels.model import QWEN_27B, write_model
+from benchmarks.kernels.model import QWEN_27B, write_checkpoint
 from tests.plugin import quantised
 from tests.support.proxy import running_proxy
 
@@ -151,17 +151,10 @@ def describe(name, result):
     return "; ".join(cells)
 
 
-def write_checkpoint(folder, kind):
-    """Returns the flags that make vLLM load it as that kind."""
-    layers = [f"model.language_model.layers.{at}" for at in range(QWEN_27B["num_hidden_layers"])]
-    small = [f"{layer}.linear_attn.in_proj_{each}.weight" for layer in layers for each in "ab"]
-    write_model(folder, **quantised.config(kind, [*small, "mtp.fc.weight"]))
-    return ["--quantization", "fp8"] if kind == "fp8-tensor" else []
-
-
 def measure_in_turn(plan, arguments):
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        flags = write_checkpoint(model := Path(folder, "model"), arguments.checkpoint)
+        write_checkpoint(model := Path(folder, "model"), QWEN_27B, kind=arguments.checkpoint)
+        flags = ["--quantization", "fp8"] if arguments.checkpoint == "fp8-tensor" else []
         flags += PAIR_FLAGS.split() if arguments.pairs else []
         engines = {}
         for name in sorted(plan, key=lambda name: name != "auto"):

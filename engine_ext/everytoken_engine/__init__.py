@@ -1,10 +1,11 @@
 """The vLLM plugin. Its interface is the variables in `settings`; its modules are private."""
 
+import functools
 import os
 
 from everytoken_engine.log import stay_stock
 from everytoken_engine.loopback import confine_store
-from everytoken_engine.settings import read_request, read_steps_key, read_versions_to_try
+from everytoken_engine.settings import Request, read_request, read_steps_key, read_versions_to_try
 
 
 def register() -> None:
@@ -18,13 +19,27 @@ def register() -> None:
     request = read_request(os.environ)
     if not request:
         return
-    from everytoken_engine import compat, worker
+    from everytoken_engine import compat
 
     obstacle = compat.version_obstacle(allowed=read_versions_to_try(os.environ))
     if not obstacle:
         try:
-            worker.hook(request)
+            _hook(request)
         except (ImportError, AttributeError) as failure:
             obstacle = f"this vLLM lacks what the plugin needs ({failure})"
     if obstacle:
         stay_stock(request, because=obstacle)
+
+
+@functools.cache
+def _hook(request: Request) -> None:
+    from everytoken_engine import proving, restart, worker
+    from everytoken_engine.compat import hooks
+
+    hooks.install(
+        after_loading=functools.partial(worker.attach, request),
+        warm_up=worker.warm_up,
+        before_ready=functools.partial(proving.prove, request),
+        int8_cache=request.int8_cache,
+    )
+    restart.listen()

@@ -1,12 +1,11 @@
 """Chooses the kernels for a loaded model, attaches them, and checks them on its real layers."""
 
 import gc
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 
+from everytoken_engine.attached import MOVED, Attached
 from everytoken_engine.check import attach_and_check
 from everytoken_engine.compat.engine import Engine
 from everytoken_engine.log import logger, stay_stock, summary
@@ -18,13 +17,10 @@ from everytoken_engine.tuning.choice import Choice
 from everytoken_engine.tuning.store import Tuner, machine
 from everytoken_engine.tuning.trial import Result
 from everytoken_kernels.case import DTYPES
-from everytoken_kernels.linear.kernel import ROW_LIMITS
-
-_MOVED = (AttributeError, ImportError, KeyError, TypeError)  # in a build that we have not seen
 
 
-def start(worker: Any, request: Request, *, interpreted: bool) -> Callable[[], None] | None:
-    """Returns what warms the kernels up, if any is in use."""
+def start(worker: Any, request: Request, *, interpreted: bool) -> Attached | None:
+    """None if no kernel is attached."""
     try:
         engine = Engine(worker)
         has_kernels = engine.device != "cpu" or interpreted
@@ -34,15 +30,15 @@ def start(worker: Any, request: Request, *, interpreted: bool) -> Callable[[], N
         if not obstacle:
             model = Model(engine, int8_cache=request.int8_cache)
             ruled_out = _obstacles(model, request)
-    except _MOVED as failure:
+    except MOVED as failure:
         logger.debug("everytoken: the model could not be read", exc_info=True)
         obstacle = f"this build's model could not be read ({summary(failure)})"
     if obstacle:
         stay_stock(request, because=obstacle)
     elif not has_kernels:
         _attach_references(model, request, ruled_out)
-    elif _attach_kernels(model, request, ruled_out):
-        return partial(_warm_up, model)
+    else:
+        return _attach_kernels(model, request, ruled_out)
     return None
 
 
@@ -76,8 +72,10 @@ def _attach_references(model: Model, request: Request, ruled_out: dict[str, Resu
         )
 
 
-def _attach_kernels(model: Model, request: Request, ruled_out: dict[str, Result]) -> bool:
-    """Whether any is in use. A kernel that differs from stock is ruled out, and we choose again."""
+def _attach_kernels(
+    model: Model, request: Request, ruled_out: dict[str, Result]
+) -> Attached | None:
+    """A kernel that differs from stock is ruled out, and we choose again."""
     engine, tuner = model.engine, None
     if engine.is_first_rank:
         tuner = Tuner(
@@ -104,15 +102,17 @@ def _attach_kernels(model: Model, request: Request, ruled_out: dict[str, Result]
     for kernel in ATTENTION:
         if loss := choice.first_loss(kernel):
             request.refuse_int8_cache(f"{kernel}: {loss}")
-    if request.int8_cache:
-        logger.info("everytoken: the KV cache is INT8")
-    for kernel in request.kernels:
-        logger.info("everytoken: %s: %s", kernel, choice.describe(kernel))
     used = [kernel for kernel in request.kernels if choice.uses(kernel)]
-    logger.info("everytoken: kernels in use: %s", ", ".join(used) or "none")
+    for kernel in request.kernels:
+        if kernel not in used:
+            logger.info("everytoken: %s: %s", kernel, choice.describe(kernel))
+    if not used:
+        logger.info("everytoken: kernels in use: none")
+        return None
+    logger.info("everytoken: attached, and yet to be proved: %s", ", ".join(used))
     lost = [each.trial for each in choice.results if each.off]
     engine.key_compile_cache(f"{machine()['kernels']} {request} {used} {lost}")
-    return bool(used)
+    return Attached(model=model, request=request, choice=choice, tuner=tuner)
 
 
 def _choose(model: Model, request: Request, ruled_out: dict[str, Result], tuner: Tuner) -> Choice:
@@ -121,24 +121,3 @@ def _choose(model: Model, request: Request, ruled_out: dict[str, Result], tuner:
     except torch.OutOfMemoryError:  # the next start tries again, and may have more room
         reason = "the card has too little free memory for the trials"
         return Choice([Result(kernel, kernel, off=reason) for kernel in request.kernels])
-
-
-@torch.inference_mode()
-def _warm_up(model: Model) -> None:
-    """Run each kind of step, so that no request waits for a compiler."""
-    limits = model.shapes.limits
-    # Triton compiles apart for sizes of 1, multiples of 16 and others, in stock kernels too.
-    prompts = (5, 32, 67, model.shapes.eight_bit_tokens, limits.chunk)
-    decodes = (2, *ROW_LIMITS, limits.requests)
-    try:
-        model.engine.run_steps(
-            prompts=sorted({min(each, limits.chunk, limits.context) for each in prompts}),
-            decodes=sorted({min(each, limits.requests) for each in decodes}),
-        )
-    except _MOVED as failure:
-        logger.warning(
-            "everytoken: this build could not be warmed up (%s), so its first requests may wait "
-            "for kernels to compile",
-            summary(failure),
-            exc_info=True,
-        )

@@ -25,6 +25,16 @@ class Request:
         parts += [f"{self.prefill} prefill"] if self.prefill else []
         return ", ".join(parts)
 
+    @property
+    def gives_up_precision(self) -> bool:
+        return self.int8_cache or self.prefill is not None
+
+    def refuse_lost_precision(self, reason: str) -> None:
+        """Stock has neither setting, so it cannot stand in for them."""
+        self.refuse_int8_cache(reason)
+        if self.prefill:
+            raise ValueError(f"EVERYTOKEN_PREFILL={self.prefill} cannot be served: {reason}")
+
     def refuse_int8_cache(self, reason: str) -> None:
         """Kernels can fall back to stock. A user who counts on this cache's room must be told."""
         if self.int8_cache:

@@ -1,33 +1,49 @@
-"""The plugin in a worker's life: it attaches once the model is loaded, and warms up before use."""
+"""The plugin in a worker's life: it attaches once the model is loaded, warms up, and is proved."""
 
-import functools
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from everytoken_engine.compat import hooks
 from everytoken_engine.log import stay_stock
 from everytoken_engine.settings import Request
 
-
-@functools.cache
-def hook(request: Request) -> None:
-    hooks.install(
-        after_loading=functools.partial(_attach, request),
-        warm_up=warm_up,
-        int8_cache=request.int8_cache,
-    )
+if TYPE_CHECKING:
+    from everytoken_engine.attach import Attached
+    from everytoken_engine.proof.steps import Scope, Served
+    from everytoken_engine.proof.verdict import Verdict
 
 
-def _attach(request: Request, worker: Any) -> None:
+def attach(request: Request, worker: Any) -> None:
     try:
-        from everytoken_engine import attach  # imports Triton's kernels, which only workers need
+        from everytoken_engine.attach import start  # imports the kernels, which only workers need
     except ImportError as failure:
         stay_stock(request, because=f"this vLLM lacks what the plugin needs ({failure})")
         return
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
-    worker.everytoken_warm_up = attach.start(worker, request, interpreted=interpreted)
+    worker.everytoken_attached = start(worker, request, interpreted=interpreted)
+
+
+def _attached(worker: Any) -> "Attached | None":
+    return getattr(worker, "everytoken_attached", None)
 
 
 def warm_up(worker: Any) -> None:
-    if run := getattr(worker, "everytoken_warm_up", None):
-        run()
+    if attached := _attached(worker):
+        attached.warm_up()
+
+
+def begin_proof(worker: Any) -> "Scope | None":
+    """None if no kernel of ours is attached."""
+    if not (attached := _attached(worker)):
+        return None
+    worker.everytoken_witness = witness = attached.witness()
+    return witness.scope()
+
+
+def judge(worker: Any, served: "Served") -> "Verdict":
+    verdict: Verdict = vars(worker).pop("everytoken_witness").judge(served)
+    return verdict
+
+
+def conclude(worker: Any, failure: str | None) -> None:
+    if attached := _attached(worker):
+        attached.conclude(failure)

@@ -6,7 +6,7 @@ import torch
 from everytoken_kernels.case import error
 from everytoken_kernels.linear import tiles
 from everytoken_kernels.linear.cases import LinearCase, SharedNormCase
-from everytoken_kernels.linear.kernel import LIBRARY, linear
+from everytoken_kernels.linear.kernel import LIBRARY, linear, new_arrivals
 from tests.kernels import shapes
 from tests.kernels.shapes import DEVICE, DTYPE
 
@@ -85,7 +85,13 @@ def test_every_8_bit_value_is_read_exactly(kind, rows):
     x = torch.eye(4, 128, dtype=getattr(torch, DTYPE), device=DEVICE).repeat(5, 1)[:rows]
     case = LinearCase(rows=rows, n=256, k=128, weights="int8")
     for settings in case.candidates():
-        (out,) = linear(x, weight.view(kind), settings, scales=torch.ones(1, device=DEVICE))
+        (out,) = linear(
+            x,
+            weight.view(kind),
+            settings,
+            scales=torch.ones(1, device=DEVICE),
+            arrivals=new_arrivals(DEVICE),
+        )
         assert torch.equal(out.float(), values.float().nan_to_num().expand(rows, -1)), settings
 
 

@@ -121,8 +121,7 @@ def main(model, result_file, options="{}"):
     client = Client(llm, temperature=float("speculative_config" in options))
     llm.collective_rpc("start_watching")
     result = {"batches": client.batches(), "accepted": steps_by_accepted_drafts(llm)}
-    can_warm_up = not INTERPRETED or (warm_up and not stand_ins.is_latest())
-    result["warmed_up"] = can_warm_up and "EVERYTOKEN_KERNELS" in os.environ
+    result["warmed_up"] = (warm_up or not INTERPRETED) and "EVERYTOKEN_KERNELS" in os.environ
     if result["warmed_up"] and (not INTERPRETED or "speculative_config" in options):
         client.vary_sampling()
     seen = llm.collective_rpc("stop_watching")

@@ -5,12 +5,15 @@ import math
 import torch
 
 FORMATS = ("fp8-block", "fp8-tensor", "int8")
+PARTLY_INT8 = "int8-but-gdn"  # as in checkpoints that leave all of Gated DeltaNet in 16 bits
 _BLOCK = 128
 _FP8_PEAK = 448
 
 
 def is_quantised(name, kind):
     """As in Qwen's checkpoints. `--quantization fp8` also takes GDN's small projection."""
+    if kind == PARTLY_INT8 and "linear_attn" in name:
+        return False
     small = any(f"in_proj_{letters}." in name for letters in ("ba", "b", "a"))
     return "_proj" in name and "visual" not in name and (kind == "fp8-tensor" or not small)
 
@@ -18,7 +21,7 @@ def is_quantised(name, kind):
 def _quantise(weight, kind):
     """The values, and the scales spread to the weight's shape."""
     n, k = weight.shape
-    if kind == "int8":
+    if kind.startswith("int8"):
         scales = (weight.abs().amax(1, keepdim=True) / 127).expand(n, k)
         return (weight / scales).round().to(torch.int8), scales
     if kind == "fp8-block":
@@ -33,15 +36,15 @@ def _quantise(weight, kind):
 
 
 def rounded(weight, kind):
-    values, scales = _quantise(weight, kind)
-    return values.float() * scales
+    values, scales = _quantise(weight.flatten(0, -2), kind)  # experts' weights lie in one tensor
+    return (values.float() * scales).view_as(weight)
 
 
 def stored(name, weight, kind):
     if kind == "fp8-tensor" or not is_quantised(name, kind):
         return {}
     values, scales = _quantise(weight, kind)
-    if kind == "int8":
+    if kind.startswith("int8"):
         return {name: values, f"{name}_scale": scales[:, :1].contiguous()}
     return {name: values, f"{name}_scale_inv": scales[::_BLOCK, ::_BLOCK].contiguous()}
 
@@ -52,7 +55,7 @@ def config(kind, names):
     if kind == "fp8-block":
         found = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3"}
         found |= {"weight_block_size": [_BLOCK, _BLOCK], "modules_to_not_convert": left}
-    elif kind == "int8":
+    elif kind.startswith("int8"):
         eight_bits = {"num_bits": 8, "type": "int", "symmetric": True}
         group = {
             "targets": ["Linear"],

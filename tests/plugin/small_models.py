@@ -1,6 +1,6 @@
 """Small models with random weights, and their fp32 logprobs from transformers.
 
-The transformers that vLLM 0.18.1 takes has no Qwen3.5. On text, Qwen3-Next without experts is the
+The transformers that vLLM 0.18.1 takes has no Qwen3.5. On text, Qwen3-Next is the
 same network, with GDN's input projections stored in another order. Its rotary embedding has one
 axis, so we give it Qwen3.5's three.
 """
@@ -12,7 +12,14 @@ from safetensors.torch import save_file
 from transformers import LlamaConfig, LlamaForCausalLM, Qwen3NextConfig, Qwen3NextForCausalLM
 from transformers.models.qwen3_next import modeling_qwen3_next
 
-from benchmarks.kernels.model import QWEN_27B, ROTARY, layer_types, write_model, write_tokenizer
+from benchmarks.kernels.model import (
+    QWEN_27B,
+    QWEN_35B_A3B,
+    ROTARY,
+    layer_types,
+    write_model,
+    write_tokenizer,
+)
 from tests.plugin import pictures, quantised
 
 FAVOURITE = 7  # the token that a drafting model proposes
@@ -22,6 +29,13 @@ FOR_A_CARD = QWEN_27B | {
     "num_hidden_layers": 8,
     "hidden_size": 1024,
     "intermediate_size": 2560,
+    "max_position_embeddings": 8192,
+}
+# The 35B's widths wherever our kernels run, so that they take its tiles. Its experts are stock's.
+WITH_EXPERTS = QWEN_35B_A3B | {
+    "vocab_size": 1024,
+    "num_hidden_layers": 4,
+    "moe_intermediate_size": 128,
     "max_position_embeddings": 8192,
 }
 FOR_THE_INTERPRETER = FOR_A_CARD | {
@@ -68,6 +82,12 @@ def _checkpoint(model, shape):
         elif "in_proj_ba" in name:
             for letter, part in zip("ba", weight.unflatten(0, (keys, -1)).chunk(2, 1), strict=True):
                 yield name.replace("proj_ba", f"proj_{letter}"), part.flatten(0, 1)
+        elif name.endswith(("experts.gate_up_proj", "experts.down_proj")):  # from transformers 5
+            stem, _, fused = name.rpartition(".")
+            parts = fused.split("_")[:-1]
+            for expert, own in enumerate(weight):
+                for part, values in zip(parts, own.chunk(len(parts)), strict=True):
+                    yield f"{stem}.{expert}.{part}_proj.weight", values.clone()
         else:
             yield name, weight
 
@@ -114,13 +134,14 @@ class SmallQwen(_SmallModel):
     @torch.no_grad()
     def __init__(self, folder, shape, dtype, device, *, drafting=False, kind=None):
         self.folder = folder
-        dense = {"num_experts": 0, "layer_types": layer_types(shape), "tie_word_embeddings": False}
+        config = {"num_experts": 0, "layer_types": layer_types(shape), **shape, **ROTARY}
+        config |= {"tie_word_embeddings": False}
         # Where other packages' kernels are installed, transformers would take them.
         plain = dict.fromkeys(["FusedRMSNormGated", "chunk_gated_delta_rule", "causal_conv1d_fn"])
         # From transformers 5 on, these names are its own PyTorch functions.
         plain = plain if hasattr(modeling_qwen3_next, "FusedRMSNormGated") else {}
         with torch.device(device), mock.patch.dict(vars(modeling_qwen3_next), plain):
-            self.model = Qwen3NextForCausalLM(Qwen3NextConfig(**shape, **ROTARY, **dense)).eval()
+            self.model = Qwen3NextForCausalLM(Qwen3NextConfig(**config)).eval()
         narrow = getattr(torch, dtype)
         _randomise(self.model, narrow)
         self._tower = pictures.make_tower(shape["hidden_size"]).to(device)
@@ -200,3 +221,20 @@ class SmallLlama(_SmallModel):
         model.save_pretrained(folder)
         write_tokenizer(folder, shape["vocab_size"])
         self.model = model.to(device)
+
+
+def format_of(kind):
+    formats = (*quantised.FORMATS, quantised.PARTLY_INT8)
+    return next((each for each in formats if kind.endswith(each)), None)
+
+
+def make(kind, folder):
+    """`llama`, or a Qwen3.5: its kind may begin `drafting` or `experts`, and end in a format."""
+    on_card = torch.cuda.is_available()
+    dtype, device = ("bfloat16", "cuda") if on_card else ("float16", "cpu")
+    if kind == "llama":
+        return SmallLlama(folder, dtype, device)
+    shape = FOR_A_CARD if on_card else FOR_THE_INTERPRETER
+    shape = WITH_EXPERTS if kind.startswith("experts") else shape
+    special = {"kind": format_of(kind), "drafting": kind.startswith("drafting")}
+    return SmallQwen(folder, shape, dtype, device, **special)

@@ -21,8 +21,11 @@ def run_as_on_a_card(*, warm_up):
     from everytoken_engine import worker
     from everytoken_engine.compat.cpu.device import TorchCpuPlatform
     from everytoken_engine.models import shapes
+    from everytoken_engine.proof import steps
 
     shapes.LEAST_EIGHT_BIT_TOKENS = 48
+    # A step takes the interpreter a second, and more for each token.
+    steps._LONGEST, steps._LONG_ANSWER, steps._LEAST_ROWS, steps._MOST_FILLERS = 50, 2, 1, 0
     if is_latest():
         return
     configure_cpu = TorchCpuPlatform.check_and_update_config.__func__

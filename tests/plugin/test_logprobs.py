@@ -17,9 +17,10 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from tests.plugin.quantised import FORMATS
-from tests.plugin.small_models import FOR_A_CARD, FOR_THE_INTERPRETER, SmallLlama, SmallQwen
+from tests.plugin import small_models
+from tests.plugin.quantised import FORMATS, PARTLY_INT8
 from tests.plugin.stand_ins import is_latest
+from tests.plugin.watcher import CANARY
 from tests.support.real_engine import INTERPRETED, engine_environment
 
 pytestmark = [pytest.mark.slow, pytest.mark.engine]
@@ -27,7 +28,7 @@ ON_CARD = torch.cuda.is_available()
 pytestmark += [] if ON_CARD else [pytest.mark.spread]
 on_card = [pytest.mark.gpu, pytest.mark.skipif(not ON_CARD, reason="needs a card")]
 interpreted = pytest.mark.skipif(ON_CARD, reason="the card's tests cover it")
-latest = pytest.mark.skipif(not is_latest(), reason="needs vLLM 0.35")
+latest = pytest.mark.skipif(not is_latest(), reason="needs vLLM 0.35 or later")
 
 ATTENTION = {"_prepare", "prefill_attention", "_decode_attention", "_merge_splits"}
 UNFUSED = ATTENTION | {"vector_product", "_gdn_convolve", "_gdn_chunks", "_gdn_recur"}
@@ -99,6 +100,10 @@ VARIANTS = {
     ),
     "llama": Variant(ALL, ATTENTION | {"vector_product"}, model="llama"),
 }
+for kind in ("experts", "experts-fp8-block", PARTLY_INT8):
+    launches = EVERY if kind == PARTLY_INT8 else UNFUSED
+    VARIANTS[f"stock-{kind}"] = Variant({}, set(), model=kind)
+    VARIANTS[kind] = Variant(ALL, launches, model=kind, stock=f"stock-{kind}")
 for kind in FORMATS:
     options = {"quantization": "fp8"} if kind == "fp8-tensor" else {}
     VARIANTS[f"stock-{kind}"] = Variant({}, set(), options, model=kind)
@@ -110,26 +115,15 @@ for kind in FORMATS:
     )
 
 
-def _format_of(model):
-    return next((kind for kind in FORMATS if model.endswith(kind)), None)
-
-
 class Engines:
     """On a card all variants start at once, since starting is most of the work."""
 
     def __init__(self, folder, names):
         self.folder, self.processes = folder, {}
-        self.errors, self._model = functools.cache(self._errors), functools.cache(self._make)
+        self.errors = functools.cache(self._errors)
+        self._model = functools.cache(lambda kind: small_models.make(kind, folder / kind))
         for name in names if ON_CARD else ():
             self._start(name)
-
-    def _make(self, kind):
-        dtype, device = ("bfloat16", "cuda") if ON_CARD else ("float16", "cpu")
-        if kind == "llama":
-            return SmallLlama(self.folder / kind, dtype, device)
-        shape = FOR_A_CARD if ON_CARD else FOR_THE_INTERPRETER
-        special = {"kind": _format_of(kind), "drafting": kind.startswith("drafting")}
-        return SmallQwen(self.folder / kind, shape, dtype, device, **special)
 
     def _start(self, name):
         variant = VARIANTS[name]
@@ -170,15 +164,18 @@ class Engines:
         errors = {batch: model.error(replies) for batch, replies in result["batches"].items()}
         print(name, errors, "compiled in a request:", result["compiled"])
         assert not {name for name in variant.launches if name not in " ".join(result["launched"])}
+        if variant.launches:
+            print(*re.findall("proved the whole model.*", result["log"]))
+            assert "proved the whole model" in result["log"]
         if variant.launches >= EVERY & VERIFYING and result["warmed_up"]:
-            assert result["compiled"] == []
+            assert result["compiled"] == [CANARY]
         return errors
 
     def assert_near_stock(self, name, *, times):
         """Stock has no 16-bit kernels in the interpreter, so there the limit is a fixed one."""
         errors = self.errors(name)
         stock = self.errors(VARIANTS[name].stock) if ON_CARD else dict.fromkeys(errors, 0.0032)
-        limit = 0.3 if _format_of(VARIANTS[name].model) else 0.1
+        limit = 0.3 if small_models.format_of(VARIANTS[name].model) else 0.1
         assert max(stock.values()) < limit, "the reference is not this model"
         for batch, error in errors.items():
             assert error <= times * stock[batch], batch
@@ -226,6 +223,7 @@ def test_so_are_a_second_turn_from_the_prefix_cache_and_a_picture(engines, name)
     assert batches["turn"][0]["cached"] >= len(batches["alone"][0]["prompt"]) // 2
     assert batches["image"][0]["prompt"].count(3) == 15
     assert {"turn", "image"} <= set(engines.errors(name))
+    assert engines.result(name)["warmed_up"], "so that a kernel that compiled would have failed it"
 
 
 @pytest.mark.parametrize(
@@ -251,13 +249,20 @@ def test_on_0_18_drafts_and_sampling_need_no_kernel_that_the_warm_up_left_out(en
     engines.assert_near_stock(name, times=1.25)
     result = engines.result(name)
     assert sum(result["accepted"][1:]) > 0
-    assert result["warmed_up"] and result["compiled"] == []
+    assert result["warmed_up"] and result["compiled"] == [CANARY]
 
 
-@pytest.mark.parametrize("name", card_only(*FORMATS))
+@pytest.mark.parametrize("name", card_only(*FORMATS, PARTLY_INT8))
 def test_8_bit_checkpoints_are_as_close_to_their_dequantised_weights_as_stock(engines, name):
     engines.assert_near_stock(name, times=1.0)
     assert engines.in_use(name)[2:] == ["linear", "gdn_prefill", "fusions"]
+
+
+@pytest.mark.parametrize("name", card_only("experts", "experts-fp8-block"))
+def test_a_model_with_experts_has_our_products_beside_vllms_second_stream(engines, name):
+    engines.assert_near_stock(name, times=1.25)
+    assert engines.in_use(name)[2:] == ["linear", "gdn_prefill"]
+    assert any("copied_product" in each for each in engines.result(name)["launched"])
 
 
 @pytest.mark.parametrize("name", card_only("auto"))

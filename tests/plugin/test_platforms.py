@@ -69,7 +69,7 @@ def test_an_unsupported_feature_gets_stock_and_a_line(folder):
     found = probe(folder, "rocm", ALL, kv_cache_dtype="fp8")
     assert found["attention"] == "vllm.v1.attention.backends.triton_attn"
     assert found["log"].count("prefill_attention: stock, because --kv-cache-dtype fp8") == 1
-    assert "kernels in use: linear, gdn_prefill\n" in found["log"]
+    assert "yet to be proved: linear, gdn_prefill\n" in found["log"]
 
 
 @pytest.mark.both_vllms

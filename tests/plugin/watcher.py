@@ -6,8 +6,15 @@ import os
 
 import torch
 import triton
+import triton.language as tl
 
+CANARY = "_canary"  # compiles while we watch, so a watcher that is blind fails its test
 _launches = []  # in the interpreter: each one's kernel, and what a compiler would tell it apart by
+
+
+@triton.jit
+def _canary(out):
+    tl.store(out, 1.0)
 
 
 @functools.cache
@@ -54,5 +61,6 @@ class Watcher:
             self.compiled.append(name)
 
     def stop_watching(self):
+        _canary[(1,)](torch.zeros(1, device=self.device))
         self.watching.close()
         return {"launched": sorted(self.launched), "compiled": self.compiled}

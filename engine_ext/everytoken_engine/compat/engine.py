@@ -1,6 +1,7 @@
 """One vLLM worker with its model loaded, as the rest of the plugin sees it on any version."""
 
 import copy
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -11,12 +12,14 @@ from vllm.utils.torch_utils import set_random_seed
 
 from everytoken_engine.compat import backend, layers, opaque, part
 from everytoken_engine.compat.patches import Patch, Patches
-from everytoken_engine.compat.rehearsal import rehearse
+from everytoken_engine.compat.rehearsal import LEAST_PAGE, rehearsal
 from everytoken_engine.compat.steps import Limits
+from everytoken_engine.compat.whole_model import WholeModel
 
 T = TypeVar("T")
-_LEAST_PAGE = 16
 _MOST_DRAFTS = 7
+# These have the model verify one run of drafts, each drawn after the one before.
+_SERIAL_DRAFTERS = ("mtp", "eagle", "eagle3", "draft_model", "ngram", "ngram_gpu", "suffix")
 
 
 class Engine:
@@ -43,7 +46,7 @@ class Engine:
     def models(self) -> list[Any]:
         """The language model, then its own draft layers. Any other drafter stays stock."""
         model, drafting = self._worker.get_model(), self._config.speculative_config
-        found = [model.get_language_model() if hasattr(model, "get_language_model") else model]
+        found = [layers.language_model(model)]
         if drafting and drafting.method == "mtp" and (draft := part().draft_model(self._worker)):
             found.append(draft)
         return found
@@ -53,6 +56,25 @@ class Engine:
         return str(self._config.model_config.hf_text_config.model_type)
 
     @property
+    def vocabulary(self) -> int:
+        return int(self._config.model_config.get_vocab_size())
+
+    @property
+    def context(self) -> int:
+        """As it is now. vLLM can shorten it to fit the cache."""
+        return int(self._config.model_config.max_model_len)
+
+    def graph_sizes(self) -> tuple[list[int], list[int]]:
+        """Of the captured graphs: in tokens, and in requests where a version counts so."""
+        compilation = self._config.compilation_config
+        tokens = getattr(compilation, "prefill_cudagraph_capture_token_sizes", None)
+        requests = getattr(compilation, "decode_cudagraph_capture_request_sizes", None)
+        return tokens or compilation.cudagraph_capture_sizes or [], requests or []
+
+    def whole_model(self) -> WholeModel:
+        return WholeModel(self._worker, ours=self.patches)
+
+    @property
     def stock_gdn(self) -> str:
         return str(self._config.additional_config.get("gdn_prefill_backend", "auto"))
 
@@ -60,10 +82,12 @@ class Engine:
         """Ways of running vLLM under which nothing of ours is used, and whether each is on."""
         config = self._config
         parallel, offload = config.parallel_config, config.offload_config
-        drafting = config.speculative_config
+        drafting, executor = config.speculative_config, parallel.distributed_executor_backend
         return {
             f"speculation with more than {_MOST_DRAFTS} drafts": self.limits.drafts > _MOST_DRAFTS,
-            "parallel drafting": getattr(drafting, "parallel_drafting", False),
+            f"speculation by {drafting and drafting.method}": drafting
+            and drafting.method not in _SERIAL_DRAFTERS,
+            "parallel drafting": drafting and drafting.parallel_drafting,
             "LoRA": config.lora_config,
             "a KV connector": config.kv_transfer_config,
             "context parallelism": parallel.decode_context_parallel_size > 1
@@ -71,6 +95,15 @@ class Engine:
             "micro-batching": parallel.use_ubatching,
             "offloading weights": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
             **part().unsupported(config),
+            # The proof could not run under the rest.
+            "a model that generates no text": config.model_config.runner_type != "generate",
+            "pipeline parallelism": parallel.pipeline_parallel_size > 1,
+            "data parallelism over experts": parallel.data_parallel_size > 1
+            and config.model_config.is_moe,
+            "an engine on several hosts": parallel.nnodes > 1,
+            f"the executor {executor}": executor not in ("uni", "mp"),
+            "batch-sharded sampling": getattr(parallel, "enable_batch_sharded_sampling", False),
+            **layers.rehearsal_features(self.models()[0]),
         }
 
     def attention_features(self, attention: list[Any]) -> dict[str, object]:
@@ -157,17 +190,24 @@ class Engine:
 
     def rehearse(
         self,
-        module: torch.nn.Module,
+        module: layers.Layer,
         run: Callable[[slice], torch.Tensor],
         *,
         steps: Sequence[int],
         page: int,
     ) -> torch.Tensor:
-        """`page` is for our attention. Every stock backend takes the least."""
+        """Feed one request to the mixer in `module`, so many tokens a step. `run` makes each call.
+
+        `page` is for our attention. Every stock backend takes the least.
+        """
         attention = layers.attention_layers(module)
         ours = any(isinstance(each.impl, backend.Attention) for each in attention)
-        page = page if ours else _LEAST_PAGE
-        return rehearse(module, run, steps=steps, page=page, config=self._config)
+        page, outputs = page if ours else LEAST_PAGE, []
+        with rehearsal(module, lengths=[sum(steps)], page=page, config=self._config) as stage:
+            for ends in itertools.pairwise(itertools.accumulate(steps, initial=0)):
+                with stage.step([slice(*ends)]):
+                    outputs.append(run(slice(*ends)))
+        return torch.cat(outputs)
 
     def run_layer(self, layer: Any, x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         """The residual stream after one decoder layer."""

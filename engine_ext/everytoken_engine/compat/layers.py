@@ -1,6 +1,7 @@
 """Reads vLLM's layers: which of each kind a model has, and what rules our kernels out."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from vllm.model_executor.layers.attention import Attention
@@ -15,7 +16,38 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from everytoken_engine.compat import part
 
 
-def attention_layers(model: torch.nn.Module) -> list[Any]:
+class Layer(Protocol):
+    """One of vLLM's modules. Outside `compat` it can be called, and has no attribute to read."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+class AttentionShape(NamedTuple):
+    heads: int
+    kv_heads: int
+    head: int
+    value_head: int
+
+
+class GdnShape(NamedTuple):
+    key_heads: int
+    heads: int
+    size: int
+    value_size: int
+    taps: int
+    state_dtype: str
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution: the queries, keys and values."""
+        return 2 * self.key_heads * self.size + self.heads * self.value_size
+
+
+def language_model(model: Any) -> Any:
+    return model.get_language_model() if hasattr(model, "get_language_model") else model
+
+
+def attention_layers(model: Any) -> list[Any]:
     return [
         module
         for module in model.modules()
@@ -23,17 +55,17 @@ def attention_layers(model: torch.nn.Module) -> list[Any]:
     ]
 
 
-def recurrent_layers(model: torch.nn.Module) -> list[Any]:
+def recurrent_layers(model: Any) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, MambaBase)]
 
 
-def gdn_layers(model: torch.nn.Module) -> list[Any]:
+def gdn_layers(model: torch.nn.Module) -> list[Layer]:
     """By exact class name, since other Gated DeltaNets compute something else."""
     names = ("Qwen3_5GatedDeltaNet", "Qwen3NextGatedDeltaNet", "QwenGatedDeltaNetAttention")
     return [module for module in model.modules() if type(module).__name__ in names]
 
 
-def linear_layers(model: torch.nn.Module) -> list[Any]:
+def linear_layers(model: torch.nn.Module) -> list[Layer]:
     return [
         module
         for name, module in model.named_modules()
@@ -41,7 +73,7 @@ def linear_layers(model: torch.nn.Module) -> list[Any]:
     ]
 
 
-def head_layer(model: torch.nn.Module) -> Any | None:
+def head_layer(model: torch.nn.Module) -> Layer | None:
     head = getattr(model, "lm_head", None)
     return head if isinstance(head, VocabParallelEmbedding) else None
 
@@ -52,6 +84,40 @@ def features(layer: Any) -> tuple[int, int]:
         return layer.num_embeddings_per_partition, layer.embedding_dim
     inputs = getattr(layer, "input_size_per_partition", layer.input_size)
     return sum(layer.output_partition_sizes), inputs
+
+
+def name_of(layer: Any) -> str:
+    return str(getattr(layer, "layer_name", None) or getattr(layer, "prefix", "the head"))
+
+
+def attention_shape(layer: Any) -> AttentionShape:
+    return AttentionShape(layer.num_heads, layer.num_kv_heads, layer.head_size, layer.head_size_v)
+
+
+def attention_backend(layer: Any) -> str:
+    return str(layer.attn_backend.get_name())
+
+
+def gdn_shape(layer: Any) -> GdnShape:
+    """On this rank."""
+    return GdnShape(
+        key_heads=layer.num_k_heads // layer.tp_size,
+        heads=layer.num_v_heads // layer.tp_size,
+        size=layer.head_k_dim,
+        value_size=layer.head_v_dim,
+        taps=layer.conv_kernel_size,
+        state_dtype=str(layer.get_state_dtype()[1]).removeprefix("torch."),
+    )
+
+
+def product_of(layer: Any) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A projection's product as it is now, with no bias and no sum over the ranks."""
+    method = layer.quant_method
+    return lambda x: method.apply(layer, x, None)
+
+
+def method_name(layer: Any) -> str:
+    return type(getattr(layer, "scheme", layer.quant_method)).__name__
 
 
 def is_unquantised(layer: Any) -> bool:
@@ -82,9 +148,17 @@ def attention_features(layers: list[Any], config: Any) -> dict[str, object]:
 def cache_features(layers: list[Any]) -> dict[str, object]:
     """Those under which we cannot write the cache."""
     kinds = {each.kv_cache_dtype for each in layers} - {"auto"}
+    return {f"--kv-cache-dtype {min(kinds, default='')}": kinds}
+
+
+def rehearsal_features(model: torch.nn.Module) -> dict[str, object]:
+    """Those under which the model cannot run on a cache of ours, and so cannot be proved."""
+    attention = attention_layers(model)
     return {
-        f"--kv-cache-dtype {min(kinds, default='')}": kinds,
-        "a shared KV cache": any(each.kv_sharing_target_layer_name for each in layers),
+        "this kind of attention": not all(map(is_plain_attention, attention)),
+        "a shared KV cache": any(
+            getattr(each, "kv_sharing_target_layer_name", None) for each in attention
+        ),
     }
 
 

@@ -7,8 +7,8 @@ its weights are loaded, which is too early to check a kernel against them.
 
 import enum
 import functools
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 
@@ -32,6 +32,11 @@ class Patch(enum.Enum):
         "Worker.compile_or_warm_up_model",
         "vLLM's own warm-up misses kinds of step that our kernels compile apart",
         "a plugin hook for warming up",
+    )
+    PROOF = _Entry(
+        "EngineCore._initialize_kv_caches, and freeze_gc_heap as the core's start ends",
+        "then the graphs and the scheduler exist, and no client has been let in",
+        "a plugin hook before ready",
     )
     COMPILE_KEY = _Entry(
         "envs.environment_variables",
@@ -91,8 +96,18 @@ class Patch(enum.Enum):
     # Only while the worker starts.
     REHEARSAL = _Entry(
         "a layer's kv_cache, and CacheConfig.kv_cache_layout",
-        "real layers are checked before the cache exists",
-        "a way to run one layer alone",
+        "real layers are checked before the cache exists, and stock cannot read ours",
+        "a way to run layers on a cache of one's own",
+    )
+    LOGITS = _Entry(
+        "the model's compute_logits",
+        "the proof compares whole rows, which would be gigabytes as requests' logprobs",
+        "a hook that sees a step's logits",
+    )
+    GDN_BY_TOKEN = _Entry(
+        "Gated DeltaNet's _forward_core, while stock reads the proof's texts",
+        "stock's kernels for prompts would tune themselves for minutes",
+        "kernels for prompts that need no tuning",
     )
     ONE_PROMPT = _Entry(
         "the limit on a step's requests",
@@ -101,17 +116,39 @@ class Patch(enum.Enum):
     )
 
 
+_ABSENT = object()
+
+
+def _exchange(owner: Any, name: str, value: object) -> object:
+    """Give the owner that attribute of its own, or none, and return what it had."""
+    before = getattr(owner, name) if name == "__class__" or name in vars(owner) else _ABSENT
+    if value is _ABSENT:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, value)
+    return before
+
+
 class Patches(ExitStack):
     """Changes that `close` takes back."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._replaced: list[tuple[Any, str, object]] = []
 
     def set(self, patch: Patch, owner: Any, /, **attributes: Any) -> None:
         """`patch` makes each change name its entry above."""
         for name, value in attributes.items():
-            if name == "__class__" or name in vars(owner):
-                self.callback(setattr, owner, name, getattr(owner, name))
-            else:
-                self.callback(delattr, owner, name)
-            setattr(owner, name, value)
+            self._replaced.append((owner, name, _exchange(owner, name, value)))
+            self.callback(lambda: _exchange(*self._replaced.pop()))
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        """Take every change back for a while."""
+        with ExitStack() as again:
+            for owner, name, value in reversed(self._replaced):
+                again.callback(_exchange, owner, name, _exchange(owner, name, value))
+            yield
 
     def around(
         self,

@@ -59,5 +59,10 @@ def gdn_step(layer: Any) -> GdnStep | None:
     )
 
 
+def gdn_core(layer: Any, **tensors: torch.Tensor) -> None:
+    """The convolution and the recurrence, by whichever kernels the layer has now."""
+    layer._forward_core(**tensors)
+
+
 def stock_gdn_core(layer: Any, **tensors: torch.Tensor) -> None:
     type(layer)._forward_core(layer, **tensors)

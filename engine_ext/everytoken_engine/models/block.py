@@ -1,41 +1,42 @@
 """A decoder layer as the fusions see it. Its parts are vLLM's own modules."""
 
 from dataclasses import dataclass
-from typing import Any
+
+from everytoken_engine.compat.layers import Layer
 
 
 @dataclass(frozen=True, kw_only=True)
 class GatedAttention:
     """Its projection gives each head's query and gate, then the keys, then the values."""
 
-    attention: Any
-    q_norm: Any
-    k_norm: Any
-    rotary: Any  # with interleaved axes
+    attention: Layer
+    q_norm: Layer
+    k_norm: Layer
+    rotary: Layer  # with interleaved axes
 
 
 @dataclass(frozen=True, kw_only=True)
 class GatedDeltaNet:
     """Its projection gives the queries, keys, values and gate; its side projection, b and a."""
 
-    layer: Any
+    layer: Layer
 
 
 @dataclass(frozen=True, kw_only=True)
 class Block:
     """x += project_out(mixer(project_in(norm(x)))), then x += down(gated(gate_up(norm(x))))."""
 
-    layer: Any
+    layer: Layer
     is_last: bool
-    first_norm: Any  # both scale by 1 + weight
-    project_in: Any
-    project_side: Any | None
+    first_norm: Layer  # both scale by 1 + weight
+    project_in: Layer
+    project_side: Layer | None
     mixer: GatedAttention | GatedDeltaNet
-    project_out: Any
-    second_norm: Any
-    gate_up: Any
-    down: Any
+    project_out: Layer
+    second_norm: Layer
+    gate_up: Layer
+    down: Layer
 
-    def projections(self) -> list[Any]:
+    def projections(self) -> list[Layer]:
         layers = (self.project_in, self.project_side, self.project_out, self.gate_up, self.down)
         return [each for each in layers if each is not None]

@@ -9,7 +9,8 @@ import torch
 
 from everytoken_engine.compat import layers, part
 from everytoken_engine.compat.engine import Engine
-from everytoken_engine.compat.weights import weight_of
+from everytoken_engine.compat.layers import Layer
+from everytoken_engine.compat.weights import first_transposed, rotary_of, weight_of
 from everytoken_engine.models import FAMILIES
 from everytoken_engine.models.block import Block, GatedAttention
 from everytoken_engine.models.shapes import Projection, Shapes
@@ -25,9 +26,9 @@ TRANSPOSED_HINT = "On Hygon's build, set VLLM_USE_NN=0"
 class Site:
     """A projection in the model, and the neighbours that are fused into it."""
 
-    layer: Any
-    side: Any | None = None  # a second, small projection of the same input
-    norm: Any | None = None
+    layer: Layer
+    side: Layer | None = None  # a second, small projection of the same input
+    norm: Layer | None = None
     gated: bool = False
     residual: bool = False
     is_head: bool = False
@@ -49,11 +50,11 @@ class Site:
         if self.is_head or case.weights or not fits(n, k):
             return Projection(case)
         # With every other projection in FP8 too, perplexity rises by nearly 2%.
-        is_gate_up = self.layer.prefix.endswith("gate_up_proj")
+        is_gate_up = layers.name_of(self.layer).endswith("gate_up_proj")
         return Projection(case, eight_bit=("int8", "fp8") if is_gate_up else ("int8",))
 
 
-def _format(layer: Any) -> str | None:
+def _format(layer: Layer) -> str | None:
     weight = weight_of(layer)
     return weight.format if weight else None
 
@@ -76,7 +77,9 @@ class Model:
 
     def __init__(self, engine: Engine, *, int8_cache: bool) -> None:
         self.engine, models = engine, engine.models()
-        self.attention = [layer for each in models for layer in layers.attention_layers(each)]
+        self.attention: list[Layer] = [
+            layer for each in models for layer in layers.attention_layers(each)
+        ]
         self.gdn = [layer for each in models for layer in layers.gdn_layers(each)]
         self._linear = [layer for each in models for layer in layers.linear_layers(each)]
         self._heads = [head for head in _unique(map(layers.head_layer, models)) if head is not None]
@@ -121,25 +124,14 @@ class Model:
         """Of the first quantised projection that our products cannot read."""
         for layer in self._linear:
             if not layers.is_unquantised(layer) and not weight_of(layer):
-                method = type(getattr(layer, "scheme", layer.quant_method)).__name__
+                method = layers.method_name(layer)
                 return f"the weights of {method} are in a format that is not supported"
         return None
 
     def transposed(self) -> str | None:
         """One weight on its side makes every square one suspect."""
-        expected: list[tuple[Any, tuple[int, ...]]] = [
-            (layer, layers.features(layer))
-            for layer in (*self._linear, *self._heads)
-            if layers.is_unquantised(layer)
-        ]
-        for gdn in self.gdn:
-            channels = (2 * gdn.key_dim + gdn.value_dim) // gdn.tp_size
-            expected.append((gdn.conv1d, (channels, 1, gdn.conv_kernel_size)))
-        for layer, shape in expected:
-            if layer.weight.shape == shape[::-1] != shape:
-                name, found = getattr(layer, "prefix", "the head"), tuple(layer.weight.shape)
-                return f"{name} is stored transposed, as {found}. {TRANSPOSED_HINT}"
-        return None
+        found = first_transposed(projections=(*self._linear, *self._heads), gdn=self.gdn)
+        return found and f"{found}. {TRANSPOSED_HINT}"
 
     def _projections(self, *, fused: bool) -> tuple[Projection, ...]:
         sites = [site for block in self.blocks for site in sites_of(block) if fused]
@@ -147,35 +139,39 @@ class Model:
         return _unique(site.projection(self.engine.limits.dtype) for site in sites)
 
     def _attention_shape(self, int8_cache: bool) -> dict[str, Any]:
-        if not self.attention or not layers.is_plain_attention(first := self.attention[0]):
+        if not self.attention:
             return {}
+        shape = layers.attention_shape(self.attention[0])
         size = getattr(torch, self.engine.limits.dtype).itemsize
-        head_bytes = first.head_size + SCALE_BYTES if int8_cache else first.head_size * size
-        mixers = (block.mixer for block in self.blocks)
-        rotary = next((each.rotary for each in mixers if isinstance(each, GatedAttention)), None)
+        head_bytes = shape.head + SCALE_BYTES if int8_cache else shape.head * size
+        rotaries = (
+            rotary_of(mixer.rotary, q_norm=mixer.q_norm, k_norm=mixer.k_norm)
+            for block in self.blocks
+            if isinstance(mixer := block.mixer, GatedAttention)
+        )
         return {
-            "stock_attention": first.attn_backend.get_name(),
+            "stock_attention": layers.attention_backend(self.attention[0]),
             "attention": {
-                "heads": first.num_heads,
-                "kv_heads": first.num_kv_heads,
-                "head": first.head_size,
-                "page": self.engine.page(token_bytes=2 * first.num_kv_heads * head_bytes),
+                "heads": shape.heads,
+                "kv_heads": shape.kv_heads,
+                "head": shape.head,
+                "page": self.engine.page(token_bytes=2 * shape.kv_heads * head_bytes),
                 "order": part().cache_order,
             },
-            "sections": () if rotary is None else tuple(rotary.mrope_section),
+            "sections": next((tuple(each.sections) for each in rotaries), ()),
         }
 
     def _gdn_shape(self) -> dict[str, Any]:
         if not self.gdn:
             return {}
-        first = self.gdn[0]
+        shape = layers.gdn_shape(self.gdn[0])
         return {
             "gdn": {
-                "key_heads": first.num_k_heads // first.tp_size,
-                "heads": first.num_v_heads // first.tp_size,
-                "size": first.head_k_dim,
-                "state_dtype": str(first.get_state_dtype()[1]).removeprefix("torch."),
+                "key_heads": shape.key_heads,
+                "heads": shape.heads,
+                "size": shape.size,
+                "state_dtype": shape.state_dtype,
                 "drafts": self.engine.limits.drafts,
             },
-            "checkpoints": part().exports_checkpoints(first),
+            "checkpoints": part().exports_checkpoints(self.gdn[0]),
         }

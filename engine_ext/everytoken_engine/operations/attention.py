@@ -65,13 +65,12 @@ class _Kernels:
 
 def cache_obstacle(model: Model) -> str | None:
     """What keeps any kernel of ours from reading or writing the KV cache."""
-    if not model.attention or not all(map(layers.is_plain_attention, model.attention)):
-        return "this kind of attention is not supported"
-    first = model.attention[0]
-    shapes = {(each.num_heads, each.num_kv_heads, each.head_size) for each in model.attention}
+    if not model.attention:
+        return "the model has no attention"
+    first, *others = {*map(layers.attention_shape, model.attention)}
     features = {
-        "a mix of head shapes": len(shapes) > 1 or first.head_size_v != first.head_size,
-        f"head size {first.head_size}": first.head_size not in HEAD_SIZES,
+        "a mix of head shapes": others or first.value_head != first.head,
+        f"head size {first.head}": first.head not in HEAD_SIZES,
     }
     return first_unsupported(features | layers.cache_features(model.attention))
 
@@ -155,9 +154,9 @@ class Attention(Operation):
         if not (used := [kernel for kernel in ATTENTION if choice.uses(kernel)]):
             return
         layer = model.attention[0]
-        heads = (layer.num_heads, layer.num_kv_heads, layer.num_kv_heads)
-        qkv = sample_input(model, SAMPLE_TOKENS, sum(heads) * layer.head_size)
-        q, k, v = qkv.split([each * layer.head_size for each in heads], dim=1)
+        shape = layers.attention_shape(layer)
+        widths = [each * shape.head for each in (shape.heads, shape.kv_heads, shape.kv_heads)]
+        q, k, v = sample_input(model, SAMPLE_TOKENS, sum(widths)).split(widths, dim=1)
 
         def run(steps: tuple[int, ...]) -> torch.Tensor:
             page = self.shapes.attention["page"]
@@ -165,7 +164,7 @@ class Attention(Operation):
                 layer, lambda new: layer(q[new], k[new], v[new]), steps=steps, page=page
             )
 
-        yield Sample(used[0], layer.layer_name, run)
+        yield Sample(used[0], layers.name_of(layer), run)
 
     def attach(self, model: Model, choice: Choice) -> None:
         if not any(map(choice.uses, ATTENTION)):

@@ -130,7 +130,7 @@ class Fusions(Operation):
         in_8_bits = model.is_quantised
         last_of_kind = {type(block.mixer): block for block in model.blocks}  # a draft layer, if any
         for block in last_of_kind.values():
-            name = block.down.prefix.rsplit(".", 2)[0]
+            name = layers.name_of(block.down).rsplit(".", 2)[0]
             yield Sample(KERNEL, name, partial(self._run_sample, model, block), in_8_bits)
 
     def _run_sample(self, model: Model, block: Block, steps: tuple[int, ...]) -> torch.Tensor:

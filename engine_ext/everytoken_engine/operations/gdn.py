@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import torch
 
 from everytoken_engine.compat import layers, peers, running
+from everytoken_engine.compat.layers import Layer
 from everytoken_engine.compat.steps import GdnStep
+from everytoken_engine.compat.weights import gdn_weights
 from everytoken_engine.models.loaded import Model
 from everytoken_engine.models.shapes import Shapes
 from everytoken_engine.operations.attention import TIMED_CHUNK
@@ -18,32 +19,29 @@ from everytoken_engine.tuning.trial import Trial
 from everytoken_kernels.card import Settings
 from everytoken_kernels.gdn.cases import GdnPrefillCase
 from everytoken_kernels.gdn.prefill import gdn_prefill
-from everytoken_kernels.gdn.reference import TAPS, Weights
+from everytoken_kernels.gdn.reference import TAPS
 
 KERNEL = "gdn_prefill"
-
-
-def weights_of(layer: Any) -> Weights:
-    return Weights(conv=layer.conv1d.weight.squeeze(1), a_log=layer.A_log, dt_bias=layer.dt_bias)
 
 
 def gdn_obstacle(model: Model) -> str | None:
     if not model.gdn:
         return "the model has no Gated DeltaNet"
     first = model.gdn[0]
-    sizes = first.head_k_dim == first.head_v_dim and first.head_k_dim in (32, 64, 128)
-    features = {"this shape of Gated DeltaNet": not sizes or first.conv_kernel_size != TAPS}
+    shape = layers.gdn_shape(first)
+    sizes = shape.size == shape.value_size and shape.size in (32, 64, 128)
+    features = {"this shape of Gated DeltaNet": not sizes or shape.taps != TAPS}
     return first_unsupported(features | layers.gdn_features(first)) or model.transposed()
 
 
 class Prefill:
     """The kernel on one layer, for a step's rows without drafts."""
 
-    def __init__(self, layer: Any, *, settings: Settings, shapes: Shapes) -> None:
+    def __init__(self, layer: Layer, *, settings: Settings, shapes: Shapes) -> None:
         self._layer, self._settings, self._no_checkpoints = layer, settings, None
         if shapes.checkpoints:  # so that one variant serves steps with and without any
             rows = shapes.limits.decode_tokens
-            self._no_checkpoints = layer.A_log.new_zeros(rows, dtype=torch.int32)
+            self._no_checkpoints = gdn_weights(layer).a_log.new_zeros(rows, dtype=torch.int32)
 
     def __call__(
         self,
@@ -63,7 +61,7 @@ class Prefill:
             qkv=qkv,
             b=b,
             a=a,
-            weights=weights_of(self._layer),
+            weights=gdn_weights(self._layer),
             state=step.state,
             slots=rows.slots,
             starts=rows.starts,
@@ -77,7 +75,7 @@ class Prefill:
 class _Core:
     """Stands in for the layer's own. Steps with a prefill and no drafts are ours."""
 
-    def __init__(self, layer: Any, *, prefill: Prefill, has_drafts: bool) -> None:
+    def __init__(self, layer: Layer, *, prefill: Prefill, has_drafts: bool) -> None:
         self._layer, self._prefill, self._has_drafts = layer, prefill, has_drafts
 
     def __call__(
@@ -113,22 +111,24 @@ class GdnPrefill(Operation):
             return
         layer, shape = model.gdn[0], self.shapes.gdn
         heads, size = shape["heads"], shape["size"]
-        channels = (2 * shape["key_heads"] + heads) * size
+        channels = layers.gdn_shape(layer).channels
         qkvz = sample_input(model, SAMPLE_TOKENS, channels + heads * size)
         b, a = sample_input(model, 2, SAMPLE_TOKENS, heads)
 
         def step(new: slice) -> torch.Tensor:
             qkv = qkvz[new].clone()[:, :channels]  # stock convolves in place
             out = qkv.new_zeros((len(qkv), heads, size))
-            layer._forward_core(qkv, b[new].clone(), a[new].clone(), out)
+            running.gdn_core(
+                layer, mixed_qkv=qkv, b=b[new].clone(), a=a[new].clone(), core_attn_out=out
+            )
             return out
 
         def run(steps: tuple[int, ...]) -> torch.Tensor:
             return model.engine.rehearse(layer, step, steps=steps, page=SAMPLE_TOKENS)
 
-        yield Sample(KERNEL, layer.prefix, run)
+        yield Sample(KERNEL, layers.name_of(layer), run)
 
-    def bind(self, layer: Any, choice: Choice) -> Prefill | None:
+    def bind(self, layer: Layer, choice: Choice) -> Prefill | None:
         settings = choice.settings(self._trial())
         return None if settings is None else Prefill(layer, settings=settings, shapes=self.shapes)
 

@@ -1,21 +1,18 @@
 """What lies between a fused layer's projections, for each kind of layer."""
 
-from typing import Any
-
 import torch
 
-from everytoken_engine.compat import running
+from everytoken_engine.compat import layers, running
+from everytoken_engine.compat.layers import Layer
 from everytoken_engine.compat.steps import GdnStep
+from everytoken_engine.compat.weights import gdn_norm, gdn_weights, rotary_of
 from everytoken_engine.models.block import GatedAttention
-from everytoken_engine.operations.gdn import Prefill, weights_of
-from everytoken_engine.operations.projections import norm_of
+from everytoken_engine.operations.gdn import Prefill
 from everytoken_kernels.card import Settings
 from everytoken_kernels.gdn.decode import gdn_decode
 from everytoken_kernels.gdn.verify import gdn_verify
 from everytoken_kernels.norm.kernel import gated_norm_
-from everytoken_kernels.norm.reference import Norm
 from everytoken_kernels.rotary.kernel import rotate_and_cache
-from everytoken_kernels.rotary.reference import Rotary
 
 
 def mix_attention(
@@ -24,12 +21,7 @@ def mix_attention(
     if (found := running.cache_and_slots(mixer.attention)) is None:
         out.zero_()
         return
-    rotary = Rotary(
-        q_norm=norm_of(mixer.q_norm),
-        k_norm=norm_of(mixer.k_norm),
-        cos_sin=mixer.rotary.cos_sin_cache,
-        sections=mixer.rotary.mrope_section,
-    )
+    rotary = rotary_of(mixer.rotary, q_norm=mixer.q_norm, k_norm=mixer.k_norm)
     query = rotate_and_cache(qkv, positions, rotary, cache=found[0], slots=found[1])
     _, heads, head = out.shape
     gate = qkv[:, : 2 * heads * head].unflatten(1, (heads, 2, head))[:, :, 1]
@@ -39,7 +31,7 @@ def mix_attention(
 class GdnMixer:
     def __init__(
         self,
-        layer: Any,
+        layer: Layer,
         *,
         prefill: Prefill | None,  # or else steps with a prompt are stock's
         decode: dict[int, Settings],  # by the most rows that each serves
@@ -47,7 +39,9 @@ class GdnMixer:
         most_rows: int,
     ) -> None:
         self._layer, self._prefill, self._decode, self._verify = layer, prefill, decode, verify
-        self._readers = layer.A_log.new_zeros((most_rows, layer.num_k_heads), dtype=torch.int32)
+        shape, device = layers.gdn_shape(layer), gdn_weights(layer).a_log.device
+        self._channels = shape.channels
+        self._readers = torch.zeros((most_rows, shape.key_heads), dtype=torch.int32, device=device)
 
     def __call__(self, qkvz: torch.Tensor, ba: torch.Tensor, out: torch.Tensor) -> None:
         step = running.gdn_step(self._layer)
@@ -69,19 +63,18 @@ class GdnMixer:
                 advance(step, qkvz=qkvz[rows.tokens], ba=ba[rows.tokens], out=own)
                 out[rows.tokens] = own
 
-    def _norm(self) -> Norm:
-        return Norm(weight=self._layer.norm.weight, eps=self._layer.norm.eps)
-
     def _prompts(
         self, step: GdnStep | None, *, qkvz: torch.Tensor, ba: torch.Tensor, out: torch.Tensor
     ) -> None:
-        qkv, gate = qkvz.tensor_split([len(self._layer.conv1d.weight)], dim=1)
+        qkv, gate = qkvz.tensor_split([self._channels], dim=1)
         b, a = ba.chunk(2, dim=1)
         if step and self._prefill:
             self._prefill(step, qkv=qkv, b=b, a=a, out=out)
         else:
-            self._layer._forward_core(qkv, b.contiguous(), a.contiguous(), out)
-        gated_norm_(out, gate, self._norm())
+            running.gdn_core(
+                self._layer, mixed_qkv=qkv, b=b.contiguous(), a=a.contiguous(), core_attn_out=out
+            )
+        gated_norm_(out, gate, gdn_norm(self._layer))
 
     def _decodes(
         self, step: GdnStep, *, qkvz: torch.Tensor, ba: torch.Tensor, out: torch.Tensor
@@ -90,8 +83,8 @@ class GdnMixer:
         gdn_decode(
             qkvz=qkvz[: step.tokens],
             ba=ba[: step.tokens],
-            weights=weights_of(self._layer),
-            norm=self._norm(),
+            weights=gdn_weights(self._layer),
+            norm=gdn_norm(self._layer),
             state=step.state,
             slots=step.plain.slots,
             readers=self._readers,
@@ -107,8 +100,8 @@ class GdnMixer:
         gdn_verify(
             qkvz=qkvz,
             ba=ba,
-            weights=weights_of(self._layer),
-            norm=self._norm(),
+            weights=gdn_weights(self._layer),
+            norm=gdn_norm(self._layer),
             state=step.state,
             slots=drafts.slots,
             starts=drafts.starts,

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from everytoken_engine.compat import layers, peers
-from everytoken_engine.compat.weights import weight_of
+from everytoken_engine.compat.layers import Layer
+from everytoken_engine.compat.weights import Weight, norm_of, weight_of
 from everytoken_engine.models.loaded import Model, Site
 from everytoken_engine.models.shapes import Projection, Shapes
 from everytoken_engine.operations.attention import TIMED_CHUNK
@@ -21,15 +22,17 @@ from everytoken_kernels.eight_bit import reference
 from everytoken_kernels.eight_bit.cases import EightBitCase
 from everytoken_kernels.eight_bit.kernel import linear_8bit
 from everytoken_kernels.linear.cases import LinearCase, SharedNormCase
-from everytoken_kernels.linear.kernel import LIBRARY, ROW_LIMITS, can_share_norm, linear
+from everytoken_kernels.linear.kernel import (
+    LIBRARY,
+    ROW_LIMITS,
+    can_share_norm,
+    linear,
+    new_arrivals,
+)
 from everytoken_kernels.norm.kernel import rms_norm
 from everytoken_kernels.norm.reference import Norm
 
 KERNEL = "linear"
-
-
-def norm_of(module: Any) -> Norm:
-    return Norm(weight=module.weight, eps=module.variance_epsilon)
 
 
 def title(case: LinearCase) -> str:
@@ -94,6 +97,12 @@ def _many_rows(projection: Projection, shapes: Shapes, request: Request) -> Tria
     return Trial(EIGHT_BIT, f"{title(case)} large", checked, timed, stock_call)
 
 
+def _weight(layer: Layer) -> Weight:
+    weight = weight_of(layer)
+    assert weight is not None, "a layer in another format is no site"
+    return weight
+
+
 class Product:
     """One projection of the model, with its tiles for each number of rows."""
 
@@ -106,8 +115,10 @@ class Product:
             (limit, choice.settings(trial) or LIBRARY)
             for limit, trial in _few_rows(projection, shapes).items()
         ]
-        self._layers = [each for each in (site.layer, site.side) if each is not None]
-        self._stock = [each.quant_method for each in self._layers]
+        self._stock = [
+            layers.product_of(each) for each in (site.layer, site.side) if each is not None
+        ]
+        self._arrivals = new_arrivals(_weight(site.layer).values.device)
         self._following: dict[int, Product] = {}  # by the limits at which it shares a norm
         self._handed: tuple[torch.Tensor, ...] = ()  # the last product's output, x and squares
 
@@ -139,13 +150,10 @@ class Product:
         site, norm, rows = self._site, self._norm(), len(x)
         x, squares = self._take_over(x.contiguous())
         # Looked up at each call, since vLLM can load new weights into a running model.
-        main, side = weight_of(site.layer), None if site.side is None else weight_of(site.side)
-        assert main is not None
+        main, side = _weight(site.layer), None if site.side is None else _weight(site.side)
 
         def library(given: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-            which = 0 if weight is main.values else 1
-            out: torch.Tensor = self._stock[which].apply(self._layers[which], given, None)
-            return out
+            return self._stock[0 if weight is main.values else 1](given)
 
         if self._large and self._kind and rows >= self._large_from:
             beside = []
@@ -168,6 +176,7 @@ class Product:
             x=x,
             weight=main.values,
             settings=tiles,
+            arrivals=self._arrivals,
             scales=main.scales,
             norm=norm,
             squares=squares,
@@ -197,15 +206,15 @@ def eight_bit_obstacle(shapes: Shapes) -> str | None:
 def attach_references(model: Model, kind: str) -> int:
     """8-bit prefill without a card, through the kernel's reference. Returns how many take it."""
 
-    def product(layer: Any, stock: Any, x: torch.Tensor) -> list[torch.Tensor]:
+    def product(layer: Layer, stock: Any, x: torch.Tensor) -> list[torch.Tensor]:
         if len(x) < model.shapes.eight_bit_tokens:
-            return [stock.apply(layer, x, None)]
-        return [reference.linear(x, layer.weight, kind).to(x.dtype)]
+            return [stock(x)]
+        return [reference.linear(x, _weight(layer).values, kind).to(x.dtype)]
 
     sites, dtype = model.lone_sites(fused=False), model.shapes.limits.dtype
     chosen = [site.layer for site in sites if kind in site.projection(dtype).eight_bit]
     for layer in chosen:
-        model.engine.use_product(layer, partial(product, layer, layer.quant_method))
+        model.engine.use_product(layer, partial(product, layer, layers.product_of(layer)))
     return len(chosen)
 
 
@@ -239,14 +248,13 @@ class Projections(Operation):
             for rows, kernel in product.sizes().items():
                 run = partial(_apply, model, site.layer, rows)
                 in_8_bits = kernel == EIGHT_BIT or projection.case.weights is not None
-                yield Sample(kernel, getattr(site.layer, "prefix", "the head"), run, in_8_bits)
+                yield Sample(kernel, layers.name_of(site.layer), run, in_8_bits)
 
     def attach(self, model: Model, choice: Choice) -> None:
         for site, product in self._products(model, choice):
             model.engine.use_product(site.layer, product)
 
 
-def _apply(model: Model, layer: Any, rows: int, steps: tuple[int, ...]) -> torch.Tensor:
+def _apply(model: Model, layer: Layer, rows: int, steps: tuple[int, ...]) -> torch.Tensor:
     x = sample_input(model, rows, layers.features(layer)[1])
-    out: torch.Tensor = layer.quant_method.apply(layer, x, None)
-    return out
+    return layers.product_of(layer)(x)

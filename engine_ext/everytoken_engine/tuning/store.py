@@ -98,6 +98,7 @@ class Tuner:
             partial = self._path.with_suffix(f".{os.getpid()}")
             partial.write_bytes(msgspec.json.format(msgspec.json.encode(self._file)))
             partial.replace(self._path)
+            self._saved = copy.deepcopy(self._file)
         except OSError as error:
             logger.warning(
                 "everytoken: the next start will choose again, and may differ: %s", error

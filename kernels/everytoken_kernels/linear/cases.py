@@ -8,7 +8,7 @@ import torch
 from everytoken_kernels.card import Settings
 from everytoken_kernels.case import Case, Outputs
 from everytoken_kernels.linear import reference, tiles
-from everytoken_kernels.linear.kernel import linear
+from everytoken_kernels.linear.kernel import linear, new_arrivals
 from everytoken_kernels.linear.weights import SCALE_BLOCK
 from everytoken_kernels.norm.reference import Norm
 
@@ -19,6 +19,7 @@ class Inputs(NamedTuple):
     side_weight: torch.Tensor | None
     norm: Norm | None
     residual: torch.Tensor | None
+    arrivals: torch.Tensor
     scales: torch.Tensor | None = None
     side_scales: torch.Tensor | None = None
 
@@ -76,6 +77,7 @@ class LinearCase(Case):
             side_weight=side,
             norm=Norm(self.random(device, self.k, scale=0.3), 1e-6) if self.normed else None,
             residual=self.random(device, self.rows, self.n) if self.residual else None,
+            arrivals=new_arrivals(device),
             scales=scales,
             side_scales=side_scales,
         )
@@ -87,7 +89,7 @@ class LinearCase(Case):
         return linear(**inputs._asdict(), settings=settings, gated=self.gated)
 
     def expect(self, inputs: Inputs) -> Outputs:
-        x, weight, side, norm, residual, scales, side_scales = inputs
+        x, weight, side, norm, residual, _, scales, side_scales = inputs
         out = reference.linear(x, weight, norm, self.gated, residual, scales)
         return (
             (out,) if side is None else (out, reference.linear(x, side, norm, scales=side_scales))

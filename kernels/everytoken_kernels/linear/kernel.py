@@ -22,12 +22,14 @@ from everytoken_kernels.norm.reference import Norm
 ROW_LIMITS = (1, 4, 8, 16, 32, 64)  # each range of rows has its own settings
 MAX_ROWS = ROW_LIMITS[-1]
 LIBRARY: Settings = {}
-_MOST_SPLIT_TILES = 8192
+_MOST_SPLIT_TILES = 1024
 
 
-@functools.cache
-def _arrivals(device: torch.device) -> torch.Tensor:
-    """Counters that each launch leaves at 0. So split products must not run on two streams."""
+def new_arrivals(device: torch.device | str) -> torch.Tensor:
+    """Counters by which a split tile's last program knows itself. Each launch leaves them at 0.
+
+    Two products that run at once must not share them, and vLLM runs some on a second stream.
+    """
     return torch.zeros(_MOST_SPLIT_TILES, dtype=torch.int32, device=device)
 
 
@@ -88,7 +90,7 @@ def _share_out(arguments: dict[str, Any]) -> tuple[int]:
     room = shared * splits * arguments["BLOCK_M"] * block_n
     arguments.update(
         partial=x.new_empty(room, dtype=torch.float32) if shared else None,
-        arrivals=_arrivals(x.device) if shared else None,
+        arrivals=arguments["arrivals"] if shared else None,
         SIDE_TILES=side_tiles,
         SPLITS=splits if shared else 1,
         SPLIT_TILES=shared,
@@ -137,6 +139,7 @@ def linear(
     weight: torch.Tensor,  # (n, k), which may be read before the previous kernel has ended
     settings: Settings,  # LIBRARY leaves the product itself to `library`
     *,
+    arrivals: torch.Tensor,  # this weight's own, from `new_arrivals`
     scales: torch.Tensor | None = None,  # of an 8-bit weight: see `weights.shape_of`
     norm: Norm | None = None,  # applied to x first
     squares: torch.Tensor | None = None,  # if x and these come from a product with a `next_norm`
@@ -195,6 +198,7 @@ def linear(
     arguments.update(
         x=x,
         rows=rows,
+        arrivals=arrivals,
         squares=squares,
         eps=eps,
         SHARES=0 if squares is None else squares.shape[1],

@@ -1,0 +1,70 @@
+"""Kernels that are attached to a model, from then until they serve."""
+
+from dataclasses import dataclass
+
+import torch
+
+from everytoken_engine.log import logger, summary
+from everytoken_engine.models.loaded import Model
+from everytoken_engine.operations import gdn
+from everytoken_engine.proof.verdict import EIGHT_BITS, EXACT
+from everytoken_engine.proof.witness import Witness
+from everytoken_engine.settings import Request
+from everytoken_engine.tuning.choice import Choice
+from everytoken_engine.tuning.store import Tuner
+from everytoken_kernels.linear.kernel import ROW_LIMITS
+
+MOVED = (AttributeError, ImportError, KeyError, TypeError)  # in a build that we have not seen
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attached:
+    model: Model
+    request: Request
+    choice: Choice
+    tuner: Tuner | None  # the first rank's
+
+    @torch.inference_mode()
+    def warm_up(self) -> None:
+        """Run each kind of step, so that no request waits for a compiler."""
+        shapes, limits = self.model.shapes, self.model.shapes.limits
+        # Triton compiles apart for sizes of 1, multiples of 16 and others, in stock kernels too.
+        prompts = (5, 32, 67, shapes.eight_bit_tokens, limits.chunk)
+        decodes = (2, *ROW_LIMITS, limits.requests)
+        try:
+            self.model.engine.run_steps(
+                prompts=sorted({min(each, limits.chunk, limits.context) for each in prompts}),
+                decodes=sorted({min(each, limits.requests) for each in decodes}),
+            )
+        except MOVED as failure:
+            logger.warning(
+                "everytoken: this build could not be warmed up (%s), so its first requests may "
+                "wait for kernels to compile",
+                summary(failure),
+                exc_info=True,
+            )
+
+    def witness(self) -> Witness:
+        engine = self.model.engine
+        return Witness(
+            engine,
+            allowance=EIGHT_BITS if self.request.gives_up_precision else EXACT,
+            gdn_by_token=self.choice.uses(gdn.KERNEL) and engine.device != "cpu",
+        )
+
+    def conclude(self, failure: str | None) -> None:
+        """Say what serves, or else leave word of the proof's failure for `doctor`."""
+        if not self.tuner:
+            return
+        if failure:
+            for result in self.choice.results:
+                if not result.off:
+                    result.off, result.wrong = failure, True
+            self.tuner.save(self.choice)
+            return
+        if self.request.int8_cache:
+            logger.info("everytoken: the KV cache is INT8")
+        used = [kernel for kernel in self.request.kernels if self.choice.uses(kernel)]
+        for kernel in used:
+            logger.info("everytoken: %s: %s", kernel, self.choice.describe(kernel))
+        logger.info("everytoken: kernels in use: %s", ", ".join(used))
