@@ -174,7 +174,7 @@ class Soak:
 
     async def _metrics(self) -> Counter[str]:
         """Each metric summed over its labels, and the requests of each outcome."""
-        text = (await get(self._proxy.port, "/metrics")).decode()
+        text = (await get(self._proxy.admin_port, "/metrics")).decode()
         # The series of a model that is long gone are dropped, so each counter's last value is kept.
         self._series = {key: v for key, v in self._series.items() if key[0] != "requests_in_flight"}
         self._series |= {(name, labels): value for name, labels, value in _SAMPLE.findall(text)}

@@ -62,7 +62,7 @@ async def test_a_keys_hash_is_shared_by_replicas_with_one_secret_and_the_key_is_
             {},
         ]
         tenants.append([(await rig.record(await rig.post(headers=h)))["tenant"] for h in headers])
-        metrics = (await rig.client.get("/metrics")).text
+        metrics = (await rig.client.get(rig.proxy.metrics_url)).text
         assert "sk-KEY" not in rig.proxy.log() + metrics + json.dumps(rig.records())
     bearer, anthropic, other, keyless = tenants[0]
     assert bearer == anthropic != other and keyless is None
@@ -87,6 +87,27 @@ async def test_the_user_of_each_api(new_rig):
         assert (await rig.record(await rig.post(**fields)))["tenant"] == "ann"
     odd = await rig.client.post(CHAT, content=b'{"stream":true,"user":"a\\ud800"}')
     assert (await rig.record(odd))["tenant"] == "a?"
+
+
+async def test_agents_as_they_name_themselves(new_rig):
+    def packed(account, session):
+        return json.dumps({"device_id": "d1", "account_uuid": account, "session_id": session})
+
+    rig = await new_rig("--tenant", "user")
+    for user, headers, whose in [
+        (packed("", "s1"), {}, ("d1", "s1")),
+        ("user_d1_account__session_s2", {}, ("d1", "s2")),
+        (packed("a-1", "s3"), {}, ("a-1", "s3")),
+        ("user_d1_account_a-1_session_s4", {}, ("a-1", "s4")),
+        (packed("", "s1"), {"X-Claude-Code-Session-Id": "s5"}, ("d1", "s5")),
+        ("ann", {"session-id": "s6"}, ("ann", "s6")),
+        ("ann", {"session_id": "s7"}, ("ann", "s7")),
+        ("ann", {"session_id": "s7", "x-session-id": "s8"}, ("ann", "s8")),
+        ('{"team": "a"}', {}, ('{"team": "a"}', None)),
+        ("{ann", {}, ("{ann", None)),
+    ]:
+        record = await rig.record(await rig.post(headers=headers, metadata={"user_id": user}))
+        assert (record["tenant"], record["session"]) == whose
 
 
 @pytest.mark.parametrize("first", [True, False], ids=["usage first", "usage last"])

@@ -20,7 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from everytoken.cli import serve, serving
 from everytoken.export.outlet import Outlet
 
-BANNER = re.compile(r"ready at (\S+)/v1\n.*\n +inspector +(\S+)\n")
+BANNER = re.compile(r"ready at (\S+)/v1\n +metrics +(\S+)\n +inspector +(\S+)\n")
 
 
 class RunningProxy:
@@ -31,14 +31,14 @@ class RunningProxy:
         while not (banner := BANNER.search(self.log())):
             assert process.poll() is None and time.monotonic() < deadline, self.log()
             time.sleep(0.02)
-        self.url, self.admin_url = banner.groups()
+        self.url, self.metrics_url, self.admin_url = banner.groups()
         self.port = httpx.URL(self.url).port
 
     def log(self):
         return self._log_file.read_text()
 
     def samples(self):
-        text = httpx.get(f"{self.url}/metrics", trust_env=False, verify=False, timeout=60).text
+        text = httpx.get(self.metrics_url, trust_env=False, verify=False, timeout=60).text
         return [s for family in text_string_to_metric_families(text) for s in family.samples]
 
     def metric(self, name, **labels):

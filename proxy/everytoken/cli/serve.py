@@ -78,6 +78,11 @@ def serve(
     admin_port: Annotated[
         int | None, _option("The inspector's port.", min=0, max=65535, show_default="8090")
     ] = None,
+    inspector: Annotated[bool, _option("Keep recent requests for the inspector.")] = True,
+    metrics_host: Annotated[str, _option("The address of --metrics-port.")] = "127.0.0.1",
+    metrics_port: Annotated[
+        int | None, _option("Serve only /metrics here, with tenants' series.", min=0, max=65535)
+    ] = None,
     token_ids: Annotated[_TokenIds, _option("Which clients get token ids.")] = _TokenIds.asked,
     ask_usage: Annotated[bool, _option("Ask for usage on every stream, and hide it.")] = False,
     slo_ttft: Annotated[float | None, _seconds("Limit on time to first token.", None)] = None,
@@ -205,6 +210,9 @@ def serve(
             port=port,
             admin_host=admin_host,
             admin_port=admin_port,
+            has_inspector=inspector,
+            metrics_host=metrics_host,
+            metrics_port=metrics_port,
             slo_ttft_s=slo_ttft,
             slo_tpot_s=slo_tpot,
             tenant=parse_tenant(tenant),

@@ -22,6 +22,7 @@ from everytoken.export import otel
 from everytoken.export.outlet import Outlet, outlets
 from everytoken.export.prometheus import Metrics
 from everytoken.export.request_log import RequestLog
+from everytoken.export.safe_text import SafeFormatter
 from everytoken.export.tenants import TenantMetrics
 from everytoken.launch.engine import Engine
 from everytoken.meter.answer import key_of
@@ -50,6 +51,9 @@ class Service:
     port: int
     admin_host: str
     admin_port: int | None
+    has_inspector: bool
+    metrics_host: str
+    metrics_port: int | None
     slo_ttft_s: float | None
     slo_tpot_s: float | None
     tenant: str | None
@@ -81,15 +85,27 @@ def _say(message: str | None) -> None:
         logging.getLogger(__name__).warning("%s", message)
 
 
-def _admin_port(service: Service, main: Port) -> Port:
+def _metrics_port(service: Service) -> Port | None:
+    if service.metrics_port is None:
+        return None
+    if service.metrics_port and service.metrics_port in (service.port, service.admin_port):
+        raise UserError("--metrics-port must differ from --port and --admin-port")
+    return Port(service.metrics_host, service.metrics_port, "--metrics-host and --metrics-port")
+
+
+def _admin_port(service: Service, main: Port) -> Port | None:
     """A second proxy on a machine, or a stranger on 8090, is no reason not to start."""
     options = "--admin-host and --admin-port"
     if service.admin_port == main.number:
         raise UserError("--port and --admin-port must differ")
     if service.admin_port is not None:
         return Port(service.admin_host, service.admin_port, options)
+    if not service.has_inspector:
+        return None
     try:
-        wanted = 0 if main.number == _DEFAULT_ADMIN_PORT else _DEFAULT_ADMIN_PORT
+        wanted = (
+            0 if _DEFAULT_ADMIN_PORT in (main.number, service.metrics_port) else _DEFAULT_ADMIN_PORT
+        )
         port = Port(service.admin_host, wanted, options)
         port.listen()  # claims it against another proxy that is starting now
     except UserError:
@@ -113,7 +129,13 @@ def _secret(service: Service) -> bytes:
     return secret
 
 
-def _observers(service: Service, registry: CollectorRegistry, *, secret: bytes) -> list[Observer]:
+def _observers(
+    service: Service,
+    registry: CollectorRegistry,
+    *,
+    tenants_registry: CollectorRegistry,
+    secret: bytes,
+) -> list[Observer]:
     observers = [spans] if (spans := otel.from_environment()) else []
     if service.tenant:
         tenants = TenantMetrics(
@@ -121,7 +143,7 @@ def _observers(service: Service, registry: CollectorRegistry, *, secret: bytes) 
             tpot_limit_s=service.slo_tpot_s,
             max_tenants=service.max_tenants,
         )
-        registry.register(tenants)  # type: ignore[arg-type,unused-ignore]
+        tenants_registry.register(tenants)  # type: ignore[arg-type,unused-ignore]
         observers.append(tenants)
     if service.trace_dir:
         observers.append(AnswerKey(key_of(secret)))
@@ -152,13 +174,13 @@ def _observers(service: Service, registry: CollectorRegistry, *, secret: bytes) 
     return observers
 
 
-def _banner(url: str, admin_url: str, model: str) -> str:
+def _banner(url: str, *, metrics_url: str, inspector_url: str, model: str) -> str:
     request = {"model": model, "stream": True, "max_tokens": 64}
     body = json.dumps({**request, "messages": [{"role": "user", "content": "Say hi."}]})
     return (
         f"everytoken is ready at {url}/v1\n"
-        f"  metrics    {url}/metrics\n"
-        f"  inspector  {admin_url}\n"
+        f"  metrics    {metrics_url}/metrics\n"
+        f"  inspector  {inspector_url}\n"
         f"Try:\n  curl -N {url}/v1/chat/completions -H 'Content-Type: application/json' \\\n"
         f"    -d {shlex.quote(body)}"
     )
@@ -200,9 +222,9 @@ async def serve(
         upstream = parse_upstream(engine.url if engine else service.upstreams[-1])
         routes = Routes(service.settings.forward, service.settings.root_path)
         port = Port(service.host, service.port, "--host and --port")
-        admin_port = _admin_port(service, port)
+        metrics_port, admin_port = _metrics_port(service), _admin_port(service, port)
         if port.is_at(upstream.host, upstream.port):
-            raise UserError(f"--upstream {upstream.url} is the proxy itself: change --port")
+            raise UserError(f"--upstream {upstream.name} is the proxy itself: change --port")
         settings, shortage = fit_to_descriptors(service.settings)
         identity = Identity(
             tenant_source=service.tenant,
@@ -210,9 +232,11 @@ async def serve(
             keeps_sessions=bool(service.tenant or settings.capture),
             labels=service.labels,
         )
-        registry = CollectorRegistry()
+        registry, tenants_registry = CollectorRegistry(), CollectorRegistry()
         registry.register(_DroppedLines(stdout, stderr))
-        observers = _observers(service, registry, secret=identity.secret)
+        observers = _observers(
+            service, registry, tenants_registry=tenants_registry, secret=identity.secret
+        )
         _say(shortage)
         if len(service.upstreams) > 1:
             _say(f"a proxy serves one engine, so only the last --upstream counts: {upstream.name}")
@@ -228,8 +252,11 @@ async def serve(
             routes=routes,
             port=port,
             admin_port=admin_port,
+            metrics_port=metrics_port,
+            has_inspector=service.has_inspector,
             metrics=Metrics(service.slo_ttft_s, service.slo_tpot_s),
             registry=registry,
+            tenants_registry=tenants_registry,
             observers=observers,
             log=RequestLog(stderr.write_bytes) if service.log_requests else None,
         )
@@ -238,7 +265,13 @@ async def serve(
         if not proxy.engine.is_up:
             _say(f"{proxy.engine.trouble}; the proxy will use the engine once it is up")
         model = engine.served_name if engine else min(proxy.engine.models.listed, default="MODEL")
-        stdout.write(_banner(port.url, admin_port.url, model) + "\n")
+        # The port that shows the most: the clients' own has no tenants.
+        scraped = metrics_port or (admin_port if service.tenant else None) or port
+        inspector_url = admin_port.url if admin_port and service.has_inspector else "off"
+        banner = _banner(
+            port.url, metrics_url=scraped.url, inspector_url=inspector_url, model=model
+        )
+        stdout.write(f"{banner}\n")
         await _first_of(asked_to_stop.wait(), *([engine.wait()] if engine else []))
         if proxy.open_requests:
             limit_s = service.settings.drain_timeout_s
@@ -252,5 +285,7 @@ def run(service: Service) -> None:
 
     memory.tune_process()
     with outlets() as (stdout, stderr):
-        logging.basicConfig(format="everytoken: %(message)s", stream=stderr)
+        handler = logging.StreamHandler(stderr)
+        handler.setFormatter(SafeFormatter("everytoken: %(message)s"))
+        logging.basicConfig(handlers=[handler])
         uvloop.run(until_a_signal())

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from everytoken.export.safe_text import escaped
 from everytoken.meter.record import Record
 
 _encode = msgspec.json.Encoder().encode
@@ -29,7 +30,8 @@ class RequestLog:
             "error_code": record.error,
         }
         whose = {"tenant": record.tenant, "session": record.session, "labels": record.labels}
-        self._write(_encode(line | {key: value for key, value in whose.items() if value}) + b"\n")
+        text = _encode(line | {key: value for key, value in whose.items() if value}).decode()
+        self._write(escaped(text).encode() + b"\n")
 
     def measured(self, record: Record, cause: str | None) -> None:
         self.forwarded(

@@ -1,5 +1,6 @@
 """Counters by tenant. They are apart from the other metrics, whose labels do not multiply."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import get_args
@@ -7,6 +8,7 @@ from typing import get_args
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily
 
+from everytoken.export.safe_text import escaped
 from everytoken.meter.formulas import record_meets_slo
 from everytoken.meter.observer import Observer
 from everytoken.meter.record import Outcome, Record
@@ -14,6 +16,7 @@ from everytoken.wire.request import ENDPOINTS
 
 DEFAULT_MAX_TENANTS = 100
 NAMELESS, OTHER = "(none)", "(other)"
+_LIKE_SHARED = re.compile(r"\\*\((?:none|other)\)")
 
 _COUNTERS = {
     "requests": ("Requests that ended, by tenant and outcome.", ("tenant", "outcome")),
@@ -58,13 +61,16 @@ class TenantMetrics(Observer):
         """Only a request that the engine served adds a label, so a wrong key uses up none."""
         if record.tenant is None:
             return NAMELESS
-        if record.tenant not in self._named:
+        label = escaped(record.tenant)
+        if _LIKE_SHARED.fullmatch(label):
+            label = f"\\{label}"
+        if label not in self._named:
             was_served = record.outcome == "ok" or record.output_tokens > 0
             if not was_served or len(self._named) >= self._max_tenants:
                 return OTHER
-            self._named.add(record.tenant)
-            self._announce(record.tenant)
-        return record.tenant
+            self._named.add(label)
+            self._announce(label)
+        return label
 
     def ended(self, record: Record) -> None:
         label = self._label(record)

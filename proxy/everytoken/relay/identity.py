@@ -1,15 +1,19 @@
 """Whose request it is: its tenant, its session, and the labels of the proxy that served it."""
 
+import contextlib
 import hashlib
 import hmac
+import json
 import re
 import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from everytoken.errors import UserError
+from everytoken.export.safe_text import without_credentials
 from everytoken.meter.observer import Headers
 from everytoken.relay.headers import find
+from everytoken.wire.reading import name_in
 
 _LONGEST_NAME = 128
 _HASH_DIGITS = 16
@@ -17,10 +21,15 @@ _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _LABEL_NAME = re.compile(r"[A-Za-z_][\w.-]{0,63}", re.ASCII)
 _KEY_HEADERS = (b"authorization", b"x-api-key", b"api-key")
 _SECRET_HEADERS = (*_KEY_HEADERS, b"proxy-authorization", b"cookie")
+# Ours, Claude Code's, Codex's, and that of older versions of Codex.
+_SESSION_HEADERS = (b"x-session-id", b"x-claude-code-session-id", b"session-id", b"session_id")
+_OLD_CLAUDE_CODE_USER = re.compile(r"user_([^_]+)_account_([^_]*)_session_(.+)")
 
 
 def _capped(name: str | None) -> str | None:
     """Two long names stay two: the end of each gives way to its hash."""
+    if name and "://" in name:
+        name = without_credentials(name)
     if not name or len(name) <= _LONGEST_NAME:
         return name or None
     digest = hashlib.sha256(name.encode()).hexdigest()[:_HASH_DIGITS]
@@ -38,6 +47,20 @@ def _key(headers: Headers) -> bytes | None:
         if key := b" ".join(words[1:] if words and words[0].lower() == b"bearer" else words):
             return key
     return None
+
+
+def _user_and_session(user: str | None) -> tuple[str | None, str | None]:
+    """Claude Code packs a device, an account and a session into its user, as JSON or as words."""
+    if user and (found := _OLD_CLAUDE_CODE_USER.fullmatch(user)):
+        return found[2] or found[1], found[3]
+    if user and user.startswith("{"):
+        with contextlib.suppress(ValueError, RecursionError):
+            parts = json.loads(user)
+            if device := name_in(parts.get("device_id")):
+                return name_in(parts.get("account_uuid")) or device, name_in(
+                    parts.get("session_id")
+                )
+    return user, None
 
 
 def parse_tenant(source: str | None) -> str | None:
@@ -60,6 +83,8 @@ def parse_labels(labels: Iterable[str]) -> dict[str, str] | None:
                 f"--label {label!r} is not NAME=VALUE, such as replica=a, with a value of at most"
                 " 256 printable characters"
             )
+        if "://" in value:
+            value = without_credentials(value)
         if parsed.setdefault(name, value) != value:
             raise UserError(f"--label gives {name} two values")
     return parsed or None
@@ -83,9 +108,13 @@ class Identity:
         return None
 
     def tenant_of_user(self, user: str | None) -> str | None:
-        return _capped(user) if self.tenant_source == "user" else None
+        return _capped(_user_and_session(user)[0]) if self.tenant_source == "user" else None
 
     def session(self, headers: Headers, in_path: str | None) -> str | None:
-        return (
-            _capped(in_path or _header(headers, b"x-session-id")) if self.keeps_sessions else None
-        )
+        if not self.keeps_sessions:
+            return None
+        named = filter(None, (_header(headers, name) for name in _SESSION_HEADERS))
+        return _capped(in_path or next(named, None))
+
+    def session_of_user(self, user: str | None) -> str | None:
+        return _capped(_user_and_session(user)[1]) if self.keeps_sessions else None

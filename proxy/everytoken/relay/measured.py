@@ -68,6 +68,7 @@ class Measured(Exchange):
         facts.request = request = arrival.request
         facts.model = relay.engine.models.label(request.model)
         facts.tenant = facts.tenant or relay.identity.tenant_of_user(request.user)
+        facts.session = facts.session or relay.identity.session_of_user(request.user)
         if facts.witness and arrival.lens:
             facts.witness.saw_request(request, self._body, arrival.lens)
         return arrival

@@ -6,6 +6,7 @@ from functools import partial
 from time import monotonic
 
 import httpx
+from fastapi import FastAPI
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
 
 from everytoken import __version__
@@ -26,6 +27,7 @@ from everytoken.relay.identity import Identity
 from everytoken.relay.listener import Listener, Port
 from everytoken.relay.pool import Pool
 from everytoken.relay.routes import Routes
+from everytoken.relay.scrapes import Scrapes
 from everytoken.relay.settings import Settings, Upstream
 from everytoken.relay.shared import SHUTTING_DOWN, Relay
 from everytoken.relay.turns import Turns
@@ -49,9 +51,12 @@ class Proxy:
         identity: Identity,
         routes: Routes,
         port: Port,
-        admin_port: Port,
+        admin_port: Port | None,
+        metrics_port: Port | None,
+        has_inspector: bool,
         metrics: Metrics,
         registry: CollectorRegistry,
+        tenants_registry: CollectorRegistry,
         observers: list[Observer],
         log: RequestLog | None,
     ) -> None:
@@ -70,7 +75,8 @@ class Proxy:
             registry=registry,
         )
         self._say_refusal_at_s = 0.0
-        inspector, turns = Inspector(client, engine=self.engine, url=port.url), Turns()
+        inspector = Inspector(client, engine=self.engine, url=port.url) if has_inspector else None
+        turns = Turns()
         self._relay = relay = Relay(
             settings=settings,
             identity=identity,
@@ -80,7 +86,7 @@ class Proxy:
             turns=turns,
             helpers=Helpers(turns),
             clock=Clock(),
-            observers=[metrics, inspector, *observers],
+            observers=[metrics, *([inspector] if inspector else []), *observers],
             log=log,
             count_refusal=lambda reason: self._refusals.labels(reason).inc(),
         )
@@ -88,14 +94,16 @@ class Proxy:
             Door, turns=turns, timeout_s=settings.upload_timeout_s, on_refusal=self._refused_unread
         )
         self._door = door(max_connections=settings.max_connections)
-        admin_door = door(max_connections=_ADMIN_CONNECTIONS)
         self._register(registry)
         port.drop_stalled_after(settings.stall_timeout_s)
-        app = create_app(relay, routes, metrics, registry)
-        self._listeners = [
-            Listener(port, app, partial(ClientConnection, door=self._door)),
-            Listener(admin_port, inspector.app, partial(ClientConnection, door=admin_door)),
-        ]
+        scrapes = Scrapes(relay, metrics, public=registry, private=tenants_registry)
+        app = create_app(relay, routes, scrapes)
+        self._listeners = [Listener(port, app, partial(ClientConnection, door=self._door))]
+        for private_port, site in ((admin_port, inspector), (metrics_port, None)):
+            if private_port:
+                app = scrapes.add_to(site.app if site else FastAPI(openapi_url=None))
+                protocol = partial(ClientConnection, door=door(max_connections=_ADMIN_CONNECTIONS))
+                self._listeners.append(Listener(private_port, app, protocol))
         self._chores: list[asyncio.Task[None]] = []
 
     def _register(self, registry: CollectorRegistry) -> None:

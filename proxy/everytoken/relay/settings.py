@@ -51,7 +51,10 @@ class Upstream(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"unix://{self.socket_path}" if self.socket_path else self.url
+        """For messages. Some gateways keep a key in the path, so that is left out."""
+        if self.socket_path:
+            return f"unix://{self.socket_path}"
+        return f"{self.scheme}://{self.authority}"
 
 
 def parse_upstream(url: str) -> Upstream:
@@ -63,14 +66,15 @@ def parse_upstream(url: str) -> Upstream:
                 " such as unix:///run/vllm.sock"
             )
         return Upstream("http", "localhost", 0, "localhost", "", socket_path=path)
-    if "@" in url:  # said without quoting the URL, which may hold a password
+    # No message quotes the URL, which may hold a key.
+    if "@" in url:
         raise UserError("--upstream takes no user or password: clients send their own API key")
-    advice = f"--upstream {url!r} is not a URL such as http://127.0.0.1:8001"
+    advice = "--upstream is not a URL such as http://127.0.0.1:8001, without a query"
     try:
         parts = urlsplit(url.strip())
         port, authority = parts.port, parts.netloc.encode("idna").decode()
-    except ValueError as error:
-        raise UserError(f"{advice}: {error}") from None
+    except ValueError:
+        raise UserError(f"{advice}: its host or port is not valid") from None
     is_http = parts.scheme in ("http", "https")
     if not is_http or not parts.hostname or " " in authority or parts.query or parts.fragment:
         raise UserError(advice)
