@@ -16,52 +16,11 @@ import httpx
 import pytest
 
 from everytoken.export.outlet import Outlet
-from everytoken.relay.budget import Budget, Claim
-from everytoken.relay.failure import RelayError
 from everytoken.wire.request import CHAT
 from tests.proxy.rig import ASK, eventually, raw_request
 from tests.support.fake_engine import DONE, FakeEngine, finishing_when, role, token
 
 MIB = 1 << 20
-
-
-async def test_large_claims_wait_in_order_and_leave_room_for_small_ones():
-    budget = Budget(100 * MIB, wait_s=30)
-    first, second, third, small = (Claim(budget) for _ in range(4))
-    await budget.grow(first, 60 * MIB)
-    waiting = [
-        asyncio.create_task(budget.grow(*a)) for a in ((second, 70 * MIB), (third, 10 * MIB))
-    ]
-    await asyncio.sleep(0)
-    await budget.grow(small, 1000)
-    assert (second.bytes, third.bytes) == (0, 0)
-    first.shrink()
-    assert (second.bytes, third.bytes) == (70 * MIB, 0)
-    waiting[1].cancel()
-    await asyncio.wait(waiting)
-    for claim in (second, small):
-        claim.shrink()
-    assert budget.used_bytes == third.bytes == 0
-
-
-async def test_a_claim_that_finds_no_room_in_time_is_refused():
-    budget = Budget(10, wait_s=0.01)
-    await budget.grow(Claim(budget), 8)
-    with pytest.raises(RelayError, match="--max-buffered-bytes"):
-        await budget.grow(Claim(budget), 8)
-
-
-async def test_bodies_past_the_budget_wait_and_small_ones_pass(new_rig):
-    rig = await new_rig("--max-buffered-bytes", 4 * MIB)
-    request = raw_request({**ASK, "prompt": "a" * 2 * MIB})
-    _, slow = await rig.connect(request[:-1])
-    await eventually(lambda: rig.proxy.metric("buffered_bytes") > 2 * MIB)
-    waiting, _ = await rig.connect(request)
-    assert (await rig.post()).is_success and len(rig.engine.calls) == 1
-    slow.write(request[-1:])
-    await asyncio.wait_for(waiting.readuntil(DONE), 60)
-    assert (await rig.post(prompt="a" * 5 * MIB)).status_code == 413
-    assert rig.outcomes() == {"ok": 3, "rejected": 1} and rig.proxy.metric("buffered_bytes") == 0
 
 
 async def test_an_upload_that_waited_too_long_can_read_its_503(new_rig):
@@ -214,14 +173,6 @@ async def test_traces_that_the_cap_deletes_are_counted_and_said(new_rig):
     await eventually(lambda: rig.metric("traces_written_total") == 30)
     assert 0 < rig.metric("traces_deleted_total") == 30 - len(rig.records())
     await eventually(lambda: "deleting the oldest traces" in rig.proxy.log())
-
-
-async def test_small_bodies_that_are_only_announced_take_no_room(new_rig):
-    rig = await new_rig("--max-buffered-bytes", 2 * MIB)
-    for _ in range(4):
-        await rig.connect(raw_request(b" " * MIB)[:500])
-    await eventually(lambda: rig.proxy.metric("requests_in_flight") == 4)
-    assert (await asyncio.wait_for(rig.post(), 30)).is_success
 
 
 async def test_trailers_without_end_are_cut_off(rig):

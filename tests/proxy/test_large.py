@@ -131,6 +131,19 @@ async def test_a_helper_that_was_killed_is_replaced_and_none_outlives_the_proxy(
     await eventually(lambda: not os.path.exists(f"/proc/{helper}/fd/0"))
 
 
+@pytest.mark.parametrize("limit", ["_LIMIT_S", "_QUEUE_LIMIT_S"])
+async def test_no_request_waits_for_ever_on_helpers_that_are_stuck(new_rig, monkeypatch, limit):
+    monkeypatch.setattr(helpers, "_MAIN", "import signal; signal.pause()")
+    monkeypatch.setattr(helpers, "_LIMIT_S_PER_MIB", 0)
+    monkeypatch.setattr(helpers, "_HELPERS", 0 if limit == "_QUEUE_LIMIT_S" else 2)
+    monkeypatch.setattr(helpers, limit, 0.2)
+    rig = await new_rig()
+    posts = (rig.post(prompt="a" * size) for size in (1_000_000, 2_000_000, 8_000_000))
+    for response in await asyncio.wait_for(asyncio.gather(*posts), 30):
+        assert response.content.endswith(DONE) and (await rig.record(response))["misses"] == 1
+    await eventually(lambda: rig.proxy.log().count(" within ") == 3)
+
+
 def test_a_trace_written_in_steps_is_the_same_line(tmp_path):
     tap, timeline = tap_for(CHAT, b'{"stream":true,"n":2}')
     for data in (role(), token("a", range(70_000), "stop"), token("b", None, "stop", index=1)):

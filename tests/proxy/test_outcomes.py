@@ -282,3 +282,23 @@ async def test_unseen_tokens_give_the_metrics_no_pace_even_across_a_scrape(rig):
     assert rig.metric("output_tokens_total") == 101
     assert rig.metric("inter_token_latency_seconds_count") == 0
     assert rig.metric("time_per_output_token_seconds_count") == 0
+
+
+@pytest.mark.parametrize(
+    ("message", "code"),
+    [
+        ("The engine is currently busy and cannot accept new requests.", "engine_overloaded"),
+        ("The engine has reached its prefill token backlog limit.", "engine_overloaded"),
+        ("The engine has faulted and cannot accept new requests.", None),
+    ],
+)
+async def test_a_full_queue_is_shed_load_and_no_failure_of_the_engine(rig, message, code):
+    error = {"error": {"message": message, "type": "Service Unavailable", "code": 503}}
+    rig.engine.handler = lambda call: call.reply(error, 503)
+    refused = await rig.post()
+    assert (refused.status_code, refused.json()) == (503, error)
+    assert (await rig.record(refused))["error"] == (code or "engine_failed")
+    rig.engine.handler = lambda call: call.stream(event(error), DONE)
+    assert (await rig.record(await rig.post()))["error"] == (code or "error_event")
+    assert rig.outcomes() == {"rejected" if code else "engine_error": 2}
+    assert rig.metric("refusals_total") == 0

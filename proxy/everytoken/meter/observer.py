@@ -54,6 +54,9 @@ class Observer:
     def opened(self, request: OpenRequest, headers: Headers) -> None:
         """A request arrived. `headers` (names in lower case) go to the engine, as edited here."""
 
+    def asked(self, request: OpenRequest, headers: Headers) -> None:
+        """Its body was read, and it is about to go to the engine. A refused one never is."""
+
     def digest(self, request: OpenRequest, record: Record) -> Iterator[None]:
         """Work that grows with the output, in steps of about 2 ms. It runs before `ended`."""
         return iter(())

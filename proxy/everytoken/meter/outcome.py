@@ -29,6 +29,7 @@ Error = Literal[
     "too_many_bytes",
     "out_of_descriptors",
     "draining",
+    "engine_overloaded",
 ]
 
 # Each error's outcome, and the status that the proxy gives when it has to tell the client.
@@ -56,6 +57,7 @@ _ERRORS: dict[Error, tuple[Outcome, int]] = {
     "too_many_bytes": ("rejected", 503),
     "out_of_descriptors": ("rejected", 503),
     "draining": ("rejected", 503),
+    "engine_overloaded": ("rejected", 503),
 }
 # The finish reasons by which an engine says that it gave up.
 _ERROR_OF_FINISH: dict[str, Error] = {
@@ -81,6 +83,8 @@ class Evidence(NamedTuple):
 
 def decide(evidence: Evidence) -> Error | None:
     """Why the request did not end `ok`, or None if it did."""
+    if evidence.failure == "engine_overloaded":  # whether by its status or by an error event
+        return evidence.failure
     if evidence.has_error_event:
         return "error_event"
     for reason, error in _ERROR_OF_FINISH.items():

@@ -1,13 +1,26 @@
-"""The limit on the bytes of all bodies together: requests, unstreamed answers and large events."""
+"""The limit on the bytes of all bodies together: requests, unstreamed answers and large events.
+
+A body takes room as its bytes come, so an upload that sends little holds little. It may grow only
+while the whole of it would fit, so one of the growing bodies can always finish, and they never all
+wait for each other. Uploads that have become slow give way to a body that would wait for them.
+"""
 
 import asyncio
 import contextlib
+from collections.abc import Callable
+from typing import NamedTuple
 
 from everytoken.relay.failure import RelayError
 
 _SMALL_BYTES = 1 << 20
 _LARGE_SHARE = 0.75  # the rest is kept for small bodies, so that uploads cannot starve them
 _MAX_WAITING = 256  # each holds one read of its socket
+
+
+class _Wish(NamedTuple):
+    size: int
+    whole: int  # what the body may come to
+    granted: "asyncio.Future[None]"
 
 
 class Budget:
@@ -17,23 +30,23 @@ class Budget:
         self.peak_bytes = 0  # since someone last set it to 0
         self._wait_s = wait_s
         self._large_bytes = 0
-        self._waiting: dict[Claim, tuple[int, asyncio.Future[None]]] = {}  # oldest first
+        self._waiting: dict[Claim, _Wish] = {}  # oldest first
+        self._slow: dict[Claim, Callable[[], None]] = {}  # with how to end each; oldest first
+        self._is_relief_due = False
 
-    async def grow(self, claim: "Claim", size: int) -> None:
-        """Wait for room. A large claim never passes an earlier one."""
-        size = min(size, self.limit_bytes)
-        is_next = size <= _SMALL_BYTES or not self._waiting
-        if size <= claim.bytes or (is_next and self._take(claim, size)):
+    async def grow(self, claim: "Claim", size: int, *, whole: int) -> None:
+        """Wait for room."""
+        size, whole = min(size, self.limit_bytes), min(whole, self.limit_bytes)
+        if size <= claim.bytes or self._take(claim, size, whole):
             return
         if len(self._waiting) < _MAX_WAITING:
             granted = asyncio.get_running_loop().create_future()
-            self._waiting[claim] = size, granted
+            self._waiting[claim] = _Wish(size, whole, granted)
             try:
-                self._grant()
+                self._relieve_soon()
                 await asyncio.wait([granted], timeout=self._wait_s)
             finally:
-                if self._waiting.pop(claim, None):
-                    self._grant()
+                self._waiting.pop(claim, None)
         if claim.bytes < size:
             message = (
                 f"other bodies fill the proxy's {self.limit_bytes} bytes (--max-buffered-bytes)"
@@ -42,58 +55,87 @@ class Budget:
 
     def shrink(self, claim: "Claim", size: int) -> None:
         if size < claim.bytes:
-            self._set(claim, size)
+            self._set(claim, size, is_large=size > _SMALL_BYTES)
             self._grant()
 
-    def _take(self, claim: "Claim", size: int) -> bool:
-        other_large = self._large_bytes - _large(claim.bytes)
-        is_crowded = other_large and other_large + size > _LARGE_SHARE * self.limit_bytes
-        if self.used_bytes - claim.bytes + size > self.limit_bytes or (_large(size) and is_crowded):
-            return False
-        self._set(claim, size)
-        return True
+    def note_slow(self, claim: "Claim", end: Callable[[], None]) -> None:
+        """Its client keeps it waiting. Until `forget_slow`, `end` may be called to make room."""
+        self._slow[claim] = end
+        self._relieve_soon()
 
-    def _set(self, claim: "Claim", size: int) -> None:
+    def forget_slow(self, claim: "Claim") -> None:
+        self._slow.pop(claim, None)
+
+    def end_a_slow_upload(self) -> bool:
+        """For a request that needs its place rather than its bytes. False if none is slow."""
+        if claim := next(iter(self._slow), None):
+            self._slow.pop(claim)()
+        return claim is not None
+
+    def _fits(self, claim: "Claim", whole: int, *, used_bytes: int, large_bytes: int) -> bool:
+        other_large = large_bytes - claim.large_bytes
+        is_crowded = other_large and other_large + whole > _LARGE_SHARE * self.limit_bytes
+        has_room = used_bytes - claim.bytes + whole <= self.limit_bytes
+        return has_room and not (whole > _SMALL_BYTES and is_crowded)
+
+    def _has_room(self, claim: "Claim", whole: int) -> bool:
+        return self._fits(claim, whole, used_bytes=self.used_bytes, large_bytes=self._large_bytes)
+
+    def _take(self, claim: "Claim", size: int, whole: int) -> bool:
+        if has_room := self._has_room(claim, whole):
+            self._set(claim, size, is_large=whole > _SMALL_BYTES)
+        return has_room
+
+    def _set(self, claim: "Claim", size: int, *, is_large: bool) -> None:
+        large_bytes = size if is_large else 0
         self.used_bytes += size - claim.bytes
-        self._large_bytes += _large(size) - _large(claim.bytes)
+        self._large_bytes += large_bytes - claim.large_bytes
         self.peak_bytes = max(self.peak_bytes, self.used_bytes)
-        claim.bytes = size
+        claim.bytes, claim.large_bytes = size, large_bytes
 
     def _grant(self) -> None:
-        is_blocked = False
-        for claim, (size, granted) in list(self._waiting.items()):
-            if not (is_blocked and _large(size)) and self._take(claim, size):
+        for claim, wish in list(self._waiting.items()):
+            if self._take(claim, wish.size, wish.whole):
                 del self._waiting[claim]
                 with contextlib.suppress(asyncio.InvalidStateError):
-                    granted.set_result(None)
-            else:
-                is_blocked |= bool(_large(size))
+                    wish.granted.set_result(None)
+        self._relieve_soon()
 
+    def _relieve_soon(self) -> None:
+        """Once a turn of the loop at most, since thousands of uploads may become slow at once."""
+        if self._waiting and self._slow and not self._is_relief_due:
+            self._is_relief_due = True
+            asyncio.get_running_loop().call_soon(self._relieve)
 
-def _large(size: int) -> int:
-    return size if size > _SMALL_BYTES else 0
+    def _relieve(self) -> None:
+        """End slow uploads, the largest first, for the oldest waiting body that this would help."""
+        self._is_relief_due = False
+        used_bytes = self.used_bytes - sum(claim.bytes for claim in self._slow)
+        large_bytes = self._large_bytes - sum(claim.large_bytes for claim in self._slow)
+        for claim, wish in self._waiting.items():
+            if self._fits(claim, wish.whole, used_bytes=used_bytes, large_bytes=large_bytes):
+                for slow in sorted(self._slow, key=lambda each: (-each.large_bytes, -each.bytes)):
+                    if self._has_room(claim, wish.whole):
+                        break
+                    self._set(slow, 0, is_large=False)
+                    self._slow.pop(slow)()
+                return self._grant()
 
 
 class Claim:
     """One exchange's share of the budget."""
 
-    __slots__ = ("_budget", "bytes")
+    __slots__ = ("_budget", "bytes", "large_bytes")
 
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
-        self.bytes = 0
+        self.bytes = self.large_bytes = 0
 
     async def cover(self, size: int, *, declared: int | None, limit: int) -> None:
-        """Have room for a body of which `size` bytes have come.
-
-        A large one claims all that it may need at once. Were several to grow step by step, each
-        could end up waiting for the others.
-        """
-        most = limit if declared is None else declared
-        if _large(declared or size):
-            await self._budget.grow(self, most)
-        elif size > self.bytes:
-            await self._budget.grow(self, min(2 * size, _SMALL_BYTES, most))
+        """Have room for a body of which `size` bytes have come, and a little for the next ones."""
+        if size > self.bytes:
+            whole = declared or (limit if size > _SMALL_BYTES else min(limit, _SMALL_BYTES))
+            await self._budget.grow(self, min(size + min(size, _SMALL_BYTES), whole), whole=whole)
 
     def shrink(self, size: int = 0) -> None:
         self._budget.shrink(self, size)

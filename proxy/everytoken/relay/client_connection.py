@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from http import HTTPStatus
+from time import monotonic
 from typing import Any, Protocol
 
 import httptools
@@ -29,6 +30,7 @@ _MAX_HEAD_BYTES = 1 << 17
 _MAX_SURPLUS = 24  # connections past the limit that are heard out, to be told why or to scrape
 _LINGER_S = 2.0
 _SIOCOUTQNSD = 0x894B  # Linux: the bytes that the kernel has not yet been able to send
+PATIENCE_S = 1.0  # after which a client that sends too little gives way to one that needs its room
 
 
 class Watcher(Protocol):
@@ -47,6 +49,19 @@ class Door:
     on_refusal: Callable[[str, str], None]  # a code and a message, where there is no request yet
     connections: int = 0
     idle: "dict[ClientConnection, None]" = field(default_factory=dict)  # the longest idle is first
+    # Those that owe a request's head, or the rest of a refused body, and since when.
+    overdue: "dict[ClientConnection, float]" = field(default_factory=dict)
+
+    def close_an_unused_connection(self) -> bool:
+        oldest, since_s = next(iter(self.overdue.items()), (None, monotonic()))
+        if oldest and monotonic() - since_s > PATIENCE_S:
+            del self.overdue[oldest]
+            oldest.transport.abort()
+            return True
+        if longest_idle := next(iter(self.idle), None):
+            del self.idle[longest_idle]
+            longest_idle.transport.close()
+        return longest_idle is not None
 
     @property
     def is_full(self) -> str:
@@ -133,12 +148,8 @@ class ClientConnection(HttpToolsProtocol):
         self.flow = _Flow(transport, self._inflow, self.pipeline)
         door = self.door
         door.connections += 1
-        if door.connections > door.max_connections and door.idle:
-            longest_idle = next(iter(door.idle))
-            del door.idle[longest_idle]
-            longest_idle.transport.close()
-        else:
-            self.is_surplus = door.connections > door.max_connections
+        if door.connections > door.max_connections:
+            self.is_surplus = not door.close_an_unused_connection()
         if self.is_surplus and door.connections > door.max_connections + _MAX_SURPLUS:
             self._refuse(503, "too_many_connections", door.is_full)
             transport.close()
@@ -279,8 +290,10 @@ class ClientConnection(HttpToolsProtocol):
     def _start_timer(self, seconds: float) -> None:
         if self._timer is None:
             self._timer = self.loop.call_later(seconds, self.transport.abort)
+            self.door.overdue[self] = monotonic()
 
     def _stop_timer(self) -> None:
         if self._timer:
             self._timer.cancel()
             self._timer = None
+            self.door.overdue.pop(self, None)

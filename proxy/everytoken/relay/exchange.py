@@ -19,6 +19,8 @@ from everytoken.relay.pool import UnreachableError
 from everytoken.relay.response import Response
 from everytoken.relay.routes import Target
 from everytoken.relay.shared import SHUTTING_DOWN, Relay
+from everytoken.relay.upload import Upload
+from everytoken.wire.errors import says_overloaded
 from everytoken.wire.jsonedit import Text
 
 logger = logging.getLogger(__name__)
@@ -38,7 +40,14 @@ def log_fault(where: str, fault: BaseException) -> None:
 
 
 class Exchange:
-    """It gathers evidence on its timeline, from which `meter.outcome` decides how it ended."""
+    """Moves bytes and never looks into them: it admits a request, receives its body, asks the
+    engine, and passes the answer on.
+
+    `run` is the whole life of every kind of exchange. A subclass changes `_forward` (how to ask
+    and relay), `_report` (how to tell the client of a failure) and `_conclude` (who hears of the
+    end). `Measured` adds the request and the observers, and `Generation` the answer's tokens.
+    None of them decides the outcome: they put evidence on the timeline, for `meter.outcome`.
+    """
 
     __slots__ = (
         "_body",
@@ -47,6 +56,7 @@ class Exchange:
         "_connection",
         "_interruption",
         "_is_delivered",
+        "_is_shed",
         "_receive",
         "_response",
         "_scope",
@@ -83,6 +93,7 @@ class Exchange:
         self._body: Text | None = None
         self._interruption: RelayError | None = None
         self._is_delivered = False
+        self._is_shed = False  # the engine said that its queue is full
 
     async def run(self) -> None:
         relay, timeline = self.relay, self._timeline
@@ -96,8 +107,11 @@ class Exchange:
                 self._release()
                 await self._report(failure)
             is_delivered = self._is_delivered or (timeline.is_whole and self._response.is_taken)
-            timeline.end(failure=failure.code if failure else None, is_delivered=is_delivered)
-            if timeline.outcome == "rejected":
+            code = failure.code if failure else None
+            timeline.end(
+                failure="engine_overloaded" if self._is_shed else code, is_delivered=is_delivered
+            )
+            if timeline.outcome == "rejected" and not self._is_shed:
                 relay.count_refusal(str(timeline.error))
             await self._conclude(str(failure) if failure and timeline.error else None)
         finally:
@@ -147,12 +161,13 @@ class Exchange:
             return RelayError("websocket", "the proxy forwards no WebSockets: use HTTP")
         if relay.is_draining:
             return RelayError("draining", SHUTTING_DOWN)
-        if relay.admitted >= limit:
+        is_full = relay.admitted >= limit
+        if not (is_full or self._client.is_surplus) or relay.budget.end_a_slow_upload():
+            return None
+        if is_full:
             message = f"{limit} requests are open already (--max-streams, or ulimit -n)"
             return RelayError("too_many_streams", message)
-        if self._client.is_surplus:
-            return RelayError("too_many_connections", self._client.door.is_full)
-        return None
+        return RelayError("too_many_connections", self._client.door.is_full)
 
     async def _relay(self) -> None:
         self._body = await self._read_body()
@@ -160,49 +175,15 @@ class Exchange:
         await self._deliver()
 
     async def _read_body(self) -> Text:
-        settings = self.relay.settings
-        limit = min(settings.max_body_bytes, settings.max_buffered_bytes)
+        upload = Upload(
+            self.relay,
+            self._claim,
+            client=self._client,
+            receive=self._receive,
+            interrupt=self.interrupt,
+        )
         length = find(self._scope["headers"], b"content-length")
-        declared = int(length) if length else None
-        if (declared or 0) <= limit:
-            await self._claim.cover(0, declared=declared, limit=limit)
-            if (body := await self._receive_body(declared, limit)) is not None:
-                self._claim.shrink(len(body))
-                return body
-        option = "--max-body-bytes" if limit == settings.max_body_bytes else "--max-buffered-bytes"
-        raise RelayError("body_too_large", f"the body is over {limit} bytes ({option})")
-
-    async def _receive_body(self, declared: int | None, limit: int) -> Text | None:
-        """None if it is too large. Time spent waiting for room does not count as the client's."""
-        loop, body = asyncio.get_running_loop(), bytearray()
-        left_s = self.relay.settings.upload_timeout_s
-        while True:
-            asked_s, is_here = loop.time(), self._client.has_whole_request
-            timer = None if is_here else loop.call_later(left_s, self._upload_is_late)
-            try:
-                message = await self._receive()
-            finally:
-                if timer:
-                    timer.cancel()
-            left_s -= loop.time() - asked_s
-            if message["type"] == "http.disconnect":
-                raise RelayError("client_left", _LEFT)
-            part: bytes = message["body"]
-            if (size := len(body) + len(part)) > limit:
-                return None
-            await self._claim.cover(size, declared=declared, limit=limit)
-            if not (body or message["more_body"]):
-                break
-            body += part
-            if not message["more_body"]:
-                break
-        self._client.flow.resume_reading()  # or a large body's last part would hide its leaving
-        return body or part
-
-    def _upload_is_late(self) -> None:
-        limit_s = self.relay.settings.upload_timeout_s
-        message = f"the body did not arrive within {limit_s:g} s (--upload-timeout)"
-        self.interrupt(RelayError("upload_timeout", message))
+        return await upload.read(int(length) if length else None)
 
     async def _forward(self) -> None:
         await self._pass_through(await self._ask(lambda body: [memoryview(body)]))
@@ -214,6 +195,8 @@ class Exchange:
         self._timeline.is_answered = True
 
     def _pass_on(self, data: bytes, now_ns: int) -> None:
+        if self._timeline.engine_status == 503:
+            self._is_shed |= says_overloaded(data)
         self._response.write(data)
 
     async def _deliver(self) -> None:

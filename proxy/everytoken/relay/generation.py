@@ -16,7 +16,7 @@ from everytoken.relay.measured import Measured
 from everytoken.relay.pool import read_whole
 from everytoken.relay.routes import Target
 from everytoken.relay.shared import Relay
-from everytoken.wire.errors import error_events
+from everytoken.wire.errors import error_events, says_overloaded
 from everytoken.wire.intake import Arrival
 from everytoken.wire.jsonedit import Text
 from everytoken.wire.reader import Read, Reader
@@ -29,6 +29,13 @@ _FINGERPRINT_WAIT_S = 0.05
 
 
 class Generation(Measured):
+    """Adds the answer: it agrees with the engine on the fields to add, and relays each event
+    through a `Tap`, which times its tokens and undoes what those fields did.
+
+    Ordinary events go from socket to socket in the engine's read callback. This task wakes only
+    for a heavy event, for room in the budget, and at the end.
+    """
+
     __slots__ = ("_added", "_held_since_ns", "_is_streaming", "_read_ns", "_tap")
 
     def __init__(
@@ -42,7 +49,7 @@ class Generation(Measured):
 
     def client_is_slow(self, slow: bool) -> None:
         super().client_is_slow(slow)
-        self._note_hold(slow and self._is_streaming)
+        self._note_hold(slow and self._tap is not None)
 
     def _note_hold(self, held: bool) -> None:
         now_ns = monotonic_ns()
@@ -176,6 +183,8 @@ class Generation(Measured):
         assert tap is not None
         self._read_ns = now_ns
         self._response.write(tap.feed(data, now_ns))
+        if self._timeline.has_error_event:  # the queue filled up after the 200 was sent
+            self._is_shed |= says_overloaded(data)
         if tap.kept_finish:
             asyncio.get_running_loop().call_later(_FINGERPRINT_WAIT_S, self._release_finish)
         held_bytes, claimed = tap.held_bytes, self._claim.bytes

@@ -4,6 +4,7 @@ A thread would not do: a native parser holds the interpreter's lock until it ret
 """
 
 import asyncio
+import contextlib
 import logging
 import pickle
 import socket
@@ -27,6 +28,10 @@ _SLICE_BYTES = 1 << 18
 _HUGE_BYTES = 8 << 20
 _HELPERS = 2  # and one more for huge texts, so that the others never wait behind those
 _IDLE_S, _IDLE_AFTER_HUGE_S = 60.0, 2.0
+# Several times what the slowest text takes, so that only a helper that is stuck passes it.
+_LIMIT_S, _LIMIT_S_PER_MIB = 10.0, 2.0
+_QUEUE_LIMIT_S = 60.0
+_EXIT_LIMIT_S = 1.0
 _MAIN = (
     "import sys; sys.path[:] = sys.argv[1:]; "
     "from everytoken.relay.helper_process import main; main()"
@@ -48,6 +53,7 @@ class _Helper:
         for end in (self._socket, theirs):  # so that the two need not take turns at every slice
             end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16 * _SLICE_BYTES)
         self.idle_timer: asyncio.TimerHandle | None = None
+        self._is_late = False
         try:
             self.process = subprocess.Popen(
                 [sys.executable, "-c", _MAIN, *sys.path],
@@ -67,6 +73,25 @@ class _Helper:
         return self.process.poll() is None
 
     async def run(self, job: Job[_T], text: Text) -> tuple[_T, Text]:
+        """At the time limit its socket is shut, which ends every wait as its death would."""
+        limit_s = _LIMIT_S + _LIMIT_S_PER_MIB * len(text) / (1 << 20)
+        timer = asyncio.get_running_loop().call_later(limit_s, self._hang_up)
+        try:
+            return await self._run(job, text)
+        except (OSError, EOFError):
+            if self._is_late:
+                raise TimeoutError(f"it gave no answer within {limit_s:.0f} s") from None
+            raise
+        finally:
+            timer.cancel()
+
+    def _hang_up(self) -> None:
+        self._is_late = True
+        self.process.kill()
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    async def _run(self, job: Job[_T], text: Text) -> tuple[_T, Text]:
         loop = asyncio.get_running_loop()
         pickled = pickle.dumps(job, pickle.HIGHEST_PROTOCOL)
         await loop.sock_sendall(self._socket, LENGTHS.pack(len(pickled), len(text)) + pickled)
@@ -115,7 +140,11 @@ class _Lane:
         self._idle: list[_Helper] = []
 
     async def run(self, job: Job[_T], text: Text) -> tuple[_T, Text]:
-        async with self._places:
+        try:
+            await asyncio.wait_for(self._places.acquire(), _QUEUE_LIMIT_S)
+        except asyncio.TimeoutError:
+            raise TimeoutError(f"none was free within {_QUEUE_LIMIT_S:g} s") from None
+        try:
             helper = self._take()
             try:
                 done = await helper.run(job, text)
@@ -126,6 +155,8 @@ class _Lane:
             helper.idle_timer = loop.call_later(self._idle_s, self._dismiss, helper)
             self._idle.append(helper)
             return done
+        finally:
+            self._places.release()
 
     def _take(self) -> _Helper:
         while self._idle and not self._idle[-1].is_alive:
@@ -142,7 +173,8 @@ class _Lane:
     def close(self) -> None:
         for helper in list(self._idle):
             self._dismiss(helper)
-            helper.process.wait()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                helper.process.wait(_EXIT_LIMIT_S)
 
 
 def _if_light(job: Job[Any], text: Text) -> tuple[Any, Text] | None:

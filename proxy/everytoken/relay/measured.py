@@ -19,6 +19,10 @@ from everytoken.wire.totals import Totals
 
 
 class Measured(Exchange):
+    """Adds what is known of the request: it reads the body for its model, tenant and session, and
+    tells each observer when the request opens, is read and ends. The answer is a subclass's work.
+    """
+
     __slots__ = ("_listing", "_named_model")
 
     def __init__(
@@ -71,6 +75,11 @@ class Measured(Exchange):
         facts.session = facts.session or relay.identity.session_of_user(request.user)
         if facts.witness and arrival.lens:
             facts.witness.saw_request(request, self._body, arrival.lens)
+        for observer in self._observers:
+            try:
+                observer.asked(self._timeline, self.headers)
+            except Exception as fault:
+                log_fault(type(observer).__name__, fault)
         return arrival
 
     def _saw_model(self, model: str, *, checked: bool) -> None:
@@ -137,4 +146,4 @@ class Counted(Measured):
 
     def _pass_on(self, data: bytes, now_ns: int) -> None:
         self._totals.feed(data)
-        self._response.write(data)
+        super()._pass_on(data, now_ns)

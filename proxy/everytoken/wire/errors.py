@@ -1,9 +1,16 @@
-"""The proxy's own errors, in the shape that each API's SDK raises on."""
+"""The proxy's own errors, in the shape that each API's SDK raises on, and the engine's."""
 
 import json
 from typing import NamedTuple
 
 from everytoken.wire.request import MESSAGES, RESPONSES
+
+# For --max-num-queued-reqs and -tokens. An engine that has faulted gives the same status and type.
+_VLLM_IS_FULL = (b"busy and cannot accept new requests", b"reached its prefill token backlog limit")
+
+
+def says_overloaded(error: bytes) -> bool:
+    return any(words in error for words in _VLLM_IS_FULL)
 
 
 class Opening(NamedTuple):

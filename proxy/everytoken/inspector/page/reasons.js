@@ -24,6 +24,7 @@ const BY_ERROR = {
   too_many_bytes: "The proxy held as many bytes of requests as it accepts.",
   out_of_descriptors: "The proxy ran out of file descriptors.",
   draining: "The proxy was stopping.",
+  engine_overloaded: "The engine's queue was full, so it turned the request away.",
 };
 
 // For traces that were written without a code.
