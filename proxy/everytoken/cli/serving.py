@@ -113,11 +113,11 @@ def _admin_port(service: Service, main: Port) -> Port | None:
     return port
 
 
-def _secret(service: Service) -> bytes:
-    """Empty if nothing is hashed with it, so that none is made."""
+def _secret(service: Service) -> tuple[bytes, str | None]:
+    """Empty if nothing is hashed with it, so that none is made. And what to say of it."""
     must_last = service.tenant == "key" or service.settings.capture
     if not (must_last or service.trace_dir):
-        return b""
+        return b"", None
     try:
         secret, notice = load_secret()
     except UserError as error:
@@ -125,8 +125,7 @@ def _secret(service: Service) -> bytes:
             raise
         secret = secrets.token_bytes(32)
         notice = f"answers' digests can be compared only within this run: {error}"
-    _say(notice)
-    return secret
+    return secret, notice
 
 
 def _observers(
@@ -226,9 +225,10 @@ async def serve(
         if port.is_at(upstream.host, upstream.port):
             raise UserError(f"--upstream {upstream.name} is the proxy itself: change --port")
         settings, shortage = fit_to_descriptors(service.settings)
+        secret, secret_notice = _secret(service)
         identity = Identity(
             tenant_source=service.tenant,
-            secret=_secret(service),
+            secret=secret,
             keeps_sessions=bool(service.tenant or settings.capture),
             labels=service.labels,
         )
@@ -237,6 +237,7 @@ async def serve(
         observers = _observers(
             service, registry, tenants_registry=tenants_registry, secret=identity.secret
         )
+        _say(secret_notice)
         _say(shortage)
         if len(service.upstreams) > 1:
             _say(f"a proxy serves one engine, so only the last --upstream counts: {upstream.name}")
