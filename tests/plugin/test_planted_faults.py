@@ -28,7 +28,7 @@ if ON_CARD:
         --gdn-prefill-backend triton"""
 else:
     FLAGS = "--max-model-len 24 --max-num-batched-tokens 24 --max-num-seqs 1 --block-size 16"
-    FLAGS += " --no-enable-prefix-caching"
+    FLAGS += " --dtype float16 --no-enable-prefix-caching"
 
 
 class Server:
