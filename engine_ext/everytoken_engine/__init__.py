@@ -1,9 +1,10 @@
 """The vLLM plugin. Its interface is the variables in `settings`; its modules are private."""
 
+import contextlib
 import functools
 import os
 
-from everytoken_engine.log import stay_stock
+from everytoken_engine.log import logger, stay_stock
 from everytoken_engine.loopback import confine_store
 from everytoken_engine.settings import Request, read_request, read_steps_key, read_versions_to_try
 
@@ -12,6 +13,8 @@ def register() -> None:
     """vLLM's general plugin entry point. It runs in every process, so it touches no card."""
     if os.environ.get("_EVERYTOKEN_LOOPBACK") == "1":  # private: `everytoken serve` sets it
         confine_store()
+    if os.environ.get("_EVERYTOKEN_FIT") == "1":  # and this
+        _fit_defaults()
     if key := read_steps_key(os.environ):
         from everytoken_engine import recording
 
@@ -43,3 +46,14 @@ def _hook(request: Request) -> None:
         int8_cache=request.int8_cache,
     )
     restart.listen()
+
+
+def _fit_defaults() -> None:
+    """Where this cannot be done, vLLM refuses what does not fit, and `serve` starts it again."""
+    from everytoken_engine import compat
+
+    if not compat.version_obstacle(allowed=()):
+        with contextlib.suppress(ImportError, AttributeError):
+            from everytoken_engine.compat import defaults
+
+            defaults.install(logger)

@@ -2,11 +2,16 @@
 
 import importlib.metadata
 import json
+import re
+from types import SimpleNamespace
 
+import httpx
 import pytest
 
 from everytoken.errors import UserError
 from everytoken.launch.engine import Engine
+from everytoken_engine import room
+from tests.support.real_engine import engine_environment
 
 # As vLLM words them.
 SEQUENCES = "ValueError: max_num_seqs (1024) exceeds available Mamba cache blocks (389). Each ..."
@@ -82,3 +87,52 @@ async def test_false_in_a_config_file_reaches_vllm_or_is_named(
     is_passed = "--no-enable-prefix-caching" in fake_vllm.events("serve")[0]["argv"]
     is_named = "give --no-enable-prefix-caching" in capsys.readouterr().err
     assert (is_passed, is_named) == (version >= "0.35", version < "0.35")
+
+
+def test_the_27b_is_reckoned_from_its_config():
+    text = SimpleNamespace(
+        layer_types=(["linear_attention"] * 3 + ["full_attention"]) * 16,
+        hidden_size=5120,
+        intermediate_size=17408,
+        vocab_size=248320,
+        num_attention_heads=24,
+        num_key_value_heads=4,
+        head_dim=256,
+        linear_num_key_heads=16,
+        linear_num_value_heads=48,
+        linear_key_head_dim=128,
+        linear_value_head_dim=128,
+    )
+    assert room.parameters(text) == pytest.approx(26.9e9, rel=0.005)
+
+    def on(card_gib):
+        cache_bytes = 0.92 * card_gib * 2**30 - 2 * room.parameters(text)
+        return room.room(text, cache_bytes=cache_bytes, state_item_bytes=4)
+
+    # vLLM finds 389 blocks on an 80 GB card, and a running sequence takes four at least.
+    assert 389 / 4 <= on(79.2).sequences <= 389 <= on(79.2).blocks < 1024
+    assert on(139.8).blocks > 1024
+
+
+@pytest.mark.engine
+@pytest.mark.both_vllms
+async def test_real_vllm_gets_limits_that_its_cache_can_keep(tmp_path, capsys):
+    from tests.plugin.small_models import FOR_THE_INTERPRETER, SmallQwen
+
+    model = SmallQwen(tmp_path / "qwen", FOR_THE_INTERPRETER, "float32", "cpu")
+    flags = ["--kv-cache-memory-bytes=512K", "--block-size=16", "--language-model-only"]
+    engine = Engine(str(model.folder), flags, env=engine_environment(EVERYTOKEN_KERNELS="off"))
+    try:
+        await engine.start()
+        said = capsys.readouterr().err
+        assert "using --max-num-seqs 32, because" in said
+        assert ("starting again" in said) == importlib.metadata.version("vllm").startswith("0.18")
+        context = int(re.search(r"--max-model-len (\d+), because", said)[1])
+        assert 512 <= context < 1024  # the cache has 1,024 tokens, and the model 8,192
+
+        async with httpx.AsyncClient(base_url=engine.url, trust_env=False, timeout=120) as client:
+            for prompt, status in ((context - 2, 200), (context + 1, 400)):
+                body = {"prompt": [9] * prompt, "max_tokens": 2, "ignore_eos": True}
+                assert (await client.post("/v1/completions", json=body)).status_code == status
+    finally:
+        await engine.stop()

@@ -69,6 +69,16 @@ class Patch(enum.Enum):
         "every route passes there, and neither an id nor vllm_xargs gets through on all four",
         "a header that reaches the scheduler",
     )
+    SEQUENCES = _Entry(
+        "EngineArgs' default for max_num_seqs, under `everytoken serve`",
+        "it can exceed the blocks for a hybrid model's states, and vLLM then refuses to start",
+        "a default that follows the memory",
+    )
+    CONTEXT = _Entry(
+        "EngineCore._initialize_kv_caches, under `everytoken serve`",
+        "the model's whole context may not fit the cache",
+        "--max-model-len auto as the default",
+    )
     # On the loaded model's own layers, for the kernels that were chosen.
     BACKEND = _Entry(
         "Attention.attn_backend, .backend and .impl",

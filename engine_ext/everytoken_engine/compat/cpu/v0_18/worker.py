@@ -38,6 +38,8 @@ class Worker(TorchCpuWorker):
         return Runner(self.vllm_config, self.device)
 
     def determine_available_memory(self) -> int:
+        if asked := self.cache_config.kv_cache_memory_bytes:
+            return int(asked)
         if envs.VLLM_CPU_KVCACHE_SPACE:
             return int(super().determine_available_memory())
         return cache_bytes(
