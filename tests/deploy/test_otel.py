@@ -114,6 +114,9 @@ def test_a_span_joins_the_clients_trace_and_is_passed_to_the_engine(collector, e
     assert found == {
         "everytoken.engine.name": "vllm",
         "everytoken.engine.version": "0.18.1",
+        "server.address": "127.0.0.1",
+        "server.port": httpx.URL(engine.url).port,
+        "gen_ai.response.id": "chatcmpl-1",
         "gen_ai.response.model": "scripted",
         "gen_ai.operation.name": "chat",
         "gen_ai.provider.name": "openai",
@@ -204,7 +207,7 @@ def test_when_off_the_sdk_is_not_imported_and_the_header_is_untouched(engine):
 def test_the_standard_switches_turn_it_off(monkeypatch, switch):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{free_port()}")
     monkeypatch.setenv(*switch.split("="))
-    assert otel.from_environment() is None
+    assert otel.from_environment("127.0.0.1", 1) is None
 
 
 @pytest.mark.parametrize(
@@ -221,7 +224,7 @@ def test_a_wrong_setting_is_named(monkeypatch, setting):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{free_port()}")
     monkeypatch.setenv(name, value)
     with pytest.raises(UserError, match=name) as raised:
-        otel.from_environment()
+        otel.from_environment("127.0.0.1", 1)
     assert "secret" not in str(raised.value)
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import uvloop
-from prometheus_client import CollectorRegistry, Metric
+from prometheus_client import CollectorRegistry, Gauge, Metric
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
@@ -22,7 +22,7 @@ from everytoken.export import otel
 from everytoken.export.outlet import Outlet, outlets
 from everytoken.export.prometheus import Metrics
 from everytoken.export.request_log import RequestLog
-from everytoken.export.safe_text import SafeFormatter
+from everytoken.export.safe_text import SafeFormatter, escaped
 from everytoken.export.tenants import TenantMetrics
 from everytoken.launch.engine import Engine
 from everytoken.meter.answer import key_of
@@ -34,7 +34,7 @@ from everytoken.relay.listener import Port
 from everytoken.relay.proxy import Proxy
 from everytoken.relay.routes import Routes
 from everytoken.relay.secret import load_secret
-from everytoken.relay.settings import Settings, parse_upstream
+from everytoken.relay.settings import Settings, Upstream, parse_upstream
 from everytoken.store.trace_writer import TraceWriter
 
 _DEFAULT_ADMIN_PORT = 8090
@@ -133,9 +133,11 @@ def _observers(
     registry: CollectorRegistry,
     *,
     tenants_registry: CollectorRegistry,
+    upstream: Upstream,
     secret: bytes,
 ) -> list[Observer]:
-    observers = [spans] if (spans := otel.from_environment()) else []
+    spans = otel.from_environment(upstream.socket_path or upstream.host, upstream.port or None)
+    observers = [spans] if spans else []
     if service.tenant:
         tenants = TenantMetrics(
             ttft_limit_s=service.slo_ttft_s,
@@ -145,6 +147,9 @@ def _observers(
         tenants_registry.register(tenants)  # type: ignore[arg-type,unused-ignore]
         observers.append(tenants)
     if service.trace_dir:
+        about = "Where traces are kept, for an alert's command."
+        folder = Gauge("everytoken_trace_dir_info", about, ["path"], registry=tenants_registry)
+        folder.labels(escaped(str(service.trace_dir.absolute()))).set(1)
         observers.append(AnswerKey(key_of(secret)))
         keep_ids, max_bytes = service.trace_ids, service.trace_max_bytes
         observers.append(
@@ -235,7 +240,11 @@ async def serve(
         registry, tenants_registry = CollectorRegistry(), CollectorRegistry()
         registry.register(_DroppedLines(stdout, stderr))
         observers = _observers(
-            service, registry, tenants_registry=tenants_registry, secret=identity.secret
+            service,
+            registry,
+            tenants_registry=tenants_registry,
+            upstream=upstream,
+            secret=identity.secret,
         )
         _say(secret_notice)
         _say(shortage)

@@ -54,7 +54,7 @@ def _exporters() -> set[str]:
     return {_otlp_protocol() if name == "otlp" else name for name in names}
 
 
-def from_environment() -> Observer | None:
+def from_environment(engine_address: str, engine_port: int | None) -> Observer | None:
     """An observer that exports a span for each request, or None if spans are not asked for."""
     exporters = _exporters()
     if not exporters:
@@ -62,7 +62,7 @@ def from_environment() -> Observer | None:
     try:
         from everytoken.export.otel_spans import SpanObserver
 
-        return SpanObserver(exporters)
+        return SpanObserver(exporters, engine_address=engine_address, engine_port=engine_port)
     except ImportError as error:
         raise UserError(
             f"the OTEL_* variables ask for spans, but {error.name} is missing: install the otel "

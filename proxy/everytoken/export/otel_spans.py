@@ -1,6 +1,7 @@
 """One OpenTelemetry span for each request, under the GenAI semantic conventions."""
 
 import threading
+from dataclasses import dataclass
 
 from opentelemetry import propagate
 from opentelemetry.context import Context
@@ -11,11 +12,15 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.util.types import AttributeValue
 
 from everytoken import __version__
+from everytoken.export.safe_text import escaped, without_credentials
+from everytoken.meter.facts import Facts
+from everytoken.meter.formulas import UNKNOWN
 from everytoken.meter.observer import Headers, Observer, OpenRequest
 from everytoken.meter.record import Record
 from everytoken.wire.request import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 
 _FLUSH_LIMIT_S = 5.0
+_LONGEST_MODEL = 256
 
 
 def _exporter(name: str) -> SpanExporter:
@@ -31,28 +36,50 @@ def _exporter(name: str) -> SpanExporter:
     return ConsoleSpanExporter()
 
 
-def _operation(record: Record) -> str:
-    if "embed" in record.endpoint:
+def _operation(endpoint: str) -> str:
+    if "embed" in endpoint:
         return "embeddings"
-    if record.endpoint in (CHAT, RESPONSES, MESSAGES) or "/chat" in record.endpoint:
+    if endpoint in (CHAT, RESPONSES, MESSAGES) or "/chat" in endpoint:
         return "chat"
-    is_completion = record.endpoint == COMPLETIONS or record.endpoint.endswith("/generate")
-    return "text_completion" if is_completion else record.endpoint.rpartition("/")[2]
+    is_completion = endpoint == COMPLETIONS or endpoint.endswith("/generate")
+    return "text_completion" if is_completion else endpoint.rpartition("/")[2]
 
 
-def _start_ns(record: Record) -> int:
-    return round(record.started_at * 1e9)
+def _name(facts: Facts) -> str:
+    """With the model only if the engine lists it, since collectors make series from names."""
+    operation = _operation(facts.endpoint)
+    return operation if facts.model == UNKNOWN else f"{operation} {facts.model}"
 
 
-def _attributes(record: Record) -> dict[str, AttributeValue]:
+def _asked_model(facts: Facts) -> str | None:
+    if model := facts.request.model:
+        return escaped(without_credentials(model)[:_LONGEST_MODEL])
+    return None if facts.model == UNKNOWN else facts.model
+
+
+def _known(attributes: dict[str, AttributeValue | None]) -> dict[str, AttributeValue]:
+    return {name: value for name, value in attributes.items() if value is not None}
+
+
+@dataclass(slots=True)
+class _Open:
+    facts: Facts
+    parent: Context
+    span: Span | None = None  # once the request has been read
+
+
+def _attributes(record: Record, facts: Facts) -> dict[str, AttributeValue]:
+    has_answered = record.status == 200 and record.model != UNKNOWN
     tpots_s = [choice.tpot_s for choice in record.choices if choice.tpot_s is not None]
     reasons = [choice.finish_reason for choice in record.choices if choice.finish_reason]
     attributes: dict[str, AttributeValue | None] = {
-        "gen_ai.request.model": record.model,
+        "gen_ai.request.temperature": facts.request.temperature,
+        "gen_ai.request.choice.count": facts.request.n if facts.request.n != 1 else None,
+        "gen_ai.response.id": facts.answer_id,
         "gen_ai.request.stream": record.stream,
         "gen_ai.response.finish_reasons": reasons or None,
         "gen_ai.usage.input_tokens": record.prompt_tokens,
-        "gen_ai.response.model": record.model if record.status == 200 else None,
+        "gen_ai.response.model": record.model if has_answered else None,
         "gen_ai.response.time_to_first_chunk": record.ttft_s,
         "gen_ai.usage.cache_read.input_tokens": record.cached_tokens,
         "gen_ai.usage.output_tokens": None if record.output_unknown else record.output_tokens,
@@ -75,7 +102,7 @@ def _attributes(record: Record) -> dict[str, AttributeValue]:
         "everytoken.engine.version": record.engine.version if record.engine else None,
         **{f"everytoken.label.{name}": value for name, value in (record.labels or {}).items()},
     }
-    return {name: value for name, value in attributes.items() if value is not None}
+    return _known(attributes)
 
 
 class SpanObserver(Observer):
@@ -83,7 +110,10 @@ class SpanObserver(Observer):
 
     takes_other_routes = True
 
-    def __init__(self, exporters: set[str]) -> None:
+    def __init__(
+        self, exporters: set[str], *, engine_address: str, engine_port: int | None
+    ) -> None:
+        self._server = _known({"server.address": engine_address, "server.port": engine_port})
         ours = {"service.name": "everytoken", "service.version": __version__}
         resource = Resource.create(ours).merge(OTELResourceDetector().detect())
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
@@ -93,34 +123,47 @@ class SpanObserver(Observer):
         self._propagator = propagate.get_global_textmap()
         self._context_headers = {name.lower().encode() for name in self._propagator.fields}
         # The arrival is part of the key, so that two requests with one id keep their own spans.
-        self._open: dict[tuple[str, float], Span] = {}
+        self._open: dict[tuple[str, float], _Open] = {}
 
     def opened(self, request: OpenRequest, headers: Headers) -> None:
-        record = request.snapshot(chunks=False)
-        parent = self._parent(headers)
-        provider = "anthropic" if record.endpoint == MESSAGES else "openai"  # whose API it is
-        span = self._tracer.start_span(
-            _operation(record),
-            parent,
-            SpanKind.CLIENT,
-            {"gen_ai.operation.name": _operation(record), "gen_ai.provider.name": provider},
-            start_time=_start_ns(record),
+        self._open[request.id, request.facts.started_at] = _Open(
+            request.facts, self._parent(headers)
         )
-        if span.is_recording():
-            self._open[record.id, record.started_at] = span
-        self._pass_on(set_span_in_context(span, parent), headers)
+
+    def asked(self, request: OpenRequest, headers: Headers) -> None:
+        """The span starts only now, dated back, so that a sampler sees the model."""
+        held = self._open[request.id, request.facts.started_at]
+        held.span = self._start(held)
+        self._pass_on(set_span_in_context(held.span, held.parent), headers)
+
+    def _start(self, held: _Open) -> Span:
+        facts = held.facts
+        attributes: dict[str, AttributeValue | None] = {
+            "gen_ai.operation.name": _operation(facts.endpoint),
+            # Whose API it is.
+            "gen_ai.provider.name": "anthropic" if facts.endpoint == MESSAGES else "openai",
+            "gen_ai.request.model": _asked_model(facts),
+        }
+        return self._tracer.start_span(
+            _name(facts),
+            context=held.parent,
+            kind=SpanKind.CLIENT,
+            attributes=_known(attributes) | self._server,
+            start_time=round(facts.started_at * 1e9),
+        )
 
     def ended(self, record: Record) -> None:
-        span = self._open.pop((record.id, record.started_at), None)
-        if span is None:
+        held = self._open.pop((record.id, record.started_at))
+        span = held.span or self._start(held)
+        if not span.is_recording():
             return
-        span.update_name(f"{_operation(record)} {record.model}")
-        span.set_attributes(_attributes(record))
+        span.update_name(_name(held.facts))
+        span.set_attributes(_attributes(record, held.facts))
         # A client that leaves has what it wanted, so that is no error.
         if record.outcome not in ("ok", "cancelled"):
             span.set_attribute("error.type", str(record.outcome))
             span.set_status(StatusCode.ERROR)
-        span.end(_start_ns(record) + round(record.duration_s * 1e9))
+        span.end(round(record.started_at * 1e9) + round(record.duration_s * 1e9))
 
     def close(self) -> None:
         """The SDK waits up to 30 s for a dead collector, by when a container has been killed."""

@@ -37,6 +37,7 @@ class Facts:
     answer_key: bytes | None = field(default=None, repr=False)  # without it there is no digest
     model: str = UNKNOWN  # as a label
     engine: Engine | None = None
+    answer_id: str | None = None  # the engine's name for its answer, once the request has ended
     request: Request = field(init=False)  # only defaults until the body is read
 
     def __post_init__(self) -> None:

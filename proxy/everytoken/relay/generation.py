@@ -216,6 +216,7 @@ class Generation(Measured):
     async def _conclude(self, cause: str | None) -> None:
         timeline, tap = self._timeline, self._tap
         self._note_hold(False)
+        timeline.facts.answer_id = tap.reader.answer_id if tap else None
         if tap and self._is_streaming and timeline.outcome == "ok" and timeline.tracks:
             countable = timeline.has_ids or tap.reader.counts_unasked
             negotiation = self.relay.engine.negotiation

@@ -72,6 +72,7 @@ class Reader:
         "_lens",
         "_request",
         "_runs_usage",
+        "answer_id",
         "counts_unasked",
         "dialect",
         "hide_ids",
@@ -89,6 +90,7 @@ class Reader:
         self.dialect = GENERIC
         self.counts_unasked = False
         self.opening = Opening()
+        self.answer_id: str | None = None
 
     def unit(self, unit: Text) -> tuple[Read, Text]:
         """What a unit of a stream says, and the client's version of it: empty if not to be sent."""
@@ -128,12 +130,16 @@ class Reader:
         is_traced = self._request.is_traced
         if self._request.endpoint == MESSAGES:
             reading = messages.read(event := parse(text))
+            self.answer_id = self.answer_id or name_in(
+                object_in(event.get("message", event)).get("id")
+            )
             if is_traced:
                 reading.said = said.within_limits(said.of_messages(event))
             return Read(self, reading), text
         if self._request.endpoint == RESPONSES:
             event = parse(text)
             self._note_opening(event)
+            self.answer_id = self.answer_id or self.opening.id or name_in(event.get("id"))
             reading = responses.read(event)
             if is_traced:
                 reading.said = said.within_limits(said.of_responses(event, text))
@@ -142,6 +148,7 @@ class Reader:
         short = lifted.text
         event = parse(short)
         choices = _choices_of(event)
+        self.answer_id = self.answer_id or name_in(event.get("id"))
         if self.dialect.name is None:
             self.dialect = recognise(event, choices)
         dialect = self.dialect
