@@ -101,7 +101,7 @@ def write_traces(folder: Path, requests: int, mean_tokens: int) -> int:
     return written
 
 
-def _cost(*command: str | Path) -> Cost:
+def cost(*command: str | Path) -> Cost:
     started = time.monotonic()
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         assert process.stdout
@@ -127,8 +127,8 @@ def main() -> int:
         run.mkdir()
         size = write_traces(run, options.requests, options.tokens)
         print(f"{options.requests:,} requests of {options.tokens} tokens, {size / 1e9:.2f} GB")
-        report = _cost(*_EVERYTOKEN, "report", run, "--json", "--html", Path(scratch, "page.html"))
-        peer = _cost(sys.executable, "-c", _PEER, run)
+        report = cost(*_EVERYTOKEN, "report", run, "--json", "--html", Path(scratch, "page.html"))
+        peer = cost(sys.executable, "-c", _PEER, run)
     print(f"report --html: {report.wall_s:.1f} s, {report.peak_bytes / 1e6:.0f} MB at the peak")
     ratio = report.cpu_s / peer.cpu_s
     print(f"CPU: {report.cpu_s:.1f} s, {ratio:.2f} times the {peer.cpu_s:.1f} s of json.loads")

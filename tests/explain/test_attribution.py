@@ -19,12 +19,11 @@ LONG_S = LONG * TOKEN_S
 
 
 def explained(traces):
-    collector = evidence.Collector()
-    for trace in traces:
-        collector.add(evidence.decode_sighting(msgspec.json.encode(trace)))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        found = explain(collector.finish(), np.ones(len(traces), bool), slowest=len(traces))
+        found = explain(
+            evidence.evidence_of(traces), np.ones(len(traces), bool), slowest=len(traces)
+        )
     for request in found.requests:
         assert sum(request.parts.values()) == approx(request.duration_s, abs=1e-5)
         assert min(request.parts.values()) >= 0

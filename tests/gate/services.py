@@ -1,14 +1,22 @@
 """A seeded model of a service under load, for the simulations."""
 
 import heapq
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import polars as pl
 
 from everytoken.gate.gate import service_gate
 from everytoken.gate.matching import match
 from everytoken.gate.service.judge import ServiceJudgement
-from everytoken.store.run import COMPARED_ROW, Run
+from everytoken.store.answers import ANSWER_COLUMNS
+from everytoken.store.columns import CHOICES, COLUMNS
+from everytoken.store.run import BENCH_COLUMNS, RUN_COLUMNS, Run
+
+_NO_ROWS = pl.DataFrame(
+    schema=COLUMNS | CHOICES.columns | RUN_COLUMNS | BENCH_COLUMNS | ANSWER_COLUMNS
+)
 
 _MEAN_OUTPUT_TOKENS = 107
 _GATE = service_gate()
@@ -80,16 +88,22 @@ def serve(random, work, load, *, slowdown=1.0, noise=0.15):
 def run_of(served):
     """As the loader would give it, without the files."""
     work = served.work
-    rows = np.zeros(len(work.prompts), COMPARED_ROW)
-    rows["size"] = rows["prompt_tokens"] = work.prompt_tokens
-    rows["output_tokens"] = work.output_tokens
-    rows["prompt"] = rows["pair"] = work.prompts
-    rows["request"] = np.arange(len(rows))
-    rows["streamed"] = True
-    for name in ("started_s", "ttft_s", "tpot_s", "duration_s"):
-        rows[name] = getattr(served, name)
-    ids = list(map(str, range(len(rows))))
-    return Run(name="run", source="traces", rows=rows, ids=ids, names={0: ""})
+    given = pl.DataFrame(
+        {
+            "size": work.prompt_tokens.astype(float),
+            "prompt_tokens": work.prompt_tokens,
+            "output_tokens": work.output_tokens,
+            "prompt_hash": work.prompts.astype(str),
+            "started_at": served.started_s,
+            **{name: getattr(served, name) for name in ("ttft_s", "tpot_s", "duration_s")},
+        }
+    ).with_columns(outcome=pl.lit("ok"), model=pl.lit(""), stream=True)
+    rows = pl.concat([_NO_ROWS, given], how="diagonal_relaxed")
+    return Run(name="run", source="traces", rows=rows)
+
+
+def scaled(run, name, factors):
+    return replace(run, rows=run.rows.with_columns(run.rows[name] * pl.Series(factors * 1.0)))
 
 
 def two_runs(random, load, *, same, count=300, most_tokens=4000, slowdown=1.0, noise=0.15):

@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 
 from everytoken.gate.changes import Latencies, Rate
+from everytoken.gate.matching import match
 from everytoken.gate.noise import chance_of_counts
 from everytoken.gate.part import Part
 from everytoken.store.stats import time_covered, time_shares
-from tests.gate.services import LOADS, finding_of, judge, two_runs
+from tests.gate.services import LOADS, finding_of, judge, scaled, two_runs
 from tests.support.runs import tiered
 
 
@@ -34,7 +35,7 @@ def test_equal_services_give_each_finding_about_5_times_in_100(name):
     random, load, found = np.random.default_rng(1), LOADS[name], Counter()
     ways = ways_of(load) * (150 // len(ways_of(load)))
     for same in ways:
-        part = Part(*two_runs(random, load, same=same))
+        part = Part(*match(*two_runs(random, load, same=same)).both)
         found["throughput"] += finding_of(part, "tokens_per_s") != "noise"
         for latency in ("ttft", "tpot"):
             found.update((latency, p) for p in (50, 99) if is_found(part, latency, p))
@@ -56,8 +57,8 @@ def test_a_noisy_p99_alone_seldom_fails():
     random, verdicts, over = np.random.default_rng(3), Counter(), 0
     for _ in range(100):
         runs = two_runs(random, LOADS["serial"], same="prompts", count=150)
-        for run in runs:
-            run.rows["ttft_s"] *= np.where(random.random(150) < 0.015, 10, 1)  # a stall
+        stalls = np.where(random.random((2, 150)) < 0.015, 10, 1)
+        runs = [scaled(run, "ttft_s", own) for run, own in zip(runs, stalls, strict=True)]
         verdict, whole = judge(*runs)
         before, after = whole.percentiles("ttft", 99)
         verdicts[verdict] += 1
@@ -86,7 +87,8 @@ def test_a_tail_of_3_in_100_that_is_ten_times_slower_fails():
     random, verdicts = np.random.default_rng(10), Counter()
     for _ in range(20):
         baseline, candidate = two_runs(random, LOADS["serial"], same="prompts")
-        candidate.rows["ttft_s"][random.choice(300, 9, replace=False)] *= 10
+        is_slow = np.isin(np.arange(300), random.choice(300, 9, replace=False))
+        candidate = scaled(candidate, "ttft_s", np.where(is_slow, 10, 1))
         verdicts[judge(baseline, candidate)[0]] += 1
     assert verdicts["fail"] >= 14 and not verdicts["pass"], verdicts
 
@@ -94,20 +96,20 @@ def test_a_tail_of_3_in_100_that_is_ten_times_slower_fails():
 def test_a_gross_slowdown_fails_though_it_grows_with_each_turn():
     random = np.random.default_rng(11)
     baseline, candidate = two_runs(random, LOADS["serial"], same="prompts", count=40)
-    candidate.rows["ttft_s"] = baseline.rows["ttft_s"] * np.geomspace(1.02, 20, 40)
+    candidate = scaled(baseline, "ttft_s", np.geomspace(1.02, 20, 40))
     assert judge(baseline, candidate)[0] == "fail"
 
 
 def test_a_candidate_that_slows_down_halfway_is_not_excused_as_drift():
     baseline, candidate = two_runs(np.random.default_rng(6), LOADS["serial"], same="prompts")
-    candidate.rows["tpot_s"][150:] *= 2
+    candidate = scaled(candidate, "tpot_s", np.repeat([1, 2], 150))
     assert judge(baseline, candidate)[0] == "fail"
 
 
 def test_the_interval_covers_the_true_change():
     random, covered = np.random.default_rng(7), Counter()
     for _ in range(40):
-        part = Part(*two_runs(random, LOADS["serial"], same="prompts", slowdown=1.2))
+        part = Part(*match(*two_runs(random, LOADS["serial"], same="prompts", slowdown=1.2)).both)
         for percent in (50, 99):
             change = part.latency_change("ttft", percent)
             covered[percent] += change.interval[0] <= 0.2 <= change.interval[1]

@@ -74,10 +74,11 @@ def test_a_copy_counts_once(tmp_path, row):
     assert figures(tmp_path) == figures(file)
 
 
-@pytest.mark.parametrize("rows", [(trace(0), trace(1)), (bench(6000), bench(6001))])
+@pytest.mark.parametrize("rows", [(trace(0), trace(1, replay_of="x")), (bench(6000), bench(6001))])
 def test_two_runs_are_never_mixed(tmp_path, rows):
     for name, row in zip("ab", rows, strict=True):
         write(tmp_path / name / "run.json", [row])
+    write(tmp_path / "b" / "replay.json", [{"interrupted": False}])
     everytoken("report", tmp_path).refused("several runs")
 
 
@@ -120,12 +121,11 @@ def test_a_damaged_line_is_named(tmp_path, line, words):
     ("content", "words"),
     [
         (json.dumps(bench(6000)).encode()[:700], "cut short"),
-        (gzip.compress(json.dumps(bench(6000)).encode())[:-30], "gzip data is cut"),
         (json.dumps(bench(6000, completed="many")).encode(), "completed"),
         (json.dumps(bench(6000, ttfts=[1.0])).encode(), "differ in length"),
         (json.dumps(bench(6000, duration=0)).encode(), "duration of 0"),
     ],
-    ids=range(5),
+    ids=range(4),
 )
 def test_a_damaged_bench_result_stops_the_whole_folder(tmp_path, content, words):
     (file := write_bench(tmp_path) / "4-8K.json").write_bytes(content)
@@ -183,8 +183,15 @@ def test_sglangs_duration(tmp_path):
 
 @pytest.mark.parametrize(
     "content",
-    [b"", bytes(500), b'{"date": "2026', b"<html>502</html>", b'{"total_output_tokens": 5}'],
-    ids=range(5),
+    [
+        b"",
+        bytes(500),
+        b'{"date": "2026',
+        b"<html>502</html>",
+        b'{"total_output_tokens": 5}',
+        gzip.compress(json.dumps(bench(6000)).encode())[:-30],
+    ],
+    ids=range(6),
 )
 def test_a_damaged_file_among_good_ones_is_named(tmp_path, content):
     write_bench(tmp_path / "run")

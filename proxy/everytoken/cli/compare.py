@@ -83,9 +83,7 @@ def command(
             measured = Measured(baseline=load_accuracy(before), candidate=load_accuracy(after))
         tiers = rules.named_ranges if rules else TIER_RANGES
         new = load_run(candidate, skip=skip, tiers=tiers)
-        # A replay finds its own requests among those of any number of replicas.
-        is_replay = new.replay is not None
-        old = load_run(baseline, skip=skip, tiers=tiers, selection=selection, is_fleet=is_replay)
+        old = load_run(baseline, skip=skip, tiers=tiers, selection=selection)
         if rules is None:
             rules, reason = default_gate(baseline=old, candidate=new)
         inputs += old.files + new.files

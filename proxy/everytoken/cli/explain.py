@@ -50,8 +50,8 @@ def explain(
     if request is not None and slowest is not None:
         raise UserError("give --request or --slowest, not both")
     selection = select(since=since, until=until, tenants=tenants)
-    files = find(runs).require_traces()
-    evidence, chosen = load(files, selection)
+    found = find(runs, selection)
+    evidence, chosen = load(found, selection)
     if request is not None:
         chosen &= np.array([each == request for each in evidence.ids])
         if not chosen.any():
@@ -64,7 +64,7 @@ def explain(
         chosen,
         slowest=slowest or (_SHOWN_IN_JSON if as_json else _SHOWN),
         selection=selection.describe(),
-        reuses=cache_misses.find(sorted({file.parent for file in files}), selection),
+        reuses=cache_misses.find(sorted({file.parent for file in found.captures}), selection),
     )
     if as_json:
         sys.stdout.buffer.write(indented_json(explanation))

@@ -51,11 +51,12 @@ def inspect(
 ) -> None:
     """Open saved traces in the inspector."""
     selection = select(since=since, until=until, tenants=tenants)
-    files = find(runs).require_traces()
+    found = find(runs, selection)
+    found.require_traces()
     listening = _listen(host, port)
     with listening.socket, tempfile.TemporaryFile() as scratch:
         run = SavedRun(
-            files,
+            found,
             selection,
             name=printable(", ".join(map(str, runs))),
             tokenizer=open_tokenizer(tokenizer) if tokenizer else None,

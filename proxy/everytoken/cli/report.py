@@ -10,6 +10,7 @@ from everytoken.errors import UserError
 from everytoken.render.html import report_page, write_page
 from everytoken.render.terminal import print_json, print_report
 from everytoken.report.figures import build_report
+from everytoken.report.groups import keys_of
 from everytoken.selection import select
 from everytoken.store.load import load_run
 from everytoken.store.run import Slo
@@ -35,8 +36,12 @@ def report(
         ),
     ],
     by: Annotated[
-        str | None,
-        typer.Option(metavar="KEY", help="Also sum up by tenant, model, session or label:NAME."),
+        list[str] | None,
+        typer.Option(
+            metavar="KEY",
+            help="Also sum up by tenant, model, route, instance, session, hour, day or label:NAME. "
+            "Repeat for two keys at once.",
+        ),
     ] = None,
     since: Since = None,
     until: Until = None,
@@ -57,15 +62,16 @@ def report(
     for name, limit in (("--slo-ttft", slo_ttft), ("--slo-tpot", slo_tpot)):
         if limit is not None and not 0 < limit < float("inf"):
             raise UserError(f"{name} must be a number of seconds above 0")
+    keys = keys_of(by or [])
     loaded = load_run(
         runs,
         skip=skip,
         slo=Slo(ttft_s=slo_ttft, tpot_s=slo_tpot),
         selection=select(since=since, until=until, tenants=tenants),
-        by=by,
+        keys=[key.column for key in keys],
         outputs=False,
     )
-    result = build_report(loaded, by=by)
+    result = build_report(loaded, keys)
     if html:
         write_page(html, report_page(result, loaded), inputs=loaded.files)
     (print_json if as_json else print_report)(result)

@@ -1,21 +1,18 @@
 """Reduces traces to a row for each request and its slow gaps, so that a million stay small."""
 
 import struct
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from math import isfinite, nan
-from pathlib import Path
-from typing import get_args
+from math import nan
+from typing import Any, get_args
 
-import msgspec
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 
-from everytoken.errors import UserError
 from everytoken.explain.curve import Floats, Ints, ratio, sum_by
-from everytoken.meter.record import SCHEMA, Outcome
-from everytoken.store.schema import read_records
+from everytoken.meter.record import Outcome, Record
+from everytoken.store.columns import Derive, frame_of
 from everytoken.wire.request import ENDPOINTS
 
 OUTCOMES: tuple[Outcome | None, ...] = (*get_args(Outcome), None)
@@ -28,65 +25,27 @@ _BURST_US = 1000  # chunks that come closer together were sent at once
 _SATURATED_PACES = 4.0
 _BATCH_BYTES = 4 << 20
 _NEIGHBOURS = np.array([-3, -2, -1, 1, 2, 3])
-_OUTCOME_CODES = {outcome: code for code, outcome in enumerate(OUTCOMES)}
 _REFUSED = ("client_error", "rejected")
 _UNSENT = ("engine_unreachable", "connect_timeout", "upload_timeout")
 
-# Times but the first count from the arrival. NaN is unknown.
-_COLUMNS = {
-    "started_at": "d",
-    "duration_s": "d",
-    "first_s": "d",
-    "last_s": "d",
-    "held_back_s": "d",
-    "queue_s": "d",
-    "prompt_tokens": "d",
-    "cached_tokens": "d",
-    "chunks": "i",
-    "tenant": "i",
-    "engine": "i",
-    "outcome": "b",
-    "is_served": "?",  # it may have reached the engine's scheduler
-    "is_witness": "?",  # its chunks came when the engine made them
+# The table's columns that tell where a request's time went.
+_TIMES = ("started_at", "duration_s", "held_back_s", "queue_s", "prompt_tokens", "cached_tokens")
+KEYS = (*_TIMES, "tenant", "outcome", "instance", "engine_s", "steps_tag")
+_DERIVED: dict[str, pl.DataType] = {
+    "first_s": pl.Float64(),  # from the arrival
+    "last_s": pl.Float64(),
+    "chunks": pl.Int32(),
+    "is_served": pl.Boolean(),  # it may have reached the engine's scheduler
+    "is_witness": pl.Boolean(),  # its chunks came when the engine made them
 }
-ROW = np.dtype([(name, f"={code}") for name, code in _COLUMNS.items()])
-_pack_row = struct.Struct("=" + "".join(_COLUMNS.values())).pack
 # A steady gap is like those around it: unless a prefill explains it, it is just a slower pace.
 GAP = np.dtype([("end_s", "f4"), ("length_s", "f4"), ("is_steady", "?")])
 
 
-class _Choice(msgspec.Struct, gc=False):
-    chunk_at_us: list[int] = []
-    gaps_observed: bool = True
-
-
-class Sighting(msgspec.Struct, kw_only=True, gc=False):
-    """The keys of a trace that tell where its time went."""
-
-    schema: int = SCHEMA
-    id: str
-    started_at: float
-    endpoint: str
-    outcome: Outcome | None
-    duration_s: float
-    ttft_s: float | None = None
-    held_back_s: float = 0.0
-    prompt_tokens: int | None = None
-    cached_tokens: int | None = None
-    queue_s: float | None = None
-    misses: int = 0
-    error: str | None = None
-    tenant: str | None = None
-    instance: str | None = None
-    choices: list[_Choice] = []
-
-
-decode_sighting = msgspec.json.Decoder(Sighting, strict=False).decode
-
-
 @dataclass(frozen=True)
 class Evidence:
-    rows: NDArray[np.void]
+    table: pl.DataFrame
+    rows: NDArray[np.void]  # its numbers. NaN is unknown, and a name is its place in a list
     ids: list[str]
     tenants: list[str | None]
     paces_s: Floats  # a request's usual gap, or NaN if it has no gap
@@ -95,7 +54,7 @@ class Evidence:
     warnings: list[str]
 
 
-def _times_us(trace: Sighting) -> list[int]:
+def _times_us(trace: Record) -> list[int]:
     """Of several choices: the one that ended last, from the latest of their first tokens."""
     if len(trace.choices) == 1 and (times := trace.choices[0].chunk_at_us):
         return times
@@ -108,88 +67,41 @@ def _times_us(trace: Sighting) -> list[int]:
     return [round(trace.duration_s * 1e6)] if is_pooling else []  # an embedding is all prefill
 
 
-def _or_nan(value: float | None) -> float:
-    return nan if value is None else value
-
-
 class Collector:
+    """Keeps the pace and the slow gaps of each request that `derive` is shown."""
+
     def __init__(self) -> None:
-        self.warnings: list[str] = []
-        self._rows = bytearray()
-        self._ids: list[str] = []
-        self._seen: set[int] = set()
-        self._doubts: Counter[str] = Counter()
-        self._tenants: dict[str | None, int] = {}
-        self._engines: dict[object, int] = {}
+        self.derive = Derive(_DERIVED, self._of)
+        self._engines: dict[str | None, int] = {}
         self._best_paces_us: dict[int, float] = {}
-        self._times = bytearray()  # of the requests from `_reduced` on
-        self._reduced = 0
+        self._waiting: list[int] = []  # the chunks and the engine of each that is not yet reduced
+        self._times = bytearray()
         self._paces: list[Floats] = []
         self._gaps = bytearray()
         self._gap_counts: list[Ints] = []
 
-    def read(self, files: list[Path]) -> Iterator[str]:
-        """Add the files' requests, and yield the line of each."""
-        for file in files:
-            line = ""
-
-            def decode(text: str) -> Sighting:
-                nonlocal line
-                line = text
-                return decode_sighting(text)
-
-            folder = str(file.resolve().parent)
-            for number, trace in read_records(file, decode=decode, warnings=self.warnings):
-                try:
-                    if self.add(trace, place=folder):
-                        yield line
-                except (ValueError, OverflowError, struct.error) as error:
-                    raise UserError(f"{file}, line {number}: not a trace record: {error}") from None
-
-    def add(self, trace: Sighting, *, place: str = "") -> bool:
-        """False for a repeat. Traces that name no instance are one engine's if in one `place`."""
-        identity = hash((trace.id, trace.started_at))
-        if identity in self._seen:
-            self._doubts["appear twice, and are counted once"] += 1
-            return False
-        self._seen.add(identity)
-        duration_s, queue_s = trace.duration_s, trace.queue_s or 0
-        if not isfinite(trace.started_at + duration_s + trace.held_back_s + queue_s):
-            raise ValueError("a time is not a finite number")
-        times = _times_us(trace)
-        counts = (trace.prompt_tokens or 0, trace.cached_tokens or 0, times[0] if times else 0)
-        if min(duration_s, trace.held_back_s, queue_s, *counts) < 0:
-            raise ValueError("a time or a count is negative")
-        is_seen = not trace.misses and all(choice.gaps_observed for choice in trace.choices)
-        self._rows += _pack_row(
-            trace.started_at,
-            duration_s,
-            min(duration_s, times[0] / 1e6) if times else nan,
-            min(duration_s, max(times[0], times[-1]) / 1e6) if times else nan,
-            trace.held_back_s,
-            _or_nan(trace.queue_s),
-            _or_nan(trace.prompt_tokens),
-            _or_nan(trace.cached_tokens),
-            len(times),
-            self._tenants.setdefault(trace.tenant, len(self._tenants)),
-            self._engines.setdefault(trace.instance or (place,), len(self._engines)),
-            _OUTCOME_CODES[trace.outcome],
-            trace.outcome not in _REFUSED and trace.error not in _UNSENT,
-            len(times) > 1 and is_seen and not trace.held_back_s,
-        )
-        self._ids.append(trace.id)
-        self._times += struct.pack(f"{len(times)}q", *times)
+    def _of(self, trace: Record) -> tuple[Any, ...]:
+        times, first_s, last_s = _times_us(trace), None, None
+        if count := len(times):
+            if times[0] < 0:
+                raise ValueError("a time or a count is negative")
+            self._times += struct.pack(f"{count}q", *times)
+            first_s = min(trace.duration_s, times[0] / 1e6)
+            last_s = min(trace.duration_s, max(times[0], times[-1]) / 1e6)
+        self._waiting += count, self._engines.setdefault(trace.instance, len(self._engines))
         if len(self._times) > _BATCH_BYTES:
             self._reduce()
-        return True
+        is_served = trace.outcome not in _REFUSED and trace.error not in _UNSENT
+        is_seen = not trace.misses and all(choice.gaps_observed for choice in trace.choices)
+        return first_s, last_s, count, is_served, count > 1 and is_seen and not trace.held_back_s
 
     def _reduce(self) -> None:
         """Keep the pace and the slow gaps of the waiting requests, and drop their chunks."""
-        rows = np.frombuffer(self._rows[self._reduced * ROW.itemsize :], ROW)
+        rows = np.array(self._waiting, np.int64).view([("chunks", "i8"), ("engine", "i8")])
         # The last entry belongs to no request, and spares every look-up a test for emptiness.
         times_us = np.append(np.frombuffer(self._times, np.int64), 0)
-        self._times, self._reduced = bytearray(), len(self._ids)
-        chunks = rows["chunks"].astype(np.int64)
+        self._times, self._waiting = bytearray(), []
+        chunks = rows["chunks"].copy()
         firsts = np.cumsum(chunks) - chunks
         owners = np.repeat(np.arange(len(rows)), chunks)
         gaps_us = np.diff(times_us, prepend=0).clip(0, (1 << 36) - 1)
@@ -235,16 +147,36 @@ class Collector:
             paces_us[ours & is_saturated] = best_us
         return paces_us
 
-    def finish(self) -> Evidence:
+    def finish(self, table: pl.DataFrame, warnings: list[str]) -> Evidence:
+        """`table` has `KEYS`, and the rows that `derive` was shown."""
         self._reduce()
-        self._seen.clear()
-        doubts = [f"{count:,} request(s) {what}" for what, count in self._doubts.items()]
+        tenants = table["tenant"].unique(maintain_order=True).to_list()
+        # Traces that name no instance are one engine's if they lie in one folder.
+        engine = pl.coalesce("instance", pl.col("^folder$").cast(pl.String), pl.lit(""))
+        rows = table.select(
+            pl.col(*_TIMES).cast(pl.Float64),
+            *_DERIVED,
+            tenant=_places(pl.col("tenant"), tenants),
+            outcome=_places(pl.col("outcome"), OUTCOMES),
+            engine=engine.rank("dense").cast(pl.Int32) - 1,
+        )
         return Evidence(
-            rows=np.frombuffer(self._rows, ROW),
-            ids=self._ids,
-            tenants=list(self._tenants),
+            table=table,
+            rows=rows.to_numpy(structured=True),
+            ids=table["id"].to_list(),
+            tenants=tenants,
             paces_s=np.concatenate(self._paces),
             gaps=np.frombuffer(self._gaps, GAP),
             gap_offsets=np.append(0, np.cumsum(np.concatenate(self._gap_counts))),
-            warnings=self.warnings + doubts,
+            warnings=warnings,
         )
+
+
+def _places(column: pl.Expr, names: Iterable[str | None]) -> pl.Expr:
+    known = pl.Series(list(names), dtype=pl.String)
+    return column.replace_strict(known, range(len(known)), return_dtype=pl.Int32)
+
+
+def evidence_of(records: Iterable[Record]) -> Evidence:
+    collector = Collector()
+    return collector.finish(frame_of(records, keys=KEYS, derive=[collector.derive]), [])

@@ -1,38 +1,46 @@
 """Reads the evidence for a selection of requests."""
 
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Sequence
 
 from everytoken.errors import UserError
 from everytoken.explain.curve import Bools
-from everytoken.explain.evidence import Collector, Evidence
+from everytoken.explain.evidence import KEYS, Collector, Evidence
 from everytoken.explain.explanation import selected
 from everytoken.selection import Selection, local_time
+from everytoken.store.columns import Derive
+from everytoken.store.discovery import Found
+from everytoken.store.table import read_table
 
 _TENANTS_NAMED = 10
 
 
 def load(
-    files: list[Path], selection: Selection, *, keep: Callable[[str], object] | None = None
+    found: Found, selection: Selection, *, derive: Sequence[Derive] = ()
 ) -> tuple[Evidence, Bools]:
-    """All the requests, since any may be a culprit, and which are selected: at least one.
-
-    `keep` is given the line of each request, in the order of the rows.
-    """
+    """All requests around the period, as any may be a culprit, and the selected: at least one."""
     collector = Collector()
-    for line in collector.read(files):
-        if keep:
-            keep(line)
-    evidence = collector.finish()
-    if not evidence.ids:
-        raise UserError("; ".join([f"{files[0]} holds no requests", *evidence.warnings[:1]]))
+    unread = ("token_ids", "chunk_tokens", "chunk_kinds") if not derive else ()
+    table = read_table(
+        found,
+        selection,
+        keys=KEYS,
+        derive=[*derive, collector.derive],
+        unread=unread,
+        with_neighbours=True,
+    )
+    evidence = collector.finish(table.rows, table.warnings)
+    if table.rows.is_empty():
+        what = f"{found.runs[0]} holds no {selection.describe() or 'requests'}"
+        raise UserError("; ".join([what, *evidence.warnings[:3]]))
     chosen = selected(evidence, selection)
     if not chosen.any():
         started_at = evidence.rows["started_at"]
-        held = f"they run from {local_time(started_at.min())} to {local_time(started_at.max())}"
+        which = "those nearest in time" if found.pruned else "they"
+        held = f"{which} run from {local_time(started_at.min())} to {local_time(started_at.max())}"
         if selection.tenants:
             names = sorted(name for name in evidence.tenants if name is not None)
             listed = ", ".join(map(repr, names[:_TENANTS_NAMED]))
             held += f", with tenants such as {listed}" if names else ", and name no tenant"
-        raise UserError(f"the traces hold no {selection.describe()}: {held}")
+        what = f"the traces hold no {selection.describe()}: {held}"
+        raise UserError("; ".join([what, *evidence.warnings[:3]]))
     return evidence, chosen

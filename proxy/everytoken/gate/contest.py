@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 import numpy as np
+import polars as pl
 
 from everytoken.errors import UserError
 from everytoken.gate import workload
@@ -106,7 +107,7 @@ def _judge_tpot(judged: Part, gate: ContestGate, warnings: list[str]) -> tuple[P
         )
         # Like against like: if one side cannot be pooled, neither is.
         baseline, candidate = (
-            replace(run, batches=[replace(batch, detailed=False) for batch in run.batches])
+            replace(run, rows=run.rows.with_columns(is_summary=pl.col("result").is_not_null()))
             for run in judged.runs
         )
         judged = Part(baseline, candidate)

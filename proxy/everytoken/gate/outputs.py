@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from everytoken.gate.matching import Runs
+from everytoken.gate.matching import Runs, numbers
 from everytoken.gate.noise import pair_rows
 from everytoken.store.answers import Answer
-from everytoken.store.run import OK, Tiers, tier_holding
+from everytoken.store.run import Tiers, tier_holding
 
 LISTED = 100
 Decode = Callable[[Sequence[int]], str]
@@ -135,8 +135,8 @@ def _answered(runs: Runs) -> tuple[list[_Row], Iterator[tuple[_Row, _Row]]]:
     """The baseline's answers, and each of the candidate's beside the one that it stands for."""
     sides = []
     for run in runs.both:
-        rows = run.rows
-        sides.append(rows[(rows["outcome"] == OK) & (rows["answer"] != 0) & (rows["prompt"] != 0)])
+        rows = numbers(run.completed)
+        sides.append(rows[(rows["answer"] != 0) & (rows["prompt"] != 0)])
     before, after = ([_Row(*row) for row in rows[list(_Row._fields)].tolist()] for rows in sides)
     firsts = {row.prompt: row for row in reversed(before)}
     left, right = pair_rows(sides[0]["pair"], sides[1]["pair"])
@@ -179,8 +179,8 @@ def compare_outputs(
             choice, position, old_form, new_form = _parts_at(old, new)
             partings[row.prompt, row.answer] = _Parting(
                 position=position,
-                baseline_request=baseline.ids[original.request],
-                candidate_request=candidate.ids[row.request],
+                baseline_request=baseline.rows["id"][original.request],
+                candidate_request=candidate.rows["id"][row.request],
                 choice=choice,
                 size=original.size,
                 old=old_form,

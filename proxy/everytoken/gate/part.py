@@ -4,12 +4,14 @@ from functools import cached_property
 from typing import Literal
 
 import numpy as np
+import polars as pl
 
 from everytoken.gate.changes import Change, Latencies, Rate, untested
+from everytoken.gate.matching import Rows, numbers
 from everytoken.gate.noise import FEWEST, pair_rows
 from everytoken.gate.workload import is_speed_bound
 from everytoken.report.figures import figures_of
-from everytoken.store.run import OK, TIER_RANGES, Rows, Run
+from everytoken.store.run import TIER_RANGES, Run
 from everytoken.store.stats import Floats, Ints, time_shares
 
 Latency = Literal["ttft", "tpot", "duration"]  # the last is that of answers that are not streamed
@@ -21,21 +23,22 @@ _LONGEST_PAUSE = 20  # in typical gaps between arrivals; a longer one lies betwe
 
 def samples_of(run: Run, name: Latency) -> Rows:
     """The rows that have this latency."""
-    rows = run.rows
-    has_it = ~np.isnan(rows[f"{name}_s"])
-    if name == "duration":
-        has_it = (rows["outcome"] == OK) & ~rows["streamed"]
-    samples: Rows = rows[has_it]
-    return samples
+    rows = run.completed
+    if name == "tpot" and rows["more_tpots_s"].count():
+        rows = rows.with_columns(pl.concat_list("tpot_s", pl.col("more_tpots_s").fill_null([])))
+        rows = rows.explode("tpot_s")
+    return numbers(
+        rows.filter(~pl.col("stream") if name == "duration" else pl.col(f"{name}_s") >= 0)
+    )
 
 
 def _time_taken(run: Run, rows: Rows) -> Floats:
     """Each request's part of the time that throughput divides by."""
-    starts_s, durations_s = rows["started_s"], rows["duration_s"]
+    starts_s, durations_s = rows["started_at"], rows["duration_s"]
     if np.isnan(starts_s).any():
         return durations_s.astype(float)
     taken_s = time_shares(starts_s, durations_s)
-    if any(batch.is_paced for batch in run.batches):  # a benchmark counts its idle time too
+    if run.rows["is_paced"].any():  # a benchmark counts its idle time too
         idle_s = starts_s[1:] - np.maximum.accumulate(starts_s + durations_s)[:-1]
         taken_s[1:] += np.clip(idle_s, 0, _LONGEST_PAUSE * np.median(np.diff(starts_s)))
     return taken_s
@@ -50,7 +53,7 @@ def _kinds(rows: Rows) -> Ints:
 
 
 def _rate(sides: tuple[Rows, Rows], costs: tuple[Floats, Floats]) -> Rate | None:
-    before, after = (np.where(rows["outcome"] == OK, rows["output_tokens"], 0.0) for rows in sides)
+    before, after = (np.where(rows["ok"], rows["output_tokens"], 0.0) for rows in sides)
     if not all(amounts.any() for amounts in (before, after, *costs)):
         return None
     keys = sides[0]["pair"], sides[1]["pair"]
@@ -111,7 +114,7 @@ class Part:
 
     @cached_property
     def throughput(self) -> Rate | None:
-        sides = self.runs[0].requests, self.runs[1].requests
+        sides = numbers(self.runs[0].rows), numbers(self.runs[1].rows)
         if not self.detailed or min(map(len, sides)) < FEWEST:
             return None
         return _rate(
@@ -126,7 +129,7 @@ class Part:
 
     def pace_change(self) -> Change:
         """In the tokens that a completed request gets for each second that it is open."""
-        before, after = (run.completed for run in self.runs)
+        before, after = (numbers(run.completed) for run in self.runs)
         paces = []
         for side in (self.before, self.after):
             open_s = (side.duration_s.mean or 0) * side.completed

@@ -16,12 +16,11 @@ _AT_ONCE = 0.1  # of the mean time between arrivals
 def _waits_for_answers(run: Run) -> bool:
     """Whether requests were sent as others ended, or all at once, and not by a clock."""
     if run.source == "bench":
-        return not any(batch.is_paced for batch in run.batches)
+        return not run.rows["is_paced"].any()
     if run.replay:
         return run.replay.load.startswith("concurrency")
-    requests = run.requests
-    starts_s = np.sort(requests["started_s"])
-    ends_s = np.sort(requests["started_s"] + requests["duration_s"])
+    starts_s = run.rows["started_at"].sort().to_numpy()
+    ends_s = (run.rows["started_at"] + run.rows["duration_s"]).sort().to_numpy()
     ended = np.searchsorted(ends_s, starts_s + 1e-6)
     if (ended >= np.arange(len(starts_s))).all():  # one at a time
         return True
@@ -31,12 +30,17 @@ def _waits_for_answers(run: Run) -> bool:
     return bool(np.median(waits_s) <= _AT_ONCE * np.ptp(starts_s) / len(starts_s))
 
 
+def _loads(run: Run) -> list[str]:
+    """What a benchmark was asked for."""
+    return sorted(run.rows["load"].drop_nulls().unique())
+
+
 def is_speed_bound(runs: tuple[Run, Run], figures: tuple[Figures, Figures]) -> bool:
     """Whether both runs kept the same number of requests open, so that speed set throughput."""
     if not all(side.completed for side in figures) or not all(map(_waits_for_answers, runs)):
         return False
-    if all(run.batches for run in runs):
-        return {one.load for one in runs[0].batches} == {one.load for one in runs[1].batches}
+    if all(map(_loads, runs)):
+        return _loads(runs[0]) == _loads(runs[1])
     before, after = (side.concurrency for side in figures)
     return not before or not after or abs(after / before - 1) <= _CONCURRENCY
 
@@ -81,12 +85,12 @@ def tier_differences(runs: tuple[Run, Run], figures: tuple[Figures, Figures]) ->
     check("mean prompt tokens", old, new, _PROMPT_TOKENS, ",.0f")
     old, new = (side.output_tokens / side.completed for side in figures)
     check("mean output tokens", old, new, _OUTPUT_TOKENS, ",.0f")
-    loads = [sorted({batch.load for batch in run.batches}) for run in runs]
-    if not all(loads) and (any(run.batches for run in runs) or all(map(_waits_for_answers, runs))):
+    loads = list(map(_loads, runs))
+    if not all(loads) and (any(loads) or all(map(_waits_for_answers, runs))):
         check("requests open at once", before.concurrency, after.concurrency, _CONCURRENCY, ".1f")
     elif not all(loads):
         is_replayed = any(run.replay for run in runs)  # whose turns wait for their answers
-        rates = [len(run.requests) / (np.ptp(run.rows["started_s"]) or inf) for run in runs]
+        rates = [len(run.rows) / (np.ptp(run.rows["started_at"].to_numpy()) or inf) for run in runs]
         if not is_replayed:
             check("arrivals a second", rates[0], rates[1], _CONCURRENCY, ".3g")
     elif loads[0] != loads[1]:

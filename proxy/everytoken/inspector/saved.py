@@ -3,12 +3,11 @@
 import asyncio
 import os
 import secrets
-from array import array
-from pathlib import Path
 from typing import IO, Any
 
 import msgspec
 import numpy as np
+import polars as pl
 
 from everytoken.errors import UserError
 from everytoken.explain.curve import Floats, Ints
@@ -20,17 +19,19 @@ from everytoken.inspector.store import MAX_REQUESTS, summarise
 from everytoken.inspector.story import tell
 from everytoken.meter.record import Record
 from everytoken.selection import Selection
+from everytoken.store.columns import Derive
+from everytoken.store.discovery import Found
 from everytoken.tokenizer import Tokenizer
 
 _decode = msgspec.json.Decoder(Record, strict=False).decode
 
 
 class SavedRun:
-    """Lines are copied to `scratch`, since their files may be zipped, or be deleted meanwhile."""
+    """Traces are copied to `scratch`, since their files may be zipped, or be deleted meanwhile."""
 
     def __init__(
         self,
-        files: list[Path],
+        found: Found,
         selection: Selection,
         *,
         name: str,
@@ -40,9 +41,9 @@ class SavedRun:
         self._name = " · ".join(filter(None, [name, selection.describe()]))
         self._tokenizer = tokenizer
         self._scratch = scratch
-        self._offsets = array("q", [0])
+        places = Derive({"offset": pl.Int64(), "length": pl.Int64()}, self._keep)
         try:
-            self._evidence, self._chosen = load(files, selection, keep=self._keep)
+            self._evidence, self._chosen = load(found, selection, derive=[places])
             scratch.flush()
         except OSError as error:
             raise UserError(f"cannot copy the traces: {error.strerror} (see TMPDIR)") from None
@@ -51,15 +52,12 @@ class SavedRun:
         self.warnings = self._evidence.warnings
         self.app = Site(self, TokenNames(self._detokenize)).app
 
-    def _keep(self, line: str) -> None:
-        self._offsets.append(self._offsets[-1] + self._scratch.write(line.encode()))
+    def _keep(self, record: Record) -> tuple[int, int]:
+        return self._scratch.tell(), self._scratch.write(msgspec.json.encode(record))
 
     def _record(self, row: int) -> Record:
-        start, end = self._offsets[row : row + 2]
-        try:
-            return _decode(os.pread(self._scratch.fileno(), end - start, start))
-        except msgspec.DecodeError as error:
-            raise Unavailable(f"{self._evidence.ids[row]} is not a trace record: {error}") from None
+        offset, length = (self._evidence.table[name][row] for name in ("offset", "length"))
+        return _decode(os.pread(self._scratch.fileno(), length, offset))
 
     async def _detokenize(self, ids: list[int]) -> str:
         if self._tokenizer is None:

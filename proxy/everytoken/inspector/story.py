@@ -9,9 +9,10 @@ from math import isnan
 import msgspec
 import numpy as np
 
-from everytoken.explain.evidence import OUTCOMES, Collector, Evidence, decode_sighting
+from everytoken.explain.evidence import OUTCOMES, Evidence, evidence_of
 from everytoken.explain.explanation import explain
 from everytoken.explain.words import about_culprit
+from everytoken.meter.record import Record
 
 _MOST_LANES = 40
 
@@ -53,7 +54,5 @@ def tell(evidence: Evidence, row: int) -> bytes:
 
 
 if __name__ == "__main__":
-    collector = Collector()
-    for line in sys.stdin.buffer:
-        collector.add(decode_sighting(line))
-    sys.stdout.buffer.write(tell(collector.finish(), 0))
+    records = map(msgspec.json.Decoder(Record).decode, sys.stdin.buffer)
+    sys.stdout.buffer.write(tell(evidence_of(records), 0))

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import polars as pl
 
-from everytoken.store.run import OK, Run
+from everytoken.store.run import IS_OK, Run
 from everytoken.store.stats import Floats, Tally
 
 WIDTH, HEIGHT = 480, 250
@@ -114,12 +115,17 @@ def rates(
     return _plot(title, x_label, series, (_count, _count), limit)
 
 
+def _completed(run: Run, column: str) -> Floats:
+    """NaN where it is unknown."""
+    return run.rows.select(pl.col(column).filter(IS_OK).cast(pl.Float64)).to_series().to_numpy()
+
+
 def _curve(label: str, colour: str, run: Run, column: str) -> Series:
     tally = Tally()
     if column == "itl_s":
         tally = run.pooled_gaps()
     elif run.detailed:
-        tally.add(run.rows[column][~np.isnan(run.rows[column])])
+        tally.add(run.samples(column).to_numpy())
     if not len(tally.values):
         return Series(label, colour, np.empty(0), np.empty(0))
     # Chunks that arrive together have gaps near 0, and a few would take up most of the axis.
@@ -162,7 +168,7 @@ def _scatter(
 
 def ttft_by_length(runs: dict[str, tuple[str, Run]]) -> Plot | None:
     points = {
-        label: (colour, run.rows["prompt_tokens"], run.rows["ttft_s"])
+        label: (colour, _completed(run, "prompt_tokens"), _completed(run, "ttft_s"))
         for label, (colour, run) in runs.items()
     }
     lengths = np.concatenate([[], *(x[~np.isnan(y)] for _, x, y in points.values())])
@@ -174,7 +180,7 @@ def ttft_by_length(runs: dict[str, tuple[str, Run]]) -> Plot | None:
 
 def _clock(run: Run) -> tuple[float, float, str]:
     """The run's start, and the size and name of the unit that suits its length."""
-    starts_s = run.rows["started_s"][~np.isnan(run.rows["started_s"])]
+    starts_s = run.rows["started_at"].drop_nulls().to_numpy()
     start_s, span_s = (starts_s.min(), np.ptp(starts_s)) if len(starts_s) else (0.0, 0.0)
     unit_s, name = (3600, "hours") if span_s > 18e3 else (60, "minutes")
     if span_s < 300:
@@ -184,9 +190,8 @@ def _clock(run: Run) -> tuple[float, float, str]:
 
 def _failures(run: Run, label: str, *, start_s: float, unit_s: float) -> Series:
     """A mark on the axis where each request began that did not complete."""
-    requests = run.requests
-    times = (requests["started_s"][requests["outcome"] != OK] - start_s) / unit_s
-    times = np.sort(times[~np.isnan(times)])
+    starts_s = run.rows["started_at"].filter(run.rows["outcome"] != "ok").drop_nulls()
+    times = (starts_s.sort().to_numpy() - start_s) / unit_s
     if len(times) > _MOST_FAILURES:  # one for each stretch of the axis that has any
         stretches = np.floor((times - times[0]) / (np.ptp(times) or 1) * _MOST_FAILURES)
         times = times[np.unique(stretches, return_index=True)[1]]
@@ -196,7 +201,11 @@ def _failures(run: Run, label: str, *, start_s: float, unit_s: float) -> Series:
 def ttft_over_time(run: Run, tiers: dict[str, tuple[str, Run]]) -> Plot | None:
     start_s, unit_s, label = _clock(run)
     points = {
-        name: (colour, (part.rows["started_s"] - start_s) / unit_s, part.rows["ttft_s"])
+        name: (
+            colour,
+            (_completed(part, "started_at") - start_s) / unit_s,
+            _completed(part, "ttft_s"),
+        )
         for name, (colour, part) in tiers.items()
     }
     failed = _failures(run, "failed", start_s=start_s, unit_s=unit_s)
@@ -205,15 +214,14 @@ def ttft_over_time(run: Run, tiers: dict[str, tuple[str, Run]]) -> Plot | None:
 
 def _token_steps(run: Run, *, start_s: float, unit_s: float) -> tuple[Floats, Floats]:
     """Each completed request's tokens are spread evenly from its first token to its end."""
-    rows = run.rows
-    ends_s = rows["started_s"] - start_s + rows["duration_s"]
-    if np.isnan(ends_s).all():
+    ends_s = (run.rows["started_at"] - start_s + run.rows["duration_s"]).drop_nulls().to_numpy()
+    if not len(ends_s):
         return np.empty(0), np.empty(0)
-    edges_s = np.linspace(0, max(np.nanmax(ends_s), 1e-3), _SLICES + 1)
-    kept = (rows["outcome"] == OK) & ~np.isnan(ends_s)
-    begins_s = rows["started_s"][kept] - start_s + np.nan_to_num(rows["ttft_s"][kept])
-    lengths_s, tokens = np.maximum(ends_s[kept] - begins_s, 1e-9), rows["output_tokens"][kept]
-    made = [(tokens * np.clip((edge - begins_s) / lengths_s, 0, 1)).sum() for edge in edges_s]
+    edges_s = np.linspace(0, max(ends_s.max(), 1e-3), _SLICES + 1)
+    waits_s, tokens = np.nan_to_num(_completed(run, "ttft_s")), _completed(run, "output_tokens")
+    begins_s = _completed(run, "started_at") - start_s + waits_s
+    lengths_s = np.maximum(_completed(run, "duration_s") - waits_s, 1e-9)
+    made = [np.nansum(tokens * np.clip((at - begins_s) / lengths_s, 0, 1)) for at in edges_s]
     return np.repeat(edges_s / unit_s, 2)[1:-1], np.repeat(np.diff(made) / np.diff(edges_s), 2)
 
 

@@ -103,28 +103,30 @@ def cause_table(causes: Mapping[str, int], title: str = "Why requests failed") -
 
 def group_tables(report: Report) -> list[Table]:
     """None without `--by`."""
-    if not report.by:
+    if not report.groups:
         return []
-    heading = report.by.removeprefix("label:")
-    headers = [heading, "Requests", "Prompt tokens", "Cached", "Output tokens", "Uncounted"]
+    keys = [key.removeprefix("label:") for key in next(iter(report.groups.values())).names]
+    heading, left = " and ".join(keys), tuple(range(len(keys)))
+    headers = [*keys, "Requests", "Prompt tokens", "Cached", "Output tokens", "Uncounted"]
     note = (
         "Every request counts here, however it ended, and embeddings too. Uncounted ones were "
         "served without a whole count of their tokens."
     )
     if len(report.groups) > _GROUPS_SHOWN:
         note += f" These are the largest {_GROUPS_SHOWN} of {len(report.groups):,}; --json has all."
-    usage = Table(f"Usage by {heading}", headers, note=note)
-    headers = [heading, "Completed", "TTFT P50", "TTFT P99", "TPOT P50", "TPOT P99", "Duration P99"]
-    service = Table(f"Latency by {heading}", headers)
-    for name, group in islice(report.groups.items(), _GROUPS_SHOWN):
-        label, used = Cell(name) if name else Cell("(none)", "quiet"), group.usage
+    usage = Table(f"Usage by {heading}", headers, left=left, note=note)
+    headers = [*keys, "Completed", "TTFT P50", "TTFT P99", "TPOT P50", "TPOT P99", "Duration P99"]
+    service = Table(f"Latency by {heading}", headers, left=left)
+    for group in islice(report.groups.values(), _GROUPS_SHOWN):
+        label = [Cell(name) if name else Cell("(none)", "quiet") for name in group.names.values()]
+        used = group.usage
         counts = used.requests, used.prompt_tokens, used.cached_tokens, used.output_tokens
-        usage.add(label, *(f"{count:,}" for count in (*counts, used.uncounted)))
+        usage.add(*label, *(f"{count:,}" for count in (*counts, used.uncounted)))
         if group.requests:
             ttft, tpot = group.ttft_s, group.tpot_s
             times = map(seconds, (ttft.p50, ttft.p99, tpot.p50, tpot.p99, group.duration_s.p99))
             completed = Cell(share(group.completion), "bad" if group.completion < 1 else "")
-            service.add(label, completed, *times)
+            service.add(*label, completed, *times)
     return [usage, service]
 
 

@@ -1,22 +1,28 @@
 """A run's figures, by tier and in all. As JSON, `Report` is what `report --json` prints."""
 
 from collections import Counter
-from dataclasses import replace
+from collections.abc import Sequence
+from typing import Any
 
 import msgspec
-import numpy as np
+import polars as pl
 
+from everytoken.errors import UserError
 from everytoken.meter.formulas import UNKNOWN
-from everytoken.store.run import OK, OUTCOMES, SLO_CODES, TIER_RANGES, Batch, Run, Usage
-from everytoken.store.stats import ENOUGH_FOR_P99, Spread, spread_of, time_covered
+from everytoken.report.groups import Key, joined
+from everytoken.store.billing import BILLED, usage_of
+from everytoken.store.run import IS_OK, OUTCOMES, TIER_RANGES, Run, tier_column
+from everytoken.store.stats import ENOUGH_FOR_P99, PERCENTILES, Spread
+from everytoken.store.usage import Usage
 
 _CAUSES = 20
+_LATENCIES = ("ttft_s", "first_answer_s", "tpot_s", "duration_s")
 
 
 class Goodput(msgspec.Struct, kw_only=True):
     met: int
     missed: int
-    unjudged: int  # not streamed, given up by their clients in time, or refused as mistaken
+    unjudged: int  # given up by their clients in time, refused as mistaken, or without a limit
     requests_per_s: float
     tokens_per_s: float
 
@@ -52,6 +58,7 @@ class Figures(msgspec.Struct, kw_only=True):
 
 
 class Group(Figures, kw_only=True):
+    names: dict[str, str]  # by key; empty where its requests have none
     usage: Usage
 
 
@@ -67,87 +74,134 @@ class Report(msgspec.Struct, kw_only=True):
     slo_tpot_s: float | None
     tiers: dict[str, Figures]
     total: Figures
-    by: str | None
-    groups: dict[str, Group]  # requests without a name are under ""
+    usage: Usage | None
+    by: str | None  # its keys, joined as a group's names are
+    groups: dict[str, Group]
     causes: dict[str, int]  # why requests failed
     exact: bool  # false if a summary's figures stand in for pooled ones
     warnings: list[str]
 
 
-def _worst(batches: list[Batch], name: str) -> Spread:
+def _worst(summaries: list[dict[str, Spread]], name: str) -> Spread:
     """Summaries cannot be pooled. The largest of their figures bounds the pooled one."""
-    spreads = [batch.latencies[name] for batch in batches if batch.completed]
     worst = {}
     for figure in Spread.__struct_fields__:
-        values = [getattr(spread, figure) for spread in spreads]
+        values: list[Any] = [getattr(summary.get(name), figure, None) for summary in summaries]
         worst[figure] = None if None in values else max(values, default=None)
     return Spread(**worst)
 
 
-def _latencies(run: Run) -> dict[str, Spread]:
-    if not run.detailed:
-        names = ("ttft_s", "tpot_s", "itl_s", "duration_s")
-        return {"first_answer_s": Spread(), **{name: _worst(run.batches, name) for name in names}}
-    rows = run.rows
+def _sums() -> dict[str, pl.Expr]:
+    """Of rows in order of arrival."""
+    start_s = pl.col("started_at") - pl.col("started_at").first()
+    reach_s = (start_s + pl.col("duration_s")).cum_max()
+    covered_s = reach_s.last() - (start_s - reach_s.shift()).clip(0).sum()
+    met, is_timed = pl.col("met_slo"), pl.col("busy_s").is_null().all()
     return {
-        **{name: spread_of(rows[name]) for name in ("ttft_s", "first_answer_s", "tpot_s")},
-        "itl_s": run.pooled_gaps().spread(),
-        "duration_s": spread_of(rows["duration_s"][rows["outcome"] == OK]),
+        **{outcome: (pl.col("outcome") == outcome).sum() for outcome in OUTCOMES},
+        **{name: pl.col(name).filter(IS_OK).sum() for name in ("prompt_tokens", "output_tokens")},
+        "busy_s": pl.when(is_timed).then(covered_s).otherwise(pl.sum("busy_s")),
+        "open_s": pl.sum("duration_s"),
+        "met": met.sum(),
+        "missed": (~met).sum(),
+        "met_tokens": pl.col("output_tokens").filter(met).sum(),
+        "is_summary": pl.col("is_summary").any(),
+        "results": pl.col("result").filter(IS_OK).drop_nulls().unique(),
     }
 
 
-def outcomes_of(run: Run) -> Counter[str]:
-    if run.source == "bench":
-        completed = sum(batch.completed for batch in run.batches)
-        failed = sum(batch.requests for batch in run.batches) - completed
-        return +Counter(ok=completed, failed=failed)
-    counts = np.bincount(run.requests["outcome"]).tolist()
-    return +Counter(dict(zip(OUTCOMES, counts, strict=False)))
+_SUMS = _sums()
+_SUMMED = sorted({name for sum_ in _SUMS.values() for name in sum_.meta.root_names()})
+
+
+def _spreads(rows: pl.DataFrame, name: str) -> dict[int, Spread]:
+    samples = rows.select("group", name).filter(is_ok := rows["outcome"] == "ok")
+    if name == "tpot_s":  # each choice has its own
+        more = rows.select("group", tpot_s="more_tpots_s").filter(is_ok).drop_nulls()
+        samples = pl.concat([samples, more.explode(name)])
+    value = pl.col(name)
+    figures = (
+        samples.drop_nulls()
+        .group_by("group")
+        .agg(
+            count=pl.len(),
+            mean=value.mean(),
+            **{f"p{percent}": value.quantile(percent / 100, "linear") for percent in PERCENTILES},
+            max=value.max(),
+        )
+    )
+    return {row.pop("group"): Spread(**row) for row in figures.iter_rows(named=True)}
+
+
+def _figures(run: Run, sums: dict[str, Any], latencies: dict[str, Spread]) -> Figures:
+    outcomes = {outcome: sums[outcome] for outcome in OUTCOMES if sums[outcome]}
+    requests, is_timed = sum(outcomes.values()), not sums["is_summary"]
+
+    def rate(amount: float) -> float:
+        return float(amount / sums["busy_s"]) if sums["busy_s"] else 0.0
+
+    goodput = Goodput(
+        met=sums["met"],
+        missed=sums["missed"],
+        unjudged=requests - sums["met"] - sums["missed"],
+        requests_per_s=rate(sums["met"]),
+        tokens_per_s=rate(sums["met_tokens"]),
+    )
+    if not is_timed:
+        summaries = [run.summaries[result] for result in sums["results"]]
+        latencies = {name: _worst(summaries, name) for name in latencies}
+    return Figures(
+        requests=requests,
+        completed=sums["ok"],
+        outcomes=outcomes,
+        prompt_tokens=sums["prompt_tokens"],
+        output_tokens=sums["output_tokens"],
+        busy_s=float(sums["busy_s"]),
+        requests_per_s=rate(sums["ok"]),
+        tokens_per_s=rate(sums["output_tokens"]),
+        concurrency=rate(sums["open_s"]) if is_timed else None,
+        goodput=goodput if is_timed else None,
+        **latencies,
+    )
+
+
+def figures_by(run: Run, groups: pl.Expr | pl.Series, itls: Sequence[Spread]) -> list[Figures]:
+    """`groups` numbers each row's group. Gaps are in no column, so `itls` has each group's."""
+    rows = run.rows.select(*{*_SUMMED, *_LATENCIES, "more_tpots_s"}, group=groups)
+    spreads = {name: _spreads(rows, name) for name in _LATENCIES}
+    ordered = rows.select("group", *_SUMMED).sort("started_at")
+    found = ordered.group_by("group").agg(**_SUMS).rows_by_key("group", named=True, unique=True)
+    nothing, none = dict.fromkeys(_SUMS, 0), Spread(count=0)
+    return [
+        _figures(
+            run,
+            found.get(group, nothing),
+            {"itl_s": itl_s, **{name: spreads[name].get(group, none) for name in _LATENCIES}},
+        )
+        for group, itl_s in enumerate(itls)
+    ]
 
 
 def figures_of(run: Run) -> Figures:
-    requests, outcomes = run.requests, outcomes_of(run)
-    if run.source == "bench":
-        prompt_tokens = sum(batch.prompt_tokens for batch in run.batches)
-        output_tokens = sum(batch.output_tokens for batch in run.batches)
-        busy_s = sum(batch.busy_s for batch in run.batches)
-    else:
-        ok = requests["outcome"] == OK
-        prompt_tokens = int(np.nansum(requests["prompt_tokens"][ok]))
-        output_tokens = int(requests["output_tokens"][ok].sum())
-        busy_s = time_covered(requests["started_s"], requests["duration_s"])
+    return figures_by(run, pl.lit(0), [run.pooled_gaps().spread()])[0]
 
-    def rate(amount: float) -> float:
-        return float(amount / busy_s) if busy_s else 0.0
 
-    met = requests["slo"] == SLO_CODES[True]
-    goodput = Goodput(
-        met=int(met.sum()),
-        missed=int((requests["slo"] == SLO_CODES[False]).sum()),
-        unjudged=int((requests["slo"] == SLO_CODES[None]).sum()),
-        requests_per_s=rate(met.sum()),
-        tokens_per_s=rate(requests["output_tokens"][met].sum()),
-    )
-    return Figures(
-        requests=outcomes.total(),
-        completed=outcomes["ok"],
-        outcomes=dict(outcomes),
-        prompt_tokens=prompt_tokens,
-        output_tokens=output_tokens,
-        busy_s=float(busy_s),
-        requests_per_s=rate(outcomes["ok"]),
-        tokens_per_s=rate(output_tokens),
-        concurrency=rate(requests["duration_s"].sum()) if run.detailed else None,
-        goodput=goodput if run.detailed else None,
-        **_latencies(run),
-    )
+def outcomes_of(run: Run) -> Counter[str]:
+    return Counter(dict(run.rows["outcome"].value_counts().iter_rows()))
+
+
+def _tiers(run: Run) -> dict[str, Figures]:
+    names = [*TIER_RANGES, UNKNOWN]
+    itls = [run.gaps[name].spread() if name in run.gaps else Spread(count=0) for name in names]
+    figures = figures_by(run, tier_column().cast(pl.Enum(names)).to_physical(), itls)
+    return {name: tier for name, tier in zip(names, figures, strict=True) if tier.requests}
 
 
 def by_tier(run: Run) -> dict[str, Run]:
     """The tiers that have a request, shortest first."""
     parts = {name: run.within(edges) for name, edges in TIER_RANGES.items()}
     parts[UNKNOWN] = run.within()
-    return {name: part for name, part in parts.items() if len(part.rows) or part.batches}
+    return {name: part for name, part in parts.items() if len(part.rows)}
 
 
 def few_for_p99(samples: dict[str, int]) -> list[str]:
@@ -157,24 +211,44 @@ def few_for_p99(samples: dict[str, int]) -> list[str]:
     return [f"too few requests for a P99 in {', '.join(few)}: {why}"] if few else []
 
 
-def _groups(run: Run) -> dict[str, Group]:
-    """Those with the most tokens first."""
-    order = np.argsort(run.rows["group"], kind="stable")
-    keys = run.rows["group"][order]
-    groups = {}
-    for key, usage in sorted(
-        run.usage.items(), key=lambda item: -item[1].prompt_tokens - item[1].output_tokens
-    ):
-        own = order[np.searchsorted(keys, key) : np.searchsorted(keys, key, side="right")]
-        figures = figures_of(replace(run, rows=run.rows[own], gaps={}))
-        figures.itl_s = Spread()  # gaps are tallied by tier alone
-        groups[run.names[key]] = Group(**msgspec.structs.asdict(figures), usage=usage)
-    return groups
+def _groups(run: Run, billed: pl.DataFrame, keys: Sequence[Key]) -> dict[str, Group]:
+    """In order of time if a key is one, and then those with the most tokens first."""
+    by = [f"key{place}" for place in range(len(keys))]
+
+    def named(rows: pl.DataFrame) -> pl.DataFrame:
+        return pl.DataFrame({name: key.names(rows) for name, key in zip(by, keys, strict=True)})
+
+    sums = (
+        named(billed)
+        .hstack(billed.select("started_at", *BILLED.columns))
+        .group_by(by)
+        .agg(pl.col(*BILLED.columns).sum(), pl.min("started_at"))
+    )
+    times = [
+        pl.min("started_at").over(name) for name, key in zip(by, keys, strict=True) if key.is_time
+    ]
+    tokens = pl.col("billed_prompt_tokens") + pl.col("billed_output_tokens")
+    sums = sums.sort(*times, -tokens, pl.any_horizontal(pl.col(by) == ""), *by)
+    numbers = sums.select(by).with_row_index()
+    groups = named(run.rows).join(numbers, on=by, how="left", maintain_order="left")["index"]
+    figures = figures_by(run, groups, [Spread()] * len(sums))  # gaps are tallied by tier alone
+    return {
+        joined(names): Group(
+            **msgspec.structs.asdict(own),
+            names={key.name: name for key, name in zip(keys, names, strict=True)},
+            usage=usage_of(used),
+        )
+        for own, names, used in zip(
+            figures, sums.select(by).rows(), sums.select(*BILLED.columns).rows(), strict=True
+        )
+    }
 
 
-def build_report(run: Run, by: str | None = None) -> Report:
-    """`by` is what the run was loaded with."""
-    tiers = {name: figures_of(part) for name, part in by_tier(run).items()}
+def build_report(run: Run, by: Sequence[Key] = ()) -> Report:
+    """The run must have the columns of `by`."""
+    if by and run.billed is None:
+        raise UserError(f"{run.name} holds bench results, and groups need traces: leave out --by")
+    tiers = _tiers(run)
     total = figures_of(run)
     warnings = list(run.warnings)
     if not total.completed:
@@ -185,18 +259,24 @@ def build_report(run: Run, by: str | None = None) -> Report:
             "without --save-detailed a bench result has no goodput, "
             "and each latency over all tiers is the worst tier's"
         )
-    groups = _groups(run)
-    if by and list(groups) == [""]:
-        option = "--label" if by.startswith("label:") else "--tenant"
-        warnings.append(f"no request has a {by}: `everytoken serve {option}` records it")
+    usage, groups = None, {}
+    if run.billed is not None:
+        usage = usage_of(run.billed.select(*BILLED.columns).sum().row(0))
+        groups = _groups(run, run.billed, by) if by else {}
+    for key in by:
+        option = {"labels": "--label", "tenant": "--tenant"}.get(key.column)
+        if not any(group.names[key.name] for group in groups.values()):
+            how = f": `everytoken serve {option}` records it" if option else ""
+            warnings.append(f"no request has a {key.name}{how}")
     return Report(
         run=run.name,
         dates=run.dates,
         selection=run.selection,
-        by=by,
+        usage=usage,
+        by=joined([key.name for key in by]) or None,
         groups=groups,
         causes=dict(run.causes.most_common(_CAUSES)),
-        exact=run.detailed or len(run.batches) == 1,
+        exact=run.detailed or len(run.summaries) == 1,
         source=run.source,
         models=run.models,
         skipped=run.skipped,

@@ -15,7 +15,6 @@ from everytoken.store import books
 from everytoken.store.folder import CAPTURES, STEPS, TRACES, suffix_of
 from everytoken.store.schema import decode_head
 
-MAX_DEPTH = 3  # how far below a folder its bench results are looked for
 _KEY = re.compile(r'"(\w+)"\s*:')
 _START = re.compile(r'\s*\{"schema": ?\d+, ?"id"')
 _OF_A_REPLAY = ("replay.json", "replay.plan", "capacity.json")

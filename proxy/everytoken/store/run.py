@@ -1,16 +1,14 @@
-"""A run: its requests as the rows of one array, so that a million of them stay small."""
+"""A run as a load: the table of its generations, from traces or from `vllm bench serve`."""
 
 import math
-import struct
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
-import msgspec
-import numpy as np
-from numpy.typing import NDArray
+import polars as pl
 
 from everytoken.meter import formulas
 from everytoken.meter.record import Outcome
@@ -19,49 +17,24 @@ from everytoken.store.stats import Spread, Tally
 
 # A bench result says only that a request failed, not how.
 OUTCOMES: tuple[str, ...] = (*get_args(Outcome), "failed")
-OK, FAILED = OUTCOMES.index("ok"), OUTCOMES.index("failed")
-# Marks a row that is no request: it holds the TPOT of a request's second or later choice.
-EXTRA_CHOICE = len(OUTCOMES)
-SLO_CODES = {None: -1, False: 0, True: 1}
 # How the ids of `everytoken accuracy`'s requests begin. In a trace, they are no part of the load.
 ACCURACY_ID_PREFIX = "everytoken-accuracy-"
+IS_OK = pl.col("outcome") == "ok"
 
-# A name is kept as its hash, which is the same within this process, and 0 if there is none.
-_COLUMNS = {
-    "size": "d",  # the prompt length that decides the tier; NaN, here and below, if unknown
-    "prompt_tokens": "d",
-    "started_s": "d",
-    "duration_s": "d",
-    "ttft_s": "d",
-    "first_answer_s": "d",
-    "tpot_s": "d",
-    "output_tokens": "q",
-    "group": "q",  # the model, or what `report --by` names
-    "outcome": "b",
-    "slo": "b",
+# A run's rows have these beside the table's columns.
+RUN_COLUMNS: dict[str, pl.DataType] = {
+    "size": pl.Float64(),  # the prompt length that decides the tier
+    "met_slo": pl.Boolean(),  # null if it is not judged
 }
-# Only runs that are compared have these.
-_COMPARED_COLUMNS = {
-    "request": "q",  # its place in `Run.ids`
-    "prompt": "q",  # the same for requests that should get the same answer
-    "pair": "q",  # the same for requests that stand for each other in the two runs
-    "fingerprint": "q",
-    "replay_of": "q",
-    "answer": "q",
-    "finish": "q",
-    "streamed": "?",
-    "degenerate": "b",  # 1 or 0; here and below, -1 if unknown
-    "called_tool": "b",
-    "reasoned": "b",
-    "blank": "b",  # none of its tokens reached the client as text or as a tool call
+# And these, which are null in the rows of traces.
+BENCH_COLUMNS: dict[str, pl.DataType] = {
+    "result": pl.Int32(),  # its result's place in `Run.summaries`
+    "is_summary": pl.Boolean(),  # its result has only sums, which its rows share, and no times
+    "busy_s": pl.Float64(),  # its share of the benchmark's duration
+    "load": pl.Categorical(),  # the concurrency and the rate that were asked for
+    "is_paced": pl.Boolean(),  # whether requests came at a set rate
 }
-ROW = np.dtype([(name, f"={code}") for name, code in _COLUMNS.items()])
-COMPARED_ROW = np.dtype(
-    [(name, f"={code}") for name, code in (_COLUMNS | _COMPARED_COLUMNS).items()]
-)
-pack_row = struct.Struct("=" + "".join(_COLUMNS.values())).pack
-_pack_compared = struct.Struct("=" + "".join(_COMPARED_COLUMNS.values())).pack
-Rows = NDArray[np.void]
+
 Tiers = Mapping[str, tuple[float, float]]  # by name: prompt tokens at least, and less than
 
 
@@ -73,18 +46,27 @@ def _tier_ranges() -> dict[str, tuple[float, float]]:
 TIER_RANGES = _tier_ranges()
 
 
-def tier_holding(size: float, tiers: Tiers) -> str | None:
+def tier_holding(size: float | None, tiers: Tiers) -> str | None:
     for name, (low, high) in tiers.items():
-        if low <= size < high:
+        if size is not None and low <= size < high:
             return name
     return None
 
 
-def tier_name(size: float, tiers: Tiers = TIER_RANGES) -> str:
+def tier_name(size: float | None, tiers: Tiers = TIER_RANGES) -> str:
     """Of `tiers` if one holds this prompt length, and else of the standard ones."""
-    if (name := tier_holding(size, tiers)) is not None:
-        return name
-    return formulas.tier_of(None if math.isnan(size) else size)
+    return tier_holding(size, tiers) or formulas.tier_of(size)
+
+
+def _is_within(low: float, high: float) -> pl.Expr:
+    return pl.col("size").is_between(low, high, closed="left")
+
+
+def tier_column(tiers: Tiers = TIER_RANGES) -> pl.Expr:
+    """`tier_name` of each row."""
+    ranges = [*tiers.items(), *TIER_RANGES.items()]
+    names = (pl.when(_is_within(*edges)).then(pl.lit(name)) for name, edges in ranges)
+    return pl.coalesce(*names, pl.lit(formulas.UNKNOWN))
 
 
 class Slo(NamedTuple):
@@ -92,36 +74,6 @@ class Slo(NamedTuple):
 
     ttft_s: float | None = None
     tpot_s: float | None = None
-
-
-class Compared(NamedTuple):
-    """The second half of a compared run's row."""
-
-    request: int
-    prompt: int
-    pair: int
-    fingerprint: int = 0
-    replay_of: int = 0
-    answer: int = 0
-    finish: int = 0
-    streamed: bool = True
-    degenerate: int = -1
-    called_tool: int = -1
-    reasoned: int = -1
-    blank: int = -1
-
-    def pack(self) -> bytes:
-        return _pack_compared(*self)
-
-
-class Usage(msgspec.Struct, kw_only=True):
-    """What the engine worked on, in every request however it ended, and on every route."""
-
-    requests: int = 0
-    prompt_tokens: int = 0
-    cached_tokens: int = 0  # among the prompt tokens
-    output_tokens: int = 0
-    uncounted: int = 0  # requests that the engine took on, and whose counts are not whole
 
 
 @dataclass(frozen=True)
@@ -135,36 +87,16 @@ class Replay:
 
 
 @dataclass(frozen=True)
-class Batch:
-    """What one `vllm bench serve` result says of itself."""
-
-    file: Path
-    size: float
-    detailed: bool
-    requests: int
-    completed: int
-    prompt_tokens: int
-    output_tokens: int
-    busy_s: float
-    latencies: dict[str, Spread]
-    model: int
-    load: str  # the concurrency and the rate that were asked for
-    is_paced: bool  # whether requests came at a set rate
-
-
-@dataclass(frozen=True)
 class Run:
     name: str  # the files or folders, as they were given
     source: Literal["traces", "bench"]
-    rows: Rows
-    batches: list[Batch] = field(default_factory=list)
+    rows: pl.DataFrame
     gaps: dict[str, Tally] = field(default_factory=dict)  # inter-token latencies, by tier
+    summaries: list[dict[str, Spread]] = field(default_factory=list)  # bench results' own figures
     files: list[Path] = field(default_factory=list)
-    names: dict[int, str] = field(default_factory=dict)  # of groups and finishes, by their hashes
-    ids: list[str] = field(default_factory=list)
     answers: dict[int, Answer] = field(default_factory=dict)
-    causes: Counter[str] = field(default_factory=Counter)  # why requests failed
-    usage: dict[int, Usage] = field(default_factory=dict)  # by group, for `report --by`
+    billed: pl.DataFrame | None = None  # the usage of every request, also of those with no row
+    is_whole: bool = True  # false if `billed` may lack requests, or have others
     dates: tuple[str, str] | None = None  # of the first request and the last
     selection: str | None = None  # which requests were chosen, if not all
     is_capture: bool = False
@@ -174,20 +106,37 @@ class Run:
     skipped: int = 0
     warnings: list[str] = field(default_factory=list)
 
-    @property
+    @cached_property
     def detailed(self) -> bool:
-        """Whether every request has a row."""
-        return all(batch.detailed for batch in self.batches)
+        """Whether every row has its own times."""
+        return not self.rows["is_summary"].any()
+
+    @cached_property
+    def completed(self) -> pl.DataFrame:
+        return self.rows.filter(IS_OK)
 
     @property
-    def requests(self) -> Rows:
-        extra = self.rows["outcome"] == EXTRA_CHOICE
-        return self.rows[~extra] if extra.any() else self.rows
+    def causes(self) -> Counter[str]:
+        """Why requests failed."""
+        causes: Counter[str] = Counter()
+        failed = self.rows.select("outcome", "error", "status").filter(~IS_OK)
+        kinds = failed.group_by(pl.all(), maintain_order=True).len()
+        for outcome, error, status, count in kinds.iter_rows():
+            refusal = f"HTTP {status}" if status and status >= 400 else None
+            details = ", ".join(filter(None, (error, refusal)))
+            if outcome != "failed":
+                causes[f"{outcome} ({details})" if details else outcome] += count
+            elif details:
+                causes[details] += count
+        return causes
 
-    @property
-    def completed(self) -> Rows:
-        rows: Rows = self.rows[self.rows["outcome"] == OK]
-        return rows
+    def samples(self, name: str) -> pl.Series:
+        """A latency of the completed requests. Each choice has a TPOT of its own."""
+        values = self.rows[name].filter(is_ok := self.rows["outcome"] == "ok")
+        if name == "tpot_s":
+            more = self.rows["more_tpots_s"].filter(is_ok).drop_nulls()
+            values = pl.concat([values, more.explode().alias(name)])
+        return values.drop_nulls()
 
     def pooled_gaps(self) -> Tally:
         pooled = Tally()
@@ -195,23 +144,17 @@ class Run:
             pooled.add(tally.values, tally.counts)
         return pooled
 
-    def of_models(self, *models: int) -> "Run":
-        batches = [batch for batch in self.batches if batch.model in models]
-        rows = self.rows[np.isin(self.rows["group"], models)]
-        return replace(self, rows=rows, batches=batches, gaps={})
+    def of_models(self, *models: str) -> "Run":
+        return replace(self, rows=self.rows.filter(pl.col("model").is_in(models)), gaps={})
 
     def within(self, *ranges: tuple[float, float]) -> "Run":
         """The requests whose tier is in one of the ranges; with no range, those without a tier."""
-
-        def holds(sizes: NDArray[np.float64]) -> NDArray[np.bool_]:
-            inside = [(low <= sizes) & (sizes < high) for low, high in ranges]
-            held: NDArray[np.bool_] = np.logical_or.reduce(inside or [np.isnan(sizes)])
-            return held
-
-        starts = {name: low for name, (low, _) in TIER_RANGES.items()}
-        return replace(
-            self,
-            rows=self.rows[holds(self.rows["size"])],
-            batches=[batch for batch in self.batches if holds(np.array(batch.size))],
-            gaps={t: g for t, g in self.gaps.items() if holds(np.array(starts.get(t, np.nan)))},
-        )
+        holds = [_is_within(*edges) for edges in ranges] or [pl.col("size").is_null()]
+        tiers = [
+            name
+            for name, (start, _) in TIER_RANGES.items()
+            if any(low <= start < high for low, high in ranges)
+        ]
+        kept = tiers if ranges else [formulas.UNKNOWN]
+        gaps = {name: tally for name, tally in self.gaps.items() if name in kept}
+        return replace(self, rows=self.rows.filter(pl.any_horizontal(holds)), gaps=gaps)

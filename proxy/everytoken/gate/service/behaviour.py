@@ -8,6 +8,7 @@ import numpy as np
 
 from everytoken.gate.changes import chance_of_shift
 from everytoken.gate.gate import TOLERANCE, Behaviour
+from everytoken.gate.matching import numbers
 from everytoken.gate.noise import FEWEST, chance_of_counts
 from everytoken.gate.outputs import Outputs
 from everytoken.gate.part import Part
@@ -64,7 +65,7 @@ def _chance_of_marks(before: Marks, after: Marks) -> float:
 
 class _Answers:
     def __init__(self, part: Part, traits: tuple[Traits, Traits]) -> None:
-        self.rows = [run.completed for run in part.runs]
+        self.rows = [numbers(run.completed) for run in part.runs]
         self._traits = traits
         self._counts = [
             t.counts[rows["request"]] for t, rows in zip(traits, self.rows, strict=True)
@@ -137,11 +138,10 @@ def conduct_of(part: Part, traits: tuple[Traits, Traits], limits: Behaviour) -> 
     answers = _Answers(part, traits)
     answers.check_length(limits.length_ratio)
     if all(run.source == "traces" for run in part.runs):
-        names = part.runs[0].names | part.runs[1].names
-        finishes = [rows["finish"] for rows in answers.rows]
-        for finish in sorted(np.union1d(*finishes).tolist(), key=lambda key: names[key]):
-            marks = [(side == finish).astype(np.int8) for side in finishes]
-            name = _FINISH + (names[finish] or "none")
+        finishes = [run.completed["finish_reason"].fill_null("") for run in part.runs]
+        for finish in sorted({*finishes[0].unique(), *finishes[1].unique()}):
+            marks = [(side == finish).to_numpy().astype(np.int8) for side in finishes]
+            name = _FINISH + (finish or "none")
             answers.check_share(name, marks, _shifts(limits.finish_shift))
     rules = {
         "tool_finish": _scales(limits.tool_call_ratio),

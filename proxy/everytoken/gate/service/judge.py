@@ -103,25 +103,20 @@ def _is_forced(run: Run) -> bool:
     return bool(run.replay and run.replay.is_greedy)
 
 
-def _models(run: Run) -> set[int]:
-    return {*np.unique(run.rows["group"]).tolist(), *(batch.model for batch in run.batches)}
-
-
 def _tiers(part: Part, gate: ServiceGate, prefix: str) -> dict[str, _Node]:
     nodes = {}
     for name, ranges in ranges_of(gate).items():
         before, after = (run.within(*ranges) for run in part.runs)
-        if any(len(run.rows) or run.batches for run in (before, after)):
+        if any(len(run.rows) for run in (before, after)):
             nodes[name] = _Node(prefix + name, Part(before, after), tier=gate.tiers.get(name))
     return nodes
 
 
 def _tree(runs: Runs, gate: ServiceGate) -> _Node:
     root = _Node("all requests", Part(*runs.both))
-    names = runs.candidate.names | runs.baseline.names
-    models = sorted(_models(runs.baseline) | _models(runs.candidate), key=names.__getitem__)
+    models = sorted({model for run in runs.both for model in run.rows["model"].unique()})
     for model in models:
-        name = names[model] or UNKNOWN
+        name = model or UNKNOWN
         if len(models) == 1:
             node = _Node(root.name, root.part, children=_tiers(root.part, gate, ""))
         else:

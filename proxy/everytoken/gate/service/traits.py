@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from everytoken.gate.matching import Runs
+from everytoken.gate.matching import Rows, Runs, numbers
 from everytoken.gate.outputs import is_unrelated, words_of
 from everytoken.store.answers import Answer
-from everytoken.store.run import Rows, Run
+from everytoken.store.run import Run
 
 Marks = NDArray[np.int8]  # by request: 1 if it has the trait, 0 if not, and -1 if unknown
 
-_TOOL_FINISHES = [hash(name) for name in ("tool_calls", "tool_use", "function_call")]
+_TOOL_FINISHES = ["tool_calls", "tool_use", "function_call"]
 _STOCK_PROMPTS = 5
 # In language, a few common words make up half of any text.
 _COMMON_OF_DISTINCT, _LEAST_DISTINCT, _SAMPLED_ANSWERS = 0.15, 200, 2000
@@ -62,8 +62,8 @@ def _keys(rows: Rows) -> list[tuple[int, int]]:
 
 
 def _traits(run: Run, other: Run, common: set[int | str] | None) -> Traits:
-    rows = run.completed
-    keys, others = _keys(rows), set(_keys(other.completed))
+    rows = numbers(run.completed)
+    keys, others = _keys(rows), set(_keys(numbers(other.completed)))
     prompts_of = Counter(answer for prompt, answer in set(keys) if prompt)
     firsts: dict[int, int] = {}
     seen: set[tuple[int, int]] = set()
@@ -83,9 +83,9 @@ def _traits(run: Run, other: Run, common: set[int | str] | None) -> Traits:
             repeats, steady = repeats + 1, steady + (firsts[prompt] == answer)
         if is_known:
             firsts.setdefault(prompt, answer)
-    has_finish = rows["finish"] != 0
+    calls = run.completed["finish_reason"].is_in(_TOOL_FINISHES)
     by_row: dict[str, ArrayLike] = {
-        "tool_finish": np.where(has_finish, np.isin(rows["finish"], _TOOL_FINISHES), -1),
+        "tool_finish": calls.cast(int).fill_null(-1).to_numpy(),
         "tool_call": rows["called_tool"],
         "reasoning": rows["reasoned"],
         "blank": np.where(rows["output_tokens"] == 0, 1, rows["blank"]),
@@ -94,10 +94,10 @@ def _traits(run: Run, other: Run, common: set[int | str] | None) -> Traits:
         "stock": stock,
         "stray_repeat": strays,
     }
-    marks: dict[str, Marks] = {name: np.full(len(run.ids), -1, np.int8) for name in by_row}
+    marks: dict[str, Marks] = {name: np.full(len(run.rows), -1, np.int8) for name in by_row}
     for name, values in by_row.items():
         marks[name][rows["request"]] = values
-    counted = np.zeros(len(run.ids), bool)
+    counted = np.zeros(len(run.rows), bool)
     counted[rows["request"]] = counts
     is_steady = repeats >= _STEADY_REPEATS and steady >= _STEADY_SHARE * repeats
     is_greedy = is_steady or bool(run.replay and run.replay.is_greedy)

@@ -1,0 +1,44 @@
+"""What each request is billed for, as columns: of its trace, or of the total that outlived it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import polars as pl
+from msgspec.structs import astuple, fields
+
+from everytoken.meter.record import Record
+from everytoken.store.columns import Derive
+from everytoken.store.usage import Total, Usage
+
+
+def _billed(record: Record) -> tuple[Any, ...]:
+    usage = Usage()
+    if record.outcome is not None:
+        usage.add(record)
+    return astuple(usage)
+
+
+_TYPES = {int: pl.Int64(), float: pl.Float64()}
+BILLED = Derive({f"billed_{field.name}": _TYPES[field.type] for field in fields(Usage)}, _billed)
+
+
+def usage_of(sums: Sequence[Any]) -> Usage:
+    """Of a row of the `BILLED` columns."""
+    return Usage(**dict(zip(Usage.__struct_fields__, sums, strict=True)))
+
+
+def with_totals(rows: pl.DataFrame, totals: Sequence[Total]) -> pl.DataFrame:
+    """Adds a row for each total, where `untraced` counts its requests and `last_at` is set."""
+    types = {
+        **dict.fromkeys(("tenant", "model", "endpoint", "instance", "labels"), pl.String()),
+        **dict.fromkeys(("started_at", "last_at"), pl.Float64()),
+        "untraced": pl.Int64(),
+        **BILLED.columns,
+    }
+    values = []
+    for total in totals:
+        labels = msgspec.json.encode(total.labels).decode() if total.labels else None
+        names = total.tenant, total.model, total.endpoint, total.instance, labels
+        values.append((*names, total.first_at, total.last_at, total.traces, *astuple(total.usage)))
+    return pl.concat([rows, pl.DataFrame(values, types, orient="row")], how="diagonal")

@@ -1,0 +1,109 @@
+"""The table's columns. They follow from `Record`, so a new trace key is added there alone."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import msgspec
+import polars as pl
+from msgspec import inspect
+
+from everytoken.meter.record import Record
+
+Types = Mapping[str, pl.DataType]
+
+_BATCH_ROWS = 8192
+_PLAIN: dict[type, pl.DataType] = {
+    inspect.StrType: pl.String(),
+    inspect.LiteralType: pl.String(),
+    inspect.IntType: pl.Int64(),
+    inspect.FloatType: pl.Float64(),
+    inspect.BoolType: pl.Boolean(),
+}
+
+
+def _plain_type(kind: inspect.Type) -> pl.DataType | None:
+    kinds = kind.types if isinstance(kind, inspect.UnionType) else (kind,)
+    return next(_PLAIN.get(type(one)) for one in kinds if not isinstance(one, inspect.NoneType))
+
+
+_KEYS = {
+    field.name: _plain_type(inspect.type_info(field.type))
+    for field in msgspec.structs.fields(Record)
+    if field.name not in ("schema", "choices")
+}
+# Null is unknown. A key that holds an object, such as `labels`, is JSON text.
+COLUMNS: Types = {name: kind or pl.String() for name, kind in _KEYS.items()}
+
+
+class Derive(NamedTuple):
+    """More columns, for what only a whole record can tell, such as its chunks.
+
+    `of` sees each record in the order of the rows. A record for which it raises a ValueError or
+    an OverflowError gets no row, so only the last of several may keep state that is tied to a row.
+    """
+
+    columns: Types
+    of: Callable[[Record], tuple[Any, ...]]
+
+
+def _of_choices(record: Record) -> tuple[Any, ...]:
+    if not (choices := record.choices):
+        return None, None, None
+    more_s = [choice.tpot_s for choice in choices[1:]] if len(choices) > 1 else None
+    return choices[0].finish_reason, choices[0].tpot_s, more_s
+
+
+# Those of the first choice, and the TPOT of any others.
+CHOICES = Derive(
+    {"finish_reason": pl.String(), "tpot_s": pl.Float64(), "more_tpots_s": pl.List(pl.Float64)},
+    _of_choices,
+)
+
+
+class Builder:
+    """Records in, a frame out. Rows wait as tuples, and become columns in batches."""
+
+    def __init__(self, keys: Iterable[str] = COLUMNS, derive: Sequence[Derive] = ()) -> None:
+        types = {key: COLUMNS[key] for key in ("id", "started_at", *keys)}
+        self._objects = {key for key in types if _KEYS[key] is None}
+        self._pick: Callable[[Record], tuple[Any, ...]] = attrgetter(*types)
+        self._hooks = [one.of for one in derive]
+        self._types = types | {name: kind for one in derive for name, kind in one.columns.items()}
+        self._rows: list[tuple[Any, ...]] = []
+        self._frames: list[pl.DataFrame] = []
+
+    def add(self, record: Record) -> None:
+        row = self._pick(record)
+        for hook in self._hooks:
+            row += hook(record)
+        self._rows.append(row)
+        if len(self._rows) == _BATCH_ROWS:
+            self._flush()
+
+    def _series(self, name: str, values: Sequence[Any]) -> pl.Series:
+        if values.count(None) == len(values):
+            return pl.Series(name, dtype=self._types[name]).clear(len(values))
+        if name in self._objects:
+            values = [msgspec.json.encode(value).decode() if value else None for value in values]
+        return pl.Series(name, values, self._types[name], strict=False)
+
+    def _flush(self) -> None:
+        columns = zip(*self._rows, strict=True) if self._rows else [()] * len(self._types)
+        self._frames.append(pl.DataFrame(list(map(self._series, self._types, columns))))
+        self._rows = []
+
+    def take(self) -> pl.DataFrame:
+        """The rows added since the last call."""
+        self._flush()
+        frames, self._frames = self._frames, []
+        return pl.concat(frames, rechunk=False)
+
+
+def frame_of(
+    records: Iterable[Record], *, keys: Iterable[str] = COLUMNS, derive: Sequence[Derive] = ()
+) -> pl.DataFrame:
+    builder = Builder(keys, derive)
+    for record in records:
+        builder.add(record)
+    return builder.take()

@@ -1,0 +1,153 @@
+"""One table of a run's requests, from which `report`, `compare`, `explain` and `inspect` work."""
+
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from math import inf, isfinite
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import polars as pl
+
+from everytoken.errors import UserError
+from everytoken.meter.record import Choice, Record
+from everytoken.selection import EVERYTHING, Selection
+from everytoken.store.columns import CHOICES, COLUMNS, Builder, Derive
+from everytoken.store.discovery import Found, find
+from everytoken.store.folder import made_at
+from everytoken.store.ledger import Ledger, read_ledger
+from everytoken.store.schema import read_records
+
+CHUNKS = ("chunk_at_us", "chunk_tokens", "chunk_kinds", "token_ids")  # most of a line
+
+_DAMAGE = (ValueError, OverflowError, struct.error)
+_CLOCK_STEP_S = 1.0
+_MOST_TOKENS = 1 << 36  # so that no sum overflows
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: pl.DataFrame  # in the order of the files and their lines
+    files: list[Path]
+    ledger: Ledger  # of the chosen requests whose traces are gone
+    warnings: list[str]  # of all that was deleted, dropped or damaged
+    is_whole: bool  # the rows and the ledger's totals are all the chosen requests, and no others
+    vanished: int  # files that were deleted during the reading, which the ledger may not know
+    passed_over: tuple[float, float] | None  # the first and last arrival that was not chosen
+
+
+def _decoder(unread: Iterable[str]) -> Callable[[str], Record]:
+    """These keys of a choice are passed over, which is far quicker than parsing them."""
+    empty = {name: None if name == "token_ids" else () for name in unread}
+    fields = [(name, Any, msgspec.field(default=empty[name], name=f"-{name}")) for name in empty]
+    choice: Any = msgspec.defstruct("Choice", fields, bases=(Choice,), kw_only=True)
+    choices: Any = ("choices", list[choice], [])
+    record: Any = msgspec.defstruct("Record", [choices], bases=(Record,), kw_only=True)
+    # Not strict: a trace that went through a data frame has counts such as 6000.0.
+    return msgspec.json.Decoder(record, strict=False).decode
+
+
+def _check(record: Record) -> None:
+    times_s = record.duration_s, record.ttft_s or 0, record.held_back_s, record.queue_s or 0
+    counts = record.output_tokens, record.prompt_tokens or 0, record.cached_tokens or 0
+    if not isfinite(record.started_at + sum(times_s)):
+        raise ValueError("a time is not a finite number")
+    if min(times_s + counts) < 0:
+        raise ValueError("a time or a count is negative")
+    if sum(counts) > _MOST_TOKENS:
+        raise ValueError("a count is too large")
+
+
+class _Reader:
+    def __init__(self, builder: Builder, chosen: Selection, unread: Iterable[str]) -> None:
+        self.losses: list[str] = []
+        self.doubts: list[str] = []
+        self.copies = self.vanished = 0
+        self.passed_over = (inf, -inf)
+        self._builder, self._chosen, self._decode = builder, chosen, _decoder(unread)
+        self._seen: set[int] = set()
+
+    def read(self, file: Path) -> int:
+        """Returns the rows that it added."""
+        before, damaged = len(self._seen), []
+        try:
+            for number, record in self._chosen_in(file):
+                if (identity := hash((record.id, record.started_at))) in self._seen:
+                    self.copies += 1
+                    continue
+                try:
+                    _check(record)
+                    self._builder.add(record)
+                    self._seen.add(identity)
+                except _DAMAGE as error:
+                    damaged.append(f"{file}, line {number}: not a trace record: {error}")
+                    if made_at(file) is None:  # as in `read_records`
+                        raise UserError(damaged[0]) from None
+        except FileNotFoundError:
+            self.vanished += 1
+            self.losses.append(f"{file} was deleted while the run was read, and is left out")
+        if damaged:
+            self.losses.append(f"{damaged[0]}; {len(damaged):,} such line(s) are left out")
+        return len(self._seen) - before
+
+    def _chosen_in(self, file: Path) -> Iterator[tuple[int, Record]]:
+        selects = bool(self._chosen)
+        # A proxy writes each line as its request ends, so in its files the ends only go forward.
+        is_watched, latest_s = made_at(file) is not None, -inf
+        for number, record in read_records(file, decode=self._decode, warnings=self.losses):
+            at = record.started_at
+            # A proxy that names its instance keeps a clock that cannot step.
+            if is_watched and record.instance is None:
+                step_s, latest_s = latest_s - at - record.duration_s, at + record.duration_s
+                if step_s > _CLOCK_STEP_S:
+                    is_watched = False
+                    self.doubts.append(
+                        f"{file}, line {number}: the clock stepped back by {step_s:.1f} s, so "
+                        "requests seem to overlap, and throughput reads too high"
+                    )
+            if selects and not self._chosen.holds(at, record.tenant):
+                self.passed_over = min(self.passed_over[0], at), max(self.passed_over[1], at)
+            else:
+                yield number, record
+
+
+def read_table(
+    runs: Found | Sequence[Path],
+    chosen: Selection = EVERYTHING,
+    *,
+    keys: Iterable[str] = COLUMNS,
+    derive: Sequence[Derive] = (),
+    unread: Iterable[str] = ("token_ids",),
+    with_neighbours: bool = False,
+) -> Table:
+    """A row for each chosen request, with `id`, `started_at`, `keys`, `CHOICES` and `folder`.
+
+    `unread` names the `CHUNKS` that `derive` does not need. It finds them empty.
+    `with_neighbours` adds at least all other requests that ran beside the chosen ones.
+    """
+    found = runs if isinstance(runs, Found) else find(runs, chosen)
+    found.require_traces()
+    ledger = read_ledger(found, replace(chosen, tenants=frozenset()) if with_neighbours else chosen)
+    builder = Builder(keys, [CHOICES, *derive])
+    reader = _Reader(builder, EVERYTHING if with_neighbours else chosen, unread)
+    # The oldest of every folder first, since a running proxy deletes those next.
+    files = sorted(found.traces, key=lambda file: made_at(file) or 0)
+    places = [(str(file.resolve().parent), reader.read(file)) for file in files]
+    folders = pl.Enum(list(dict.fromkeys(folder for folder, _ in places)))
+    column = pl.Series("folder", dtype=folders)
+    for folder, count in places:
+        column.append(pl.Series([folder], dtype=folders).new_from_index(0, count))
+    if reader.copies:
+        reader.doubts.append(f"{reader.copies:,} request(s) appear twice, and are counted once")
+    is_lossy = any(loss.kind == "traces" for loss in ledger.untotalled) or ledger.unreadable
+    first_at, last_at = reader.passed_over
+    return Table(
+        rows=builder.take().rechunk().with_columns(column.rechunk()),
+        files=files,
+        ledger=ledger,
+        warnings=[*found.warnings, *ledger.warnings("traces"), *reader.losses, *reader.doubts],
+        is_whole=not (is_lossy or ledger.straddling or reader.losses or found.warnings),
+        vanished=reader.vanished,
+        passed_over=(first_at, last_at) if first_at <= last_at else None,
+    )
