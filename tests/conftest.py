@@ -24,7 +24,8 @@ if not importlib.util.find_spec("torch"):
 @pytest.fixture(scope="session")
 def real_engine(tmp_path_factory):
     """Real vLLM on the CPU with SmolLM2 and scripted tokens: `.url`, `.model`, `.log()`."""
-    with running_engine(tmp_path_factory.mktemp("engine")) as engine:
+    tells_steps = {"EVERYTOKEN_STEPS_KEY": "tests"}
+    with running_engine(tmp_path_factory.mktemp("engine"), env=tells_steps) as engine:
         yield engine
 
 

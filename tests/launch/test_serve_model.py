@@ -12,6 +12,7 @@ import httpx
 import openai
 import pytest
 
+from everytoken_engine.settings import read_steps_key
 from tests.launch.fake_vllm import descendants, is_running, wait_until
 from tests.support.proxy import BANNER, RunningProxy
 from tests.support.real_engine import MODEL, START_LIMIT_S, engine_environment
@@ -80,6 +81,18 @@ def test_the_engines_death_ends_the_proxy(fake_vllm, serve):
     assert process.wait(60) == 2
     assert "everytoken: the engine died: it was killed by SIGKILL" in log.read_text()
     assert not fake_vllm.survivors()
+
+
+@pytest.mark.parametrize(
+    ("flags", "key", "is_recorded"),
+    [((), "", True), ((), "off", False), (("--profile", "bench"), "mine", False)],
+)
+def test_the_engine_records_its_steps_unless_the_contest_or_the_user_forbids_it(
+    fake_vllm, serve, flags, key, is_recorded
+):
+    RunningProxy(*serve("m", *flags, env=fake_vllm.environment(EVERYTOKEN_STEPS_KEY=key)))
+    (started,) = fake_vllm.events("serve")
+    assert (read_steps_key(started["env"]) is not None) is is_recorded
 
 
 def test_the_bench_profile_starts_with_the_locked_flags_and_refuses_others(fake_vllm, serve):

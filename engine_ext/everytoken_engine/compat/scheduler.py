@@ -41,10 +41,8 @@ def install(key: str, on_fault: OnFault) -> None:
         request.trace_headers = {**(request.trace_headers or {}), _HEADER: mark}
 
     def build_stack_with_route(app: FastAPI) -> Any:
-        if (engine := getattr(app.state, "engine_client", None)) is None:
-            return build_stack(app)
         logging.getLogger("uvicorn.access").addFilter(is_no_poll)
-        return StepsRoute(build_stack(app), key=key, ask_ranks=functools.partial(_ask, engine))
+        return StepsRoute(build_stack(app), key=key, ask_ranks=functools.partial(_ask, app))
 
     with Patches() as patches:
         watch = functools.partial(_watch, on_fault=on_fault)
@@ -55,8 +53,8 @@ def install(key: str, on_fault: OnFault) -> None:
         patches.pop_all()
 
 
-async def _ask(engine: Any, poll: str) -> list[str | None]:
-    client = engine.engine_core
+async def _ask(app: FastAPI, poll: str) -> list[str | None]:
+    client = app.state.engine_client.engine_core  # it is given after the stack is built
     calls = [
         client._call_utility_async("everytoken_steps", poll, engine=rank)
         for rank in client.core_engines
@@ -146,7 +144,8 @@ def _wrap(scheduler: Any, patches: Patches, guarded: Callable[..., Callable[...,
         request.trace_headers = headers or None  # or they would go back with every token
         if not tag and request.request_id.startswith(_NO_TRAFFIC):
             return
-        uses_cache = cache.enable_caching and not request.skip_reading_prefix_cache
+        params = request.sampling_params or request.pooling_params
+        uses_cache = cache.enable_caching and not params.skip_reading_prefix_cache
         recorder.joined(
             request.request_id,
             tag=int(tag or 0),

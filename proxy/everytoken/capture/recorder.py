@@ -44,6 +44,8 @@ class _Ended(NamedTuple):
 
 
 class Recorder(Observer):
+    waits_for_engine = False
+
     def __init__(
         self,
         trace_dir: Path,

@@ -20,6 +20,7 @@ from everytoken.drive.probe import Report, probe
 from everytoken.errors import UserError, printable
 from everytoken.launch.command import require_vllm, vllm_environment
 from everytoken.relay.settings import parse_upstream
+from everytoken.relay.steps import read_steps_key
 
 app = typer.Typer(add_completion=False)
 
@@ -47,12 +48,18 @@ def doctor(
     shapes, which takes minutes and 8 GB of an idle card. Exits with 1 if a kernel is wrong here.
 
     With --upstream it sends an engine a few small requests, and shows whether it gives token ids,
-    cached tokens and queue time. A key comes from OPENAI_API_KEY. No answer exits with 1.
+    cached tokens, queue time and its steps. Keys come from OPENAI_API_KEY and
+    EVERYTOKEN_STEPS_KEY. No answer exits with 1.
     """
     if upstream is not None:
         if fresh:
             raise UserError("--fresh tries the kernels on this machine, so it takes no --upstream")
-        found = probe(parse_upstream(upstream), model=model, api_key=read_api_key())
+        found = probe(
+            parse_upstream(upstream),
+            model=model,
+            api_key=read_api_key(),
+            steps_key=read_steps_key(os.environ),
+        )
         if as_json:
             print(json.dumps({**_HEADER, "upstream": msgspec.to_builtins(found)}))
         else:
@@ -103,6 +110,7 @@ def _show_upstream(report: Report) -> None:
         "token ids": report.token_ids,
         "cached tokens": report.cached_tokens,
         "queue time": report.queue_time,
+        "steps": report.steps,
     }
     for name, feature in features.items():
         if feature:

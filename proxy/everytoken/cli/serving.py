@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import os
 import secrets
 import shlex
 import signal
@@ -27,7 +28,7 @@ from everytoken.export.tenants import TenantMetrics
 from everytoken.launch.engine import Engine
 from everytoken.meter.answer import key_of
 from everytoken.meter.observer import AnswerKey, Observer
-from everytoken.relay import memory
+from everytoken.relay import memory, steps
 from everytoken.relay.descriptors import fit_to_descriptors
 from everytoken.relay.identity import Identity
 from everytoken.relay.listener import Port
@@ -128,6 +129,14 @@ def _secret(service: Service) -> tuple[bytes, str | None]:
     return secret, notice
 
 
+def _steps_key(service: Service) -> str | None:
+    """Our own engine tells its steps unasked, except under the contest's rules."""
+    if service.upstreams:
+        return steps.read_steps_key(os.environ)
+    key = steps.read_steps_key(os.environ, default=secrets.token_hex(16))
+    return None if service.profile == "bench" else key
+
+
 def _observers(
     service: Service,
     registry: CollectorRegistry,
@@ -220,9 +229,10 @@ async def serve(
     asked_to_stop, asked_twice = stops
     async with AsyncExitStack() as stack:
         # Every setting is checked before the engine's long load.
-        engine = (
-            None if service.upstreams else Engine(service.model, service.flags, service.profile)
-        )
+        steps_key, engine = _steps_key(service), None
+        if not service.upstreams:
+            told = {steps.VARIABLE: steps_key} if steps_key else None
+            engine = Engine(service.model, service.flags, service.profile, env=told)
         upstream = parse_upstream(engine.url if engine else service.upstreams[-1])
         routes = Routes(service.settings.forward, service.settings.root_path)
         port = Port(service.host, service.port, "--host and --port")
@@ -269,6 +279,7 @@ async def serve(
             tenants_registry=tenants_registry,
             observers=observers,
             log=RequestLog(stderr.write_bytes) if service.log_requests else None,
+            steps_key=steps_key,
         )
         stack.push_async_callback(proxy.stop)
         await proxy.start()

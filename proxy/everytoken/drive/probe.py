@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +14,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from everytoken import __version__
 from everytoken.errors import UserError
 from everytoken.launch.vllm_options import LATEST, options_of
+from everytoken.relay import steps
 from everytoken.relay.settings import Upstream
+from everytoken.store.steps import Frame
 from everytoken.wire.dialects import recognise
 from everytoken.wire.reading import Json, count_in, list_in, object_in, queue_s_in, text_in
 from everytoken.wire.request import CHAT, COMPLETIONS
@@ -23,6 +26,7 @@ _OUTPUT_TOKENS = 4
 # Only whole blocks are cached, and Qwen3.5's hold about 800 tokens, or 1,600 in an 8-bit cache.
 _CACHEABLE_TOKENS = 2000
 _TEMPLATE_TOKENS = 200  # room for what a chat template adds
+_STEPS_WAIT_S = 30.0
 _MAX_TROUBLE = 400  # characters
 _DETAILS = "--enable-prompt-tokens-details"
 _PER_REQUEST = "--enable-per-request-metrics"
@@ -47,6 +51,7 @@ class Report(msgspec.Struct, kw_only=True):
     token_ids: Feature | None = None
     cached_tokens: Feature | None = None
     queue_time: Feature | None = None
+    steps: Feature | None = None
 
 
 class _Answer(msgspec.Struct):
@@ -63,7 +68,9 @@ class _Refused(_NoAnswer):
     """Another form of the request may yet be served."""
 
 
-def probe(upstream: Upstream, *, model: str | None, api_key: str | None) -> Report:
+def probe(
+    upstream: Upstream, *, model: str | None, api_key: str | None, steps_key: str | None
+) -> Report:
     report = Report(url=upstream.name)
     key = {"authorization": f"Bearer {api_key}"} if api_key else {}
     with httpx.Client(
@@ -73,7 +80,9 @@ def probe(upstream: Upstream, *, model: str | None, api_key: str | None) -> Repo
         transport=httpx.HTTPTransport(uds=upstream.socket_path),  # direct, as the proxy goes
     ) as client:
         try:
-            _Prober(client, report).run(model)
+            prober = _Prober(client, report)
+            prober.run(model)
+            report.steps = prober.steps(steps_key)
         except (_NoAnswer, httpx.HTTPError) as error:
             report.trouble = str(error) or type(error).__name__
     if api_key and report.trouble:  # some gateways quote the request's headers
@@ -105,6 +114,34 @@ class _Prober:
         has_queue = answer.queue_s is not None
         report.queue_time = Feature(has_queue, None if has_queue else self._for_queue_time())
         report.cached_tokens = self._cached_tokens(answer, count_in(entry.get("max_model_len")))
+
+    def steps(self, key: str | None) -> Feature:
+        """Given only if a request of our own is found in them."""
+        if key is None:
+            how = f"give the engine, the proxy and this command one secret as {steps.VARIABLE}"
+            return Feature(
+                False, how if self._is_vllm else "the plugin does not run in this engine"
+            )
+        try:
+            cursors = {frame.run: frame.next for frame in self._poll(key, {})}
+            self._client.headers[steps.TAG_HEADER.decode()] = str(tag := steps.new_tag())
+            self._ask("Say hi.")
+            deadline_s = time.monotonic() + _STEPS_WAIT_S
+            while time.monotonic() < deadline_s:
+                frames = self._poll(key, cursors)
+                if any(stay.tag == tag for frame in frames for stay in frame.stays):
+                    return Feature(True)
+                cursors = {frame.run: frame.next for frame in frames}
+                if not any(frame.has_more or tag in frame.present for frame in frames):
+                    break
+                time.sleep(0.05)
+        except (steps.NoStepsError, _NoAnswer, httpx.HTTPError) as error:
+            return Feature(False, str(error)[:_MAX_TROUBLE] or type(error).__name__)
+        return Feature(False, "they lack our request: look for a balancer, or a dropped header")
+
+    def _poll(self, key: str, cursors: dict[str, int]) -> list[Frame]:
+        request = steps.poll_request(self._client, key, cursors=cursors, since_s=0.0)
+        return steps.frames_in(self._client.send(request))
 
     def _get_json(self, path: str) -> Json:
         response = self._client.get(path)

@@ -109,6 +109,7 @@ class SpanObserver(Observer):
     """Spans leave from the SDK's own thread and bounded queue, never from the event loop."""
 
     takes_other_routes = True
+    waits_for_engine = False
 
     def __init__(
         self, exporters: set[str], *, engine_address: str, engine_port: int | None

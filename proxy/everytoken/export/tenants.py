@@ -1,7 +1,7 @@
 """Counters by tenant. They are apart from the other metrics, whose labels do not multiply."""
 
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import get_args
 
@@ -23,6 +23,7 @@ _COUNTERS = {
     "prompt_tokens": ("Prompt tokens, those of embeddings included.", ("tenant",)),
     "cached_tokens": ("Prompt tokens that the engine said were cached.", ("tenant",)),
     "output_tokens": ("Generated tokens.", ("tenant",)),
+    "engine_seconds": ("Shares of the engine's steps, where it tells them.", ("tenant",)),
     "slo_requests": ("Requests that met or missed the limits.", ("tenant", "result")),
 }
 _TOKENS = ("prompt_tokens", "cached_tokens", "output_tokens")
@@ -44,7 +45,9 @@ class TenantMetrics(Observer):
         self._has_slo = ttft_limit_s is not None or tpot_limit_s is not None
         self._max_tenants = max_tenants
         self._named: set[str] = set()
-        self._counts: dict[str, Counter[tuple[str, ...]]] = {name: Counter() for name in _COUNTERS}
+        self._counts: dict[str, defaultdict[tuple[str, ...], float]] = {
+            name: defaultdict(int) for name in _COUNTERS
+        }
         for shared in (NAMELESS, OTHER):
             self._announce(shared)
 
@@ -52,7 +55,7 @@ class TenantMetrics(Observer):
         """Start its counters at zero, since `rate` cannot see a series' first step."""
         for outcome in get_args(Outcome):
             self._counts["requests"].setdefault((label, outcome), 0)
-        for name in _TOKENS:
+        for name in (*_TOKENS, "engine_seconds"):
             self._counts[name].setdefault((label,), 0)
         for result in ("met", "missed") if self._has_slo else ():
             self._counts["slo_requests"].setdefault((label, result), 0)
@@ -77,6 +80,7 @@ class TenantMetrics(Observer):
         self._counts["requests"][label, str(record.outcome)] += 1
         for name in _TOKENS:
             self._counts[name][(label,)] += getattr(record, name) or 0
+        self._counts["engine_seconds"][(label,)] += record.engine_s or 0
         if self._has_slo and record.endpoint in ENDPOINTS:
             met = record_meets_slo(
                 record, ttft_limit_s=self._ttft_limit_s, tpot_limit_s=self._tpot_limit_s

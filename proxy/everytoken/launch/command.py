@@ -64,6 +64,8 @@ def plan_launch(
     assert isinstance(names, list)
     unknown = paths.anchored_unknown(flags.unknown)
     engine_env = _engine_environment(env, flags, hardware)
+    if profile == "bench":  # the contest allows nothing of ours in the scheduler
+        engine_env.pop("EVERYTOKEN_STEPS_KEY", None)
     return Launch(
         model=model_path,
         settings=settings,

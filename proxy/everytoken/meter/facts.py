@@ -33,6 +33,7 @@ class Facts:
     instance: str | None = None
     capture: str | None = None
     replay_of: str | None = None
+    steps_tag: int | None = None
     witness: Witness | None = None  # an observer may set it when the request is opened
     answer_key: bytes | None = field(default=None, repr=False)  # without it there is no digest
     model: str = UNKNOWN  # as a label

@@ -50,6 +50,9 @@ class Observer:
 
     # Whether it also hears of embeddings and the like, which have a count and no timings.
     takes_other_routes = False
+    # Whether `digest` and `ended` wait for `engine_s`, where the engine tells its steps. That takes
+    # about half a second, in which a client may use the request's id again.
+    waits_for_engine = True
 
     def opened(self, request: OpenRequest, headers: Headers) -> None:
         """A request arrived. `headers` (names in lower case) go to the engine, as edited here."""
@@ -63,6 +66,9 @@ class Observer:
 
     def ended(self, record: Record) -> None:
         """Called exactly once for each opened request. The record is shared: do not change it."""
+
+    def put_steps(self, line: bytes) -> None:
+        """The engine told these steps: a frame of `store.steps`, with its newline."""
 
     def erase(self, purge: Purge) -> None:
         """Drop what is held of the tenant, and keep nothing of its open requests."""

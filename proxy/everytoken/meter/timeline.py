@@ -247,6 +247,7 @@ class Timeline:
             engine=facts.engine,
             capture=facts.capture,
             replay_of=facts.replay_of,
+            steps_tag=facts.steps_tag,
             temperature=facts.request.temperature,
             leg=self._leg(output_tokens),
             choices=self._choices(seen, output_tokens, source),

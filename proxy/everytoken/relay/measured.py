@@ -2,10 +2,12 @@
 
 import asyncio
 from collections.abc import Iterator
+from functools import partial
 
 from starlette.types import Receive, Scope, Send
 
-from everytoken.meter.observer import Observer
+from everytoken.meter.observer import Observer, OpenRequest
+from everytoken.meter.record import Record
 from everytoken.relay.exchange import Exchange, log_fault
 from everytoken.relay.failure import RelayError
 from everytoken.relay.headers import find, new_request_id
@@ -116,20 +118,27 @@ class Measured(Exchange):
         timeline = self._timeline
         record = timeline.snapshot(chunks=False)
         yield from timeline.describe(record)
-        observers = self._observers
-        for observer in observers:
-            try:
-                yield from observer.digest(timeline, record)
-            except Exception as fault:
-                log_fault(type(observer).__name__, fault)
+        observers, steps = self._observers, self.relay.steps
+        late = [observer for observer in observers if steps and observer in steps.waiting]
+        yield from _tell([each for each in observers if each not in late], timeline, record)
         self.relay.open_ids.discard(timeline.id)
-        for observer in observers:
-            try:
-                observer.ended(record)
-            except Exception as fault:
-                log_fault(type(observer).__name__, fault)
         if self.relay.log:
             self.relay.log.measured(record, cause)
+        if steps:
+            yield from steps.hold(record, partial(_tell, late, timeline))
+
+
+def _tell(observers: list[Observer], request: OpenRequest, record: Record) -> Iterator[None]:
+    for observer in observers:
+        try:
+            yield from observer.digest(request, record)
+        except Exception as fault:
+            log_fault(type(observer).__name__, fault)
+    for observer in observers:
+        try:
+            observer.ended(record)
+        except Exception as fault:
+            log_fault(type(observer).__name__, fault)
 
 
 class Counted(Measured):

@@ -30,6 +30,7 @@ from everytoken.relay.routes import Routes
 from everytoken.relay.scrapes import Scrapes
 from everytoken.relay.settings import Settings, Upstream
 from everytoken.relay.shared import SHUTTING_DOWN, Relay
+from everytoken.relay.steps import StepFeed
 from everytoken.relay.turns import Turns
 
 logger = logging.getLogger(__name__)
@@ -59,6 +60,7 @@ class Proxy:
         tenants_registry: CollectorRegistry,
         observers: list[Observer],
         log: RequestLog | None,
+        steps_key: str | None,
     ) -> None:
         pool = Pool(upstream, settings)
         headers = {"user-agent": f"everytoken/{__version__}", "accept-encoding": "identity"}
@@ -90,6 +92,18 @@ class Proxy:
             log=log,
             count_refusal=lambda reason: self._refusals.labels(reason).inc(),
         )
+        if steps_key:
+            relay.steps = StepFeed(
+                steps_key,
+                client,
+                instance=identity.instance,
+                now=relay.clock.now,
+                turns=turns,
+                observers=list(relay.observers),
+                waiting=[observer for observer in observers if observer.waits_for_engine],
+                registry=registry,
+            )
+            relay.observers.append(relay.steps)
         door = partial(
             Door, turns=turns, timeout_s=settings.upload_timeout_s, on_refusal=self._refused_unread
         )
@@ -136,6 +150,8 @@ class Proxy:
                 memory.keep_tidy(self._relay.budget, lambda: self._door.connections)
             ),
         ]
+        if self._relay.steps:
+            self._chores.append(asyncio.create_task(self._relay.steps.follow()))
         await self.engine.probe(_FIRST_CONTACT_S)
         for listener in self._listeners:
             listener.start()
@@ -162,6 +178,8 @@ class Proxy:
         await asyncio.gather(*(listener.stop() for listener in self._listeners))
         for chore in self._chores:
             chore.cancel()
+        if relay.steps:
+            await relay.steps.finish()
         relay.helpers.close()
         await self.engine.close()
         for observer in relay.observers:

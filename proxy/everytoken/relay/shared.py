@@ -14,6 +14,7 @@ from everytoken.relay.helpers import Helpers
 from everytoken.relay.identity import Identity
 from everytoken.relay.pool import Pool
 from everytoken.relay.settings import Settings
+from everytoken.relay.steps import StepFeed
 from everytoken.relay.turns import Turns
 
 SHUTTING_DOWN = "the proxy is shutting down"
@@ -36,6 +37,7 @@ class Relay:
     observers: list[Observer]
     log: RequestLog | None
     count_refusal: Callable[[str], None]
+    steps: StepFeed | None = None
     open: set[Interruptible] = field(default_factory=set)
     open_ids: set[str] = field(default_factory=set)
     admitted: int = 0  # of the open ones, those that were not refused

@@ -1,0 +1,76 @@
+"""The engine's steps, as the plugin tells them and as a `.steps` file keeps them.
+
+docs/traces.md describes the keys. Times are seconds on the clock of the rank's own process.
+Nothing here names a request or a tenant: a trace's `steps_tag` is the only link.
+"""
+
+import msgspec
+
+SCHEMA = 1
+
+
+class Read(msgspec.Struct, array_like=True, gc=False):
+    """Part of a prompt, in one step."""
+
+    stay: int
+    tag: int
+    tokens: int
+    seconds: float  # by how much it made the step longer
+    is_again: bool  # after a preemption
+
+
+class Step(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
+    """One step, or `count` in a row that only decoded, and were alike."""
+
+    start: float
+    end: float
+    pace_s: float  # what it would have taken without its reads, or a freeze
+    tokens: int
+    count: int = 1
+    decoding: int = 0
+    running: int = 0
+    waiting: int = 0
+    cache: float = 0.0  # the share of the KV cache in use
+    limit: str = ""  # what kept a request out: tokens, places or cache
+    reads: tuple[Read, ...] = ()
+
+
+class Stay(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
+    """One sequence, from joining the scheduler to leaving it. A request has one for each choice."""
+
+    number: int
+    tag: int  # 0 if it came through no proxy
+    sent: float  # when the API server had tokenized it
+    left: float = 0.0
+    prompt_tokens: int
+    output_tokens: int = 0
+    cached_tokens: int | None = None  # None if it was never admitted
+    seen_tokens: int = 0  # of its prompt, those that this rank had read before
+    miss: str = ""  # why not all of those were cached: evicted, state, draft or off
+    engine_s: float = 0.0
+    # Each is a from and a to, in turn. A second hold follows a preemption.
+    holds: list[float] = []  # it had a place in the batch
+    decodes: list[float] = []  # it decoded in every step
+
+
+class Frame(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
+    """What one rank did since the frame before. As JSON, it is a line of a file."""
+
+    schema: int
+    run: str  # new with each start of each rank
+    rank: int
+    places: int  # --max-num-seqs
+    now: float
+    next: int  # how many steps and stays the run has had, up to the last of these
+    lost: int = 0  # of them, dropped by the engine just before these
+    steps: list[Step] = []
+    stays: list[Stay] = []
+    # For the proxy alone.
+    has_more: bool = False
+    present: list[int] = []  # the tags whose stays are still to come
+    # Added by the proxy.
+    instance: str | None = None
+    offset_s: float = 0.0  # a time plus this is Unix time, as traces have it
+
+
+decode_frame = msgspec.json.Decoder(Frame).decode

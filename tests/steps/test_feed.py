@@ -1,0 +1,168 @@
+"""The proxy before a scripted engine that has the plugin's own recorder and route."""
+
+import asyncio
+import json
+import time
+
+import httpx
+import msgspec
+import pytest
+from pytest import approx
+
+from everytoken import traces
+from everytoken.relay import steps
+from everytoken.store.steps import decode_frame
+from everytoken_engine.scheduling import journal, route
+from everytoken_engine.scheduling.events import Poll
+from everytoken_engine.scheduling.prefixes import Prefixes
+from everytoken_engine.scheduling.recorder import Load, Progress, Recorder
+from tests.deploy.programs import eventually
+from tests.support.command import everytoken
+from tests.support.fake_engine import FakeEngine, say_hi
+from tests.support.proxy import proxy_in_a_thread
+
+KEY = {steps.VARIABLE: "secret"}
+BODY = {"model": "m", "stream": True, "messages": []}
+
+
+class Plugin:
+    """Each choice of a request takes one step of a second."""
+
+    def __init__(self):
+        prefixes = Prefixes(hash_tokens=16, block_tokens=16)
+        self.recorder = Recorder(rank=0, places=4, budget=100, prefixes=prefixes)
+        self.route = route.StepsRoute(self._serve, key="secret", ask_ranks=self._frames)
+        self.now, self.is_hung, self.tags = 0.0, False, []
+
+    async def _frames(self, poll):
+        while self.is_hung:
+            await asyncio.sleep(0.01)
+        frame = self.recorder.frame(msgspec.json.decode(poll, type=Poll), self.now)
+        return [msgspec.json.encode(frame).decode()]
+
+    def run(self, tag):
+        self.recorder.joined("r", tag=tag, sent=self.now, prompt=1, progress=self._progress)
+        self.recorder.planned(0, {"r": 1}, Load(1, 0, 0.5, False), self.now)
+        self.now += 1
+        self.recorder.ended(0, self.now)
+        self.recorder.left("r", self.now)
+
+    def _progress(self):
+        return Progress(1, 1, None)
+
+    async def _serve(self, scope, receive, send):
+        call = scope["call"]
+        if call.method == "GET":
+            return await call.reply(status=404)
+        self.tags.append(route.tag_of_request.get())
+        for _ in range(call.json.get("n", 1)):
+            self.run(self.tags[-1])
+        await say_hi(call)
+
+    async def __call__(self, call):
+        path, _, query = call.target.partition("?")
+        headers = [(name.encode(), value.encode()) for name, value in call.headers.items()]
+        scope = {"type": "http", "path": path, "query_string": query.encode(), "headers": headers}
+        sent = []
+
+        async def send(message):
+            sent.append(message)
+
+        await self.route({**scope, "call": call}, None, send)
+        if sent:
+            await call.reply(sent[1]["body"], sent[0]["status"])
+
+
+@pytest.fixture(autouse=True)
+def _quick_polls(monkeypatch):
+    monkeypatch.setattr(steps, "_POLL_S", 0.02)
+
+
+def ask(url, headers=None, **body):
+    url = f"{url}/v1/chat/completions"
+    return httpx.post(url, json=BODY | body, headers=headers, trust_env=False, verify=False)
+
+
+def test_a_requests_cost_reaches_its_trace_its_tenant_and_the_folder(tmp_path):
+    plugin, flags = Plugin(), ("--trace-dir", tmp_path, "--tenant", "header:x-team")
+    with FakeEngine(plugin) as engine, proxy_in_a_thread(engine.url, *flags, env=KEY) as proxy:
+        same = {"x-request-id": "same", "x-team": "team-a", "x-everytoken-tag": "7"}
+        answers = [ask(proxy.url, same), ask(proxy.url, same, n=2), ask(engine.url)]
+        eventually(lambda: proxy.metric("engine_busy_seconds_total") == 4, "the steps")
+        eventually(lambda: proxy.metric("tenant_engine_seconds_total", tenant="team-a") == 3, "it")
+        assert (proxy.metric("steps_up"), proxy.metric("steps_lost_total")) == (1, 0)
+    assert answers[0].content == answers[2].content
+    assert 7 not in plugin.tags and str(plugin.tags[0]) not in str(answers[0].headers)
+    found = [(each.id, each.engine_s, each.steps_tag) for each in traces.read(tmp_path)]
+    assert found == [("same", 1, plugin.tags[0]), ("same", 2, plugin.tags[1])]
+    (stored,) = (file.read_bytes() for file in tmp_path.glob("*.steps"))
+    frames = list(map(decode_frame, stored.splitlines()))
+    assert [stay.tag for frame in frames for stay in frame.stays][-1] == 0
+    assert frames[-1].now + frames[-1].offset_s == approx(time.time(), abs=120)
+    assert b"team-a" not in stored and b"same" not in stored
+
+
+def test_no_client_reads_the_steps():
+    with FakeEngine(Plugin()) as engine:
+        for flags, status in [((), 404), (("--forward", "/everytoken/*"), 403)]:
+            with proxy_in_a_thread(engine.url, *flags, env=KEY) as proxy:
+                assert httpx.get(proxy.url + route.PATH, trust_env=False).status_code == status
+        url, key = engine.url + route.PATH, {"x-everytoken-key": "secret"}
+        assert httpx.get(url, headers={"x-everytoken-key": ""}, trust_env=False).status_code == 403
+        assert httpx.get(f"{url}?[", headers=key, trust_env=False).status_code == 400
+
+
+def test_an_engine_that_does_not_answer_polls_delays_no_response_and_loses_no_trace(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(steps, "_LAST_POLL_S", 0.05)
+    plugin = Plugin()
+    plugin.is_hung = True
+    with FakeEngine(plugin) as engine:
+        with proxy_in_a_thread(engine.url, "--trace-dir", tmp_path, env=KEY) as proxy:
+            assert ask(proxy.url).text.endswith("[DONE]\n\n")
+            assert proxy.metric("requests_total") == 1
+        assert [trace.engine_s for trace in traces.read(tmp_path)] == [None]
+
+
+def test_what_the_engine_dropped_is_counted_and_prices_nothing_in_part(tmp_path, monkeypatch):
+    monkeypatch.setattr(journal, "_KEPT", 4)
+    with FakeEngine(Plugin()) as engine:
+        with proxy_in_a_thread(engine.url, "--trace-dir", tmp_path, env=KEY) as proxy:
+            eventually(lambda: proxy.metric("steps_up"), "the first poll")
+            ask(proxy.url, n=5)
+            eventually(lambda: proxy.metric("steps_lost_total") == 6, "the loss")
+        assert [trace.engine_s for trace in traces.read(tmp_path)] == [None]
+
+
+async def stock(call):
+    await (say_hi(call) if call.method == "POST" else call.reply(status=404))
+
+
+@pytest.mark.parametrize(
+    ("handler", "key", "said"),
+    [
+        (stock, "secret", "start vLLM with everytoken installed"),
+        (Plugin(), "another", "the engine has another EVERYTOKEN_STEPS_KEY"),
+    ],
+)
+def test_an_engine_that_tells_nothing_is_named_once_and_by_doctor(
+    handler, key, said, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(steps, "_REFUSED_POLL_S", 0.02)
+    monkeypatch.setenv(steps.VARIABLE, key)
+    with FakeEngine(handler) as engine:
+        with proxy_in_a_thread(engine.url, "--trace-dir", tmp_path) as proxy:
+            eventually(lambda: len(engine.calls) > 2, "some polls")
+            ask(proxy.url)
+            eventually(lambda: proxy.metric("traces_written_total"), "the trace")
+            assert (proxy.log().count(said), proxy.metric("steps_up")) == (1, 0)
+        assert f"steps          no: {said}" in everytoken("doctor", "--upstream", engine.url).out
+
+
+@pytest.mark.parametrize(("key", "is_given"), [("secret", True), ("off", False)])
+def test_doctor_finds_its_own_request_in_the_steps(key, is_given, monkeypatch):
+    monkeypatch.setenv(steps.VARIABLE, key)
+    with FakeEngine(Plugin()) as engine:
+        found = json.loads(everytoken("doctor", "--upstream", engine.url, "--json").out)
+    assert found["upstream"]["steps"]["given"] is is_given
