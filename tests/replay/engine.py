@@ -24,7 +24,8 @@ def template(messages):
     ids = []
     for message in messages:
         content = message.get("content") or ""
-        content = content if isinstance(content, str) else json.dumps(content)
+        if not isinstance(content, str):
+            content = "".join(part.get("text") or json.dumps(part) for part in content)
         ids += [START, *encode(message.get("role", "") + content), END]
     return [*ids, START, *encode("assistant")]
 
@@ -36,8 +37,9 @@ def logprob_of(token):
 class Model:
     """A handler for `FakeEngine`. `served` lists each request's call, ids and times."""
 
-    def __init__(self, *, prefill_s=0.0, slots=1000, answer_tokens=24, step_s=0.0):
+    def __init__(self, *, prefill_s=0.0, slots=1000, answer_tokens=24, step_s=0.0, is_new=False):
         self.prefill_s, self.step_s, self.answer_tokens = prefill_s, step_s, answer_tokens
+        self.is_new = is_new  # as in vLLM 0.35, /v1/messages takes a salt and counts its hits
         self.cache = set()
         self.served = []
         self._slots = asyncio.Semaphore(slots)
@@ -63,7 +65,9 @@ class Model:
             prompt = encode(given)
         else:
             prompt = given if "prompt" in fields else template(given)
-        salt = None if call.target == "/v1/messages" else fields.get("cache_salt")
+        salt = (
+            None if call.target == "/v1/messages" and not self.is_new else fields.get("cache_salt")
+        )
         output = self._generate(fields, prompt)
         call.cached = BLOCK * sum(block in self.cache for block in self._blocks(prompt[:-1], salt))
         call.prompt, call.output, call.arrived_s = prompt, output, time.monotonic()
@@ -143,6 +147,9 @@ class Model:
 
     async def _message(self, call):
         usage = {"input_tokens": len(call.prompt), "output_tokens": len(call.output)}
+        if self.is_new:
+            usage["input_tokens"] -= call.cached
+            usage["cache_read_input_tokens"] = call.cached
         events = [
             {"type": "message_start", "message": {"model": "m", "usage": usage}},
             {"type": "content_block_delta", "delta": {"text": decode(call.output)}},
@@ -153,4 +160,6 @@ class Model:
 
 
 def modelled_engine(**settings):
-    return FakeEngine(Model(**settings))
+    engine = FakeEngine(Model(**settings))
+    engine.version = "0.35.0" if engine.handler.is_new else engine.version
+    return engine

@@ -5,12 +5,15 @@ from contextlib import closing
 
 import httpx
 
+from everytoken import traces
 from everytoken.capture.store import Store
 from everytoken.store.captures.blocks import chains_of
 from everytoken.store.captures.format import Content, Entry
 from everytoken.store.captures.index import index_of
+from tests.support.command import everytoken
 
 CHAT = "/v1/chat/completions"
+MESSAGES = "/v1/messages"
 SECRET = {"EVERYTOKEN_SECRET": "a secret of the tests, long enough"}
 
 
@@ -50,6 +53,13 @@ def write(run, requests, *, max_bytes=1 << 30):
 def read(run):
     with closing(index_of(run)) as index:
         return [(stored.entry, index.content(stored)) for stored in index.by_arrival()]
+
+
+def replay(run, engine, *flags, out="out"):
+    """The summary, and the traces by arrival."""
+    ran = everytoken("replay", run, engine.url, "--out", run / out, "--json", *flags)
+    assert ran.code == 0, ran.err
+    return ran.json, sorted(traces.read(run / out), key=lambda trace: trace.started_at)
 
 
 def stored_bytes(run):

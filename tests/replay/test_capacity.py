@@ -1,16 +1,22 @@
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
 
-from everytoken.drive.replay.capacity import Goal, find_capacity
+from everytoken.drive.replay import open_recording
+from everytoken.drive.replay.capacity import Goal, find_capacity, recorded_rate
 from everytoken.drive.replay.options import Options
+from everytoken.drive.replay.render import sentence
+from everytoken.errors import UserError
 from everytoken.meter.record import Record
 from tests.replay.engine import modelled_engine
-from tests.replay.recordings import CHAT, request, write
+from tests.replay.recordings import CHAT, MESSAGES, request, write
 from tests.support.command import everytoken
 
+GOAL = Goal(ttft_s=1, tpot_s=0.1, share=0.99)
 
-def search(*, most_per_s, offered=lambda speed: speed, fastest_sent=1e9, refuses=False):
+
+def search(*, most_per_s, offered=float, fastest_sent=1e9, refuses=False, whole=0, goal=GOAL):
     """A recording of one request a second, at an engine that is slow past a rate."""
 
     def play(options, on_trace):
@@ -19,13 +25,16 @@ def search(*, most_per_s, offered=lambda speed: speed, fastest_sent=1e9, refuses
         for number in range(50):
             fields = {"id": "a", "endpoint": CHAT, "model": "m", "stream": True, "duration_s": 9}
             end = {"outcome": "ok", "status": 200, "ttft_s": 5 if is_over else 0.5}
+            if number < whole:
+                fields |= {"stream": False, "output_tokens": 11, "duration_s": 1.9 + is_over}
+                end["ttft_s"] = None
             if refuses and is_over:
                 end = {"outcome": "client_error", "status": 429}
             on_trace(Record(started_at=number / rate, **fields, **end), True)
-        names = {"recording": "r", "url": "u", "out": "o", "notes": []}
-        return SimpleNamespace(interrupted=False, kept_up=rate <= fastest_sent, **names)
+        names = {"recording": "r", "url": "u", "out": "o", "notes": [], "warnings": []}
+        return SimpleNamespace(interrupted=False, unlike={}, kept_up=rate <= fastest_sent, **names)
 
-    return find_capacity(play, options=Options(), goal=Goal(ttft_s=1, tpot_s=None, share=0.99))
+    return find_capacity(play, options=Options(), goal=goal, recorded_per_s=1.0)
 
 
 @pytest.mark.parametrize("refuses", [False, True])
@@ -37,6 +46,27 @@ def test_the_search_ends_within_a_tenth_below_the_truth(most_per_s, refuses):
     assert found.requests_per_s == pytest.approx(found.speed)
 
 
+def test_unstreamed_traffic_has_a_capacity():
+    assert 5.3 / 1.1 <= search(most_per_s=5.3, whole=50).headroom <= 5.3
+    one_limit = Goal(ttft_s=1, tpot_s=None, share=0.99)
+    assert "that could be judged" in sentence(search(most_per_s=5.3, whole=9, goal=one_limit))
+    with pytest.raises(UserError, match="--slo-tpot"):
+        search(most_per_s=5.3, whole=50, goal=one_limit)
+
+
+def test_headroom_is_of_the_load_and_not_of_the_speed():
+    found = search(most_per_s=3, offered=lambda speed: speed**0.5)
+    assert found.speed > 8 and 2.8 < found.headroom <= 3
+    assert f"holds up to {found.headroom:.3g} times the recorded load" in sentence(found)
+
+
+@pytest.mark.parametrize(("sample", "engines", "rate"), [(None, 1, 1), (0.3, 1, 1), (None, 4, 4)])
+def test_the_recorded_load_is_that_of_as_many_engines(tmp_path, sample, engines, rate):
+    write(tmp_path, [request(n, at=n / 2, instance=str(n % 2)) for n in range(400)])
+    with closing(open_recording([tmp_path], Options(sample=sample))) as recording:
+        assert recorded_rate(recording, engines=engines) == pytest.approx(rate, rel=0.05)
+
+
 def test_a_limit_that_is_not_the_engines_is_named():
     assert search(most_per_s=99, offered=lambda speed: min(speed, 4)).limit == "recording"
     assert search(most_per_s=99, fastest_sent=5).limit == "replayer"
@@ -45,16 +75,25 @@ def test_a_limit_that_is_not_the_engines_is_named():
 
 
 @pytest.mark.parametrize(
-    ("mode", "endpoint"), [("shape", CHAT), ("full", CHAT), ("full", "/v1/messages")]
+    ("mode", "endpoint", "is_new"),
+    [
+        ("shape", CHAT, False),
+        ("full", CHAT, False),
+        ("full", MESSAGES, False),
+        ("full", MESSAGES, True),
+    ],
 )
-def test_no_trial_is_helped_by_an_earlier_one(tmp_path, mode, endpoint):
-    body = {"messages": [{"content": "The same. " * 9}], "max_tokens": 1}
+def test_no_trial_is_helped_by_an_earlier_one(tmp_path, mode, endpoint, is_new):
+    body = {"messages": [{"content": "The same. " * 9}], "max_tokens": 1, "cache_salt": "s" * 128}
     fields = {"mode": mode, "endpoint": endpoint, "body": body}
     write(tmp_path, [request(n, range(100), at=n / 100, **fields) for n in range(2)])
     flags = ("--out", tmp_path / "out", "--find-capacity", "--slo-ttft", 0.001)
-    with modelled_engine(prefill_s=0.01) as engine:
+    with modelled_engine(prefill_s=0.01, is_new=is_new) as engine:
         ran = everytoken("replay", tmp_path, engine.url, *flags)
     assert ran.code == 1 and "held at no speed" in ran.out
     assert [call.cached > 0 for call in engine.handler.served] == [False, True] * 4
+    is_marked = endpoint == MESSAGES and not is_new
+    assert ("system" in engine.calls[0].json) == ("short mark" in ran.out) == is_marked
+    assert len(engine.calls[0].json.get("cache_salt", "")) <= 128
     assert "<svg" in (tmp_path / "out/capacity.html").read_text()
     assert everytoken("report", tmp_path / "out/speed-0.5").code == 0

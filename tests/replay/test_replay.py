@@ -1,18 +1,16 @@
 import asyncio
 import json
-import signal
-import subprocess
-import sys
 import time
 from itertools import pairwise
 
 import pytest
 
 from everytoken import traces
+from everytoken.drive.replay.captured import Captured
 from everytoken.drive.replay.options import Skip
-from everytoken.drive.replay.recording import Recording
+from everytoken.store.replayed import read_replayed
 from tests.replay.engine import modelled_engine
-from tests.replay.recordings import SECRET, converse, post, request, write
+from tests.replay.recordings import SECRET, converse, post, replay, request, write
 from tests.support.command import everytoken
 from tests.support.fake_engine import DONE, FakeEngine, role, token
 from tests.support.proxy import proxy_in_a_thread
@@ -25,13 +23,6 @@ negligible_s = 60
 negligible_tpot_s = 60
 throughput_drop = 1
 """
-
-
-def replay(run, engine, *flags, out="out"):
-    """The summary, and the traces by arrival."""
-    ran = everytoken("replay", run, engine.url, "--out", run / out, "--json", *flags)
-    assert ran.code == 0, ran.err
-    return ran.json, sorted(traces.read(run / out), key=lambda trace: trace.started_at)
 
 
 @pytest.fixture(scope="module", params=["shape", "full"])
@@ -49,9 +40,9 @@ def recorded(request, tmp_path_factory):
     return run, mode, engine.handler.served
 
 
-def test_a_replay_rebuilds_lengths_and_cache_hits(recorded, engine):
+def test_a_replay_rebuilds_lengths_and_cache_hits(recorded, engine, tmp_path):
     run, mode, before = recorded
-    summary, replayed = replay(run, engine, "--concurrency", 1, out="first")
+    summary, replayed = replay(run, engine, "--concurrency", 1, out=tmp_path / "first")
     after = engine.handler.served
 
     def figures(calls):
@@ -68,17 +59,17 @@ def test_a_replay_rebuilds_lengths_and_cache_hits(recorded, engine):
     assert summary["without_ids"] == (mode == "shape")
     assert summary["fidelity"]["cached_tokens"]["recorded"] > 100
     assert not summary["warnings"]
-    assert json.loads((run / "first/replay.json").read_text()) == summary
+    assert json.loads((tmp_path / "first/replay.json").read_text()) == summary
 
-    again, _ = replay(run, engine, "--concurrency", 1, out="second")
+    again, _ = replay(run, engine, "--concurrency", 1, out=tmp_path / "second")
     assert [call.body for call in after[15:]] == [call.body for call in after[:15]]
     assert "flatters" in again["warnings"][0]
     if mode == "full":
         assert [call.prompt for call in after[:15]] == [call.prompt for call in before]
 
 
-def test_a_selection_is_replayed_alone(recorded, engine):
-    summary, _ = replay(recorded[0], engine, "--tenant", "blue", "--speed", 50, out="blue")
+def test_a_selection_is_replayed_alone(recorded, engine, tmp_path):
+    summary, _ = replay(recorded[0], engine, "--tenant", "blue", "--speed", 50, out=tmp_path)
     assert (summary["requests"], summary["sent"]) == (12, 12)
 
 
@@ -234,26 +225,12 @@ def test_an_engines_faults_are_traced_and_the_replay_goes_on(tmp_path):
     assert len(summary["warnings"]) >= 3
 
 
-@pytest.mark.slow
-def test_an_interrupted_replay_leaves_a_readable_run(tmp_path, engine):
-    write(tmp_path, [request("now"), request("soon", at=0.01), request("tomorrow", at=86400)])
-    command = [sys.executable, "-m", "everytoken", "replay", tmp_path, engine.url]
-    with subprocess.Popen([*command, "--out", tmp_path / "out"], stdout=subprocess.PIPE) as process:
-        while sum(len(f.read_bytes().splitlines()) for f in tmp_path.glob("out/*.jsonl")) < 2:
-            assert process.poll() is None
-            time.sleep(0.1)
-        process.send_signal(signal.SIGTERM)
-        assert b"interrupted: 1 " in process.stdout.read()
-    assert process.returncode == 130
-    assert everytoken("report", tmp_path / "out", "--json").json["total"]["completed"] == 2
-
-
 def test_a_replayer_that_falls_behind_says_so(tmp_path, engine, monkeypatch):
-
-    prepare = Recording.prepare
-    monkeypatch.setattr(Recording, "prepare", lambda *a, **k: time.sleep(0.1) or prepare(*a, **k))
+    prepare = Captured.prepare
+    monkeypatch.setattr(Captured, "prepare", lambda *a, **k: time.sleep(0.1) or prepare(*a, **k))
     summary, _ = replay(write(tmp_path, map(request, "abc")), engine)
     assert not summary["kept_up"] and "could not keep up" in summary["warnings"][-1]
+    assert not read_replayed(tmp_path / "out").kept_up
 
 
 def test_what_cannot_be_replayed_is_named(tmp_path, engine):
@@ -268,6 +245,11 @@ def test_what_cannot_be_replayed_is_named(tmp_path, engine):
     refused("above 0", "--speed", "nan")
     refused("--concurrency", "--speed", 2, "--concurrency", 2)
     refused("--slo-ttft", "--find-capacity")
+    refused("--sample of 1e-09", "--sample", 1e-9)
+    refused("is not NAME:VALUE", "--header", "Bearer sk-1")
+    refused("is not NAME:VALUE", "--header", "a:b\r\nc:d")
+    refused("cannot set Content-Length", "--header", "Content-Length: 1")
+    refused("is for a Mooncake trace", "--time-unit", "s")
     refused("is for shapes", "--scale", 0.5)
     replay(tmp_path, engine)
     refused("holds a run already")

@@ -27,6 +27,8 @@ def _marks_of_ids(ids: bytes) -> list[int]:
 def marks_of(content: Content) -> Marks:
     if content.hashes:
         return [memoryview(content.hashes[0]).cast("q").tolist()]
+    if content.text_marks:
+        return [memoryview(content.text_marks).cast("q").tolist()]
     return [_marks_of_body(content.body or b""), *map(_marks_of_ids, content.prompts[:1])]
 
 

@@ -15,8 +15,11 @@ from everytoken.meter.record import Record
 from everytoken.store.captures.blocks import chains_of, count_ids
 from everytoken.store.captures.format import Content, Entry
 from everytoken.store.captures.media import marked
+from everytoken.store.captures.text_marks import mark_text
 from everytoken.wire.lens import Lens
-from everytoken.wire.request import Request
+from everytoken.wire.request import MESSAGES, RESPONSES, Request
+
+_MAY_LACK_IDS = (MESSAGES, RESPONSES)
 
 
 class CaptureWitness:
@@ -66,6 +69,9 @@ class CaptureWitness:
             self.priority = self.priority if self.priority_in_header else lens.priority
         if self._is_full and self.holds(len(body)):
             self._body = body
+        elif not self._is_full and request.endpoint in _MAY_LACK_IDS and self._reserve(len(body)):
+            self._body = body  # for the marks of its text, which a shape can do without
+            self.held_bytes += len(body)
 
     def saw(self, finding: object) -> None:
         assert isinstance(finding, Finding)
@@ -97,6 +103,8 @@ class CaptureWitness:
             content.hashes = chains_of(
                 [marked(ids, content.media) for ids in prompts], outputs, key=key
             )
+            if self._body and not prompts:
+                content.text_marks = mark_text(self._body, key=key)
             return content
         content.scope = hmac.digest(secret, b"scope\0" + scope, "sha256")[:8]
         content.answer_key = key_of(secret)

@@ -9,11 +9,13 @@ from typing import Annotated, Any
 import typer
 
 from everytoken.cli.selecting import Since, Tenants, Until
-from everytoken.drive.replay import render
-from everytoken.drive.replay.capacity import Goal, find_capacity
-from everytoken.drive.replay.options import MOONCAKE_BLOCK_TOKENS, Options
+from everytoken.drive.replay import open_recording, render
+from everytoken.drive.replay.capacity import Goal, find_capacity, recorded_rate
+from everytoken.drive.replay.headers import parse_headers
+from everytoken.drive.replay.options import Options, TimeUnit
 from everytoken.drive.replay.recording import Recording
 from everytoken.drive.replay.run import OnTrace, check_out, play
+from everytoken.drive.replay.sender import parse_url
 from everytoken.drive.replay.summary import Summary
 from everytoken.errors import UserError, printable
 from everytoken.files import indented_json, write_file
@@ -41,22 +43,42 @@ def _flag(name: str, about: str, panel: str) -> Any:
     return typer.Option(name, help=about, rich_help_panel=panel)
 
 
+def _runs_and_urls(places: list[str]) -> tuple[list[Path], list[str]]:
+    first = next((at for at, place in enumerate(places) if "://" in place), len(places) - 1)
+    if not first:
+        raise UserError("give a recording and then an engine: replay RUN... URL --out DIR")
+    for url in places[first:]:
+        parse_url(url)
+    return [Path(run) for run in places[:first]], places[first:]
+
+
 @app.command()
 def replay(
-    run: Annotated[
-        Path, typer.Argument(help="A folder recorded with --capture, or a Mooncake trace.")
+    places: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="RUN... URL...",
+            help="Folders recorded with --capture, their parent, or a Mooncake trace. Then the "
+            "engine, or anything before one, or a URL for each replica.",
+        ),
     ],
-    url: Annotated[str, typer.Argument(help="The engine, or anything before one.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the traces.")],
     since: Since = None,
     until: Until = None,
     tenants: Tenants = None,
+    sample: Annotated[
+        float | None,
+        _number("Send this share of the sessions, each whole.", "SHARE", "Load", max=1),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
     speed: Annotated[
         float | None, _number("Divide arrival times and pauses by X.", "X", "Load")
     ] = None,
     concurrency: Annotated[
         int | None, _number("Keep N requests open, in place of the recorded times.", "N", "Load")
+    ] = None,
+    engines: Annotated[
+        int | None, _number("How many engines a router at the URL has behind it.", "N", "Load")
     ] = None,
     search: Annotated[
         bool, _flag("--find-capacity", "Find the highest speed that meets the SLO.", "Load")
@@ -72,6 +94,15 @@ def replay(
     slo_share: Annotated[
         float, _number("The share of requests that must meet both.", "X", "Load", max=1)
     ] = 0.99,
+    headers: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--header",
+            metavar="NAME:VALUE",
+            help="Send this header too. {tenant} in it stands for the request's tenant.",
+            rich_help_panel="Requests",
+        ),
+    ] = None,
     model: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="Ask for this model.", rich_help_panel="Requests"),
@@ -87,8 +118,13 @@ def replay(
         float, _number("Shorten shapes to this share of their lengths.", "X", "Requests", max=1)
     ] = 1.0,
     block_tokens: Annotated[
-        int, _number("Tokens for each hash id of a Mooncake trace.", "N", "Requests", max=1 << 20)
-    ] = MOONCAKE_BLOCK_TOKENS,
+        int | None,
+        _number("Tokens for each hash id: 512, or Bailian's 16.", "N", "Trace files", max=1 << 20),
+    ] = None,
+    time_unit: Annotated[
+        TimeUnit | None,
+        typer.Option(help="Of its times: ms, or Bailian's s.", rich_help_panel="Trace files"),
+    ] = None,
     timeout: Annotated[
         float, _number("How long the engine may be silent.", "SECONDS", "Requests")
     ] = Options.timeout_s,
@@ -101,10 +137,15 @@ def replay(
         raise UserError("--concurrency ignores the recorded times, so it takes no speed")
     if search and not (slo_ttft or slo_tpot):
         raise UserError("--find-capacity needs an SLO: give --slo-ttft, --slo-tpot or both")
+    runs, urls = _runs_and_urls(places)
     check_out(out)
     options = Options(
         chosen=select(since=since, until=until, tenants=tenants),
+        sample=sample,
         speed=speed or 1.0,
+        engines=engines,
+        headers=parse_headers(headers or ()),
+        time_unit=time_unit,
         concurrency=concurrency,
         model=model,
         greedy=greedy,
@@ -115,13 +156,15 @@ def replay(
         timeout_s=timeout,
     )
     logging.basicConfig(format="everytoken: %(message)s")
-    with closing(Recording(run, options)) as recording:
+    with closing(open_recording(runs, options)) as recording:
         if described := options.chosen.describe():
             typer.echo(printable(f"Replaying {described}."), err=True)
         if search:
             goal = Goal(ttft_s=slo_ttft, tpot_s=slo_tpot, share=slo_share)
-            return _search(recording, url=url, out=out, options=options, goal=goal, as_json=as_json)
-        summary = play(recording, url=url, out=out, options=options)
+            return _search(
+                recording, urls=urls, out=out, options=options, goal=goal, as_json=as_json
+            )
+        summary = play(recording, urls=urls, out=out, options=options)
     (print_json if as_json else render.print_summary)(summary)
     if not (summary.sent or summary.interrupted):
         raise UserError("every request was skipped")
@@ -129,13 +172,14 @@ def replay(
 
 
 def _search(
-    recording: Recording, *, url: str, out: Path, options: Options, goal: Goal, as_json: bool
+    recording: Recording, *, urls: list[str], out: Path, options: Options, goal: Goal, as_json: bool
 ) -> int:
     def try_out(trial: Options, on_trace: OnTrace) -> Summary:
         folder = out / f"speed-{trial.speed:g}"
-        return play(recording, url=url, out=folder, options=trial, on_trace=on_trace)
+        return play(recording, urls=urls, out=folder, options=trial, on_trace=on_trace)
 
-    capacity = find_capacity(try_out, options=options, goal=goal)
+    recorded_per_s = recorded_rate(recording, engines=options.engines or len(urls))
+    capacity = find_capacity(try_out, options=options, goal=goal, recorded_per_s=recorded_per_s)
     write_file(out / "capacity.json", indented_json(capacity))
     write_file(page := out / "capacity.html", render.capacity_page(capacity))
     (print_json if as_json else render.print_capacity)(capacity)

@@ -134,7 +134,7 @@ def command(
                 "--replay is the whole load: it takes no --prompts, --tier, --requests, "
                 "--output-tokens or --warmups"
             )
-        check_recording(replay)
+        check_recording(replay, concurrency=concurrency)
         recording = Recording(path=replay, selection=selection, concurrency=concurrency)
         limits = load_gate(gate or SERVICE)
     elif selection:

@@ -22,8 +22,9 @@ SUMMARY_FILE = "replay.json"
 STOPPED = "replay_stopped"  # "true": it was still open when the replay was stopped
 UNLIKE = "replay_unlike"  # a key of `UNLIKE_CAUSES`: it did not load the engine as recorded
 UNLIKE_CAUSES = {
-    "cache": "had been found in the cache, and their shapes do not say which prefix they shared: "
-    "record with --capture full, or replay at both engines and compare the two replays",
+    "cache": "may have had cache hits that this replay cannot give, since it lacks the earlier "
+    "turn, its sampled answer, or a record of the prefix: replay at both engines, and compare "
+    "those",
 }
 LATE = (
     "the replayer could not keep up, so the load was not the one asked for: "
@@ -73,7 +74,6 @@ class Skipped(msgspec.Struct, tag="skipped", tag_field="kind"):
 class Ending(msgspec.Struct, kw_only=True, tag="ending", tag_field="kind"):
     interrupted: bool = False
     kept_up: bool = True
-    unlike: list[str] = []
 
 
 Line = Plan | Chosen | Skipped | Ending
@@ -186,7 +186,7 @@ def read_replayed(folder: Path) -> Replayed | None:
         planned=len(chosen),
         ending="killed" if not ending else "interrupted" if ending.interrupted else "finished",
         kept_up=not ending or ending.kept_up,
-        unlike=[*plan.unlike, *(ending.unlike if ending else ())],
+        unlike=plan.unlike,
         chosen=frozenset(chosen),
         skipped=skipped,
     )

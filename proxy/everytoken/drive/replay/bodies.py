@@ -1,5 +1,6 @@
 """A recorded body on its way out: whether it may be sent, and the few changes asked for."""
 
+import hashlib
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +8,6 @@ from typing import Any
 import msgspec
 
 from everytoken.drive.replay.options import Options, Skip
-from everytoken.wire.request import MESSAGES
 
 # Tools that the client runs. Anthropic's carry a date, as in `bash_20250124`.
 _CLIENT_TOOLS = (
@@ -25,6 +25,10 @@ _RUNS_TOOLS = ("mcp_servers", "web_search_options", "data_sources", "container")
 _NEEDS_STORE = ("previous_response_id", "conversation", "background")
 # A call's arguments are the model's words: nothing in them is fetched.
 _CALLS = ("tool_use", "function_call", "custom_tool_call", "function")
+
+
+class _Sampling(msgspec.Struct):
+    temperature: float | None = None
 
 
 def _parts(value: Any) -> Iterator[dict[str, Any]]:
@@ -70,11 +74,12 @@ def _reason_to_skip(fields: dict[str, Any], options: Options) -> Skip | None:
     return Skip.URLS if fetches and not options.allow_urls else None
 
 
-def _salted(fields: dict[str, Any], endpoint: str, salt: str) -> dict[str, Any]:
+def _salted(fields: dict[str, Any], salt: str, *, takes_salt: bool) -> dict[str, Any]:
     """The changes that keep a request from the cache of any run with another salt."""
-    if endpoint != MESSAGES:
-        return {"cache_salt": f"{salt}{fields.get('cache_salt') or ''}"}
-    # This route takes no salt. A template starts with either the system text or the tools.
+    if takes_salt:  # as a hash, since vLLM limits its length
+        both = json.dumps([salt, fields.get("cache_salt")])
+        return {"cache_salt": hashlib.sha256(both.encode()).hexdigest()}
+    # A template starts with either the system text or the tools.
     system, tools = fields.get("system") or "", fields.get("tools")
     changes: dict[str, Any] = {"system": f"{salt}\n{system}"}
     if isinstance(system, list):
@@ -85,7 +90,14 @@ def _salted(fields: dict[str, Any], endpoint: str, salt: str) -> dict[str, Any]:
     return changes
 
 
-def prepare_body(body: bytes, *, endpoint: str, options: Options) -> tuple[bytes, bool] | Skip:
+def is_greedy(body: bytes) -> bool:
+    try:
+        return msgspec.json.decode(body, type=_Sampling).temperature == 0
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return False
+
+
+def prepare_body(body: bytes, *, options: Options, takes_salt: bool) -> tuple[bytes, bool] | Skip:
     """The body to send, and whether its answer is sampled. Unless asked, no byte changes."""
     try:
         fields = msgspec.json.decode(body)
@@ -93,7 +105,7 @@ def prepare_body(body: bytes, *, endpoint: str, options: Options) -> tuple[bytes
         fields = json.loads(body)  # capture keeps only what one of the two can read
     if reason := _reason_to_skip(fields, options):
         return reason
-    changes = _salted(fields, endpoint, options.salt) if options.salt else {}
+    changes = _salted(fields, options.salt, takes_salt=takes_salt) if options.salt else {}
     if options.model:
         changes["model"] = options.model
     if options.greedy:

@@ -9,14 +9,18 @@ from typing import Literal
 import msgspec
 
 from everytoken.drive.replay.options import Options
+from everytoken.drive.replay.plan import TENANTS_UNSENT, load_factor
+from everytoken.drive.replay.recording import Recording
 from everytoken.drive.replay.summary import Summary
 from everytoken.errors import UserError
-from everytoken.meter.formulas import meets_slo
+from everytoken.meter.formulas import record_meets_slo
 from everytoken.meter.record import Record
+from everytoken.store.replayed import UNLIKE_CAUSES
 
 _SLOWEST, _FASTEST = 1 / 8, 4096  # times the first trial's speed
 _CLOSE_ENOUGH = 1.1
 _RISE = 1.05  # twice the speed must give this much more load, or speed has ceased to matter
+_UNJUDGED = "one that is not streamed needs a count of its tokens, --slo-ttft and --slo-tpot"
 
 Limit = Literal["slo", "recording", "replayer", "never_met", "interrupted"]
 
@@ -32,6 +36,7 @@ class Trial(msgspec.Struct, kw_only=True):
     speed: float
     out: str
     requests_per_s: float  # offered: from the first send to the last
+    headroom: float | None = None  # that load, over the recorded one, for each engine
     goodput_per_s: float  # that load, times the share that met the SLO
     met: float  # a share of the requests that can be judged
     holds: bool
@@ -47,6 +52,9 @@ class Capacity(msgspec.Struct, kw_only=True):
     slo_share: float
     speed: float | None = None  # the highest that held
     requests_per_s: float | None = None
+    recorded_requests_per_s: float | None = None  # what as many engines had when recorded
+    headroom: float | None = None  # `requests_per_s` over that
+    unjudged: int = 0  # answers of a trial, which the result does not cover
     limit: Limit = "slo"  # what ended the search
     trials: list[Trial] = []  # by speed
     notes: list[str] = []
@@ -56,27 +64,28 @@ class Capacity(msgspec.Struct, kw_only=True):
 class _Score:
     def __init__(self, goal: Goal) -> None:
         self._goal = goal
-        self.requests = self.judged = self.met = 0
+        self.requests = self.judged = self.met = self.unjudged = 0
         self.first_s, self.last_s = math.inf, -math.inf
 
     def add(self, record: Record, was_ok: bool) -> None:
         self.requests += 1
         self.first_s = min(self.first_s, record.started_at)
         self.last_s = max(self.last_s, record.started_at)
-        met = meets_slo(
-            record.outcome,
-            record.duration_s,
-            record.ttft_s,
-            (choice.tpot_s for choice in record.choices),
-            streamed=record.stream,
-            ttft_limit_s=self._goal.ttft_s,
-            tpot_limit_s=self._goal.tpot_s,
-            status=record.status,
-        )
+        goal = self._goal
+        met = record_meets_slo(record, ttft_limit_s=goal.ttft_s, tpot_limit_s=goal.tpot_s)
+        self.unjudged += met is None and record.outcome == "ok"
         if was_ok and record.outcome != "ok":  # a 429 under load is no mistake of the client's
             met = False
         self.judged += met is not None
         self.met += bool(met)
+
+
+def recorded_rate(recording: Recording, *, engines: int) -> float | None:
+    """The requests a second that so many engines had, with those that the replay leaves out."""
+    span_s = recording.last_s - recording.first_s
+    if not (recording.has_clock and recording.served > 1 and span_s):
+        return None
+    return (recording.served - 1) / span_s / load_factor(recording, engines=engines)
 
 
 def _next_speed(trials: list[Trial]) -> float | Limit:
@@ -99,9 +108,11 @@ def find_capacity(
     *,
     options: Options,
     goal: Goal,
+    recorded_per_s: float | None,
 ) -> Capacity:
     """`play` runs one trial. It gives each trace to the callback, and whether it was ok before."""
     trials: list[Trial] = []
+    unjudged = 0
     step: float | Limit = options.speed
     while not isinstance(step, str):
         score = _Score(goal)
@@ -110,13 +121,16 @@ def find_capacity(
             step = "interrupted"
             break
         if not score.judged or score.last_s <= score.first_s:
-            raise UserError("--find-capacity needs several streamed requests that can be sent")
+            advice = f": {_UNJUDGED}" if score.unjudged else ""
+            raise UserError(f"--find-capacity needs several requests that it can judge{advice}")
+        unjudged = max(unjudged, score.unjudged)
         met = score.met / score.judged
         offered = (score.requests - 1) / (score.last_s - score.first_s)
         trial = Trial(
             speed=step,
             out=summary.out,
             requests_per_s=offered,
+            headroom=offered / recorded_per_s if recorded_per_s else None,
             goodput_per_s=offered * met,
             met=met,
             holds=met >= goal.share,
@@ -127,6 +141,11 @@ def find_capacity(
     trials.sort(key=lambda trial: trial.speed)
     best = next((trial for trial in reversed(trials) if trial.holds), None)
     late = ", ".join(f"{trial.speed:g}" for trial in trials if not trial.kept_up)
+    warnings = [f"the replayer could not keep up at speed {late}"] if late else []
+    warnings += [TENANTS_UNSENT] * (TENANTS_UNSENT in summary.warnings)
+    warnings += [f"{n:,} requests {UNLIKE_CAUSES[cause]}" for cause, n in summary.unlike.items()]
+    if unjudged:
+        warnings.append(f"{unjudged:,} answers of a trial were not judged: {_UNJUDGED}")
     return Capacity(
         recording=summary.recording,
         url=summary.url,
@@ -135,8 +154,11 @@ def find_capacity(
         slo_share=goal.share,
         speed=best.speed if best else None,
         requests_per_s=best.requests_per_s if best else None,
+        recorded_requests_per_s=recorded_per_s,
+        headroom=best.headroom if best else None,
+        unjudged=unjudged,
         limit=step,
         trials=trials,
         notes=summary.notes,
-        warnings=[f"the replayer could not keep up at speed {late}"] if late else [],
+        warnings=warnings,
     )

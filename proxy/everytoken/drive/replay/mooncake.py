@@ -1,60 +1,20 @@
-"""Mooncake's traces: a JSON line for each request, with an id for each block of its prompt."""
+"""Writes a recording in Mooncake's format: a line for each prompt, with an id for each block."""
 
 import math
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Annotated
 
 import msgspec
 
-from everytoken.drive.replay.tokens import seed_of
 from everytoken.errors import UserError
-from everytoken.files import read_lines
 from everytoken.store.captures.blocks import BLOCK_TOKENS, hashes_of
-from everytoken.store.captures.format import Entry
 from everytoken.store.captures.index import Index
-from everytoken.wire.request import COMPLETIONS
-
-_MOST_TOKENS = 1 << 24
-_Tokens = Annotated[int, msgspec.Meta(ge=0, le=_MOST_TOKENS)]
 
 
 class Line(msgspec.Struct, kw_only=True, gc=False):
-    timestamp: Annotated[float, msgspec.Meta(ge=0, le=1e15)]  # milliseconds
-    input_length: _Tokens
-    output_length: _Tokens
-    hash_ids: list[int] = []  # the last block may be partial
-
-
-def is_mooncake(start: str) -> bool:
-    return '"input_length"' in start and '"started_at"' not in start
-
-
-def read_mooncake(path: Path, *, block_tokens: int) -> Iterator[tuple[Entry, list[int]]]:
-    """Each line as a shape, with a hash for each block that covers the blocks before it too."""
-    decode = msgspec.json.Decoder(Line).decode
-    for count, (number, text) in enumerate(read_lines(path), 1):
-        try:
-            line = decode(text)
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise UserError(f"{path}, line {number}: not a Mooncake request: {error}") from None
-        whole, begun = line.input_length // block_tokens, -(-line.input_length // block_tokens)
-        if line.hash_ids and len(line.hash_ids) not in (whole, begun):
-            raise UserError(
-                f"{path}, line {number}: {len(line.hash_ids)} hash_ids do not cover "
-                f"{line.input_length:,} tokens in blocks of {block_tokens}; set --block-tokens"
-            )
-        entry = Entry(
-            id=f"request-{count}",
-            started_at=line.timestamp / 1000,
-            duration_s=0.0,
-            prompt_tokens=line.input_length,
-            output_tokens=line.output_length,
-            mode="shape",
-            endpoint=COMPLETIONS,
-            model="",
-        )
-        yield entry, [seed_of(str(value)) for value in line.hash_ids]
+    timestamp: int  # milliseconds
+    input_length: int
+    output_length: int
+    hash_ids: list[int]  # the last block may be partial
 
 
 def write_mooncake(index: Index, *, block_tokens: int, warnings: list[str]) -> Iterator[bytes]:

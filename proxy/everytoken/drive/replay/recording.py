@@ -1,183 +1,152 @@
-"""A recording or a Mooncake trace, and the request to send for each of its entries."""
+"""What is replayed: requests in an index, and the body to send for each."""
 
 import math
+import re
+from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
-from everytoken.drive.replay import mooncake
-from everytoken.drive.replay.bodies import prepare_body
 from everytoken.drive.replay.options import Options, Skip
-from everytoken.drive.replay.tokens import Answer, make_prompt, scaled, seed_of, token_of
+from everytoken.drive.replay.prefixes import is_material
+from everytoken.drive.replay.tokens import scaled
 from everytoken.errors import UserError
-from everytoken.files import read_start
-from everytoken.store.captures.blocks import BLOCK_TOKENS, hashes_of
-from everytoken.store.captures.format import SUFFIX, Content, Entry
-from everytoken.store.captures.index import Index, Stored, index_of
-from everytoken.wire.request import COMPLETIONS, Request, read_request
-
-_LOOKED_UP_AT_ONCE = 900  # older SQLites take 999 values
+from everytoken.store.captures.blocks import BLOCK_TOKENS
+from everytoken.store.captures.format import Entry
+from everytoken.store.captures.index import Index, Stored
+from everytoken.store.replayed import is_in_sample
 
 
 class Target(NamedTuple):
     """What the engine says of itself."""
 
     models: dict[str, int | None]  # the context of each, in tokens
+    vllm_version: str | None = None
+    is_behind_a_proxy: bool = False  # ours names each request, as gateways do, and vLLM does not
 
     def model_for(self, entry: Entry, options: Options) -> str:
         """A Mooncake trace names no model."""
         return options.model or entry.alias or entry.model or next(iter(self.models), "")
 
+    @property
+    def salts_messages(self) -> bool:
+        """Whether /v1/messages takes a `cache_salt`. Older ones ignore it in silence."""
+        return tuple(map(int, re.findall(r"\d+", self.vllm_version or "")[:2])) >= (0, 35)
+
 
 class Outgoing(NamedTuple):
     entry: Entry
+    endpoint: str
     body: bytes
-    request: Request
+    answer_key: bytes | None = None
     is_sampled: bool = False
-    lacks_ids: bool = False  # a shape that is known by its length alone
+    is_marked: bool = False  # its prompt was altered, for want of a salt
+    lacks_ids: bool = False  # a shape whose prefixes are an estimate
+    lacks_prefix: bool = False  # the replay cannot offer the cache what the recording did
+    keeps_time: bool = False  # a later turn that is due at its own time, and not after a pause
+
+    def lost_hits(self, cached_tokens: int | None) -> bool:
+        """The engine's own count may show that nothing was lost after all."""
+        if not self.lacks_prefix or self.entry.cached_tokens is None:
+            return self.lacks_prefix
+        return is_material(self.entry, offered_tokens=cached_tokens or 0)
 
 
-class Recording:
+def output_tokens_of(entry: Entry, options: Options) -> int:
+    return max(1, scaled(math.ceil(entry.output_tokens / entry.choices), options.scale))
+
+
+def shape_body(
+    entry: Entry, prompts: list[list[int]], *, answer_token: int, model: str, options: Options
+) -> bytes:
+    fields: dict[str, Any] = {
+        "model": model,
+        "prompt": prompts[0] if len(prompts) == 1 else prompts,
+        # The client left before the end, so there must be more to come when the replay does.
+        "max_tokens": output_tokens_of(entry, options)
+        + (entry.outcome == "cancelled") * BLOCK_TOKENS,
+        "stream": entry.stream,
+        "ignore_eos": True,
+        "allowed_token_ids": [answer_token],
+        "temperature": 0,
+    }
+    if (choices := entry.choices // len(prompts)) > 1:
+        fields |= {"n": choices, "temperature": 1}
+    if entry.priority is not None and not entry.priority_in_header:
+        fields["priority"] = entry.priority
+    if entry.tenant is not None and entry.tenant_source == "user":
+        fields["user"] = entry.tenant
+    return msgspec.json.encode(fields)
+
+
+class Recording(ABC):
     """Blocks, and belongs to one thread at a time."""
 
-    def __init__(self, run: Path, options: Options) -> None:
-        self.run = run
-        self.is_mooncake = run.is_file() and run.suffix != SUFFIX
-        if self.is_mooncake and not mooncake.is_mooncake(read_start(run)):
-            raise UserError(f"{run} is no Mooncake trace. For a recording, give its whole folder")
-        if self.is_mooncake and options.chosen:
-            raise UserError("a Mooncake trace has no dates or tenants: cut it with `head` instead")
-        self.index = Index() if self.is_mooncake else index_of(run, chosen=options.chosen)
+    has_clock = True  # whether the requests' times are those of a real load
+
+    def __init__(self, runs: Sequence[Path], index: Index, *, made_at: float) -> None:
+        self.name = ", ".join(map(str, runs))
+        self.index = index
+        self.made_at = made_at
         self.modes: Counter[str] = Counter()
         self.models: set[str] = set()
         self.first_s, self.last_s = math.inf, -math.inf  # arrivals
-        self._database = self.index.database
-        self._database.executescript(
-            "CREATE TABLE hashes (request INTEGER PRIMARY KEY, chain BLOB);"
-            "CREATE TABLE answers (hash INTEGER PRIMARY KEY, start INT, token INT);"
-        )
-        try:
-            self._survey(options)
-        except BaseException:
-            self.close()
-            raise
+        self.served = 0  # the chosen requests, less those that were refused for their key
+        self.share = 1.0  # of all such requests in the chosen period
+        self.replicas = 1  # that served at the same time
+        self._replica_of: dict[str | None, int] = {}  # by instance
 
     def close(self) -> None:
         self.index.close()
 
-    def _survey(self, options: Options) -> None:
-        if self.is_mooncake:
-            for entry, chain in mooncake.read_mooncake(self.run, block_tokens=options.block_tokens):
-                values = (self.index.add(entry), msgspec.msgpack.encode(chain))
-                self._database.execute("INSERT INTO hashes VALUES (?, ?)", values)
+    @abstractmethod
+    def prepare(self, stored: Stored, *, options: Options, target: Target) -> Outgoing | Skip: ...
+
+    def is_refused(self, entry: Entry) -> bool:
+        """Whether the engine may have refused its key. Ours must not then let it in."""
+        return False
+
+    def replica_of(self, entry: Entry) -> int:
+        return self._replica_of[entry.instance]
+
+    def _choose(self, options: Options) -> None:
+        """Leave in the index only what is asked for, and note what the whole load was."""
+        spans: dict[str | None, tuple[float, float]] = {}
+        left_out = 0
         for stored in self.index.by_arrival():
             entry = stored.entry
+            first_s, last_s = spans.get(entry.instance, (entry.started_at, -math.inf))
+            spans[entry.instance] = first_s, max(last_s, entry.started_at + entry.duration_s)
+            if not options.chosen.holds(entry.started_at, entry.tenant) or not is_in_sample(
+                options.sample or 1, id=entry.id, tenant=entry.tenant, session=entry.session
+            ):
+                self.index.remove(stored)
+                left_out += not self.is_refused(entry)
+                continue
+            self.served += not self.is_refused(entry)
             self.modes[entry.mode] += 1
             if entry.outcome == "ok" and entry.model:
                 self.models.add(entry.alias or entry.model)
             self.first_s, self.last_s = min(self.first_s, entry.started_at), entry.started_at
-            if entry.mode == "shape" and not self.is_mooncake:
-                self._note_answer(self.index.content(stored))
-        if options.scale != 1 and self.modes["full"]:
-            raise UserError("--scale is for shapes: a recorded body cannot be shortened")
+        if not self.index.requests:
+            sample = f" in a --sample of {options.sample:g}" if options.sample else ""
+            chosen = options.chosen.describe() or "requests"
+            raise UserError(f"{self.name} holds no captured {chosen}{sample}")
+        self.share = self.served / (self.served + left_out) if left_out else 1.0
+        self._find_replicas(spans)
 
-    def _note_answer(self, content: Content | None) -> None:
-        """A next turn quotes the answer, and finds it cached. It must do so in the replay too."""
-        if not content or len(content.hashes) != 1:
-            return
-        first, start = divmod(content.prompt_lengths[0], BLOCK_TOKENS)
-        if not (blocks := hashes_of(content)[0][first:]):
-            return
-        known = self._answers(blocks[:1]).get(blocks[0])
-        token = known.token if known else token_of(blocks[0])
-        rows = [(value, 0 if at else start, token) for at, value in enumerate(blocks)]
-        self._database.executemany("INSERT OR IGNORE INTO answers VALUES (?, ?, ?)", rows)
-
-    def _answers(self, hashes: list[int]) -> dict[int, Answer]:
-        found = {}
-        for at in range(0, len(hashes), _LOOKED_UP_AT_ONCE):
-            some = hashes[at : at + _LOOKED_UP_AT_ONCE]
-            query = f"SELECT * FROM answers WHERE hash IN ({','.join('?' * len(some))})"
-            for value, start, token in self._database.execute(query, some):
-                found[value] = Answer(start, token)
-        return found
-
-    def prepare(self, stored: Stored, *, options: Options, target: Target) -> Outgoing | Skip:
-        entry = stored.entry
-        if entry.mode == "shape":
-            return self._prepare_shape(stored, options=options, target=target)
-        content = self.index.content(stored)
-        if not content or content.body is None:
-            return Skip.NO_BODY
-        prepared = prepare_body(content.body, endpoint=entry.endpoint, options=options)
-        if isinstance(prepared, Skip):
-            return prepared
-        body, is_sampled = prepared
-        request = read_request(entry.endpoint, body, hash_prompt=True)
-        return Outgoing(entry, body, request, is_sampled=is_sampled)
-
-    def _shapes(self, stored: Stored) -> list[tuple[int, list[int]]]:
-        """Each prompt's length and hashes."""
-        tokens = stored.entry.prompt_tokens
-        if self.is_mooncake:
-            query = "SELECT chain FROM hashes WHERE request = ?"
-            (chain,) = self._database.execute(query, (stored.row,)).fetchone()
-            return [(tokens, msgspec.msgpack.decode(chain))] if tokens else []
-        if (content := self.index.content(stored)) and content.prompt_lengths:
-            return list(zip(content.prompt_lengths, hashes_of(content), strict=True))
-        return [(tokens, [])] if tokens else []
-
-    def _prepare_shape(
-        self, stored: Stored, *, options: Options, target: Target
-    ) -> Outgoing | Skip:
-        entry = stored.entry
-        if not (shapes := self._shapes(stored)):
-            return Skip.NO_LENGTH
-        length, chain = shapes[0]
-        model = target.model_for(entry, options)
-        output_tokens = max(
-            1, scaled(math.ceil(entry.output_tokens / entry.choices), options.scale)
-        )
-        # What production held, a candidate must hold: only a stranger's trace is excused.
-        context_tokens = (self.is_mooncake and target.models.get(model)) or math.inf
-        if scaled(length, options.scale) + output_tokens > context_tokens:
-            return Skip.TOO_LONG
-        answers = {} if self.is_mooncake else self._answers([h for _, c in shapes for h in c])
-        own_seed = seed_of(f"{entry.id} {entry.started_at}")
-        prompts = [
-            make_prompt(
-                hashes,
-                tokens=tokens,
-                block_tokens=options.block_tokens if self.is_mooncake else BLOCK_TOKENS,
-                own_seed=own_seed + (number << 32),
-                answers=answers,
-                salt=seed_of(options.salt),
-                scale=options.scale,
-            )
-            for number, (tokens, hashes) in enumerate(shapes)
-        ]
-        after = chain[length // BLOCK_TOKENS :]
-        answer = answers.get(after[0]) if after else None
-        fields: dict[str, Any] = {
-            "model": model,
-            "prompt": prompts[0] if len(prompts) == 1 else prompts,
-            # The client left before the end, so there must be more to come when the replay does.
-            "max_tokens": output_tokens + (entry.outcome == "cancelled") * BLOCK_TOKENS,
-            "stream": entry.stream,
-            "ignore_eos": True,
-            "allowed_token_ids": [answer.token if answer else token_of(own_seed)],
-        }
-        if (choices := entry.choices // len(prompts)) > 1:
-            fields |= {"n": choices, "temperature": 1}
-        else:
-            fields["temperature"] = 0
-        lacks_ids = not chain and length >= BLOCK_TOKENS
-        body = msgspec.json.encode(fields)
-        return Outgoing(entry, body, read_request(COMPLETIONS, body), lacks_ids=lacks_ids)
-
-
-def check_recording(run: Path) -> None:
-    """Raise UserError if it cannot be replayed."""
-    Recording(run, Options()).close()
+    def _find_replicas(self, spans: dict[str | None, tuple[float, float]]) -> None:
+        """A proxy that restarts is another instance of the same replica. `spans` are by start."""
+        covered_s, reached_s = 0.0, -math.inf
+        for first_s, last_s in spans.values():
+            covered_s += max(0.0, last_s - max(first_s, reached_s))
+            reached_s = max(reached_s, last_s)
+        served_s = sum(last_s - first_s for first_s, last_s in spans.values())
+        self.replicas = max(1, round(served_s / covered_s)) if covered_s else 1
+        free_at_s = [-math.inf] * self.replicas
+        for instance, (_, last_s) in spans.items():
+            replica = self._replica_of[instance] = free_at_s.index(min(free_at_s))
+            free_at_s[replica] = max(free_at_s[replica], last_s)

@@ -52,7 +52,8 @@ def print_summary(summary: Summary) -> None:
 def _slo(capacity: Capacity) -> str:
     limits = (("TTFT", capacity.slo_ttft_s), ("TPOT", capacity.slo_tpot_s))
     within = " and ".join(f"{name} {units.seconds(limit)}" for name, limit in limits if limit)
-    return f"{capacity.slo_share * 100:g}% of requests within {within}"
+    judged = "the requests that could be judged" if capacity.unjudged else "requests"
+    return f"{capacity.slo_share * 100:g}% of {judged} within {within}"
 
 
 def sentence(capacity: Capacity) -> str:
@@ -61,6 +62,8 @@ def sentence(capacity: Capacity) -> str:
         cause = "before the interruption" if capacity.limit == "interrupted" else "that was tried"
         return f"{slo} held at no speed {cause}."
     load = f"speed {capacity.speed:g}, or {units.number(capacity.requests_per_s)} requests/s"
+    if capacity.headroom is not None:
+        load = f"{capacity.headroom:.3g} times the recorded load ({load.replace(', or', ',')})"
     if capacity.limit == "slo":
         return f"{slo} holds up to {load}."
     cause = {
@@ -72,8 +75,8 @@ def sentence(capacity: Capacity) -> str:
 
 
 def _trial_table(capacity: Capacity, *, bars: bool) -> Table:
-    headers = ["Speed", "Load req/s", "Goodput req/s", "Met", "SLO", *(["Goodput"] if bars else [])]
-    table = Table("Trials", headers, left=(4, 5))
+    headers = ["Speed", "Load req/s", "Times recorded", "Goodput req/s", "Met", "SLO"]
+    table = Table("Trials", [*headers, *(["Goodput"] if bars else [])], left=(5, 6))
     most = max((trial.goodput_per_s for trial in capacity.trials), default=0) or 1
     for trial in capacity.trials:
         verdict = Cell("holds", "good") if trial.holds else Cell("fails", "bad")
@@ -81,6 +84,7 @@ def _trial_table(capacity: Capacity, *, bars: bool) -> Table:
         table.add(
             f"{trial.speed:g}",
             units.number(trial.requests_per_s),
+            units.number(trial.headroom),
             units.number(trial.goodput_per_s),
             f"{trial.met:.1%}",
             verdict,

@@ -48,7 +48,7 @@ class Schedule:
         target: Target,
         worker: Executor,
         send: Callable[[Outgoing, float | None], Awaitable[None]],  # with the time it is due
-        skip: Callable[[Skip], None],
+        skip: Callable[[Entry, Skip], None],
     ) -> None:
         self._recording = recording
         self._options = options
@@ -56,6 +56,7 @@ class Schedule:
         self._worker = worker
         self._send = send
         self._skip = skip
+        self._zero_s = 0.0  # when the first request is due
         self._tasks: set[asyncio.Task[Any]] = set()
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -111,7 +112,7 @@ class Schedule:
             while opener := await self._next(openers):
                 async for turn in self._turns(opener):
                     if isinstance(turn.outgoing, Skip):
-                        self._skip(turn.outgoing)
+                        self._skip(turn.stored.entry, turn.outgoing)
                     else:
                         await self._send(turn.outgoing, None)
 
@@ -121,10 +122,10 @@ class Schedule:
     async def _keep_time(self) -> None:
         openers = self._recording.index.openers()
         room = asyncio.Semaphore(_MOST_AHEAD)
-        zero_s = monotonic() + _AHEAD_S
+        self._zero_s = monotonic() + _AHEAD_S
         while opener := await self._next(openers):
             since_first_s = opener.stored.entry.started_at - self._recording.first_s
-            due_s = zero_s + since_first_s / self._options.speed
+            due_s = self._zero_s + since_first_s / self._options.speed
             await _sleep_until(due_s - _AHEAD_S)
             await room.acquire()
             self._start(self._play(self._turns(opener), due_s=due_s, begun=room.release))
@@ -152,12 +153,14 @@ class Schedule:
                         for sent, end_s in zip(before, ends_s, strict=True)
                     ]
                 )
+                if isinstance(turn.outgoing, Outgoing) and turn.outgoing.keeps_time:
+                    recorded_s, replayed_s = self._recording.first_s, self._zero_s
                 due_s = max(replayed_s + (entry.started_at - recorded_s) / speed, due_s, *ends_s)
             await _sleep_until(due_s)
             if not previous:
                 begun()
             if isinstance(turn.outgoing, Skip):
-                self._skip(turn.outgoing)
+                self._skip(entry, turn.outgoing)
             else:
                 under_way.append(_Sent(entry, self._start(self._sent(turn.outgoing, due_s))))
             previous = entry

@@ -1,44 +1,41 @@
-"""Sends one request and measures its answer, with the proxy's own connections and meter."""
+"""Sends requests to one URL through the proxy's own exchange, so both measure by the same code."""
 
 import asyncio
 import contextlib
-import secrets
-import time
-from functools import partial
-from time import monotonic, monotonic_ns
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import httpx
 import msgspec
+from msgspec.structs import replace
 
-from everytoken import __version__
-from everytoken.api_key import read_api_key
+from everytoken.drive.replay.client import Client
+from everytoken.drive.replay.headers import HeaderMaker
 from everytoken.drive.replay.options import Options
 from everytoken.drive.replay.recording import Outgoing, Target
 from everytoken.errors import UserError
-from everytoken.meter.facts import Facts
-from everytoken.meter.observer import Headers
-from everytoken.meter.record import Engine, Record
-from everytoken.meter.tap import Tap
-from everytoken.meter.timeline import Timeline
-from everytoken.relay.engine_connection import ClosedUnansweredError, EngineConnection
-from everytoken.relay.failure import RelayError
-from everytoken.relay.headers import REQUEST_ID, find, new_request_id
-from everytoken.relay.pool import Pool, read_whole
-from everytoken.relay.settings import Settings, parse_upstream
-from everytoken.wire.negotiation import Negotiation
-from everytoken.wire.reader import Reader
-from everytoken.wire.request import MESSAGES, Added, patch_request
+from everytoken.meter.observer import Headers, Observer, OpenRequest
+from everytoken.meter.record import Record
+from everytoken.relay.budget import Budget
+from everytoken.relay.clock import Clock
+from everytoken.relay.engine_state import EngineState
+from everytoken.relay.generation import Generation
+from everytoken.relay.headers import REQUEST_ID, new_request_id
+from everytoken.relay.helpers import Helpers
+from everytoken.relay.identity import Identity
+from everytoken.relay.pool import Pool
+from everytoken.relay.routes import Routes
+from everytoken.relay.settings import Settings, Upstream, parse_upstream
+from everytoken.relay.shared import Relay
+from everytoken.relay.turns import Turns
+from everytoken.store.replayed import STOPPED, UNLIKE
 
-_REFUSALS = (400, 422)
-_RESEND_WINDOW_S = 2.0  # an engine that had closed an idle connection shows it by then
-_LAST_BYTES_S = 0.02
 _LOOK_TIMEOUT_S = 30.0
-_LARGEST_ANSWER_BYTES = Settings.max_event_bytes
+_NO_LIMIT = 1 << 40  # the proxy's limits guard it against clients, and a replay has none
 
 
 class _Model(msgspec.Struct):
     id: str
-    owned_by: str | None = None
     max_model_len: int | None = None
 
 
@@ -48,6 +45,15 @@ class _Models(msgspec.Struct):
 
 class _Version(msgspec.Struct):
     version: str
+
+
+@dataclass
+class _Open:
+    outgoing: Outgoing
+    client: Client
+    on_record: Callable[[Record], None]
+    record: Record | None = None
+    is_stopped: bool = False
 
 
 def _labels(options: Options) -> dict[str, str]:
@@ -60,52 +66,74 @@ def _labels(options: Options) -> dict[str, str]:
     return {name: value for name, value in labels.items() if value}
 
 
-class Sender:
-    def __init__(self, url: str, options: Options) -> None:
-        try:
-            upstream = parse_upstream(url)
-        except UserError as error:
-            advice = "the URL takes no user or password: set OPENAI_API_KEY"
-            raise UserError(
-                advice if "@" in url else str(error).removeprefix("--upstream ")
-            ) from None
+def parse_url(url: str) -> Upstream:
+    try:
+        return parse_upstream(url)
+    except UserError as error:
+        if "@" in url:
+            raise UserError("the URL takes no user or password: set OPENAI_API_KEY") from None
+        if "?" in url:  # which may hold a key
+            raise UserError("the URL takes no query: send a key with --header") from None
+        raise UserError(str(error).removeprefix("--upstream ")) from None
+
+
+class Sender(Observer):
+    def __init__(self, url: str, options: Options, *, hashes_prompts: bool) -> None:
+        upstream = parse_url(url)
         self.url = upstream.name
-        self._pool = Pool(upstream, Settings(engine_timeout_s=options.timeout_s))
-        self._key = read_api_key()
-        self._negotiation = Negotiation(ask_usage=True)
-        self._labels = _labels(options)
-        self._instance = secrets.token_hex(6)
-        self._engine: Engine | None = None
+        self._headers = HeaderMaker(options.headers)
         self._default_model = options.model or ""
-        self._epoch_s = time.time() - monotonic()  # a step of the wall clock changes no figure
+        self._routes = Routes()
+        self._open: dict[str, _Open] = {}
+        settings = Settings(
+            always_ids=True,
+            hash_prompts=hashes_prompts,
+            engine_timeout_s=options.timeout_s,
+            max_body_bytes=_NO_LIMIT,
+            max_buffered_bytes=_NO_LIMIT,
+            max_streams=_NO_LIMIT,
+        )
+        pool, turns = Pool(upstream, settings), Turns()
+        self._asker = httpx.AsyncClient(
+            transport=pool,
+            base_url=upstream.url,
+            headers=self._headers.own(),
+            timeout=_LOOK_TIMEOUT_S,
+            trust_env=False,
+        )
+        self._relay = Relay(
+            settings=settings,
+            identity=Identity(labels=_labels(options)),
+            pool=pool,
+            engine=EngineState(self._asker, ask_usage=True),
+            budget=Budget(_NO_LIMIT, wait_s=0),
+            turns=turns,
+            helpers=Helpers(turns),
+            clock=Clock(),
+            observers=[self],
+            log=None,
+            count_refusal=lambda reason: None,
+        )
 
     async def __aenter__(self) -> "Sender":
-        self._watch = asyncio.create_task(self._pool.enforce_time_limits())
+        self._watch = asyncio.create_task(self._relay.pool.enforce_time_limits())
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._watch.cancel()
-        await self._pool.aclose()
-
-    async def _get(self, path: str) -> httpx.Response:
-        headers = {"user-agent": f"everytoken/{__version__}"}
-        if self._key:
-            headers["authorization"] = f"Bearer {self._key}"
-        limit = {"timeout": {"read": _LOOK_TIMEOUT_S}}
-        url = self._pool.upstream.url + path
-        return await self._pool.handle_async_request(
-            httpx.Request("GET", url, headers=headers, extensions=limit)
-        )
+        self._relay.helpers.close()
+        await self._relay.engine.close()
 
     async def look(self) -> Target:
         """An engine that is not there, or refuses the key, stops the replay before it starts."""
         try:
-            listed = await self._get("/v1/models")
+            listed = await self._asker.get("/v1/models")
         except httpx.TransportError as error:
             raise UserError(str(error)) from None
         if listed.status_code in (401, 403):
             raise UserError(
-                f"{self.url} answers {listed.status_code}: set OPENAI_API_KEY to its key"
+                f"{self.url} answers {listed.status_code}: set OPENAI_API_KEY to its key, "
+                "or send one with --header"
             )
         if listed.status_code >= 500:
             raise UserError(f"{self.url} answers {listed.status_code}: it is not ready")
@@ -113,141 +141,68 @@ class Sender:
             models = msgspec.json.decode(listed.content, type=_Models).data
         except msgspec.DecodeError:
             models = []
-        if models and (name := (models[0].owned_by or "").lower()):
-            self._negotiation.saw_engine(name)
-            self._engine = Engine(
-                name=name, version=await self._version() if name == "vllm" else None
-            )
         self._default_model = self._default_model or (models[0].id if models else "")
-        return Target({model.id: model.max_model_len for model in models})
+        engine = self._relay.engine
+        await engine.probe(_LOOK_TIMEOUT_S)
+        is_vllm = engine.negotiation.engine == "vllm"
+        return Target(
+            models={model.id: model.max_model_len for model in models},
+            vllm_version=await self._version() if is_vllm else None,
+            is_behind_a_proxy=REQUEST_ID.decode() in listed.headers,
+        )
 
     async def _version(self) -> str | None:
         with contextlib.suppress(httpx.TransportError, msgspec.DecodeError):
-            return msgspec.json.decode((await self._get("/version")).content, type=_Version).version
+            answer = await self._asker.get("/version")
+            return msgspec.json.decode(answer.content, type=_Version).version
         return None
 
-    def _headers(self, facts: Facts) -> Headers:
-        headers = [
-            (b"content-type", b"application/json"),
-            (b"accept-encoding", b"identity"),
-            (b"user-agent", b"everytoken-replay/" + __version__.encode()),
-            (REQUEST_ID, facts.id.encode()),
-        ]
-        if self._key:
-            headers.append((b"authorization", b"Bearer " + self._key.encode()))
-        if facts.endpoint == MESSAGES:
-            headers.append((b"anthropic-version", b"2023-06-01"))
-        if facts.session and facts.session.isprintable():  # a router may go by it
-            headers.append((b"x-session-id", facts.session.encode()))
-        return headers
-
-    async def send(self, outgoing: Outgoing) -> Record:
-        entry = outgoing.entry
-        facts = Facts(
-            id=new_request_id(),
-            endpoint=outgoing.request.endpoint,
-            started_at=self._epoch_s + monotonic(),
-            tenant=entry.tenant,
-            session=entry.session,
-            labels=self._labels,
-            instance=self._instance,
-            capture=entry.mode,
-            replay_of=entry.id,
-            model=entry.model or self._default_model,
-            engine=self._engine,
+    async def send(self, outgoing: Outgoing, on_record: Callable[[Record], None]) -> None:
+        """If it is cancelled, its client leaves, and the record says that it was stopped."""
+        entry, request_id = outgoing.entry, new_request_id()
+        client = Client(outgoing.body)
+        sent = self._open[request_id] = _Open(outgoing, client, on_record)
+        headers = self._headers.of(entry, endpoint=outgoing.endpoint, request_id=request_id)
+        target = self._routes.target(outgoing.endpoint.encode())
+        exchange = Generation(
+            self._relay, target, client.scope(headers), client.receive, client.send
         )
-        facts.request = outgoing.request
-        timeline = Timeline(facts, monotonic_ns)
-        leaves = entry.outcome == "cancelled"
-        exchange = self._exchange(
-            outgoing.body, timeline, leaves_after=entry.output_tokens if leaves else 0
-        )
+        running = asyncio.create_task(exchange.run())
+        left_early = entry.outcome == "cancelled" and not entry.output_tokens
         try:
-            if leaves and not entry.output_tokens:
-                await asyncio.wait_for(exchange, entry.duration_s)
-            else:
-                await exchange
-        except asyncio.TimeoutError:
-            timeline.end(failure="client_left")
-        except RelayError as error:
-            if error.code == "out_of_descriptors":  # no fault of the engine's, so no trace
-                raise UserError("too many requests are open for `ulimit -n`: raise it") from None
-            timeline.status = timeline.status or (None if error.status == 499 else error.status)
-            timeline.end(failure=error.code)
-        return timeline.snapshot()
+            await asyncio.wait([running], timeout=entry.duration_s if left_early else None)
+        except asyncio.CancelledError:
+            sent.is_stopped = True
+            raise
+        finally:
+            client.leave()
+            await running
+            del self._open[request_id]
+            self._report(sent)
 
-    async def _exchange(self, body: bytes, timeline: Timeline, *, leaves_after: int) -> None:
-        """As the proxy does, it asks again with fewer fields if they may be what was refused."""
-        request, negotiation = timeline.facts.request, self._negotiation
-        offers = negotiation.offers(request, monotonic())
-        refused: list[Added] = []
-        while True:
-            added = offers.pop(0)
-            connection = await self._ask(body, timeline, added)
-            try:
-                status = connection.status
-                if status == 200:
-                    negotiation.settle(request, refused, added, monotonic())
-                    timeline.status = status
-                    return await self._read(connection, timeline, added, leaves_after=leaves_after)
-                error = await read_whole(connection, _LARGEST_ANSWER_BYTES)
-            finally:
-                self._pool.release(connection)
-            may_be_ours = not negotiation.is_proven(request, added) or added.is_named_in(error)
-            if not (status in _REFUSALS and offers and may_be_ours):
-                timeline.status, timeline.is_answered = status, status >= 400
-                return timeline.end()
-            refused.append(added)
+    def opened(self, request: OpenRequest, headers: Headers) -> None:
+        sent, facts = self._open[request.id], request.facts
+        entry = sent.outgoing.entry
+        facts.tenant, facts.session = entry.tenant, entry.session
+        facts.capture, facts.replay_of = entry.mode, entry.id
+        facts.answer_key = sent.outgoing.answer_key
+        if entry.outcome == "cancelled" and (tokens := entry.output_tokens):
+            sent.client.has_enough = lambda: request.snapshot(chunks=False).output_tokens >= tokens
 
-    async def _ask(self, body: bytes, timeline: Timeline, added: Added) -> EngineConnection:
-        """The connection, once the response's head has come. The caller releases it."""
-        pool, facts = self._pool, timeline.facts
-        parts = patch_request(body, facts.request, added)
-        target = (pool.upstream.prefix + facts.endpoint).encode()
-        head = pool.head("POST", target, self._headers(facts), parts)
-        fresh = False
-        while True:
-            connection = await pool.connection(fresh=fresh)
-            timeline.is_sent, sent_s = True, monotonic()
-            try:
-                await connection.send(head, parts)
-                await connection.wait_for_head()
-            except BaseException as error:
-                pool.release(connection)
-                fresh = connection.requests > 1 and monotonic() - sent_s < _RESEND_WINDOW_S
-                if not (fresh and isinstance(error, ClosedUnansweredError)):
-                    raise
-            else:
-                timeline.engine_status = connection.status
-                return connection
+    def ended(self, record: Record) -> None:
+        self._open[record.id].record = record
 
-    async def _read(
-        self, connection: EngineConnection, timeline: Timeline, added: Added, *, leaves_after: int
-    ) -> None:
-        request = timeline.facts.request
-        reader = Reader(request, added, always_ids=True)
-        tap = Tap(
-            timeline, reader, negotiation=self._negotiation, max_event_bytes=_LARGEST_ANSWER_BYTES
-        )
-        kind = (find(connection.headers, b"content-type") or b"").lower()
-        if not (b"event-stream" in kind or (request.stream and b"json" not in kind)):
-            tap.whole(await read_whole(connection, _LARGEST_ANSWER_BYTES))
-            return timeline.end()
-
-        def take(data: bytes, now_ns: int) -> bool:
-            tap.feed(data, now_ns)
-            if tap.overflowed:
-                raise RelayError("answer_too_large", "the engine sent an event with no end")
-            if leaves_after and not timeline.is_whole:
-                tokens = sum(track.tokens for track in timeline.tracks.values())
-                if tokens >= leaves_after:
-                    raise RelayError("client_left", "the recorded client left here")
-            return timeline.has_last_event
-
-        shortcut = None if leaves_after else partial(tap.shortcut, lambda chunk: None)
-        if await connection.read_body(take, shortcut):
-            tap.flush(connection.active_ns)
-        timeline.end()
-        if not connection.is_complete:  # its last bytes, so that the connection can be used again
-            with contextlib.suppress(RelayError, asyncio.TimeoutError):
-                await asyncio.wait_for(connection.read_body(lambda *_: False), _LAST_BYTES_S)
+    def _report(self, sent: _Open) -> None:
+        outgoing, record = sent.outgoing, sent.record
+        assert record is not None
+        if record.error == "out_of_descriptors":  # no fault of the engine's, so no trace
+            raise UserError("too many requests are open for `ulimit -n`: raise it")
+        labels = dict(record.labels or {})
+        if sent.is_stopped and record.outcome == "cancelled":
+            labels[STOPPED] = "true"
+        if outgoing.lost_hits(record.cached_tokens):
+            labels[UNLIKE] = "cache"
+        record = replace(record, model=outgoing.entry.model or self._default_model, labels=labels)
+        if outgoing.entry.mode == "shape":  # these would describe the made-up tokens
+            record = replace(record, prompt_hash=None, fingerprint=None, temperature=None)
+        sent.on_record(record)

@@ -8,7 +8,9 @@ import msgspec
 from everytoken.drive.replay.options import Options, Skip
 from everytoken.drive.replay.recording import Outgoing, Recording
 from everytoken.drive.replay.tokens import scaled
+from everytoken.drive.replay.trace_file import TraceFile
 from everytoken.meter.record import Record
+from everytoken.store.replayed import LATE, STOPPED, UNLIKE, UNLIKE_CAUSES
 
 _LATE_S = 0.05  # past this at P99, the replayer has changed the load
 _STEP = 1.005  # between a histogram's buckets
@@ -45,11 +47,16 @@ class Summary(msgspec.Struct, kw_only=True):
     out: str
     capture: list[str]
     load: str
-    requests: int  # in the recording
+    sample: float | None
+    recorded_replicas: int
+    replicas: int
+    requests: int  # chosen from the recording
     sent: int
+    stopped: int  # of those, still open at an interruption
     outcomes: dict[str, int]
     skipped: dict[str, int]
     without_ids: int
+    unlike: dict[str, int]  # requests that did not load the engine as recorded, by cause
     interrupted: bool
     duration_s: float
     late_p99_s: float | None
@@ -108,7 +115,8 @@ class Tally:
         self._late = _Times()
         self._recorded, self._replayed = _Side(), _Side()
         self._paired = self._same_prompt = self._same_output = 0
-        self._sampled = self._without_ids = 0
+        self._sampled = self._without_ids = self._marked = self._scrubbed = self._stopped = 0
+        self._unlike: Counter[str] = Counter()
         self._new_failures: Counter[str] = Counter()
 
     @property
@@ -120,11 +128,17 @@ class Tally:
         self.outcomes[str(record.outcome)] += 1
         self._sampled += outgoing.is_sampled
         self._without_ids += outgoing.lacks_ids
+        self._marked += outgoing.is_marked
+        self._scrubbed += entry.is_scrubbed
+        labels = record.labels or {}
+        self._stopped += STOPPED in labels
+        if UNLIKE in labels:
+            self._unlike[labels[UNLIKE]] += 1
         if late_s is not None:
             self._late.add(late_s)
         self._recorded.add_time(entry.started_at, entry.duration_s)
         self._replayed.add_time(record.started_at, record.duration_s)
-        if entry.outcome == "ok" and record.outcome != "ok":
+        if entry.outcome == "ok" and record.outcome != "ok" and STOPPED not in labels:
             self.failed += 1
             self._new_failures[f"{record.outcome} with status {record.status}"] += 1
         if entry.outcome != "ok" or record.outcome != "ok":
@@ -175,7 +189,14 @@ class Tally:
         if self._without_ids:
             notes.append(
                 f"{self._without_ids:,} gave no ids when recorded: they have their lengths, "
-                "but share no prefix"
+                "and the prefixes that they share are an estimate"
+            )
+        if self._scrubbed:
+            notes.append(f"{self._scrubbed:,} are sent without a credential that they had")
+        if self._marked:
+            notes.append(
+                f"{self._marked:,} have a short mark before their system text, since this "
+                "engine's /v1/messages takes no cache_salt"
             )
         if options.scale != 1:
             notes.append(
@@ -194,6 +215,7 @@ class Tally:
             f"{count:,} that were ok when recorded ended as {how}"
             for how, count in self._new_failures.most_common(3)
         ]
+        warnings += [f"{n:,} requests {UNLIKE_CAUSES[cause]}" for cause, n in self._unlike.items()]
         if is_mooncake or options.scale != 1:
             return warnings
         if abs(fidelity.prompt_tokens.change or 0) > _UNLIKE:
@@ -205,7 +227,7 @@ class Tally:
                 "the engine had more in its cache than when recorded, which flatters it; "
                 "if it has seen these requests, restart it"
             )
-        elif old and (new or 0) < old - margin and fidelity.requests:
+        elif old and (new or 0) < old - margin and fidelity.requests and not self._unlike:
             warnings.append(
                 "the engine reported fewer cached tokens than when recorded: its cache is colder, "
                 "smaller or off, or it lacks --enable-prompt-tokens-details"
@@ -213,37 +235,49 @@ class Tally:
         return warnings
 
     def summary(
-        self, recording: Recording, options: Options, *, url: str, out: str, interrupted: bool
+        self,
+        recording: Recording,
+        options: Options,
+        *,
+        url: str,
+        out: str,
+        interrupted: bool,
+        engines: int,
+        unlike: list[str],
+        notes: list[str],
     ) -> Summary:
         fidelity, late_s = self._fidelity(), self._late.percentile(0.99)
-        warnings = self._warnings(fidelity, options, is_mooncake=recording.is_mooncake)
+        warnings = self._warnings(fidelity, options, is_mooncake=isinstance(recording, TraceFile))
+        warnings += unlike
         kept_up = late_s is None or late_s <= _LATE_S
         if not kept_up:
-            warnings.append(
-                "the replayer could not keep up, so the load was not the one asked for: "
-                "lower --speed, or give it a core of its own"
-            )
+            warnings.append(LATE)
         if interrupted:
-            left = recording.index.requests - self.done
             warnings.append(
-                f"interrupted: {left:,} were still open or not yet sent, and have no trace"
+                f"interrupted: {recording.index.requests - self.done:,} were not yet sent, "
+                f"and {self._stopped:,} were still open"
             )
         return Summary(
-            recording=str(recording.run),
+            recording=recording.name,
             url=url,
             out=out,
             capture=sorted(recording.modes),
             load=options.load,
+            sample=options.sample,
+            recorded_replicas=recording.replicas,
+            replicas=engines,
             requests=recording.index.requests,
             sent=self.outcomes.total(),
+            stopped=self._stopped,
             outcomes=dict(self.outcomes.most_common()),
             skipped={skip.name.lower(): count for skip, count in self.skipped.items()},
             without_ids=self._without_ids,
+            unlike=dict(self._unlike),
             interrupted=interrupted,
             duration_s=self._replayed.span_s,
             late_p99_s=late_s,
             kept_up=kept_up,
             fidelity=fidelity,
-            notes=self._notes(recording, options),
+            notes=[*self._notes(recording, options), *notes],
             warnings=[*recording.index.warnings, *warnings],
         )

@@ -25,6 +25,11 @@ def seed_of(name: str) -> int:
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little", signed=True)
 
 
+def own_seed_of(request_id: str, started_at: float) -> int:
+    """For the blocks that a request shares with no other."""
+    return seed_of(f"{request_id} {started_at}")
+
+
 def _scrambled(values: Ids) -> Ids:
     """SplitMix64's finalizer. NumPy's generators may change between versions; this cannot."""
     values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)

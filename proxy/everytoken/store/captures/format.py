@@ -73,6 +73,7 @@ class Content(msgspec.Struct, array_like=True, kw_only=True, gc=False):
     answer_key: bytes = b""  # of its trace's `digest`
     # Both modes: 8 keyed bytes for each image, sound or video of the prompt. None before 0.3.0.
     media: list[bytes] | None = None
+    text_marks: bytes = b""  # `shape`, where the engine gave no ids. See `text_marks`.
 
 
 def _dictionary(base: bytes) -> zstandard.ZstdCompressionDict | None:

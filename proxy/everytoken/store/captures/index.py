@@ -66,6 +66,11 @@ class Index:
         self.requests += 1
         return self.requests
 
+    def remove(self, stored: Stored) -> None:
+        """Nothing may be added afterwards."""
+        self.database.execute("DELETE FROM requests WHERE rowid = ?", (stored.row,))
+        self.requests -= 1
+
     def add_captures(self, paths: Iterable[Path], *, chosen: Selection = EVERYTHING) -> None:
         recent = RecentParts(_RECENT_BYTES)
         for path in paths:
