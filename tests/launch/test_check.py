@@ -196,6 +196,24 @@ def test_the_schedulers_newest_options_are_locked(check, flags):
     assert code == 1 and f"{flags} is locked: scheduler" in output
 
 
+@pytest.mark.parametrize(
+    ("script", "code"),
+    [
+        ("export EVERYTOKEN_STEPS_KEY=s3cret\nvllm serve m", 1),
+        ("EVERYTOKEN_MAX_GAP=0.1 vllm serve m", 1),
+        ("docker run --env=EVERYTOKEN_STEPS_KEY=$K vllm/vllm-openai m", 1),
+        ("everytoken serve m --max-gap 0.1", 1),
+        ("EVERYTOKEN_STEPS_KEY=off EVERYTOKEN_KERNELS=all vllm serve m", 0),
+        ("echo EVERYTOKEN_MAX_GAP=1; vllm serve m", 0),
+    ],
+)
+def test_our_own_ways_into_the_scheduler_are_forbidden(check, tmp_path, script, code):
+    (tmp_path / "start.sh").write_text(script)
+    result, output = check("start.sh")
+    assert result == code and "s3cret" not in output
+    assert ("enters the scheduler" in output) == bool(code)
+
+
 def test_a_script_or_a_config_file_is_named_alone(check, tmp_path):
     (tmp_path / "c.yaml").write_text("max-num-seqs: 256\n")
     (tmp_path / "start").write_bytes(b"\xef\xbb\xbfvllm serve m \\\r\n --config c.yaml &\r\n")

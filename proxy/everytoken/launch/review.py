@@ -23,7 +23,7 @@ class Review:
 
 
 def review_script(script: Script, versions: Sequence[Options]) -> Review:
-    findings: list[Finding] = []
+    findings = rules.review_variables(script.variables)
     notes = [f"vLLM is started {len(script.starts)} times, and all were judged"]
     notes = notes * (len(script.starts) > 1) + script.notes
     for arguments in script.starts:

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any, Literal
@@ -199,6 +200,7 @@ _FOREIGN = {
     re.compile(r"schedul|preemption"): _RULES["async-scheduling"],
     re.compile(r"^--rope-"): _RULES["hf-overrides"],
 }
+_SCHEDULER_VARIABLES = ("EVERYTOKEN_STEPS_KEY", "EVERYTOKEN_MAX_GAP")
 _CHECKPOINT_KEYS = {
     "quantization_config": _WEIGHTS,
     "compression_config": _WEIGHTS,
@@ -233,6 +235,16 @@ def review(flags: Flags) -> list[Finding]:
                 )
             )
     return findings
+
+
+def review_variables(variables: Mapping[str, str]) -> list[Finding]:
+    """Those that put the plugin into the scheduler. One is a secret, so no value is shown."""
+    reason = "the plugin then enters the scheduler, which may not be edited"
+    return [
+        Finding(name=name, spelled=name, kind="forbidden", broken=True, reason=reason)
+        for name in _SCHEDULER_VARIABLES
+        if variables.get(name, "").strip().lower() not in ("", "off")
+    ]
 
 
 def breaches(flags: Flags) -> list[Finding]:

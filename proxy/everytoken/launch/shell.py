@@ -51,7 +51,7 @@ class Shell:
     def __init__(self) -> None:
         self.unseen: dict[str, None] = {}  # what stands in the words for each unknown value
         self.doubts: dict[str, str] = {}  # by value: why it may not be what a real run would have
-        self._variables: dict[str, list[str]] = {}
+        self.variables: dict[str, list[str]] = {}
         self._reassigned: set[str] = set()
         self._characters = 0
 
@@ -122,7 +122,7 @@ class Shell:
         reference = _REFERENCE.fullmatch(typed)
         name, operator = reference.group("name", "operator") if reference else ("", None)
         operand = reference["operand"][:-1] if reference and operator else ""
-        value = self._variables.get(name)
+        value = self.variables.get(name)
         if typed.startswith("`#"):  # a comment in the middle of a command
             value = []
         elif operator == "+" and value is not None:
@@ -131,7 +131,7 @@ class Shell:
             value = [self._expanded(_PIECE, operand)]
             self.doubts[value[0]] = f"${name} was judged by its default"
             if operator == "=":
-                self._variables[name] = value
+                self.variables[name] = value
         elif value is None:
             first, *more = typed.split()  # one word, so that no expansion splits it
             value = [f"{first}...{typed[-1]}" if more else typed]
@@ -156,9 +156,9 @@ class Shell:
         assignment = _ASSIGNMENT.match(target)
         assert assignment is not None
         name = assignment["name"]
-        earlier = self._variables.get(name, [])
+        earlier = self.variables.get(name, [])
         if assignment["adds"]:
             value = earlier + value if is_array else ["".join(earlier + value)]
         elif not {*" ".join(earlier).split()} <= {*" ".join(value).split()}:  # A="$A b" keeps all
             self._reassigned.add(name)
-        self._variables[name] = value
+        self.variables[name] = value

@@ -18,6 +18,7 @@ class Script:
     starts: list[list[str]] = field(default_factory=list)  # the arguments of each `vllm serve`
     unseen: list[str] = field(default_factory=list)  # what stands in them for unknown values
     notes: list[str] = field(default_factory=list)
+    variables: dict[str, str] = field(default_factory=dict)  # the plugin's, where it sets them
 
 
 def read_words(words: Sequence[str]) -> Script:
@@ -60,7 +61,23 @@ def _script(commands: list[list[str]], shell: Shell, *, flags_alone: bool) -> Sc
         starts=starts,
         unseen=list(shell.unseen),
         notes=[doubt for value, doubt in shell.doubts.items() if value in arguments],
+        variables=_plugin_variables(commands, shell),
     )
+
+
+def _plugin_variables(commands: list[list[str]], shell: Shell) -> dict[str, str]:
+    """Set on a line of their own, before a command, for `env` or `docker -e`, or by our option."""
+    found = {name: " ".join(value) for name, value in shell.variables.items()}
+    for words in commands:
+        if not words or words[0] in _ONLY_MENTIONS:
+            continue
+        for word, following in pairwise([*words, ""]):
+            name, equals, value = re.sub(r"^(--env=|-e)", "", word).partition("=")
+            if name == "--max-gap":
+                found["EVERYTOKEN_MAX_GAP"] = value if equals else following
+            elif equals:
+                found[name] = value
+    return {name: value for name, value in found.items() if name.startswith("EVERYTOKEN_")}
 
 
 def _starts(commands: Iterable[list[str]], shell: Shell) -> Iterator[list[str]]:
