@@ -52,6 +52,7 @@ def test_lengths_and_prefixes_are_kept_at_any_scale(tmp_path, scale, lengths, pr
     [
         TEXT.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
         TEXT.encode("utf-16"),
+        TEXT.replace("1100", "1100.0").replace("600", '"600"').encode(),
         gzip.compress(TEXT.rstrip().encode()),
     ],
 )
@@ -72,6 +73,7 @@ def test_what_a_small_engine_cannot_hold_is_skipped(tmp_path):
     [
         (TEXT + '{"timestamp": 1, "input_length": -5, "output_length": 1}', "line 4"),
         (TEXT[:-20], "line 3"),
+        (TEXT.replace(": 30,", ': "nan",'), "line 1"),
         (TEXT.replace("1100", "90"), "--block-tokens"),
         (TEXT + '{"input_length": 5, "output_length": 1}', "line 4: it has no `timestamp`"),
         (

@@ -88,7 +88,7 @@ class TraceFile(Recording):
             raise
 
     def _read(self, path: Path, options: Options) -> None:
-        decode = msgspec.json.Decoder(_Line).decode
+        decode = msgspec.json.Decoder(_Line, strict=False).decode  # as AIPerf, it takes 5.0 and "5"
         timed, first_s, last_s = 0, float("inf"), 0.0
         for number, text in read_lines(path):
             try:
