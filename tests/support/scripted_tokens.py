@@ -2,7 +2,12 @@
 
 The script repeats until it reaches an end token or `max_tokens`. Only sampling is overridden:
 the model still runs, and detokenizing, parsing and framing are the engine's own.
+
+/v1/messages takes no `vllm_xargs`. So `SCRIPT_FOR_97=1,2,3` in the engine's environment scripts
+each request whose `max_tokens` is 97.
 """
+
+import os
 
 
 def register():
@@ -22,4 +27,5 @@ def register():
 
 def _script_of(request):
     extras = request.sampling_params.extra_args or {}
-    return [int(token) for token in str(extras.get("script", "")).split(",") if token]
+    script = extras.get("script") or os.environ.get(f"SCRIPT_FOR_{request.max_tokens}", "")
+    return [int(token) for token in str(script).split(",") if token]
