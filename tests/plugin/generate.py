@@ -15,7 +15,7 @@ import sys
 from pathlib import Path
 
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-if importlib.metadata.version("vllm").startswith("0.18"):  # which traces the model
+if importlib.metadata.version("vllm").startswith(("0.18", "0.21")):  # which trace the model
     os.environ["TORCHDYNAMO_DISABLE"] = "0"
 
 from tests.kernels.fp8_rounding import round_as_a_card_does

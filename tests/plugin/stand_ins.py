@@ -11,6 +11,10 @@ def is_latest():
     return Version(importlib.metadata.version("vllm")).release >= (0, 35)
 
 
+def is_0_21():
+    return Version(importlib.metadata.version("vllm")).release[:2] == (0, 21)
+
+
 def run_as_on_a_card(*, warm_up):
     """Trace the model as 0.18.1 does on a card, and the CPU engine does not.
 
@@ -43,7 +47,10 @@ def run_as_on_a_card(*, warm_up):
     if warm_up:
         from everytoken_engine.compat.cpu.worker import TorchCpuWorker  # its sampler reads that
 
-        TorchCpuWorker.compile_or_warm_up_model = lambda self: worker.warm_up(self) or 0.0
+        finish = TorchCpuWorker.compile_or_warm_up_model
+        TorchCpuWorker.compile_or_warm_up_model = lambda self: (
+            worker.warm_up(self) or (finish(self) if is_0_21() else 0.0)
+        )
 
 
 def store_weights_transposed(*, only_squares):
@@ -73,6 +80,8 @@ def store_weights_transposed(*, only_squares):
 def _turn_convolutions_back():
     """Around stock's operator, which is what calls `_forward_core`."""
     path, name = "vllm.model_executor.models.qwen3_5", "Qwen3_5GatedDeltaNet"
+    if is_0_21():
+        path, name = "vllm.model_executor.layers.mamba.gdn_linear_attn", "GatedDeltaNetAttention"
     if is_latest():
         path = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn"
         name = "QwenGatedDeltaNetAttention"

@@ -24,12 +24,16 @@ def start(monkeypatch):
     return start
 
 
-@pytest.mark.parametrize("version", ["0.18.1+das.opt1", "0.18.1rc2", "0.35.0", "0.35"])
+# As Hygon's builds report themselves.
+HYGON = ["0.21.0+das.dtk2604.torch2100.2606111143.g8c979d", "0.21.0+das.8c979d2.dtk2604"]
+
+
+@pytest.mark.parametrize("version", ["0.18.1+das.opt1", "0.18.1rc2", *HYGON, "0.35", "0.36.0"])
 def test_a_tested_version_is_entered_whatever_its_suffix(start, version):
     assert start(version) is None
 
 
-@pytest.mark.parametrize("version", ["0.19.0", "0.18.0", "0.35.1", "0.21.0+das", "dev"])
+@pytest.mark.parametrize("version", ["0.19.0", "0.18.0", "0.35.1", "0.28.1+dtk2604", "dev"])
 def test_another_stays_stock_until_the_operator_names_it(start, version):
     assert f"set EVERYTOKEN_TRY_VLLM={version}" in start(version)
     assert start(version, EVERYTOKEN_TRY_VLLM="0.99.0, 1") is not None
@@ -45,13 +49,13 @@ def test_a_version_that_has_moved_a_seam_stays_stock(start):
     def install(request):
         raise ImportError("no module named vllm.v1.worker.gpu_worker")
 
-    line = start("0.36.0", install=install, EVERYTOKEN_TRY_VLLM="0.36.0")
+    line = start("0.99.0", install=install, EVERYTOKEN_TRY_VLLM="0.99.0")
     assert "kernels in use: none, because this vLLM lacks" in line and "gpu_worker" in line
 
 
 @pytest.mark.parametrize(
     ("version", "module"),
-    [("0.18.1", "v0_18"), ("0.21.0", "v0_18"), ("0.34.2", "v0_35"), ("1.0.0", "v0_35")],
+    [("0.18.1", "v0_18"), (HYGON[0], "v0_21"), ("0.34.2", "v0_35"), ("1.0.0", "v0_35")],
 )
 def test_the_nearest_part_serves(monkeypatch, version, module):
     monkeypatch.setattr(compat, "version", lambda: version)

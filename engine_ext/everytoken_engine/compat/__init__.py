@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from everytoken_engine.compat.interface import Part
 
 # By the versions that each is tested on.
-_PARTS = {"0.18.1": "v0_18", "0.35.0": "v0_35", "0.36.0": "v0_35"}
+_PARTS = {"0.18.1": "v0_18", "0.21.0": "v0_21", "0.35.0": "v0_35", "0.36.0": "v0_35"}
 
 
 def version() -> str:
@@ -43,12 +43,16 @@ def version_obstacle(allowed: Collection[str]) -> str | None:
     )
 
 
-@functools.cache
-def part() -> "Part":
-    """That of the nearest tested version."""
+def part_name() -> str:
+    """That of the nearest tested version. The CPU engine's folders have the same names."""
     major, minor, _ = _release(version()) or (1, 0, 0)
     nearest = min(_PARTS, key=lambda each: abs(_release(each)[1] - minor - 1000 * major))
-    found: Part = importlib.import_module(f"{__name__}.{_PARTS[nearest]}").PART
+    return _PARTS[nearest]
+
+
+@functools.cache
+def part() -> "Part":
+    found: Part = importlib.import_module(f"{__name__}.{part_name()}").PART
     return found
 
 

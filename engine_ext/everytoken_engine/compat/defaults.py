@@ -1,6 +1,6 @@
 """Fits two of vLLM's defaults to the memory, where the operator gave no value.
 
-`everytoken serve` asks for this, with the kernels on or off. It saves a second start.
+`everytoken serve` and our image ask for this, with the kernels on or off. It saves a second start.
 """
 
 import functools

@@ -16,6 +16,7 @@ Hook = Callable[[Any], None]  # takes the worker
 class Part(abc.ABC):
     backend_name: str  # under which our attention backend goes
     cache_order: str | None  # the KV cache's usual order in memory, as the kernels' cases name it
+    gdn_classes: tuple[str, ...]  # the names of Qwen's Gated DeltaNet layers
 
     # The worker's life
 

@@ -61,7 +61,7 @@ def recurrent_layers(model: Any) -> list[Any]:
 
 def gdn_layers(model: torch.nn.Module) -> list[Layer]:
     """By exact class name, since other Gated DeltaNets compute something else."""
-    names = ("Qwen3_5GatedDeltaNet", "Qwen3NextGatedDeltaNet", "QwenGatedDeltaNetAttention")
+    names = part().gdn_classes
     return [module for module in model.modules() if type(module).__name__ in names]
 
 

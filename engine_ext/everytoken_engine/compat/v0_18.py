@@ -15,7 +15,7 @@ from everytoken_kernels.cache_layout import SCALE_BYTES
 from everytoken_kernels.gdn.reference import State
 
 
-def _in_int8(make_spec: Callable[..., Any]) -> Callable[..., Any]:
+def in_int8(make_spec: Callable[..., Any]) -> Callable[..., Any]:
     """The spec keeps its exact type, which vLLM tests for. A wider head counts the scale."""
 
     def make(*args: Any, **kwargs: Any) -> Any:
@@ -26,9 +26,10 @@ def _in_int8(make_spec: Callable[..., Any]) -> Callable[..., Any]:
     return make
 
 
-class _Part(Part):
+class Part018(Part):
     backend_name = "TRITON_ATTN"  # its drafter and its platforms know backends by vLLM's names
     cache_order = None
+    gdn_classes: tuple[str, ...] = ("Qwen3_5GatedDeltaNet", "Qwen3NextGatedDeltaNet")
 
     def install(self, patches: Patches, *, warm_up: Hook, int8_cache: bool) -> None:
         from vllm.model_executor.models import config
@@ -42,7 +43,7 @@ class _Part(Part):
 
         def size_int8_pages(vllm_config: Any) -> None:
             with Patches() as meanwhile:
-                spec = _in_int8(config.FullAttentionSpec)
+                spec = in_int8(config.FullAttentionSpec)
                 meanwhile.set(Patch.INT8_PAGES, config, FullAttentionSpec=spec)
                 size_pages(vllm_config)
 
@@ -107,7 +108,7 @@ class _Part(Part):
         return size * max(1, state_bytes // (size * token_bytes))
 
     def use_int8_cache(self, patches: Patches, layer: Any) -> None:
-        patches.set(Patch.INT8_SPEC, layer, get_kv_cache_spec=_in_int8(layer.get_kv_cache_spec))
+        patches.set(Patch.INT8_SPEC, layer, get_kv_cache_spec=in_int8(layer.get_kv_cache_spec))
 
     def gdn_unsupported(self, layer: Any) -> dict[str, object]:
         return {}
@@ -154,4 +155,4 @@ class _Part(Part):
         return {"_seq_lens_cpu": lengths, "_num_computed_tokens_cpu": lengths - new}
 
 
-PART = _Part()
+PART = Part018()

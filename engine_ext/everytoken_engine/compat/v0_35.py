@@ -48,9 +48,10 @@ def _warm_sampler(worker: Any) -> None:
         compute_topk_scores(sampled.new_zeros((1, vocabulary), dtype=dtype), count, sampled)
 
 
-class _Part(Part):
+class Part035(Part):
     backend_name = "EVERYTOKEN"
     cache_order = "LBNHC"
+    gdn_classes = ("QwenGatedDeltaNetAttention",)
 
     def install(self, patches: Patches, *, warm_up: Hook, int8_cache: bool) -> None:
         from vllm.v1.attention.backends.registry import register_backend
@@ -182,4 +183,4 @@ class _Part(Part):
         return {"seq_lens_cpu_upper_bound": lengths}
 
 
-PART = _Part()
+PART = Part035()

@@ -34,7 +34,7 @@ class Worker(TorchCpuWorker):
             from vllm.model_executor.models.qwen3_next import Qwen3NextGatedDeltaNet
 
             Qwen3NextGatedDeltaNet._forward_core = _gated_delta_net
-            mamba_utils.batch_memcpy = _copy_states
+            mamba_utils.batch_memcpy = copy_states
         return Runner(self.vllm_config, self.device)
 
     def determine_available_memory(self) -> int:
@@ -57,7 +57,7 @@ def _gated_delta_net(
         gdn.advance(layer, state, qkv=mixed_qkv, b=b, a=a, out=core_attn_out)
 
 
-def _copy_states(sources: torch.Tensor, targets: torch.Tensor, sizes: torch.Tensor) -> None:
+def copy_states(sources: torch.Tensor, targets: torch.Tensor, sizes: torch.Tensor) -> None:
     """Prefix caching moves states between blocks by their addresses, with a Triton kernel."""
     for source, target, size in zip(
         sources.tolist(), targets.tolist(), sizes.tolist(), strict=True
