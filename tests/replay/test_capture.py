@@ -97,6 +97,39 @@ def test_full_keeps_the_body_and_no_key_and_a_tenant_can_be_purged(engine, tmp_p
     assert [trace.tenant for trace in traces.read(tmp_path)] == ["b"]
 
 
+@pytest.mark.parametrize("mode", ["shape", "full"])
+def test_images_of_one_size_share_only_what_comes_before_them(tmp_path, monkeypatch, mode):
+    monkeypatch.setattr("tests.replay.engine.template", lambda _: [*range(32), *[99] * 64, 5])
+    with modelled_engine() as engine, capturing(engine, tmp_path, mode) as proxy:
+        for name in ("cat", "dog", "cat"):
+            part = {"type": "image_url", "image_url": {"url": f"https://h/i?signature={name}"}}
+            post(proxy.url, CHAT, {"model": "m", "messages": [{"content": [part]}]})
+    exported = everytoken("export", tmp_path, "--format", "mooncake", "--block-tokens", 32).out
+    cat, dog, again = (json.loads(line)["hash_ids"][:3] for line in exported.splitlines())
+    assert cat == again == [0, 1, 2] and set(dog) & set(cat) == {0}
+
+
+def test_strangers_are_not_captured_and_what_a_replay_needs_is(engine, tmp_path):
+    model = engine.handler
+
+    async def guard(call):
+        if "overloaded" in call.json:  # a gateway, which answers before it looks at the key
+            return await call.reply({}, 502)
+        await (model(call) if "authorization" in call.headers else call.reply({}, 401))
+
+    engine.handler, (route, body) = guard, REQUESTS[0]
+    with capturing(engine, tmp_path, "full", "--tenant", "header:x-team") as proxy:
+        post(proxy.url, route, body | {"priority": -2}, authorization="Bearer k")
+        post(proxy.url, route, body, authorization="Bearer k", x_vllm_priority="3")
+        post(proxy.url, route, body)
+        for key in (None, "Bearer k"):
+            post(proxy.url, route, body | {"overloaded": True}, authorization=key)
+    kept = [(e.status, e.priority, e.priority_in_header) for e, _ in read(tmp_path)]
+    assert kept == [(200, -2, False), (200, 3, True), (502, None, False)]
+    assert {entry.tenant_source for entry, _ in read(tmp_path)} == {"header:x-team"}
+    assert len(list(traces.read(tmp_path))) == 5
+
+
 def test_an_engine_that_refuses_logprobs_still_answers(tmp_path):
     with modelled_engine() as engine:
         model = engine.handler

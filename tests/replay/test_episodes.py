@@ -81,6 +81,30 @@ def test_a_refused_request_is_no_gap_and_tenants_share_no_session(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(("then", "trained"), [([1, 3, 4, 5, 6, 7, 8], 8), ([1], 2)])
+def test_an_aborted_answer_counts_if_the_next_turn_goes_on_from_it(tmp_path, then, trained):
+    aborted = turn(0, [1], [3, 4, 5, 6, 7, 8], outcome="truncated")
+    episode = episode_of(tmp_path, aborted, turn(1, then, [9, 2]))
+    (segment,) = episode.segments
+    assert sum(segment.loss_mask) == trained == sum(each is not None for each in segment.logprobs)
+    assert [gap.cause for gap in episode.gaps] == ["unfinished"] * (trained == 2)
+
+
+@pytest.mark.parametrize(("second", "segments"), [("cat", 1), ("dog", 2)])
+def test_images_are_a_gap_and_different_ones_are_not_joined(tmp_path, second, segments):
+    def showing(name):  # as release 0.2.0 stored it, with only the body to tell by
+        part = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{name}"}}
+        return {"messages": [{"role": "user", "content": [part]}]}
+
+    prompt = [1, *[99] * 20, 5]
+    first = turn(0, prompt, [6], body=showing("cat"))
+    episode = episode_of(tmp_path, first, turn(1, [*prompt, 6, 7], [8], body=showing(second)))
+    assert [gap.cause for gap in episode.gaps] == ["media", "media"]
+    assert len(episode.segments) == segments
+    assert [each.divergence.at for each in episode.segments[1:]] == [1] * (segments - 1)
+    assert episode.segments[-1].token_ids == [*prompt, 6, 7, 8]
+
+
 def test_shapes_give_no_episodes(tmp_path):
     with pytest.raises(traces.ReadError, match="--capture full"):
         list(traces.episodes(write(tmp_path, [request("a", mode="shape")])))

@@ -1,4 +1,5 @@
 import errno
+import itertools
 import json
 import os
 import random
@@ -9,7 +10,6 @@ from contextlib import closing
 import pytest
 
 from everytoken.capture.credentials import without_credentials
-from everytoken.capture.purge import purge_capture
 from everytoken.capture.store import Store
 from everytoken.errors import UserError
 from everytoken.store.captures.index import index_of
@@ -136,25 +136,6 @@ def test_a_full_disk_leaves_no_half_frame(tmp_path, monkeypatch):
     assert read(tmp_path) == [turns[0], turns[2]]
 
 
-def test_a_purge_under_a_writer_takes_one_tenant_and_orphans_nothing(tmp_path):
-    a, b = (list(conversation(1, turns=6, tenant=tenant)) for tenant in "ab")
-    with closing(Store(tmp_path / "capture", max_bytes=1 << 24, max_age_s=None)) as store:
-        for turn in range(6):
-            if turn == 4:
-                (file,) = tmp_path.glob("capture/*")
-                assert purge_capture(file, {"a"}) == 4
-                assert purge_capture(file, {"a"}) == 0
-                assert file.read_bytes().count(0) > 0.45 * file.stat().st_size
-            with store.batch():
-                store.append(*a[turn])
-                store.append(*b[turn])
-    kept = read(tmp_path)
-    assert [turn for turn in kept if turn[0].tenant == "a"] == a[4:]
-    assert [turn for turn in kept if turn[0].tenant == "b"] == b
-    with closing(index_of(tmp_path)) as index:
-        assert not index.warnings
-
-
 def test_a_cut_file_gives_what_is_whole(tmp_path):
     turns = list(conversation(1, turns=3))
     (file,) = write(tmp_path, turns).glob("capture/*")
@@ -199,14 +180,54 @@ def test_another_format_is_named(tmp_path, start, message):
         {"data_sources": [{"parameters": {"authentication": {"key": "HUSH"}}}]},
         {"api_key": "HUSH", "temperature": float("nan"), "user": "\ud800"},
         {"extra_headers": {"Authorization": "HUSH"}},
-        {"metadata": {"user_api_key": "HUSH"}},
+        *(
+            {place: {name: "HUSH"}}
+            for place, name in zip(
+                itertools.cycle(["metadata", "extra_body", "vendor_options"]),
+                "user_api_key accessToken authToken key private_key Ocp-Apim-Subscription-Key "  # noqa: SIM905
+                "OPENAIKEY jwt pwd passPhrase refresh_tokens sig x-amz-signature".split(),
+            )
+        ),
+        {"metadata": {"note": "sk-proj-HUSH0123456789", "pin": 4455, "with": ["Bearer HUSH"]}},
+        {"metadata": {"db": "Server=db;User Id=me;Password=HUSH", "s": '{"apiKey": "HUSH"}'}},
+        {"extra_body": {"args": ["--api-key", "HUSH"], "sent": [["X-Api-Key", "HUSH"]]}},
+        {"extra_body": {"vars": [{"name": "API_TOKEN", "value": "HUSH"}]}},
+        {"extra_body": {"base_url": "https://me:HUSH@h/v1", "db": "postgres://me:HU/SH@h/db"}},
+        {"metadata": {"hook": "see https://h/services/HUSH and https://h/#access_token=HUSH"}},
     ],
 )
 def test_credentials_leave_a_body(fields):
     messages = [{"role": "user", "content": "héllo"}]
     cleaned = without_credentials(json.dumps({"messages": messages, **fields}).encode())
-    assert b"HUSH" not in cleaned
+    assert b"HU" not in cleaned
     assert json.loads(cleaned)["messages"] == messages
+
+
+@pytest.mark.parametrize(
+    ("url", "kept"),
+    [
+        (
+            "https://me:HUSH@h/cat.png?w=512&X-Amz-Signature=HUSH&sig=ab#HUSH",
+            "https://h/cat.png?w=512",
+        ),
+        (
+            "https://h/file/bot123:HUSH/token/HUSH/cat.png;s=HUSH",
+            "https://h/file/-/token/-/cat.png",
+        ),
+        ("https://h:8443/0HUSH123456789abcdef/raw?HUSH", "https://h:8443/-/raw"),
+        ("https://h:8443/@me/cat.png", "https://h:8443/@me/cat.png"),
+    ],
+)
+def test_credentials_leave_the_url_of_an_image(url, kept):
+    def bodies(url):
+        chat = {"type": "image_url", "image_url": {"url": url}}
+        shown = {"type": "image", "source": {"type": "url", "url": url}}
+        for part in (chat, {"type": "tool_result", "content": [shown]}):
+            yield {"messages": [{"role": "user", "content": [part]}]}
+        yield {"input": [{"role": "user", "content": [{"type": "input_image", "image_url": url}]}]}
+
+    cleaned = [without_credentials(json.dumps(body).encode()) for body in bodies(url)]
+    assert list(map(json.loads, cleaned)) == list(bodies(kept))
 
 
 def test_a_body_without_credentials_keeps_its_bytes():
@@ -218,6 +239,8 @@ def test_a_body_without_credentials_keeps_its_bytes():
     ]
     fields = {"tools": tools, "max_tokens": 5, "return_token_ids": True, "author": "me"}
     fields |= {"add_special_tokens": False, "metadata": {"page_url": "https://example.org/a"}}
+    fields |= {"prompt_cache_key": "k", "stop_token_ids": [2], "min_tokens": "5", "top_k": 4}
+    fields |= {"thinking": {"budget_tokens": 9}, "stop": ["password:"], "system": "Bearer of news"}
     body = json.dumps(fields, indent=3).encode()
     assert without_credentials(body) is body
 

@@ -1,37 +1,81 @@
 """`everytoken purge`"""
 
+import contextlib
+import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from everytoken.capture.purge import purge_capture, purge_traces
 from everytoken.errors import UserError
-from everytoken.store.discovery import find
+from everytoken.meter.answer import id_of, key_of
+from everytoken.relay.identity import Identity
+from everytoken.relay.secret import existing_secret
+from everytoken.store.purge import erasure
+from everytoken.store.purge.search import Search, is_key_hash
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 
-def _trace_files(run: Path, *, has_captures: bool) -> list[Path]:
-    try:
-        return find([run]).require_traces()
-    except UserError:
-        if has_captures and not any(run.glob("*.jsonl*")):  # the traces' cap has taken them
-            return []
-        raise
+def _as_stored(name: str, secret: bytes | None) -> set[str]:
+    """What a proxy makes of this name under each kind of --tenant."""
+    sent = [(b"authorization", os.fsencode(name))]
+    names = {
+        name,
+        Identity(tenant_source="header:authorization").tenant_of_headers(sent),
+        Identity(tenant_source="key", secret=secret).tenant_of_headers(sent) if secret else None,
+    }
+    with contextlib.suppress(UnicodeError):  # which no body can have held
+        names.add(Identity(tenant_source="user").tenant_of_user(name))
+    return {stored for stored in names if stored}
+
+
+def _may_be_a_key(name: str, search: Search, secret: bytes | None) -> bool:
+    """Whether it may stand in the files as a hash that this machine's secret does not give."""
+    if not search.met_keys or is_key_hash(name) or _as_stored(name, None) & search.met:
+        return False
+    if search.secrets:
+        return not secret or search.secrets != {id_of(key_of(secret))}
+    return not _as_stored(name, secret) & search.met
 
 
 @app.command()
 def purge(
-    runs: Annotated[list[Path], typer.Argument(help="Folders of traces, recorded or replayed.")],
-    tenants: Annotated[
-        list[str], typer.Option("--tenant", metavar="NAME", help="Whose. Repeat for more.")
+    runs: Annotated[
+        list[Path], typer.Argument(help="Folders of traces, recorded or replayed, or their parent.")
     ],
+    tenants: Annotated[
+        list[str],
+        typer.Option("--tenant", metavar="NAME", help="Its name, or its key. Repeat for more."),
+    ],
+    keep_usage: Annotated[
+        bool, typer.Option("--keep-usage", help="Keep its name and hourly totals, for billing.")
+    ] = False,
 ) -> None:
-    """Erase a tenant's captured requests and traces for good. The proxy may go on running."""
-    captures = {run: find([run]).captures for run in runs}
-    traces = [file for run in runs for file in _trace_files(run, has_captures=bool(captures[run]))]
-    names = set(tenants)
-    captured = sum(purge_capture(file, names) for files in captures.values() for file in files)
-    traced = sum(purge_traces(file, names) for file in dict.fromkeys(traces) if file.exists())
-    print(f"Erased {captured:,} captured requests and {traced:,} traces.")
+    """Erase a tenant for good, and check that nothing is left. The proxy may go on running."""
+    if not all(name.strip() for name in tenants):
+        raise UserError("--tenant is empty: give a name or a key")
+    secret = existing_secret()
+    stored = {name for given in tenants for name in _as_stored(given, secret)}
+    search = Search(stored, keeps_usage=keep_usage)
+    done = erasure.purge(runs, search)
+    if any(_may_be_a_key(name, search, secret) for name in tenants):
+        done.left.append(
+            "tenants here are hashes of keys, and this machine's secret may not be the one that "
+            "made them: set EVERYTOKEN_SECRET as for each proxy, or give the name `key-...`"
+        )
+    erased = f"{done.erased['captures']:,} captured requests and {done.erased['traces']:,} traces"
+    if done.erased["totals"]:
+        erased += f", and the totals of {done.erased['totals']:,} more"
+    if done.left:
+        raise UserError(f"the tenant is NOT wholly erased, though {erased} are:", details=done.left)
+    print(f"Erased {erased}.")
+    if done.proxies:
+        print(f"The inspector and the queues of {done.proxies:,} running proxy(s) are cleared.")
+    if done.arrived_since:
+        print(f"It is still sending: {done.arrived_since:,} request(s) that came since are kept.")
+    kept = " but its name and hourly usage" * keep_usage
+    earlier = " from before the purge" * bool(done.arrived_since)
+    print(f"Read again: nothing of it{earlier} is left{kept}.")
+    if done.foreign:
+        print(f"{done.foreign:,} other file(s) do not name it, and stay. A page may quote answers.")

@@ -36,6 +36,7 @@ from everytoken.relay.proxy import Proxy
 from everytoken.relay.routes import Routes
 from everytoken.relay.secret import load_secret
 from everytoken.relay.settings import Settings, Upstream, parse_upstream
+from everytoken.store.orders import Warden
 from everytoken.store.trace_writer import TraceWriter
 
 _DEFAULT_ADMIN_PORT = 8090
@@ -256,6 +257,8 @@ async def serve(
             upstream=upstream,
             secret=identity.secret,
         )
+        if warden := service.trace_dir and Warden(service.trace_dir):
+            observers.append(warden)
         _say(secret_notice)
         _say(shortage)
         if len(service.upstreams) > 1:
@@ -282,6 +285,8 @@ async def serve(
             steps_key=steps_key,
         )
         stack.push_async_callback(proxy.stop)
+        if warden:
+            warden.start(proxy.observers, on_loop=asyncio.get_running_loop().call_soon_threadsafe)
         await proxy.start()
         if not proxy.engine.is_up:
             _say(f"{proxy.engine.trouble}; the proxy will use the engine once it is up")

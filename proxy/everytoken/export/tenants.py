@@ -10,8 +10,9 @@ from prometheus_client.core import CounterMetricFamily
 
 from everytoken.export.safe_text import escaped
 from everytoken.meter.formulas import record_meets_slo
-from everytoken.meter.observer import Observer
+from everytoken.meter.observer import Observer, Purge, Purges
 from everytoken.meter.record import Outcome, Record
+from everytoken.store.usage import Usage
 from everytoken.wire.request import ENDPOINTS
 
 DEFAULT_MAX_TENANTS = 100
@@ -44,7 +45,8 @@ class TenantMetrics(Observer):
         self._ttft_limit_s, self._tpot_limit_s = ttft_limit_s, tpot_limit_s
         self._has_slo = ttft_limit_s is not None or tpot_limit_s is not None
         self._max_tenants = max_tenants
-        self._named: set[str] = set()
+        self._named: dict[str, str] = {}  # each label's tenant
+        self._purges = Purges()
         self._counts: dict[str, defaultdict[tuple[str, ...], float]] = {
             name: defaultdict(int) for name in _COUNTERS
         }
@@ -71,22 +73,36 @@ class TenantMetrics(Observer):
             was_served = record.outcome == "ok" or record.output_tokens > 0
             if not was_served or len(self._named) >= self._max_tenants:
                 return OTHER
-            self._named.add(label)
+            self._named[label] = record.tenant
             self._announce(label)
         return label
 
     def ended(self, record: Record) -> None:
-        label = self._label(record)
-        self._counts["requests"][label, str(record.outcome)] += 1
+        if (purge := self._purges.of(record)) and not purge.keeps_usage:
+            return
+        label, usage = self._label(record), Usage()
+        usage.add(record)
+        self._counts["requests"][label, str(record.outcome)] += usage.requests
         for name in _TOKENS:
-            self._counts[name][(label,)] += getattr(record, name) or 0
-        self._counts["engine_seconds"][(label,)] += record.engine_s or 0
-        if self._has_slo and record.endpoint in ENDPOINTS:
+            self._counts[name][(label,)] += getattr(usage, name)
+        self._counts["engine_seconds"][(label,)] += usage.engine_s
+        if self._has_slo and usage.requests and record.endpoint in ENDPOINTS:
             met = record_meets_slo(
                 record, ttft_limit_s=self._ttft_limit_s, tpot_limit_s=self._tpot_limit_s
             )
             if met is not None:
                 self._counts["slo_requests"][label, "met" if met else "missed"] += 1
+
+    def erase(self, purge: Purge) -> None:
+        if purge.keeps_usage:
+            return
+        self._purges.add(purge)
+        theirs = {label for label, tenant in self._named.items() if purge.is_theirs(tenant)}
+        for label in theirs:
+            del self._named[label]
+        for counts in self._counts.values():
+            for labels in [labels for labels in counts if labels[0] in theirs]:
+                del counts[labels]
 
     def collect(self) -> Iterator[Metric]:
         for name, (about, names) in _COUNTERS.items():

@@ -19,7 +19,7 @@ from everytoken.inspector.names import TokenNames, ask_engine
 from everytoken.inspector.restarts import Restarts
 from everytoken.inspector.site import Asked, Site, Unavailable
 from everytoken.inspector.store import Held, Store, so_far, summarise
-from everytoken.meter.observer import Headers, Observer, OpenRequest
+from everytoken.meter.observer import Headers, Observer, OpenRequest, Purge
 from everytoken.meter.record import Record
 
 MAX_OPEN_LISTED = 200
@@ -69,6 +69,10 @@ class Inspector(Observer):
         self._store.add(record)
         if record.error == "engine_unreachable":
             self._restarts.saw_it_down()
+
+    def erase(self, purge: Purge) -> None:
+        self._store.erase(purge)
+        self._run = secrets.token_hex(8)  # so that an open page drops its own list
 
     async def _oldest_open(self, most: int) -> AsyncIterator[OpenRequest]:
         """Lets other streams' tokens through while the caller works on these."""

@@ -4,6 +4,7 @@ Finished requests are kept as the JSON that the page is sent. That is a fifth of
 and leaves a page request nothing to compute on the loop that relays tokens.
 """
 
+import re
 from collections import deque
 from itertools import islice
 from typing import NamedTuple
@@ -11,13 +12,15 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from everytoken.meter.observer import OpenRequest
+from everytoken.meter.observer import OpenRequest, Purge, Purges
 from everytoken.meter.record import Record
 
 MAX_REQUESTS = 2000
 MAX_SUMMARY_BYTES = 2 << 20
 MAX_TIMELINE_BYTES = 8 << 20
 MAX_TIMELINE_TOKENS = 200_000  # encoding more at once would delay other streams' tokens
+
+_TENANT = re.compile(rb'"tenant":(null|"(?:[^"\\]|\\.)*")')  # the first is the record's own
 
 
 class Held(NamedTuple):
@@ -54,6 +57,7 @@ class Store:
     def __init__(self) -> None:
         self.open: dict[str, OpenRequest] = {}  # oldest first
         self.ended_count = 0
+        self._purges = Purges()
         self._summaries: deque[bytes] = deque()
         self._summary_bytes = 0
         # Oldest first, by id and arrival: a client may use an id again once it has ended.
@@ -70,6 +74,8 @@ class Store:
 
     def add(self, record: Record) -> None:
         self.open.pop(record.id, None)
+        if self._purges.of(record):
+            return
         self.ended_count += 1
         summary = summarise(record)
         self._summaries.append(summary)
@@ -83,6 +89,20 @@ class Store:
         self._timeline_bytes += len(held.line)
         while len(self._timelines) > MAX_REQUESTS or self._timeline_bytes > MAX_TIMELINE_BYTES:
             self._forget_timeline(next(iter(self._timelines)))
+
+    def erase(self, purge: Purge) -> None:
+        def is_theirs(line: bytes) -> bool:
+            named = _TENANT.search(line)
+            return named is not None and purge.is_theirs(msgspec.json.decode(named[1]))
+
+        self._purges.add(purge)
+        self.open = {
+            key: each for key, each in self.open.items() if not purge.is_theirs(each.facts.tenant)
+        }
+        self._summaries = deque(line for line in self._summaries if not is_theirs(line))
+        self._summary_bytes = sum(map(len, self._summaries))
+        for key in [key for key, held in self._timelines.items() if is_theirs(held.line)]:
+            self._forget_timeline(key)
 
     def summaries_after(self, seen_count: int) -> list[bytes]:
         """Those kept of the requests that ended after the first `seen_count`, oldest first."""

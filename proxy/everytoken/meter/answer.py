@@ -40,6 +40,11 @@ def key_of(secret: bytes) -> bytes:
     return hmac.digest(secret, b"answers", "sha256")
 
 
+def id_of(key: bytes) -> str:
+    """How a digest names its key."""
+    return hashlib.sha256(key).hexdigest()[:8]
+
+
 def key_in(digest: str) -> str:
     """Two digests can be compared only if this is the same for both."""
     return digest.partition("-")[0]
@@ -202,7 +207,7 @@ class Words:
         if key is None:
             return
         whole = hmac.digest(key, msgspec.msgpack.encode(hashes + parts), "sha256")
-        choice.digest = f"{hashlib.sha256(key).hexdigest()[:8]}-{whole[:12].hex()}"
+        choice.digest = f"{id_of(key)}-{whole[:12].hex()}"
         if request.prompt_hash:
             # With a key for each prompt, answers to different prompts cannot be set side by side.
             own_key = hmac.digest(key, b"sketch\0" + request.prompt_hash.encode(), "sha256")

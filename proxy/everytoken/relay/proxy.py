@@ -120,6 +120,10 @@ class Proxy:
                 self._listeners.append(Listener(private_port, app, protocol))
         self._chores: list[asyncio.Task[None]] = []
 
+    @property
+    def observers(self) -> list[Observer]:
+        return self._relay.observers
+
     def _register(self, registry: CollectorRegistry) -> None:
         registry.register(self._metrics)  # type: ignore[arg-type,unused-ignore]
         ProcessCollector(registry=registry)

@@ -21,12 +21,27 @@ def _make(path: Path) -> None:
             os.link(draft.name, path)
 
 
+def _given() -> bytes:
+    return os.fsencode(os.environ.get(_VARIABLE, "")).strip()
+
+
+def _path() -> Path:
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return Path(state, "everytoken", "secret")
+
+
+def existing_secret() -> bytes | None:
+    """The one that a proxy started here would use. None is made."""
+    with contextlib.suppress(OSError):
+        return _given() or _path().read_bytes().strip() or None
+    return None
+
+
 def load_secret() -> tuple[bytes, str | None]:
     """The secret, and what the start should say of it."""
-    if given := os.fsencode(os.environ.get(_VARIABLE, "")).strip():
+    if given := _given():
         return given, None
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    path = Path(state, "everytoken", "secret")
+    path = _path()
     try:
         if is_new := not path.exists():
             _make(path)

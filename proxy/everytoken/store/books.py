@@ -87,6 +87,14 @@ def books_of(run: Path) -> list[Path]:
     return sorted(path for path in (run / FOLDER).glob("*") if suffix_of(path.name) == SUFFIX)
 
 
+def readable_books(run: Path) -> dict[Path, Book]:
+    books = {}
+    for path in books_of(run):
+        with contextlib.suppress(ValueError):
+            books[path] = read_book(path)
+    return books
+
+
 class Entries:
     """What is to be added to a ledger, in one step."""
 
@@ -155,6 +163,12 @@ def enter(run: Path, entries: Entries) -> None:
         for mark, names in entries.purging.items():
             book.purging[mark] = sorted({*book.purging.get(mark, ()), *names})
         write_book(path, book)
+
+
+def enter_erased(run: Path, kind: str, arrivals: list[float]) -> None:
+    entries = Entries()
+    entries.lose(kind, "purge", len(arrivals), period=(min(arrivals), max(arrivals)))
+    enter(run, entries)
 
 
 class Backlog:

@@ -60,11 +60,16 @@ def lock(descriptor: int, operation: int = fcntl.LOCK_EX) -> bool:
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, *, wait_s: float | None = None) -> Iterator[int]:
+    """Gives the folder's descriptor."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    deadline = time.monotonic() + (wait_s or 0)
     try:
-        lock(descriptor)
-        yield
+        while not lock(descriptor, fcntl.LOCK_EX | (fcntl.LOCK_NB if wait_s else 0)):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"another process has kept its folder locked for {wait_s:g} s")
+            time.sleep(0.005)
+        yield descriptor
     finally:
         os.close(descriptor)
 

@@ -1,6 +1,7 @@
 """Reads what a run's files no longer hold: usage by the hour, and what was deleted or dropped."""
 
 import contextlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -52,14 +53,16 @@ class Ledger:
     def losses(self) -> list[Loss]:
         return merged([*map(_loss_of, self.totals), *self.untotalled])
 
-    def warnings(self, kind: str) -> list[str]:
-        said = [
-            f"{_sentence(loss)}, and are left out" for loss in self.untotalled if loss.kind == kind
-        ]
+    def warnings(self, kind: str, *, of_purges: bool = True) -> list[str]:
+        def told(losses: Iterable[Loss]) -> list[str]:
+            chosen = (each for each in losses if of_purges or each.cause != "purge")
+            return [_sentence(loss) for loss in merged(chosen) if loss.kind == kind]
+
+        said = [f"{sentence}, and are left out" for sentence in told(self.untotalled)]
         if kind == "traces":
             said += [
-                f"{_sentence(loss)}: usage counts them, and every other figure leaves them out"
-                for loss in merged(map(_loss_of, self.totals))
+                f"{sentence}: `report` counts their usage, and all else leaves them out"
+                for sentence in told(map(_loss_of, self.totals))
             ]
             if self.straddling:
                 said.append(

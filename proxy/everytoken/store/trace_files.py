@@ -16,6 +16,7 @@ from everytoken.store.schema import decode_head
 Line = bytes | bytearray
 
 _FILES_PER_CAP = 64
+_SMALL_FILE_BYTES = 64 << 10  # starting a file costs as much as hundreds of lines
 _FILES_PER_AGE = 8
 # A string's quotes are escaped, so no name can look like this. A cut line lacks the bracket.
 _IDS = re.compile(rb'"token_ids":\[[^\]\n]*\]?')
@@ -48,7 +49,7 @@ class TraceFiles:
             holds="traces",
             suffixes=(TRACES, STEPS),
             max_bytes=max_bytes,
-            file_bytes=max_bytes // _FILES_PER_CAP,
+            file_bytes=max(max_bytes // _FILES_PER_CAP, min(max_bytes // 16, _SMALL_FILE_BYTES)),
             delete=self._delete,
         )
         self.path = self._folder.path

@@ -66,7 +66,7 @@ def read(
     chosen = _selection(since, until, tenant)
     found = find(map(Path, (run, *more)), chosen)
     found.require_traces()
-    _warn([*found.warnings, *read_ledger(found, chosen).warnings("traces")])
+    _warn([*found.warnings, *read_ledger(found, chosen).warnings("traces", of_purges=False)])
     return _traces(found.traces, chosen)
 
 
@@ -84,6 +84,6 @@ def _traces(files: list[Path], chosen: Selection) -> Iterator[Record]:
 
 def episodes(run: _Run, *more: _Run) -> Iterator[Episode]:
     """Each session of runs recorded with `--capture full`, by its start, one at a time."""
-    with closing(index_of(map(Path, (run, *more)))) as index:
+    with closing(index_of(map(Path, (run, *more)), of_purges=False)) as index:
         _warn(index.warnings)
         yield from episodes_of(index)

@@ -66,7 +66,7 @@ async function refresh() {
     return setStatus(text, "down", reply.error.status ? reply.error.message : "");
   }
   const goesOn = reply.run === state.run && !reply.saved;
-  if (state.run && !goesOn && !reply.saved) {
+  if (state.run && !reply.saved && reply.started_at !== state.started_at) {
     restartNote = `The proxy restarted at ${clock(reply.started_at)}, and forgot earlier requests.`;
   }
   const ended = goesOn ? [...state.ended, ...reply.ended].slice(-reply.kept_count) : reply.ended;

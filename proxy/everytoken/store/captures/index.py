@@ -134,12 +134,14 @@ class Index:
                 yield Stored(row, entry, file, offset)
 
 
-def index_of(runs: Path | Iterable[Path], *, chosen: Selection = EVERYTHING) -> Index:
+def index_of(
+    runs: Path | Iterable[Path], *, chosen: Selection = EVERYTHING, of_purges: bool = True
+) -> Index:
     """The caller closes it. A run with nothing captured is an error."""
     found = find([runs] if isinstance(runs, Path) else runs)
     run = ", ".join(map(str, found.runs))
     found.traces.clear()  # so that the ledger need not read any
-    lost = read_ledger(found, chosen).warnings("captures")
+    lost = read_ledger(found, chosen).warnings("captures", of_purges=of_purges)
     if not (found.captures or lost):
         raise UserError(
             f"{run} holds no captured requests: record with "

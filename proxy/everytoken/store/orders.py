@@ -1,0 +1,214 @@
+"""How a purge reaches the proxies that write to a folder: through the folder, with empty files.
+
+A proxy holds a lock on a file of its own there. A purge puts an order beside it, whose name has a
+salted hash of the tenant. The proxy obeys, and then deletes the order. So it needs no port, works
+across machines, and takes no space on a full disk.
+"""
+
+import contextlib
+import hashlib
+import logging
+import os
+import re
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
+
+from everytoken.meter.observer import Headers, Observer, OpenRequest, Purge
+from everytoken.meter.record import Record
+from everytoken.store.folder import is_held, lock
+
+_PROXY = re.compile(r"\.everytoken-proxy-[0-9a-f]{16}")
+_LOOK_EVERY_S = 0.5
+_OBEY_S = 20.0
+
+_log = logging.getLogger(__name__)
+
+
+def _hashed(tenant: str, salt: str) -> str:
+    return hashlib.sha256(f"{salt}\0{tenant}".encode(errors="replace")).hexdigest()[:32]
+
+
+def _is_among(salt: str, hashes: set[str], tenant: str | None) -> bool:
+    return tenant is not None and _hashed(tenant, salt) in hashes
+
+
+def _clear_away(proxy: Path) -> None:
+    for path in (*proxy.parent.glob(f"{proxy.name}.*"), proxy):
+        with contextlib.suppress(OSError):
+            path.unlink()
+
+
+def _running_in(folder: Path) -> list[Path]:
+    """What proxies that were killed have left is cleared away."""
+    running = []
+    for proxy in folder.glob(".everytoken-proxy-*"):
+        with contextlib.suppress(FileNotFoundError):
+            if not _PROXY.fullmatch(proxy.name):
+                continue
+            if is_held(proxy):
+                running.append(proxy)
+            else:
+                _clear_away(proxy)
+    return running
+
+
+def _is_awaited(proxy: Path, orders: list[Path]) -> bool:
+    try:
+        return any(order.exists() for order in orders) and is_held(proxy)
+    except FileNotFoundError:  # it has stopped, and so has written all and holds nothing
+        return False
+
+
+def give_orders(
+    folders: Iterable[Path], tenants: Iterable[str], *, keeps_usage: bool, trouble: list[str]
+) -> int:
+    """Wait until each proxy has obeyed, and give their number."""
+    salt, usage = secrets.token_hex(8), "keep" if keeps_usage else "all"
+    endings = [f"{salt}.{usage}.{_hashed(tenant, salt)}" for tenant in tenants]
+    given: dict[Path, list[Path]] = {}
+    for folder in folders:
+        try:
+            for proxy in _running_in(folder):
+                orders = [folder / f"{proxy.name}.{ending}" for ending in endings]
+                for order in orders:
+                    os.close(os.open(order, os.O_WRONLY | os.O_CREAT, 0o600))
+                given[proxy] = orders
+        except OSError as error:
+            trouble.append(f"{folder}: cannot reach the proxy that writes there: {error.strerror}")
+    awaited, deadline = dict(given), time.monotonic() + _OBEY_S
+    while awaited and time.monotonic() < deadline:
+        time.sleep(0.02)
+        awaited = {proxy: orders for proxy, orders in awaited.items() if _is_awaited(proxy, orders)}
+    trouble += [
+        f"{proxy.parent}: its proxy did not answer in {_OBEY_S:g} s, so its inspector and its "
+        "queues may still hold the tenant"
+        for proxy in awaited
+    ]
+    return len(given) - len(awaited)
+
+
+class _Post:
+    """A proxy's file in one folder. It is held by descriptor, since the folder may be moved."""
+
+    def __init__(self, folder: Path) -> None:
+        self.name = f".everytoken-proxy-{secrets.token_hex(8)}"
+        with contextlib.ExitStack() as stack:
+            self.folder = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            stack.callback(os.close, self.folder)
+            self.file = os.open(self.name, os.O_RDWR | os.O_CREAT, 0o600, dir_fd=self.folder)
+            stack.pop_all()
+        lock(self.file)
+
+    @property
+    def is_deleted(self) -> bool:
+        return not os.fstat(self.file).st_nlink
+
+    def orders(self) -> list[str]:
+        return [name for name in os.listdir(self.folder) if name.startswith(f"{self.name}.")]
+
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(name, dir_fd=self.folder)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self.remove([*self.orders(), self.name])
+        os.close(self.file)
+        os.close(self.folder)
+
+
+class Warden(Observer):
+    """Carries out purges' orders in a proxy. It is to be closed after the observers that write."""
+
+    takes_other_routes = True
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder.absolute()
+        self._open: set[tuple[str, float]] = set()
+        self._posts: list[_Post] = []
+        self._closing = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def start(
+        self, observers: Sequence[Observer], *, on_loop: Callable[[Callable[[], None]], object]
+    ) -> None:
+        """`on_loop` has the event loop call a function, from any thread."""
+        with contextlib.suppress(OSError):
+            _running_in(self._folder)
+            self._keep_posted()
+        self._thread = threading.Thread(
+            target=self._run, args=(observers, on_loop), name="warden", daemon=True
+        )
+        self._thread.start()
+
+    def opened(self, request: OpenRequest, headers: Headers) -> None:
+        self._open.add((request.id, request.facts.started_at))
+
+    def ended(self, record: Record) -> None:
+        self._open.discard((record.id, record.started_at))
+
+    def close(self) -> None:
+        self._closing.set()
+        if self._thread:
+            self._thread.join(_LOOK_EVERY_S * 4)
+
+    def _keep_posted(self) -> None:
+        for post in [post for post in self._posts if post.is_deleted]:
+            self._posts.remove(post)
+            post.close()
+        if not any((self._folder / post.name).exists() for post in self._posts):
+            self._posts.append(_Post(self._folder))
+
+    def _run(
+        self, observers: Sequence[Observer], on_loop: Callable[[Callable[[], None]], object]
+    ) -> None:
+        while not self._closing.wait(_LOOK_EVERY_S):
+            with contextlib.suppress(OSError):  # the folder is gone, until a trace makes it anew
+                self._keep_posted()
+            for post in self._posts:
+                try:
+                    if (orders := post.orders()) and self._obey(orders, observers, on_loop):
+                        post.remove(orders)
+                except OSError:
+                    continue  # the order stays, so its purge fails
+        while self._posts:
+            self._posts.pop().close()
+
+    def _obey(
+        self,
+        orders: list[str],
+        observers: Sequence[Observer],
+        on_loop: Callable[[Callable[[], None]], object],
+    ) -> bool:
+        hashes: dict[tuple[str, str], set[str]] = {}
+        for salt, usage, hashed in (n.split(".")[2:] for n in orders if n.count(".") == 4):
+            hashes.setdefault((salt, usage), set()).add(hashed)
+        purges = [
+            Purge(is_theirs=partial(_is_among, salt, some), keeps_usage=usage == "keep")
+            for (salt, usage), some in hashes.items()
+        ]
+        erased = threading.Event()
+
+        def erase() -> None:
+            for purge in purges:
+                with_open = purge._replace(open_requests=frozenset(self._open))
+                for observer in observers:
+                    observer.erase(with_open)
+            erased.set()
+
+        try:
+            on_loop(erase)
+        except RuntimeError:  # the loop has closed, and the proxy is about to let go of its file
+            return False
+        if not erased.wait(_OBEY_S):
+            return False
+        for purge in purges:
+            for observer in observers:
+                observer.settle(purge)
+        _log.warning("forgot a tenant, for `everytoken purge`")
+        return True

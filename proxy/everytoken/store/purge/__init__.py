@@ -1,0 +1,1 @@
+"""Erases tenants from runs. `erasure.purge` does it, with a module for each kind of file."""

@@ -1,0 +1,179 @@
+"""A purge, in three steps: running proxies forget, every file is erased, and all is read again.
+
+It looks at every file below a run, by its content and whatever its name. Each file is changed in
+one step under its folder's lock, so a purge can be killed, repeated, or run beside another.
+"""
+
+import contextlib
+import json
+import math
+import os
+import re
+import time
+import zlib
+from collections import Counter
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from everytoken.errors import UserError
+from everytoken.store import books
+from everytoken.store.captures.format import FOLDER, SIGNATURE_START
+from everytoken.store.discovery import starts_a_trace, walk
+from everytoken.store.folder import CAPTURES, STEPS, TRACES, is_held, locked, suffix_of
+from everytoken.store.orders import give_orders
+from everytoken.store.purge import frames, lines, totals
+from everytoken.store.purge.search import Search
+
+_THEIRS = {"traces": lines.theirs, "captures": frames.theirs, "totals": totals.theirs}
+_ERASE = {"traces": lines.erase, "captures": frames.erase, "totals": totals.erase}
+_DRAFT = re.compile(r"\.(everytoken-.*\.jsonl?)(\.gz)?\.\w+")
+_EPISODE = re.compile(r'\{"schema": ?\d+, ?"session"')
+_NOT_LINES = re.compile(rb"\xff\xfe|\xfe\xff|(\xef\xbb\xbf)?\s*(\[|\{\s*\n)")
+# zip, zstd, xz, bzip2, 7z, lz4, gzip within gzip, Parquet, and tar
+_PACKED = re.compile(
+    rb"PK\x03\x04|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY|7z\xbc\xaf|\x04\x22\x4d\x18|\x1f\x8b|PAR1"
+    rb"|.{257}ustar",
+    re.DOTALL,
+)
+_PIECE_BYTES = 1 << 20
+_START_BYTES = 1 << 16
+_LOCK_WAIT_S = 120.0
+_TROUBLE = (OSError, EOFError, zlib.error, UserError)
+
+
+@dataclass
+class Erasure:
+    erased: Counter[str] = field(default_factory=Counter)  # traces, captures and totals
+    proxies: int = 0  # that forgot the tenant
+    arrived_since: int = 0  # traces of requests that came after the purge began
+    foreign: int = 0  # files that are none of ours, and do not name the tenant
+    left: list[str] = field(default_factory=list)  # each place that may still hold the tenant
+
+
+def _kind(path: Path) -> str:
+    if (draft := _DRAFT.fullmatch(path.name)) and suffix_of(draft[1]):
+        return "draft"
+    ours = suffix_of(path.name.removesuffix(".gz"))
+    with lines.unpacked(path) as file:
+        start = b""
+        with contextlib.suppress(EOFError):  # which the whole reading meets again
+            start = file.read1(_START_BYTES)
+    is_plain = not lines.is_gzipped(path)
+    if start.startswith(SIGNATURE_START) or CAPTURES in (ours, path.suffix):
+        return "captures" if is_plain else "packed"
+    if _PACKED.match(start):
+        return "packed"
+    if not path.stat().st_size or ours == STEPS:
+        return "nameless"
+    if is_plain and (ours == books.SUFFIX or start.startswith(b'{"ledger":')):
+        return "totals"
+    first = start.lstrip().partition(b"\n")[0].decode("utf-8-sig", "replace")
+    is_ours = first.startswith("{") and (starts_a_trace(first) or _EPISODE.match(first))
+    return "traces" if (is_ours or ours == TRACES) and not _NOT_LINES.match(start) else "foreign"
+
+
+def _mention(tenants: set[str]) -> re.Pattern[bytes]:
+    """A short name may be any word, so it counts only as the value of `tenant`."""
+    patterns = []
+    for name in tenants:
+        spellings = {name, json.dumps(name)[1:-1], json.dumps(name, ensure_ascii=False)[1:-1]}
+        for text in (re.escape(spelling.encode(errors="replace")) for spelling in spellings):
+            before = rb"(?<![\w-])" if len(name) > 3 else rb"""tenant["']?[:= ]\s*["']?"""
+            patterns.append(before + text + rb"(?![\w-])")
+        if len(name) > 3:
+            patterns.append(re.escape(name.encode("utf-16-le", "replace")[:-1]))
+    return re.compile(b"|".join(patterns))
+
+
+def _names_them(path: Path, search: Search) -> bool:
+    mention, before = _mention(search.tenants), b""
+    with lines.unpacked(path) as file:
+        for piece in iter(partial(file.read, _PIECE_BYTES), b""):
+            text = before + piece
+            is_wide = text.count(0) > len(text) // 3
+            if mention.search(text) or (is_wide and mention.search(text.replace(b"\0", b""))):
+                return True
+            before = piece[-4096:]
+    return False
+
+
+def _files(runs: Sequence[Path], trouble: list[str]) -> Iterator[Path]:
+    """Each once, under its real name."""
+    seen = set()
+    for run in runs:
+        for _, paths in walk(run, hidden=True, trouble=trouble):
+            for path in paths:
+                if (real := path.resolve()) not in seen:
+                    seen.add(real)
+                    yield path if real == path.absolute() else real
+
+
+def _cause(error: Exception) -> str:
+    return str(getattr(error, "strerror", None) or error)
+
+
+def _erase(path: Path, search: Search, erasure: Erasure, *, kinds: Container[str]) -> str | None:
+    """What kept it from that, if anything."""
+    try:
+        if (kind := _kind(path)) not in kinds:
+            return None
+        with locked(path.parent, wait_s=_LOCK_WAIT_S) as folder:
+            if kind == "draft":  # under the lock, its writer can only have been killed
+                path.unlink()
+            elif is_held(path):
+                return "a replay or an older proxy is writing to it, so stop that first"
+            elif count := _ERASE[kind](path, search):
+                erasure.erased[kind] += count
+                with contextlib.suppress(OSError):
+                    os.fsync(folder)
+    except _TROUBLE as error:
+        return _cause(error)
+    return None
+
+
+def _left_in(path: Path, search: Search, erasure: Erasure, *, new_from: float) -> str | None:
+    try:
+        kind = _kind(path)
+        if kind == "packed":
+            return "it is packed, so it cannot be searched: unpack or delete it"
+        if kind == "draft" and path.exists():
+            return "it is a leftover that may hold the tenant"
+        if kind == "foreign" and _names_them(path, search):
+            return "it names the tenant, and is not as everytoken stores it: delete or edit it"
+        arrivals = _THEIRS[kind](path, search, is_growing=is_held(path)) if kind in _THEIRS else []
+    except _TROUBLE as error:
+        return _cause(error) if path.exists() else None
+    if old := sum(at < new_from for at in arrivals):
+        return f"it still holds {old:,} of the tenant's {kind}"
+    erasure.foreign += kind == "foreign"
+    erasure.arrived_since += len(arrivals) * (kind == "traces")
+    return None
+
+
+def purge(runs: Sequence[Path], search: Search) -> Erasure:
+    """It goes on past any trouble, and `left` tells of it."""
+    erasure, began_at = Erasure(), time.time()
+    earlier = set(_files(runs, []))
+    folders = {path.parent.resolve() for path in earlier}
+    folders |= {folder.parent for folder in folders if folder.name in (FOLDER, books.FOLDER)}
+    erasure.proxies = give_orders(
+        sorted(folders), search.tenants, keeps_usage=search.keeps_usage, trouble=erasure.left
+    )
+    # Totals go last, since the cap may meanwhile turn traces into totals.
+    for kinds in (["draft"], ["captures", "traces"], ["totals"]):
+        for path in _files(runs, []):
+            _erase(path, search, erasure, kinds=kinds)
+    for path in _files(runs, erasure.left):
+        # A proxy has closed the files that were there before, so nothing in them is new.
+        is_old = path in earlier and path.parent.name != books.FOLDER
+        check = partial(_left_in, path, search, erasure, new_from=math.inf if is_old else began_at)
+        if check():
+            # Once more: a proxy may have been killed meanwhile, or a full disk have some room now.
+            obstacle = _erase(path, search, erasure, kinds=["draft", *_ERASE])
+            if left := check():
+                erasure.left.append(
+                    ": ".join(dict.fromkeys(filter(None, (str(path), left, obstacle))))
+                )
+    return erasure

@@ -1,0 +1,71 @@
+"""Takes a tenant out of a capture file, by writing zeros over it. That needs no room."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from everytoken.store import books
+from everytoken.store.captures.file import CaptureFile, Frame, RecentParts, open_capture
+from everytoken.store.captures.format import FOLDER, FRAME
+from everytoken.store.purge.lines import DAMAGED
+from everytoken.store.purge.search import Search
+
+_RECENT_BYTES = 1 << 20
+
+
+@contextlib.contextmanager
+def _opened(path: Path, flags: int) -> Iterator[CaptureFile | None]:
+    file = open_capture(path, recent=RecentParts(_RECENT_BYTES), flags=flags)
+    try:
+        yield file
+    finally:
+        if file:
+            os.close(file.descriptor)
+
+
+def _doomed(file: CaptureFile, search: Search) -> Iterator[tuple[Frame, float]]:
+    """Theirs, and whatever is too damaged to name its tenant: no reader could use that."""
+    for frame in file.frames():
+        try:
+            entry = file.entry(frame.offset) if frame.is_whole else None
+        except ValueError:
+            entry = None
+        if entry is None and not file.is_erased(frame):
+            yield frame, DAMAGED
+        elif entry and search.is_theirs(entry.tenant):
+            yield frame, entry.started_at
+
+
+def theirs(path: Path, search: Search, *, is_growing: bool = False) -> list[float]:
+    """Their arrivals."""
+    with _opened(path, os.O_RDONLY) as file:
+        doomed = list(_doomed(file, search)) if file else []
+    if is_growing and doomed and not doomed[-1][0].is_whole:
+        doomed.pop()
+    return [at for _, at in doomed]
+
+
+def _blank(frame: Frame) -> bytes:
+    size = frame.end - frame.erased_from
+    if frame.is_whole or size <= FRAME.size:
+        return bytes(size)
+    return FRAME.pack(0, size - FRAME.size, 0) + bytes(size - FRAME.size)  # an erased frame
+
+
+def erase(path: Path, search: Search) -> int:
+    """Give their number. Hold its folder's lock."""
+    if not theirs(path, search):
+        return 0
+    with _opened(path, os.O_RDWR) as file:
+        if not file:
+            return 0
+        doomed = list(_doomed(file, search))
+        for frame, _ in reversed(doomed):  # bases last, so that the rest can still be read
+            os.pwrite(file.descriptor, _blank(frame), frame.erased_from)
+        os.fsync(file.descriptor)
+    known = [at for _, at in doomed if at != DAMAGED]
+    if known and path.parent.name == FOLDER:
+        with contextlib.suppress(OSError):  # on a full disk, erasing comes first
+            books.enter_erased(path.parents[1], "captures", known)
+    return len(known)

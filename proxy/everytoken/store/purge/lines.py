@@ -1,0 +1,156 @@
+"""Takes a tenant out of a file of JSON lines: traces, or episodes that were exported."""
+
+import codecs
+import contextlib
+import gzip
+import io
+import json
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from everytoken.files import is_json_name, replacing
+from everytoken.store import books
+from everytoken.store.folder import TRACES, locked, suffix_of
+from everytoken.store.purge.search import Search, is_key_hash
+from everytoken.store.schema import decode_head
+
+DAMAGED = -math.inf  # the arrival of what cannot be read, and may be theirs
+
+_SEAM = re.compile(rb'(\0+|(?=\{"schema":))')
+_TENANT = re.compile(rb'"tenant":\s*(null|"(?:[^"\\]|\\.)*")')
+_PART_OF_A_RECORD = re.compile(rb'\{"|":|\d,\d')
+_KEY_ID = re.compile(rb'"digest":\s*"([0-9a-f]{8})-')
+
+
+class _Owned(msgspec.Struct):
+    started_at: float
+    tenant: Any = None
+    replay_of: Any = None
+
+
+_decode_owned = msgspec.json.Decoder(_Owned, strict=False).decode
+
+
+def is_gzipped(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == b"\x1f\x8b"
+
+
+def unpacked(path: Path) -> io.BufferedIOBase:
+    return gzip.open(path) if is_gzipped(path) else path.open("rb")
+
+
+def _lines(path: Path) -> Iterator[bytes]:
+    with unpacked(path) as file:
+        try:
+            yield from file
+        except EOFError:  # the line in which the gzip data is cut cannot be seen
+            yield b'{"'
+
+
+def _arrival(text: bytes, search: Search) -> float | None:
+    """That of a whole record of theirs. Raises ValueError for one that is not whole."""
+    try:
+        owned = _decode_owned(text.removeprefix(codecs.BOM_UTF8))
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError from error
+    has_key = isinstance(owned.tenant, str) and is_key_hash(owned.tenant)
+    if has_key and not owned.replay_of and (digest := _KEY_ID.search(text)):
+        search.secrets.add(digest[1].decode())
+    return owned.started_at if search.is_theirs(owned.tenant) else None
+
+
+def _may_be_theirs(damaged: bytes, search: Search) -> bool:
+    """What is too damaged to name its tenant may hold their answer, and no reader could use it."""
+    try:
+        names = [json.loads(name) for name in _TENANT.findall(damaged)]
+    except ValueError:
+        return True
+    return any(map(search.is_theirs, names)) if names else bool(_PART_OF_A_RECORD.search(damaged))
+
+
+def _sift(line: bytes, search: Search) -> Iterator[tuple[bytes, float | None]]:
+    """The line, or if it is damaged its pieces, each with its arrival if it is theirs."""
+    try:
+        yield line, _arrival(line, search)
+    except ValueError:
+        for piece in filter(None, _SEAM.split(line)):
+            try:
+                yield piece, _arrival(piece, search)
+            except ValueError:
+                yield piece, DAMAGED if _may_be_theirs(piece, search) else None
+
+
+def theirs(path: Path, search: Search, *, is_growing: bool = False) -> list[float]:
+    """Their arrivals."""
+    lines = (line for line in _lines(path) if line.endswith(b"\n") or not is_growing)
+    return [at for line in lines for _, at in _sift(line, search) if at is not None]
+
+
+def _others(path: Path, search: Search) -> Iterator[bytes]:
+    for line in _lines(path):
+        kept = b"".join(piece for piece, at in _sift(line, search) if at is None)
+        if kept == line:
+            yield line
+        elif kept := kept.strip(b"\0\r\n"):
+            yield kept + b"\n"
+
+
+def _keep_usage(path: Path, search: Search) -> None:
+    """Until the file is replaced, the mark keeps readers from counting its traces twice."""
+    mark, entries = books.mark_of(path.name), books.Entries()
+    entered: set[str] = set()
+    for book in books.readable_books(path.parent).values():
+        entered.update(search.tenants if mark in book.deleted else book.purging.get(mark, ()))
+    counted = set()
+    for piece, at in (pair for line in _lines(path) for pair in _sift(line, search)):
+        if at is None or at == DAMAGED:
+            continue
+        with contextlib.suppress(msgspec.DecodeError, ValueError):  # such as an episode
+            record = decode_head(piece.removeprefix(codecs.BOM_UTF8))
+            key = (record.id, record.started_at)
+            is_copy = key in search.totalled or key in counted
+            counted.add(key)
+            if not (is_copy or record.tenant in entered):
+                entries.totals.add(record, cause="purge")
+                entries.purging[mark] = sorted(search.tenants & search.met)
+    books.enter(path.parent, entries)
+    search.totalled |= counted
+
+
+def _unmark(path: Path, search: Search) -> None:
+    mark = books.mark_of(path.name)
+    with locked(path.parent / books.FOLDER):
+        for book_path, book in books.readable_books(path.parent).items():
+            if mark in book.purging:
+                if names := [n for n in book.purging.pop(mark) if n not in search.tenants]:
+                    book.purging[mark] = names
+                books.write_book(book_path, book)
+
+
+def erase(path: Path, search: Search) -> int:
+    """Replace the file with one that lacks them, and give their number. Hold its folder's lock."""
+    if not (arrivals := theirs(path, search)):
+        return 0
+    keeps_usage = search.keeps_usage and is_json_name(path) and not path.name.startswith(".")
+    if keeps_usage:
+        _keep_usage(path, search)
+    if next(_others(path, search), None) is None:
+        path.unlink()
+    else:
+        with replacing(path, like=path) as file:
+            packer = gzip.GzipFile("", "wb", 6, file) if is_gzipped(path) else None
+            with packer or contextlib.nullcontext():
+                (packer or file).writelines(_others(path, search))
+    known = [at for at in arrivals if at != DAMAGED]
+    with contextlib.suppress(OSError):  # on a full disk, erasing comes first
+        if keeps_usage:
+            _unmark(path, search)
+        elif known and suffix_of(path.name.removesuffix(".gz")) == TRACES:
+            books.enter_erased(path.parent, "traces", known)
+    return len(known)

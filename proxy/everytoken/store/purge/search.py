@@ -1,0 +1,40 @@
+"""Whom a purge is looking for, and what it has met on the way."""
+
+import re
+from dataclasses import dataclass, field
+
+is_key_hash = re.compile(r"key-[0-9a-f]{16}").fullmatch
+# Release 0.2.0 stored Claude Code's whole user: its device, its account, which may be cut at a `~`,
+# and its session. Its tenant is now the account, or else the device.
+_PACKED_USER = re.compile(
+    r'(?:\{"device_id":\s*"|user_)([^"_]+)(?:",\s*"account_uuid":\s*"|_account_)([^"_~]*)(["_~])'
+)
+_TELLING_CHARACTERS = 12
+
+
+@dataclass
+class Search:
+    tenants: set[str]  # it gains the older spellings that are met
+    keeps_usage: bool = False
+    met: set[str] = field(default_factory=set)  # of `tenants`
+    met_keys: bool = False  # some tenant is the hash of a key
+    secrets: set[str] = field(default_factory=set)  # which made those hashes, by digests' key ids
+    totalled: set[tuple[str, float]] = field(default_factory=set)  # ids and arrivals
+
+    def _is_older_spelling(self, tenant: str) -> bool:
+        if not (packed := _PACKED_USER.match(tenant)):
+            return False
+        device, account, end = packed.groups()
+        if end == "~" and len(account) >= _TELLING_CHARACTERS:
+            return any(name.startswith(account) for name in self.tenants)
+        return (account or device) in self.tenants
+
+    def is_theirs(self, tenant: object) -> bool:
+        if not isinstance(tenant, str):
+            return False
+        self.met_keys = self.met_keys or is_key_hash(tenant) is not None
+        if tenant not in self.tenants and self._is_older_spelling(tenant):
+            self.tenants.add(tenant)
+        if tenant in self.tenants:
+            self.met.add(tenant)
+        return tenant in self.tenants
