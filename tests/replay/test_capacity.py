@@ -16,12 +16,21 @@ from tests.support.command import everytoken
 GOAL = Goal(ttft_s=1, tpot_s=0.1, share=0.99)
 
 
-def search(*, most_per_s, offered=float, fastest_sent=1e9, refuses=False, whole=0, goal=GOAL):
+def search(
+    *,
+    most_per_s,
+    most_speed=1e9,
+    offered=float,
+    fastest_sent=1e9,
+    refuses=False,
+    whole=0,
+    goal=GOAL,
+):
     """A recording of one request a second, at an engine that is slow past a rate."""
 
     def play(options, on_trace):
         rate = offered(options.speed)
-        is_over = rate > most_per_s
+        is_over = rate > most_per_s or options.speed > most_speed
         for number in range(50):
             fields = {"id": "a", "endpoint": CHAT, "model": "m", "stream": True, "duration_s": 9}
             end = {"outcome": "ok", "status": 200, "ttft_s": 5 if is_over else 0.5}
@@ -44,6 +53,14 @@ def test_the_search_ends_within_a_tenth_below_the_truth(most_per_s, refuses):
     assert found.limit == "slo"
     assert most_per_s / 1.1 <= found.speed <= most_per_s
     assert found.requests_per_s == pytest.approx(found.speed)
+    assert found.trials[-1].missed == {"failed" if refuses else "ttft": 50}
+    assert ("holds only up to" in sentence(found), found.warnings) == (found.speed < 1, [])
+
+
+def test_trials_that_disagree_are_said_to():
+    """Past speed 2 the engine is slow, which holds its sessions back."""
+    found = search(most_per_s=9, offered=lambda speed: speed if speed <= 2 else 1.5, most_speed=2)
+    assert "failed at 1.5 requests/s, and one held at 2" in found.warnings[0]
 
 
 def test_unstreamed_traffic_has_a_capacity():

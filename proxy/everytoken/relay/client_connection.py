@@ -24,8 +24,8 @@ from everytoken.relay.turns import Turns
 from everytoken.wire.errors import error_body
 
 WEBSOCKET = "everytoken.websocket"  # a key of the scope, true if the client asked for one
+CLIENT = "everytoken.client"  # a key of its state. A replay puts a stand-in there.
 
-_KEY = "everytoken.client"
 _MAX_HEAD_BYTES = 1 << 17
 _MAX_SURPLUS = 24  # connections past the limit that are heard out, to be told why or to scrape
 _LINGER_S = 2.0
@@ -85,7 +85,7 @@ class _Flow(FlowControl):
 
 class ClientConnection(HttpToolsProtocol):
     def __init__(self, *args: Any, door: Door, app_state: dict[str, Any], **kwargs: Any) -> None:
-        state = {**app_state, _KEY: self}  # uvicorn copies it into each request's scope
+        state = {**app_state, CLIENT: self}  # uvicorn copies it into each request's scope
         super().__init__(*args, **kwargs, app_state=state)  # type: ignore[misc]
         self.door = door
         self.is_surplus = False  # past the limit on connections
@@ -99,7 +99,7 @@ class ClientConnection(HttpToolsProtocol):
 
     @staticmethod
     def of(scope: Scope) -> "ClientConnection":
-        connection: ClientConnection = scope["state"][_KEY]
+        connection: ClientConnection = scope["state"][CLIENT]
         return connection
 
     @property

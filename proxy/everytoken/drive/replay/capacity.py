@@ -2,6 +2,7 @@
 
 import math
 import secrets
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -9,7 +10,7 @@ from typing import Literal
 import msgspec
 
 from everytoken.drive.replay.options import Options
-from everytoken.drive.replay.plan import TENANTS_UNSENT, load_factor
+from everytoken.drive.replay.plan import TENANTS_UNSENT, describe_selection, load_factor
 from everytoken.drive.replay.recording import Recording
 from everytoken.drive.replay.summary import Summary
 from everytoken.errors import UserError
@@ -39,6 +40,7 @@ class Trial(msgspec.Struct, kw_only=True):
     headroom: float | None = None  # that load, over the recorded one, for each engine
     goodput_per_s: float  # that load, times the share that met the SLO
     met: float  # a share of the requests that can be judged
+    missed: dict[str, int]  # requests, by the first of `failed`, `ttft`, `tpot` and `duration`
     holds: bool
     kept_up: bool
 
@@ -46,6 +48,7 @@ class Trial(msgspec.Struct, kw_only=True):
 class Capacity(msgspec.Struct, kw_only=True):
     schema: int = 1
     recording: str
+    selection: str | None = None
     url: str
     slo_ttft_s: float | None
     slo_tpot_s: float | None
@@ -65,6 +68,7 @@ class _Score:
     def __init__(self, goal: Goal) -> None:
         self._goal = goal
         self.requests = self.judged = self.met = self.unjudged = 0
+        self.missed: Counter[str] = Counter()
         self.first_s, self.last_s = math.inf, -math.inf
 
     def add(self, record: Record, was_ok: bool) -> None:
@@ -78,6 +82,15 @@ class _Score:
             met = False
         self.judged += met is not None
         self.met += bool(met)
+        if met is False:
+            self.missed[self._broken(record)] += 1
+
+    def _broken(self, record: Record) -> str:
+        if record.outcome not in ("ok", "cancelled"):
+            return "failed"
+        if record.ttft_s is None:
+            return "duration" if record.outcome == "ok" else "ttft"
+        return "ttft" if record.ttft_s > (self._goal.ttft_s or math.inf) else "tpot"
 
 
 def recorded_rate(recording: Recording, *, engines: int) -> float | None:
@@ -101,6 +114,18 @@ def _next_speed(trials: list[Trial]) -> float | Limit:
         is_flat = len(trials) > 1 and last.requests_per_s < _RISE * trials[-2].requests_per_s
         return "recording" if is_flat or low >= first.speed * _FASTEST else low * 2
     return "slo" if high / low <= _CLOSE_ENOUGH else float(f"{math.sqrt(low * high):.3g}")
+
+
+def _disagreement(trials: list[Trial]) -> list[str]:
+    held = max((trial.requests_per_s for trial in trials if trial.holds), default=0.0)
+    failed = min((trial.requests_per_s for trial in trials if not trial.holds), default=math.inf)
+    if failed > held:
+        return []
+    return [
+        f"the trials disagree: one failed at {failed:.3g} requests/s, and one held at {held:.3g}. "
+        "A slow engine holds its sessions back, and a short recording is noisy: "
+        "choose a longer one, with more sessions"
+    ]
 
 
 def find_capacity(
@@ -133,6 +158,7 @@ def find_capacity(
             headroom=offered / recorded_per_s if recorded_per_s else None,
             goodput_per_s=offered * met,
             met=met,
+            missed=dict(score.missed.most_common()),
             holds=met >= goal.share,
             kept_up=summary.kept_up,
         )
@@ -144,10 +170,12 @@ def find_capacity(
     warnings = [f"the replayer could not keep up at speed {late}"] if late else []
     warnings += [TENANTS_UNSENT] * (TENANTS_UNSENT in summary.warnings)
     warnings += [f"{n:,} requests {UNLIKE_CAUSES[cause]}" for cause, n in summary.unlike.items()]
+    warnings += _disagreement(trials)
     if unjudged:
         warnings.append(f"{unjudged:,} answers of a trial were not judged: {_UNJUDGED}")
     return Capacity(
         recording=summary.recording,
+        selection=describe_selection(options),
         url=summary.url,
         slo_ttft_s=goal.ttft_s,
         slo_tpot_s=goal.tpot_s,

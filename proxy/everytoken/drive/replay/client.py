@@ -9,7 +9,7 @@ from collections.abc import Callable
 from starlette.types import Message, Scope
 
 from everytoken.meter.observer import Headers
-from everytoken.relay.client_connection import _KEY, Watcher
+from everytoken.relay.client_connection import CLIENT, Watcher
 
 
 class Client:
@@ -26,7 +26,7 @@ class Client:
 
     def scope(self, headers: Headers) -> Scope:
         request = {"method": "POST", "http_version": "1.1", "query_string": b""}
-        return {**request, "headers": headers, "state": {_KEY: self}}
+        return {**request, "headers": headers, "state": {CLIENT: self}}
 
     async def receive(self) -> Message:
         body, self._body = self._body, b""

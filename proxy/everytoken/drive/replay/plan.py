@@ -51,7 +51,7 @@ def unlike_load(recording: Recording, options: Options, *, engines: int) -> str 
     )
 
 
-def _selection(options: Options) -> str | None:
+def describe_selection(options: Options) -> str | None:
     """It names no tenant, so that a purge has nothing to erase here."""
     tenants = options.chosen.tenants
     parts = (
@@ -79,7 +79,7 @@ class PlanWriter:
                 until_s=chosen.until_s if math.isfinite(chosen.until_s) else None,
                 tenants=sorted(map(mark_of, chosen.tenants)),
                 sample=options.sample,
-                selection=_selection(options),
+                selection=describe_selection(options),
                 recorded_replicas=recording.replicas,
                 replicas=engines,
                 unlike=unlike,

@@ -8,7 +8,7 @@ from everytoken.drive.replay.summary import Figure, Summary
 from everytoken.render import html, plots, terminal
 from everytoken.render.tables import Cell, Table
 
-_BAR_COLUMNS = 30
+_MISSES = {"failed": "failed", "ttft": "TTFT", "tpot": "TPOT", "duration": "whole answer"}
 
 
 def _fidelity_table(summary: Summary) -> Table:
@@ -61,11 +61,16 @@ def sentence(capacity: Capacity) -> str:
     if capacity.speed is None:
         cause = "before the interruption" if capacity.limit == "interrupted" else "that was tried"
         return f"{slo} held at no speed {cause}."
-    load = f"speed {capacity.speed:g}, or {units.number(capacity.requests_per_s)} requests/s"
+    rate, speed = units.number(capacity.requests_per_s), f"speed {capacity.speed:g}"
+    load = f"{rate} requests/s, at {speed}"
     if capacity.headroom is not None:
-        load = f"{capacity.headroom:.3g} times the recorded load ({load.replace(', or', ',')})"
+        recorded = units.number(capacity.recorded_requests_per_s)
+        load = (
+            f"{capacity.headroom:.3g} times the recorded load: "
+            f"{rate} requests/s against {recorded}, at {speed}"
+        )
     if capacity.limit == "slo":
-        return f"{slo} holds up to {load}."
+        return f"{slo} holds {'only ' * ((capacity.headroom or 1) < 1)}up to {load}."
     cause = {
         "recording": "this recording gives no more load: its sessions wait for their answers, "
         "or it is too short",
@@ -74,13 +79,12 @@ def sentence(capacity: Capacity) -> str:
     return f"{slo} still holds at {load}. The engine may take more, but {cause}."
 
 
-def _trial_table(capacity: Capacity, *, bars: bool) -> Table:
-    headers = ["Speed", "Load req/s", "Times recorded", "Goodput req/s", "Met", "SLO"]
-    table = Table("Trials", [*headers, *(["Goodput"] if bars else [])], left=(5, 6))
-    most = max((trial.goodput_per_s for trial in capacity.trials), default=0) or 1
+def _trial_table(capacity: Capacity) -> Table:
+    headers = ["Speed", "Load req/s", "Times recorded", "Goodput req/s", "Met", "SLO", "Missed"]
+    table = Table("Trials", headers, left=(5, 6))
+    table.note = f"Replayed: {capacity.selection or 'the whole recording'}."
     for trial in capacity.trials:
         verdict = Cell("holds", "good") if trial.holds else Cell("fails", "bad")
-        bar = Cell("#" * round(_BAR_COLUMNS * trial.goodput_per_s / most), verdict.tone)
         table.add(
             f"{trial.speed:g}",
             units.number(trial.requests_per_s),
@@ -88,7 +92,7 @@ def _trial_table(capacity: Capacity, *, bars: bool) -> Table:
             units.number(trial.goodput_per_s),
             f"{trial.met:.1%}",
             verdict,
-            *([bar] if bars else []),
+            ", ".join(f"{n:,} {_MISSES[limit]}" for limit, n in trial.missed.items()),
         )
     return table
 
@@ -97,7 +101,7 @@ def print_capacity(capacity: Capacity) -> None:
     page = terminal.Page()
     page.say(sentence(capacity))
     page.line()
-    page.table(_trial_table(capacity, bars=True))
+    page.table(_trial_table(capacity))
     for note in capacity.notes:
         page.say(f"note: {note}")
     page.warnings(capacity.warnings)
@@ -121,6 +125,6 @@ def capacity_page(capacity: Capacity) -> bytes:
         "capacity.html",
         capacity=capacity,
         sentence=sentence(capacity),
-        trials=_trial_table(capacity, bars=False),
+        trials=_trial_table(capacity),
         plots=[plot] if plot else [],
     )
