@@ -212,7 +212,7 @@ class Soak:
 
     def _audit_traces(self) -> None:
         totals, records = self.totals, []
-        for path in sorted(self._traces.iterdir()):
+        for path in sorted(self._traces.glob("*.jsonl")):
             records += msgspec.json.Decoder(Record).decode_lines(path.read_bytes())
             path.unlink()
         by_hash = {record.prompt_hash: record for record in records if record.prompt_hash}

@@ -21,7 +21,7 @@ _COMMANDS = {
     "replay": "Send recorded traffic to an engine, or find its capacity.",
     "compare": "Judge a candidate run against a baseline.",
     "export": "Write a recording as a Mooncake trace, or as episodes for training.",
-    "purge": "Erase a tenant's captured requests and traces.",
+    "purge": "Erase all that is stored of a tenant, and check that nothing is left.",
     "check": "Name the locked or forbidden settings among vLLM flags.",
     "sweep": "Benchmark engine variants and rank them against the baseline.",
     "accuracy": "Score an endpoint, or saved predictions, on the accuracy tasks.",
