@@ -10,6 +10,7 @@ from everytoken_engine.proof.verdict import Allowance, Sketcher, Verdict, judge
 from everytoken_kernels.linear.kernel import ROW_LIMITS
 
 _MOST_TEXTS = 32  # in one of stock's steps. Each has a recurrent state of some megabytes
+_MOST_TOKENS = 2048  # in one of those, unless a single text is longer
 _MOST_HEAD_ROWS = 64
 
 Text = tuple[int, ...]
@@ -80,11 +81,12 @@ class Witness:
         return found
 
     def _batches(self, texts: Sequence[Text]) -> Iterator[list[Text]]:
-        """None is larger than a step that vLLM has left room for."""
+        """They are kept small, since the cache may have taken nearly all of the card."""
         limits, batch = self._engine.limits, list[Text]()
+        most = min(limits.chunk, _MOST_TOKENS)
         for text in texts:
             is_full = len(batch) == min(limits.requests, _MOST_TEXTS)
-            if batch and (is_full or sum(map(len, batch)) + len(text) > limits.chunk):
+            if batch and (is_full or sum(map(len, batch)) + len(text) > most):
                 yield batch
                 batch = []
             batch.append(text)
