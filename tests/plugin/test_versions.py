@@ -3,7 +3,7 @@
 import pytest
 
 import everytoken_engine
-from everytoken_engine import compat, log, worker
+from everytoken_engine import compat, log
 
 
 @pytest.fixture
@@ -12,7 +12,7 @@ def start(monkeypatch):
 
     def start(version, install=None, **env):
         hooked, lines = [], []
-        monkeypatch.setattr(worker, "hook", install or hooked.append)
+        monkeypatch.setattr(everytoken_engine, "_hook", install or hooked.append)
         monkeypatch.setattr(log.logger, "warning", lambda text, *args: lines.append(text % args))
         monkeypatch.setattr(compat, "version", lambda: version)
         for name, value in {"EVERYTOKEN_KERNELS": "auto", **env}.items():
