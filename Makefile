@@ -2,24 +2,28 @@
 PYTHON ?= python3
 SMALL_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 MODEL ?= $(SMALL_MODEL)
-# The vLLM of `make run`: 0.18, which a DCU has, or 0.35.
+# The vLLM of `make run`: one of those below. The contest's DCU has 0.18.
 VLLM ?= 0.18
 # More arguments for `everytoken serve` or for pytest, as in: make run ARGS='--port 9000'
 ARGS ?=
 # How many processes run tests at once. 0 runs them in pytest's own.
 WORKERS ?= 2
 
-VENV_0.18 := .venv
-VENV_0.18.1 := .venv
-VENV_0.35 := .venv-latest
-VENV_0.35.0 := .venv-latest
-VENV := $(or $(VENV_$(VLLM)),$(error VLLM must be 0.18 or 0.35, not $(VLLM)))
+# The vLLMs that we support. Each of those between has an extra, such as engine-0-35.
+OLDEST := 0.18
+BETWEEN := 0.21 0.35
+NEWEST := 0.36
+
+venv = .venv$(if $(filter $(OLDEST),$1),,-$(if $(filter $(NEWEST),$1),latest,$1))
+SERIES := $(filter $(VLLM) $(basename $(VLLM)),$(OLDEST) $(BETWEEN) $(NEWEST))
+VENV := $(call venv,$(or $(SERIES),$(error VLLM must be one of $(OLDEST) $(BETWEEN) $(NEWEST))))
 
 # What each environment holds, and the Python versions that it takes. .venv-plain has no torch.
-.venv/%: ENGINE := engine,
-.venv-latest/%: ENGINE := engine-latest,
+ENGINE = $(subst .,-,$(@D:.venv%=engine%)),
+.venv-plain/%: ENGINE :=
+PYTHONS := 11 14
 .venv/%: PYTHONS := 10 13
-.venv-latest/%: PYTHONS := 11 14
+.venv-0.21/%: PYTHONS := 10 14
 .venv-plain/%: PYTHONS := 10 99
 
 INSTALL = $(@D)/bin/uv pip install --python $(@D)/bin/python
@@ -28,22 +32,26 @@ PYTEST = PATH="$(CURDIR)/$(<D)/bin:$$PATH" OMP_NUM_THREADS=1 \
 # Without cached bytecode, vLLM takes minutes to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run check test test-0.18 test-0.35 lint lint-plain format
-.PRECIOUS: %/bin/uv
+LATER_TESTS := $(addprefix test-,$(BETWEEN) $(NEWEST))
+.PHONY: run check test test-all test-$(OLDEST) $(LATER_TESTS) lint lint-plain format
+.PRECIOUS: %/bin/uv %/.engine
+.SECONDEXPANSION:
 
-run: $(VENV)/.engine $(if $(filter .venv-latest$(SMALL_MODEL),$(VENV)$(MODEL)),$(VENV)/.model)
+run: $(VENV)/.engine $(if $(filter $(SMALL_MODEL),$(MODEL)),$(filter-out .venv/%,$(VENV)/.model))
 	@exec $(VENV)/bin/everytoken serve $(MODEL) $(ARGS)
 
 check: .venv-plain/.dev lint-plain
 	$(PYTEST) -m 'not engine and not slow' $(ARGS)
 
-test: test-0.18 test-0.35
+test: test-$(OLDEST) test-$(NEWEST)
 
-test-0.18: .venv/.dev
+test-all: test $(LATER_TESTS)
+
+test-$(OLDEST): .venv/.dev
 	$(PYTEST) $(ARGS)
 
 # Status 5 says that no test was chosen, as happens when ARGS names others.
-test-0.35: .venv-latest/.dev
+$(LATER_TESTS): test-%: $$(call venv,$$*)/.dev
 	$(PYTEST) -m both_vllms $(ARGS) $(if $(ARGS),|| [ $$? = 5 ])
 
 # The types of the plugin and the kernels can be checked only beside torch.
@@ -72,9 +80,9 @@ format: .venv-plain/.dev
 	$(INSTALL) --editable '.[$(ENGINE:,=)]'
 	@touch $@
 
-# vLLM 0.35 lists a model's files by commit, which some mirrors of Hugging Face do only by branch.
-# With the files already in the cache, it needs no list.
-.venv-latest/.model: | .venv-latest/.engine
+# From 0.35, vLLM lists a model's files by commit, which some mirrors of Hugging Face do only by
+# branch. With the files already in the cache, it needs no list.
+%/.model: | %/.engine
 	$(@D)/bin/python -c 'import huggingface_hub as hub; model = "$(SMALL_MODEL)"; \
 		commit = hub.model_info(model).sha; \
 		[hub.hf_hub_download(model, name, revision=commit) for name in hub.list_repo_files(model) \

@@ -1,5 +1,5 @@
 # vLLM with the plugin. The target `cpu` installs vLLM; `accelerator` keeps that of BASE_IMAGE.
-ARG BASE_IMAGE=vllm/vllm-openai:v0.18.1
+ARG BASE_IMAGE=vllm/vllm-openai:v0.36.0
 
 FROM python:3.12.12-slim-bookworm AS wheel
 COPY pyproject.toml README.md LICENSE /src/
@@ -24,4 +24,6 @@ COPY --from=wheel /wheels /wheels
 # Without dependencies or an index, pip cannot replace the image's vLLM, torch or Triton.
 RUN python3 -m pip install --no-cache-dir --no-deps --no-index /wheels/*.whl
 COPY docker/start-engine /opt/start-engine
+# As under `everytoken serve`, the plugin fits the sequences and the context where no flag sets them.
+ENV _EVERYTOKEN_FIT=1
 ENTRYPOINT ["bash", "/opt/start-engine"]

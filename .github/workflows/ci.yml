@@ -44,3 +44,18 @@ jobs:
         with:
           init-shell: none
       - run: .ci/run
+
+  # The rest of `make test-all`.
+  between:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        vllm: ["0.21", "0.35"]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make test-${{ matrix.vllm }}

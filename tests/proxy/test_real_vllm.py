@@ -28,7 +28,7 @@ pytestmark = pytest.mark.both_vllms
 
 
 def is_latest():
-    return not version("vllm").startswith("0.18")
+    return not version("vllm").startswith(("0.18", "0.21"))
 
 
 @pytest.fixture(scope="module")
