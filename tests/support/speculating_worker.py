@@ -1,4 +1,4 @@
-"""A CPU worker for vLLM 0.18.1 that makes and verifies drafts.
+"""A CPU worker for vLLM 0.18.1 and 0.21 that makes and verifies drafts.
 
 vLLM does that with Triton kernels, so it needs `real_engine.INTERPRETED` in its environment.
 """
@@ -6,6 +6,7 @@ vLLM does that with Triton kernels, so it needs `real_engine.INTERPRETED` in its
 from contextlib import suppress
 from unittest import mock
 
+from everytoken_engine.compat import part_name
 from everytoken_engine.compat.cpu.v0_18 import worker
 
 
@@ -36,3 +37,7 @@ class Worker(worker.Worker):
     def make_runner(self):
         with mock.patch.object(worker, "Runner", Runner):
             return super().make_runner()
+
+
+if part_name() == "v0_21":  # whose own runner takes drafts, with the kernels that ours leaves it
+    from everytoken_engine.compat.cpu.v0_21.worker import Worker  # noqa: F401
