@@ -16,6 +16,8 @@ services:
       ${ENGINE_FLAGS:-}
     environment:
       EVERYTOKEN_KERNELS: ${EVERYTOKEN_KERNELS:-auto}
+      # Recording steps patches the scheduler, which the locked flags forbid.
+      EVERYTOKEN_STEPS_KEY: &steps-key ${EVERYTOKEN_STEPS_KEY:-off}
       VLLM_USE_NN: "0"  # or else Hygon's build transposes its weights, and they stay stock
       HIP_VISIBLE_DEVICES:
     devices: [/dev/kfd, /dev/mkfd, /dev/dri]
@@ -26,5 +28,6 @@ services:
 
   proxy:
     environment:
+      EVERYTOKEN_STEPS_KEY: *steps-key
       EVERYTOKEN_SLO_TTFT: ${EVERYTOKEN_SLO_TTFT:-43}
       EVERYTOKEN_SLO_TPOT: ${EVERYTOKEN_SLO_TPOT:-0.107}

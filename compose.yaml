@@ -16,6 +16,8 @@ services:
       HF_HOME: /models
       TRITON_CACHE_DIR: /root/.cache/triton
       VLLM_NO_USAGE_STATS: "1"
+      # Lets the proxy read the engine's steps. Only the proxy can reach the engine, so any word does.
+      EVERYTOKEN_STEPS_KEY: &steps-key ${EVERYTOKEN_STEPS_KEY:-compose}
       # A name without a value is passed on if it is set.
       HF_ENDPOINT:
       HF_TOKEN:
@@ -51,10 +53,24 @@ services:
     environment:
       EVERYTOKEN_UPSTREAM: http://engine:8000
       EVERYTOKEN_ADMIN_HOST: 0.0.0.0
+      EVERYTOKEN_METRICS_HOST: 0.0.0.0
+      EVERYTOKEN_METRICS_PORT: "8092"
       EVERYTOKEN_TRACE_DIR: /traces
+      EVERYTOKEN_STEPS_KEY: *steps-key
       EVERYTOKEN_SLO_TTFT: ${EVERYTOKEN_SLO_TTFT:-5}
       EVERYTOKEN_SLO_TPOT: ${EVERYTOKEN_SLO_TPOT:-0.5}
+      EVERYTOKEN_ASK_USAGE:
+      EVERYTOKEN_CAPTURE:
+      EVERYTOKEN_CAPTURE_LOGPROBS:
+      EVERYTOKEN_CAPTURE_MAX_AGE:
+      EVERYTOKEN_CAPTURE_MAX_BYTES:
+      EVERYTOKEN_INSPECTOR:
+      EVERYTOKEN_LABEL:
+      EVERYTOKEN_SECRET:
+      EVERYTOKEN_TENANT:
       EVERYTOKEN_TOKEN_IDS:
+      EVERYTOKEN_TRACE_IDS:
+      EVERYTOKEN_TRACE_MAX_BYTES:
       OTEL_EXPORTER_OTLP_ENDPOINT:
       OTEL_EXPORTER_OTLP_HEADERS:
       OTEL_EXPORTER_OTLP_PROTOCOL:
@@ -65,8 +81,13 @@ services:
     ports:
       - 127.0.0.1:${EVERYTOKEN_PORT:-8000}:8000
       - 127.0.0.1:${EVERYTOKEN_ADMIN_PORT:-8090}:8090
+    expose: ["8092"]
     volumes:
       - traces:/traces
+      # The secret. It is apart from the traces, so that a copy of those does not give it away.
+      - state:/state
+      # Room for `explain` and `inspect`, on disk.
+      - /tmp
     networks: [engine, default]
     # This also stops the proxy first, so that the engine outlives the streams that drain.
     depends_on:
@@ -76,8 +97,6 @@ services:
     read_only: true
     cap_drop: [ALL]
     security_opt: [no-new-privileges:true]
-    ulimits:
-      nofile: 65536
     restart: unless-stopped
     healthcheck:
       test:
@@ -138,5 +157,6 @@ volumes:
   models:
   engine-cache:
   traces:
+  state:
   prometheus:
   grafana:

@@ -166,7 +166,8 @@ def verdict() -> list[stat.Panel]:
         figure(
             "Within the SLA",
             "Share of judged requests in the time range that met both limits, from exact counts. "
-            "A failure is a miss. Needs --slo-ttft or --slo-tpot. The objective is 99%.",
+            "An unstreamed one is judged by its duration, and a failure is a miss. "
+            "Needs --slo-ttft or --slo-tpot. The objective is 99%.",
             "percentunit",
             share("everytoken_slo_requests_total", 'result="met"'),
             steps("red", (0.99, "green")),
@@ -339,7 +340,21 @@ def tenants() -> list[timeseries.Panel]:
 
 def details() -> list[timeseries.Panel]:
     in_flight = f"sum by (instance) (everytoken_requests_in_flight{{{INSTANCE}}})"
+    missed = rate("everytoken_slo_requests_total", f'result="missed", {PROXY}', by="instance")
+    judged = rate("everytoken_slo_requests_total", by="instance")
     return [
+        graph(
+            "Missed the SLA, by instance",
+            "Share of each replica's judged requests, streamed or not, that missed or failed.",
+            "percentunit",
+            {"{{instance}}": f"{missed} / ({judged} > 0)"},
+        ).max(1),
+        graph(
+            "Request duration",
+            "From arrival to the end, by prompt length. An unstreamed answer has no other latency.",
+            "s",
+            by_tier("everytoken_request_duration_seconds"),
+        ),
         graph(
             "Time to first answer",
             "From arrival to the first content or tool call. Its lead over TTFT is reasoning.",

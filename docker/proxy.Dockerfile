@@ -11,8 +11,8 @@ RUN python3 -m pip --python /opt/everytoken/bin/python install --no-cache-dir "/
 FROM python:3.12.12-slim-bookworm
 COPY --from=build /opt/everytoken /opt/everytoken
 # A new volume takes its owner from the folder that it covers.
-RUN install -d -o 10001 -g 10001 /traces
-ENV PATH=/opt/everytoken/bin:$PATH EVERYTOKEN_HOST=0.0.0.0
+RUN install -d -o 10001 -g 10001 /traces /state
+ENV PATH=/opt/everytoken/bin:$PATH EVERYTOKEN_HOST=0.0.0.0 XDG_STATE_HOME=/state
 USER 10001:10001
 EXPOSE 8000
 ENTRYPOINT ["everytoken"]

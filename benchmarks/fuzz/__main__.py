@@ -1,6 +1,6 @@
 """Fuzz the parsers with Atheris (pip install atheris). Each kind of failure is saved once.
 
-Put what it saves in tests/proxy/fuzzed/, where the tests replay it.
+To make a test of what it saves, give those bytes to `targets.check`.
 """
 
 import argparse

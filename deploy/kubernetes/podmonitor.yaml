@@ -8,7 +8,7 @@ spec:
     matchLabels:
       app.kubernetes.io/name: everytoken
   podMetricsEndpoints:
-    - port: http
+    - port: metrics
       path: /metrics
       interval: 15s
       relabelings:

@@ -13,13 +13,50 @@ tests:
         values: 0+20x60 1200x60
       - series: everytoken_slo_requests_total{instance="c", model="other", result="met"}
         values: 0+1000x120
+      - series: everytoken_tenant_slo_requests_total{instance="b", tenant="chat", result="missed"}
+        values: 0+15x60
+      - series: everytoken_tenant_slo_requests_total{instance="b", tenant="batch", result="missed"}
+        values: 0+5x60
+      - series: everytoken_trace_dir_info{instance="b", path="/my traces"}
+        values: 1x120
+      - series: everytoken_trace_dir_info{instance="a", path="/other"}
+        values: 1x120
     alert_rule_test:
       - alertname: EverytokenSloBurnFast
         eval_time: 60m
         exp_alerts:
-          - exp_labels: {model: m, severity: critical}
-            exp_annotations: {summary: 20% of requests to m missed the SLO in the last 1h}
+          - exp_labels: {instance: b, model: m, severity: critical}
+            exp_annotations:
+              summary: 100% of requests to m on b missed the SLO in the last 1h
+              worst_tenant: chat
+              command: everytoken explain '/my traces' --since 1h
+              runbook_url: docs/runbook.md#requests-miss-the-slo
       - {alertname: EverytokenSloBurnFast, eval_time: 66m}
+
+  - name: a small tenant misses half the time on a replica that looks well
+    interval: 1m
+    input_series:
+      - series: everytoken_slo_requests_total{instance="a", model="m", result="met"}
+        values: 0+101x120
+      - series: everytoken_slo_requests_total{instance="a", model="m", result="missed"}
+        values: 0+1x60 60x60
+      - series: everytoken_tenant_slo_requests_total{instance="a", tenant="big", result="met"}
+        values: 0+100x120
+      - series: everytoken_tenant_slo_requests_total{instance="a", tenant="small", result="met"}
+        values: 0+1x120
+      - series: everytoken_tenant_slo_requests_total{instance="a", tenant="small", result="missed"}
+        values: 0+1x60 60x60
+    alert_rule_test:
+      - {alertname: EverytokenSloBurnFast, eval_time: 60m}
+      - alertname: EverytokenTenantSloBurn
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {instance: a, tenant: small, severity: warning}
+            exp_annotations:
+              summary: 50% of the requests of small on a missed the SLO in the last 1h
+              command: everytoken explain TRACE_DIR --since 1h
+              runbook_url: docs/runbook.md#requests-miss-the-slo
+      - {alertname: EverytokenTenantSloBurn, eval_time: 66m}
 
   - name: a tenth of requests miss
     interval: 1m
@@ -32,8 +69,12 @@ tests:
       - alertname: EverytokenSloBurnSlow
         eval_time: 6h
         exp_alerts:
-          - exp_labels: {model: m, severity: warning}
-            exp_annotations: {summary: 10% of requests to m missed the SLO in the last 6h}
+          - exp_labels: {instance: a, model: m, severity: warning}
+            exp_annotations:
+              summary: 10% of requests to m on a missed the SLO in the last 6h
+              worst_tenant: not known
+              command: everytoken explain TRACE_DIR --since 1h
+              runbook_url: docs/runbook.md#requests-miss-the-slo
       - {alertname: EverytokenSloBurnFast, eval_time: 6h}
       - {alertname: EverytokenSloBurnSlow, eval_time: 6h31m}
 
@@ -71,6 +112,10 @@ tests:
         values: 0+2x20
       - series: everytoken_requests_total{instance="a", outcome="rejected"}
         values: 0+3x20
+      - series: everytoken_tenant_requests_total{instance="a", tenant="chat", outcome="rejected"}
+        values: 0+3x20
+      - series: everytoken_tenant_requests_total{instance="a", tenant="batch", outcome="ok"}
+        values: 0+94x20
       - series: everytoken_requests_total{instance="b", outcome="ok"}
         values: 0+199x20
       - series: everytoken_requests_total{instance="b", outcome="engine_error"}
@@ -84,7 +129,11 @@ tests:
         eval_time: 15m
         exp_alerts:
           - exp_labels: {instance: a, severity: critical}
-            exp_annotations: {summary: 6% of requests to a failed}
+            exp_annotations:
+              summary: 6% of requests to a failed
+              worst_tenant: chat
+              command: everytoken report TRACE_DIR --since 1h
+              runbook_url: docs/runbook.md#requests-fail
       - {alertname: EverytokenCutStreams, eval_time: 15m}
 
   - name: a stream is cut, and later the proxy restarts
@@ -92,12 +141,18 @@ tests:
     input_series:
       - series: everytoken_requests_total{instance="a", outcome="truncated"}
         values: 0x4 1x20 0x10
+      - series: everytoken_tenant_requests_total{instance="a", tenant="chat", outcome="truncated"}
+        values: 0x4 1x20 0x10
     alert_rule_test:
       - alertname: EverytokenCutStreams
         eval_time: 6m
         exp_alerts:
           - exp_labels: {instance: a, severity: warning}
-            exp_annotations: {summary: The engine behind a cut streams off before their end}
+            exp_annotations:
+              summary: The engine behind a cut streams off before their end
+              worst_tenant: chat
+              command: everytoken report TRACE_DIR --since 1h
+              runbook_url: docs/runbook.md#requests-fail
       - {alertname: EverytokenCutStreams, eval_time: 20m}
       - {alertname: EverytokenCutStreams, eval_time: 30m}
 
@@ -118,13 +173,17 @@ tests:
         eval_time: 7m
         exp_alerts:
           - exp_labels: {instance: a, severity: critical}
-            exp_annotations: {summary: The proxy at a cannot reach its engine}
+            exp_annotations:
+              summary: The proxy at a cannot reach its engine
+              runbook_url: docs/runbook.md#an-engine-or-a-proxy-is-down
       - {alertname: EverytokenEngineDown, eval_time: 25m}
       - alertname: EverytokenEngineDown
         eval_time: 35m
         exp_alerts:
           - exp_labels: {instance: b, severity: critical}
-            exp_annotations: {summary: The proxy at b cannot reach its engine}
+            exp_annotations:
+              summary: The proxy at b cannot reach its engine
+              runbook_url: docs/runbook.md#an-engine-or-a-proxy-is-down
 
   - name: a proxy goes away, and another has an engine without metrics
     interval: 1m
@@ -139,7 +198,9 @@ tests:
         eval_time: 7m
         exp_alerts:
           - exp_labels: {job: everytoken, instance: a, severity: critical}
-            exp_annotations: {summary: Prometheus cannot scrape the proxy at a}
+            exp_annotations:
+              summary: Prometheus cannot scrape the proxy at a
+              runbook_url: docs/runbook.md#an-engine-or-a-proxy-is-down
 
   - name: a keeps missing events, and b once did
     interval: 1m
@@ -154,4 +215,6 @@ tests:
         eval_time: 15m
         exp_alerts:
           - exp_labels: {instance: a, severity: warning}
-            exp_annotations: {summary: The proxy at a forwards events that it cannot measure}
+            exp_annotations:
+              summary: The proxy at a forwards events that it cannot measure
+              runbook_url: docs/runbook.md#events-go-unmeasured

@@ -25,7 +25,7 @@ class Image:
 
     def inside(self, text):
         """`text` with the image's absolute paths moved under its folder."""
-        return re.sub(r"(?<![\w/.:-])/(?=src|opt|wheels|traces)", f"{self.root}/", text)
+        return re.sub(r"(?<![\w/.:-])/(?=src|opt|wheels|traces|state)", f"{self.root}/", text)
 
     @property
     def entrypoint(self):

@@ -48,7 +48,12 @@ def test_every_variable_of_the_proxy_is_one_of_its_options(services):
     options = {f"EVERYTOKEN_{o.upper().replace('-', '_')}" for o in re.findall(r"--(\S+)", usage)}
     ours = {name for name in services["proxy"]["environment"] if name.startswith("EVERYTOKEN_")}
     assert len(ours) > 4
-    assert ours - options == set()
+    assert ours - options == {"EVERYTOKEN_SECRET", "EVERYTOKEN_STEPS_KEY"}
+
+
+def test_both_sides_have_one_key_for_steps_but_not_under_locked_flags(services):
+    (key,) = {services[name]["environment"]["EVERYTOKEN_STEPS_KEY"] for name in ("engine", "proxy")}
+    assert (key == "off") == services["engine"]["image"].endswith("dcu")
 
 
 def test_builds_name_real_stages(services):
@@ -116,4 +121,7 @@ def test_grafana_finds_the_dashboard_and_prometheus_and_prometheus_the_proxy():
     assert listens(urlsplit(source["url"]).netloc)
     assert source["jsonData"]["timeInterval"] == config["global"]["scrape_interval"]
     for job in config["scrape_configs"]:
-        assert listens(job["static_configs"][0]["targets"][0])
+        (proxy,) = job["static_configs"]
+        assert listens(proxy["targets"][0])
+    port = services["proxy"]["environment"]["EVERYTOKEN_METRICS_PORT"]
+    assert proxy["labels"] == {"__metrics_address": f"proxy:{port}"}

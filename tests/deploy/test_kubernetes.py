@@ -43,11 +43,11 @@ def containers(template):
 
 
 def variables(container):
-    return {each["name"]: each["value"] for each in container["env"]}
+    return {each["name"]: each.get("value") or each["valueFrom"] for each in container["env"]}
 
 
 def test_manifests_match_the_kubernetes_schema(resources):
-    assert len(resources) == 4
+    assert len(resources) == 5
     for resource in resources:
         kubernetes_validate.validate(resource, "1.33", strict=True)
 
@@ -56,7 +56,7 @@ def test_the_engine_is_reached_through_its_sidecar_alone(resources, template, co
     flags = dict(flag.split("=", 1) for flag in containers["engine"]["args"] if "=" in flag)
     upstream = variables(containers["proxy"])["EVERYTOKEN_UPSTREAM"]
     assert upstream == f"http://{flags['--host']}:{flags['--port']}" == "http://127.0.0.1:8001"
-    (port,) = containers["proxy"]["ports"]
+    port, _ = containers["proxy"]["ports"]
     for service in (each["spec"] for each in resources if each["kind"] == "Service"):
         assert service["selector"] == template["metadata"]["labels"]
         assert [each["targetPort"] for each in service["ports"]] == [port["name"]]
@@ -70,6 +70,27 @@ def test_traces_outlive_the_pod_on_a_volume_that_the_proxy_can_write(resources, 
     assert mounts[folder] not in [each["name"] for each in pods["template"]["spec"]["volumes"]]
     group = pods["template"]["spec"]["securityContext"]["fsGroup"]
     assert f"USER {group}:{group}" in (ROOT / "docker/proxy.Dockerfile").read_text()
+
+
+def test_the_secret_outlives_the_pod_apart_from_traces_and_tools_have_room(resources, containers):
+    (pods,) = (each["spec"] for each in resources if each["kind"] == "StatefulSet")
+    mounts = {each["mountPath"]: each["name"] for each in containers["proxy"]["volumeMounts"]}
+    (state,) = re.findall(r"XDG_STATE_HOME=(\S+)", (ROOT / "docker/proxy.Dockerfile").read_text())
+    claims = {claim["metadata"]["name"] for claim in pods["volumeClaimTemplates"]}
+    assert mounts[state] in claims - {mounts["/traces"]}
+    assert {"name": mounts["/tmp"], "emptyDir": {}} in pods["template"]["spec"]["volumes"]
+
+
+def test_both_containers_have_one_key_for_steps_but_not_under_locked_flags(variant, containers):
+    engines, proxys = (variables(each).get("EVERYTOKEN_STEPS_KEY") for each in containers.values())
+    assert engines == proxys and bool(engines) == (variant != "dcu")
+
+
+def test_no_client_in_the_cluster_reaches_the_metrics_port(resources, template):
+    (policy,) = (each["spec"] for each in resources if each["kind"] == "NetworkPolicy")
+    assert policy["podSelector"]["matchLabels"] == template["metadata"]["labels"]
+    is_open = {p["port"]: "from" not in rule for rule in policy["ingress"] for p in rule["ports"]}
+    assert is_open == {"http": True, "metrics": False}
 
 
 def test_the_service_sets_none_of_the_proxys_variables(template):
@@ -97,7 +118,7 @@ def test_each_variant_serves_what_its_compose_twin_does(variant, containers):
             assert variables(container).get(variable) == services[name]["environment"].get(variable)
 
 
-def test_the_pod_monitor_has_the_jobs_of_the_prometheus_config(template):
+def test_the_pod_monitor_has_the_jobs_of_the_prometheus_config(template, containers):
     monitor = yaml.safe_load((FOLDER / "podmonitor.yaml").read_text())["spec"]
     config = yaml.safe_load((ROOT / "deploy/prometheus/prometheus.yml").read_text())
     assert monitor["selector"]["matchLabels"] == template["metadata"]["labels"]
@@ -105,6 +126,9 @@ def test_the_pod_monitor_has_the_jobs_of_the_prometheus_config(template):
         each["relabelings"][0]["replacement"]: each["path"]
         for each in monitor["podMetricsEndpoints"]
     } == {job["job_name"]: job.get("metrics_path", "/metrics") for job in config["scrape_configs"]}
+    ports = {each["name"]: str(each["containerPort"]) for each in containers["proxy"]["ports"]}
+    scraped = [ports[each["port"]] for each in monitor["podMetricsEndpoints"]]
+    assert scraped == [variables(containers["proxy"])["EVERYTOKEN_METRICS_PORT"], "8000"]
 
 
 @pytest.mark.slow
@@ -121,6 +145,10 @@ def test_the_sidecar_is_alive_before_its_engine_and_ready_with_it(containers, tm
             "EVERYTOKEN_TRACE_DIR": str(tmp_path / "traces"),
             "EVERYTOKEN_PORT": str(port),
             "EVERYTOKEN_ADMIN_PORT": "0",
+            "EVERYTOKEN_METRICS_HOST": "127.0.0.1",
+            "EVERYTOKEN_METRICS_PORT": "0",
+            "EVERYTOKEN_STEPS_KEY": "the pod's uid",
+            "XDG_STATE_HOME": str(tmp_path / "state"),
         }
         with server([VENV_BIN / "everytoken", *sidecar["args"]], live, tmp_path / "log", env=env):
             assert client.get(ready).status_code == 503

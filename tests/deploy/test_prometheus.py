@@ -4,10 +4,9 @@ choose, and one before real vLLM. The story is played once, and the tests query 
 import json
 import math
 import re
-import shutil
 import time
 from collections import Counter
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import httpx
@@ -16,10 +15,10 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.deploy.programs import ROOT, eventually, output, program, server
+from tests.deploy.fleet import Prometheus, instance, running_prometheus
+from tests.deploy.programs import ROOT, eventually, output, program
 from tests.deploy.traffic import MODEL, Script, ask_at_once, scripted_engine
 from tests.support.proxy import running_proxy
-from tests.support.real_engine import free_port
 
 pytestmark = pytest.mark.slow
 
@@ -33,49 +32,6 @@ GROUPS = yaml.safe_load((ROOT / "deploy/prometheus/rules.yml").read_text())["gro
 RULES = [rule for group in GROUPS for rule in group["rules"]]
 LIMITS_S = {"ttft": 2.0, "tpot": 0.5}
 FIGURES = {"ttft": "Time to first token", "tpot": "Time per output token"}
-
-
-class Prometheus:
-    def __init__(self, client):
-        self._client = client
-
-    def get(self, path, **params):
-        reply = self._client.get(f"/api/v1/{path}", params=params).json()
-        assert reply["status"] == "success" and not reply.get("warnings"), reply
-        return reply["data"]
-
-    def values(self, query, by=None, **params):
-        """The value of each series, under its label `by`."""
-        series = self.get("query", query=query, **params)["result"]
-        values = {each["metric"].get(by): float(each["value"][1]) for each in series}
-        assert len(values) == len(series)
-        return values
-
-    def wait_for_scrapes(self, count, targets):
-        """Returns a time by which each of this many targets has been scraped `count` more times."""
-        for _ in range(count):
-            query = f"count(timestamp(up) > {time.time()} and up == 1) >= {targets}"
-            eventually(lambda query=query: self.values(query), "a scrape")
-        return time.time()
-
-
-@contextmanager
-def running_prometheus(folder, proxies):
-    """Nothing but the list of proxies differs from the config that Compose mounts."""
-    config = shutil.copytree(ROOT / "deploy/prometheus", folder) / "prometheus.yml"
-    config.write_text(config.read_text().replace("proxy:8000", ", ".join(map(instance, proxies))))
-    address = f"127.0.0.1:{free_port()}"
-    command = [program("prometheus"), f"--config.file={config}", f"--web.listen-address={address}"]
-    command.append(f"--storage.tsdb.path={folder / 'data'}")
-    with (
-        server(command, f"http://{address}/-/ready", folder / "log"),
-        httpx.Client(base_url=f"http://{address}", trust_env=False, timeout=60) as client,
-    ):
-        yield Prometheus(client)
-
-
-def instance(proxy):
-    return proxy.url.removeprefix("http://")
 
 
 def expand(expression, model=".*", instance=".*", window="10m"):

@@ -1,33 +1,18 @@
 """Two pairs behind real vllm-router, which is started with the command in docs/scaling.md."""
 
 import asyncio
-import re
-import shlex
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import httpx
 import pytest
 
-from tests.deploy.programs import ROOT, eventually, program, server
+from tests.deploy.fleet import running_router
+from tests.deploy.programs import eventually
 from tests.deploy.traffic import CHAT, Script, ask, ask_at_once, new_client, scripted_engine
 from tests.support.proxy import running_proxy
-from tests.support.real_engine import free_port
 
 pytestmark = pytest.mark.slow
-
-
-@contextmanager
-def running_router(folder, proxies):
-    manual = (ROOT / "docs/scaling.md").read_text().replace("\\\n", "")
-    (recipe,) = re.findall(r"^vllm-router --.*", manual, re.M)
-    ports = {"8000": free_port(), "29000": free_port()}
-    ports |= {"8001": proxies[0].port, "8002": proxies[1].port}
-    recipe = re.sub(r"\b(?:800[012]|29000)\b", lambda port: str(ports[port[0]]), recipe)
-    name, *flags = shlex.split(recipe)
-    url = f"http://127.0.0.1:{ports['8000']}"
-    with server([program(name), *flags], f"{url}/health", folder / "router.log"):
-        yield url
 
 
 @pytest.fixture

@@ -180,9 +180,8 @@ async def test_a_flood_is_fed_in_slices_and_its_socket_waits_meanwhile():
     assert b"".join(fed) == flood and max(map(len, fed)) < 5000 and transport.is_reading
 
 
-def test_what_the_fuzzer_starts_from_and_what_it_has_found():
-    found = [file.read_bytes() for file in Path(__file__).with_name("fuzzed").glob("*")]
-    for data in (*targets.seeds(), *found):
+def test_what_the_fuzzer_starts_from():
+    for data in targets.seeds():
         targets.check(data)
 
 

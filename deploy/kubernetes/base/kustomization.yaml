@@ -3,3 +3,4 @@ kind: Kustomization
 resources:
   - statefulset.yaml
   - service.yaml
+  - networkpolicy.yaml

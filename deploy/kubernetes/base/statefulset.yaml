@@ -40,6 +40,11 @@ spec:
               value: /root/.cache/triton
             - name: VLLM_NO_USAGE_STATS
               value: "1"
+            # The same in both containers, so that the proxy may read the engine's steps.
+            - name: EVERYTOKEN_STEPS_KEY
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.uid
           envFrom:
             - secretRef:
                 name: everytoken-engine
@@ -69,13 +74,30 @@ spec:
               value: "30"
             - name: EVERYTOKEN_TRACE_DIR
               value: /traces
+            - name: EVERYTOKEN_METRICS_HOST
+              value: 0.0.0.0
+            - name: EVERYTOKEN_METRICS_PORT
+              value: "8092"
+            # With the traces' 1 GiB, this fits their volume.
+            - name: EVERYTOKEN_CAPTURE_MAX_BYTES
+              value: "750000000"
+            - name: EVERYTOKEN_STEPS_KEY
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.uid
             - name: EVERYTOKEN_SLO_TTFT
               value: "5"
             - name: EVERYTOKEN_SLO_TPOT
               value: "0.5"
+          envFrom:
+            - secretRef:
+                name: everytoken-proxy
+                optional: true
           ports:
             - name: http
               containerPort: 8000
+            - name: metrics
+              containerPort: 8092
           readinessProbe:
             httpGet:
               path: /readyz
@@ -95,7 +117,7 @@ spec:
               cpu: 500m
               memory: 256Mi
             limits:
-              memory: 1Gi
+              memory: 2Gi  # `kubectl exec` runs `explain` within it too
           securityContext:
             runAsNonRoot: true
             readOnlyRootFilesystem: true
@@ -105,6 +127,12 @@ spec:
           volumeMounts:
             - name: traces
               mountPath: /traces
+            # Without EVERYTOKEN_SECRET, the pod makes its own and keeps it here, apart from traces.
+            - name: cache
+              mountPath: /state
+              subPath: everytoken-proxy
+            - name: tmp
+              mountPath: /tmp
           lifecycle:
             # Time for the Service to stop sending requests here, before the drain refuses them.
             preStop:
@@ -114,6 +142,8 @@ spec:
         - name: shm
           emptyDir:
             medium: Memory
+        - name: tmp
+          emptyDir: {}
   volumeClaimTemplates:
     - metadata:
         name: cache

@@ -27,6 +27,9 @@ spec:
               value: auto
             - name: VLLM_USE_NN  # or else Hygon's build transposes its weights, and they stay stock
               value: "0"
+            # Recording steps patches the scheduler, which the locked flags forbid.
+            - name: EVERYTOKEN_STEPS_KEY
+              $patch: delete
           resources:
             requests:
               cpu: "4"
@@ -43,6 +46,8 @@ spec:
               value: "43"
             - name: EVERYTOKEN_SLO_TPOT
               value: "0.107"
+            - name: EVERYTOKEN_STEPS_KEY
+              $patch: delete
       volumes:
         - name: hyhal
           hostPath:
