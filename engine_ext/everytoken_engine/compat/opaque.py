@@ -12,11 +12,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from vllm.forward_context import get_forward_context
 from vllm.utils.torch_utils import direct_register_custom_op
 
 from everytoken_engine.compat import part
+from everytoken_kernels.tape import taping
 
 STEP_OPERATOR = "vllm::everytoken_step"
+_MOST_TAPED_TOKENS = 1024  # the card is then the slower, and scratch tensors grow large
 _CALLS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _handles = itertools.count()
 
@@ -46,13 +49,25 @@ class StepCall:
     """A function that reads the step's metadata, and writes into its last argument."""
 
     def __init__(self, function: Callable[..., None]) -> None:
-        self.function, self.handle = part().outside_graphs(function), _handle(self)
+        self.function, self.handle = part().outside_graphs(_on_tape(function)), _handle(self)
 
     def __call__(self, first: torch.Tensor, second: torch.Tensor, out: torch.Tensor) -> None:
         if torch.compiler.is_compiling():
             torch.ops.vllm.everytoken_step(first, second, out, self.handle)
         else:
             self.function(first, second, out)
+
+
+def _on_tape(function: Callable[..., None]) -> Callable[..., None]:
+    """The layers of one forward pass share their tapes, which end with it."""
+
+    def call(first: torch.Tensor, second: torch.Tensor, out: torch.Tensor) -> None:
+        in_graph = out.is_cuda and torch.cuda.is_current_stream_capturing()
+        wanted = len(out) <= _MOST_TAPED_TOKENS and not in_graph
+        with taping(vars(get_forward_context()).setdefault(__name__, {}) if wanted else None):
+            function(first, second, out)
+
+    return call
 
 
 def _rows(

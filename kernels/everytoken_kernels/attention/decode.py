@@ -13,6 +13,7 @@ from everytoken_kernels.attention.batch import LOG2_E, Batch, check_layout, gate
 from everytoken_kernels.attention.tiles import attend_keys
 from everytoken_kernels.card import Settings, overlap, speaks_ptx
 from everytoken_kernels.primitives import await_previous, release_next, sigmoid
+from everytoken_kernels.tape import launch, taped
 
 MOST_NEW = 8
 _MAX_SPLITS = 128
@@ -149,6 +150,7 @@ def _merge_splits(
         tl.store(out + (token * heads + head) * HEAD + dims, result.to(out.dtype.element_ty))
 
 
+@taped
 def decode_attention(
     query: torch.Tensor,  # (tokens, heads, head)
     cache: torch.Tensor,  # (blocks, 2, page, kv_heads, head), the new tokens already in it
@@ -177,7 +179,9 @@ def decode_attention(
     least = 16 * min(max(rows * 3 // 8, 4), 12)
     partial = query.new_empty((rows, most_new, heads, splits, head), dtype=torch.float32)
     log_totals = query.new_empty((rows, most_new, heads, splits), dtype=torch.float32)
-    _decode_attention[kv_heads, splits, rows](
+    launch(
+        _decode_attention,
+        (kv_heads, splits, rows),
         query=query,
         cache=cache,
         partial=partial,
@@ -200,7 +204,9 @@ def decode_attention(
     )
     # One row has many splits and few programs to merge them. Several rows have the opposite.
     at_once, dims = (triton.next_power_of_2(splits), 64) if rows == 1 else (16, head)
-    _merge_splits[head // dims, heads, rows * most_new](
+    launch(
+        _merge_splits,
+        (head // dims, heads, rows * most_new),
         partial=partial,
         log_totals=log_totals,
         out=out,

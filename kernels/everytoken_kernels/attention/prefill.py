@@ -14,6 +14,7 @@ from everytoken_kernels.cache_layout import Layout, layout_of
 from everytoken_kernels.card import Settings, speaks_ptx
 from everytoken_kernels.int8_cache.kernel import expand_cache
 from everytoken_kernels.primitives import find_tile, sigmoid, tile_count
+from everytoken_kernels.tape import launch, taped
 
 # An INT8 cache is expanded for the Hopper kernel while that takes no more than this.
 _EXPANDED_BYTES = 320 << 20
@@ -94,6 +95,7 @@ def _is_a_matrix(layout: Layout) -> bool:
     return layout.BLOCK_STRIDE % width == 0 and last + layout.HEAD <= width
 
 
+@taped
 def prefill_attention(
     query: torch.Tensor,  # (tokens, heads, head)
     cache: torch.Tensor,  # (blocks, 2, page, kv_heads, head), the new tokens already in it
@@ -143,9 +145,15 @@ def prefill_attention(
 
         grid = (tile_count(tokens * group, rows, prefill_hopper.BLOCK_M.value) * kv_heads,)
         whole, pieces = prefill_hopper.describe(cache, settings["BLOCK_N"])
-        prefill_hopper.prefill_attention_hopper[grid](
-            whole=whole, pieces=pieces, **arguments, num_warps=4, maxnreg=168
+        launch(
+            prefill_hopper.prefill_attention_hopper,
+            grid,
+            whole=whole,
+            pieces=pieces,
+            **arguments,
+            num_warps=4,
+            maxnreg=168,
         )
     else:
         grid = (tile_count(tokens * group, rows, settings["BLOCK_M"]) * kv_heads,)
-        _prefill_attention[grid](cache=cache, **arguments, PTX=speaks_ptx())
+        launch(_prefill_attention, grid, cache=cache, **arguments, PTX=speaks_ptx())

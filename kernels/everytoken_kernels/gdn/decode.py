@@ -9,6 +9,7 @@ from everytoken_kernels.gdn.gates import columns_in_runs, load_taps, log_decay, 
 from everytoken_kernels.gdn.reference import State, Weights
 from everytoken_kernels.norm.reference import Norm
 from everytoken_kernels.primitives import await_previous, release_next, sigmoid, silu
+from everytoken_kernels.tape import launch, taped
 
 ROW_LIMITS = (1, 4)  # up to each, and beyond the last, a step has its own settings
 
@@ -113,6 +114,7 @@ def _gdn_decode(
         tl.store(history + 2 * AGE_STRIDE, x3.to(x2.dtype), ours)
 
 
+@taped
 def gdn_decode(
     qkvz: torch.Tensor,  # (rows, channels + heads * size): the convolution's input, then the gate
     ba: torch.Tensor,  # (rows, 2 * heads)
@@ -133,7 +135,9 @@ def gdn_decode(
         raise ValueError("the projections and the output must be contiguous")
     if len(slots) < rows or readers.numel() < rows * key_heads:
         raise ValueError(f"too few slots or counters for {rows} rows")
-    _gdn_decode[heads, rows](
+    launch(
+        _gdn_decode,
+        (heads, rows),
         qkvz=qkvz,
         ba=ba,
         **weights._asdict(),

@@ -14,6 +14,7 @@ from everytoken_kernels.card import Settings
 from everytoken_kernels.gdn.gates import load_taps, log_decay, unit_length
 from everytoken_kernels.gdn.reference import Checkpoints, State, Weights
 from everytoken_kernels.primitives import find_tile, sigmoid, silu, tile_count
+from everytoken_kernels.tape import launch, taped
 
 _LEVELS = tl.constexpr(6)
 _CHUNK = tl.constexpr(2**_LEVELS.value)
@@ -245,6 +246,7 @@ def _gdn_recur(
             tl.store(to_slot + values * SIZE + dims, state.to(memory.dtype.element_ty), stop > 0)
 
 
+@taped
 def gdn_prefill(
     qkv: torch.Tensor,  # (tokens, channels)
     b: torch.Tensor,  # (tokens, heads)
@@ -282,7 +284,9 @@ def gdn_prefill(
         "checkpoint_slots": saved,
     }
     by_chunk = {"mixed": mixed, "writes": writes, "reads": reads, "decays": decays}
-    _gdn_convolve[(chunks * (2 * key_heads + heads),)](
+    launch(
+        _gdn_convolve,
+        (chunks * (2 * key_heads + heads),),
         x=qkv,
         conv=weights.conv,
         history=state.conv,
@@ -295,7 +299,9 @@ def gdn_prefill(
         BLOCK=16,
         num_warps=2,
     )
-    _gdn_chunks[(chunks * heads,)](
+    launch(
+        _gdn_chunks,
+        (chunks * heads,),
         b=b,
         a=a,
         a_log=weights.a_log,
@@ -307,7 +313,9 @@ def gdn_prefill(
         **by_chunk,
         **shape,
     )
-    _gdn_recur[size // settings["BLOCK_V"], heads, rows](
+    launch(
+        _gdn_recur,
+        (size // settings["BLOCK_V"], heads, rows),
         memory=state.memory,
         out=out,
         memory_stride=state.memory.stride(0),

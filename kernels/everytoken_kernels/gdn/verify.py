@@ -10,33 +10,12 @@ import triton
 import triton.language as tl
 
 from everytoken_kernels.card import Settings, overlap
+from everytoken_kernels.gdn.draft_rows import locate_row
 from everytoken_kernels.gdn.gates import columns_in_runs, load_taps, log_decay, unit_length
 from everytoken_kernels.gdn.reference import TAPS, State, Weights
 from everytoken_kernels.norm.reference import Norm
 from everytoken_kernels.primitives import await_previous, release_next, sigmoid, silu
-
-
-@triton.jit
-def locate_row(
-    row: tl.tensor,
-    starts: tl.tensor,
-    accepted: tl.tensor,
-    accepted_stride: tl.tensor,
-    slots: tl.tensor,
-    slot_stride: tl.tensor,
-) -> tuple[tl.tensor, ...]:
-    """Where a row's tokens and states lie.
-
-    That is its first token and their count, the drafts that the last step kept, its slots, and
-    the two of those that hold the convolution's inputs and the memory to start from.
-    """
-    first = tl.load(starts + row)
-    count = tl.load(starts + row + 1) - first
-    first = first.to(tl.int64)
-    kept = tl.maximum(tl.load(accepted + row * accepted_stride) - 1, 0)
-    slots += row * slot_stride
-    home, source = tl.load(slots).to(tl.int64), tl.load(slots + kept).to(tl.int64)
-    return first, count, kept, slots, home, source
+from everytoken_kernels.tape import launch, taped
 
 
 @triton.jit
@@ -166,6 +145,7 @@ def _gdn_verify(
         tl.store(out, tl.zeros([TOKENS, SIZE], out.dtype.element_ty), steps < count)
 
 
+@taped
 def gdn_verify(
     qkvz: torch.Tensor,  # (tokens, channels + heads * size): the convolution's input, then the gate
     ba: torch.Tensor,  # (tokens, 2 * heads)
@@ -218,7 +198,7 @@ def gdn_verify(
     if "LANES" in settings:  # imported late, because it needs a newer Triton than the rest
         from everytoken_kernels.gdn.verify_hopper import hopper_gdn_verify
 
-        hopper_gdn_verify[heads, rows](**arguments, launch_pdl=True)
+        launch(hopper_gdn_verify, (heads, rows), **arguments, launch_pdl=True)
     else:
         scratch = qkvz.new_empty((rows, heads, 6, tokens, size), dtype=torch.float32)
-        _gdn_verify[heads, rows](**arguments, scratch=scratch, **overlap())
+        launch(_gdn_verify, (heads, rows), **arguments, scratch=scratch, **overlap())

@@ -7,8 +7,8 @@ running.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from everytoken_kernels.gdn.draft_rows import locate_row
 from everytoken_kernels.gdn.gates import log_decay, unit_length
-from everytoken_kernels.gdn.verify import locate_row
 from everytoken_kernels.gluon_names import barrier
 from everytoken_kernels.primitives import await_previous, release_next, silu
 

@@ -7,6 +7,7 @@ import triton.language as tl
 from everytoken_kernels.cache_layout import layout_of
 from everytoken_kernels.int8_cache.reference import LEAST_PEAK
 from everytoken_kernels.primitives import round_to_int8
+from everytoken_kernels.tape import launch
 
 _LEAST_PEAK = tl.constexpr(LEAST_PEAK)
 _EXPAND_KEYS = 16  # divides every page
@@ -146,7 +147,9 @@ def expand_cache(
     """Dequantise those rows' tokens into `plain`, and return the K offsets that find them there."""
     rows, pages, _, page, kv_heads, _ = plain.shape
     plain_offsets = torch.empty_like(kv_offsets)
-    _expand_cache[pages * page // _EXPAND_KEYS, 2 * kv_heads, rows](
+    launch(
+        _expand_cache,
+        (pages * page // _EXPAND_KEYS, 2 * kv_heads, rows),
         cache=cache,
         plain=plain,
         kv_offsets=kv_offsets,

@@ -7,6 +7,7 @@ import triton.language as tl
 from everytoken_kernels.card import overlap
 from everytoken_kernels.norm.reference import Norm
 from everytoken_kernels.primitives import await_previous, release_next, silu
+from everytoken_kernels.tape import launch, taped
 
 _GATE_BLOCK = 2048
 _HEADS = 16
@@ -84,11 +85,21 @@ def _gated_norm(
     tl.store(at, values.to(x.dtype.element_ty), head < HEADS)
 
 
+@taped
 def gated_norm_(x: torch.Tensor, gate: torch.Tensor, norm: Norm) -> None:
     """In place. x is (tokens, heads, head), and the gate (tokens, heads * head)."""
     tokens, heads, head = x.shape
     if not x.is_contiguous() or gate.stride(1) != 1:
         raise ValueError("x and the gate's rows must be contiguous")
-    _gated_norm[tokens, triton.cdiv(heads, _HEADS)](
-        x, gate, norm.weight, norm.eps, gate.stride(0), HEADS=heads, HEAD=head, BLOCK=_HEADS
+    launch(
+        _gated_norm,
+        (tokens, triton.cdiv(heads, _HEADS)),
+        x=x,
+        gate=gate,
+        weight=norm.weight,
+        eps=norm.eps,
+        gate_stride=gate.stride(0),
+        HEADS=heads,
+        HEAD=head,
+        BLOCK=_HEADS,
     )

@@ -9,6 +9,7 @@ from everytoken_kernels.card import overlap
 from everytoken_kernels.int8_cache.kernel import store_head
 from everytoken_kernels.primitives import await_previous, release_next
 from everytoken_kernels.rotary.reference import Rotary
+from everytoken_kernels.tape import launch, taped
 
 
 @triton.jit
@@ -98,6 +99,7 @@ def _rotate_and_cache(
     store_head(cache, slot, kv_head, v, 1, LAYOUT)
 
 
+@taped
 def rotate_and_cache(
     qkv: torch.Tensor,  # (tokens, width): each head's query and gate, then the keys, the values
     positions: torch.Tensor,  # (3, tokens), or (tokens,) for all three axes
@@ -115,7 +117,9 @@ def rotate_and_cache(
     if half % 8 or rotary.q_norm.eps != rotary.k_norm.eps:
         raise ValueError("rotary needs a multiple of 16 dimensions, and one epsilon for Q and K")
     query = qkv.new_empty((len(qkv), kv_heads * group, head))
-    _rotate_and_cache[len(qkv), kv_heads](
+    launch(
+        _rotate_and_cache,
+        (len(qkv), kv_heads),
         qkv=qkv,
         positions=positions,
         q_weight=rotary.q_norm.weight,
