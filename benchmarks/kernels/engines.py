@@ -19,8 +19,8 @@ from tests.support.real_engine import free_port
 FLAGS = """
     --dtype bfloat16 --max-model-len 32768 --max-num-seqs 128 --max-num-batched-tokens 4096
     --gpu-memory-utilization 0.8 --load-format dummy --language-model-only
-    --gdn-prefill-backend triton --cudagraph-capture-sizes 1 2 4 8 16 32 64 128 --host 127.0.0.1
-    --worker-cls benchmarks.kernels.turn.WaitingWorker
+    --gdn-prefill-backend triton --cudagraph-capture-sizes 1 2 4 8 16 32 64 128 256 320 512
+    --host 127.0.0.1 --worker-cls benchmarks.kernels.turn.WaitingWorker
 """
 ALL = {"EVERYTOKEN_KERNELS": "all"}
 FLASH = ["--attention-backend", "FLASH_ATTN"]

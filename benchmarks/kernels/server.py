@@ -29,6 +29,7 @@ from tests.support.proxy import running_proxy
 
 TIERS = (6315, 13295, 21562)  # mean prompt tokens
 SHORT = (2048, 3072)  # one chunk each, from the least that takes 8 bits
+BRIEF, TURN, TURNS = (64, 256, 500), 300, 8
 TEN_AT_ONCE = [TIERS[0]] * 2 + [TIERS[1]] * 5 + [TIERS[2]] * 3  # by the tiers' weights
 CROWDS, CROWD_PROMPT = (2, 4, 10, 32, 64, 128), 512
 OUTPUT_TOKENS = 250
@@ -36,12 +37,16 @@ REPEATS = 3  # TTFT is the median of these
 PROFILED_TOKENS = 11
 SIDE_BY_SIDE = 6  # each holds about 3 GB as it waits
 PAIR_FLAGS = """--kv-cache-memory-bytes 5000000000 --gpu-memory-utilization 0.02 --max-num-seqs 32
-    --cudagraph-capture-sizes 1 2 4 8 16 32"""
+    --cudagraph-capture-sizes 1 2 4 8 16 32 64 128 256 320 512"""
 
 
-def stream(url, prompt_tokens, output_tokens):
+def words(count):
+    return random.choices(range(1000, 200_000), k=count)
+
+
+def stream(url, prompt, output_tokens):
     """For each token: the milliseconds until it came, and the number of its chunk."""
-    body = {"prompt": random.choices(range(1000, 200_000), k=prompt_tokens), "temperature": 0}
+    body = {"prompt": words(prompt) if isinstance(prompt, int) else prompt, "temperature": 0}
     body |= {"max_tokens": output_tokens, "ignore_eos": True, "stream": True}
     body |= {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
     start = time.perf_counter()
@@ -57,8 +62,8 @@ def stream(url, prompt_tokens, output_tokens):
     return tokens
 
 
-def ttft_ms(url, prompt_tokens):
-    return stream(url, prompt_tokens, 2)[0][0]
+def ttft_ms(url, prompt):
+    return stream(url, prompt, 2)[0][0]
 
 
 def tiers(engine, url, lengths=TIERS):
@@ -81,6 +86,16 @@ def longest(engine, url):
 def short(engine, url):
     medians = [statistics.median(ttft_ms(url, size) for _ in range(REPEATS)) for size in SHORT]
     return {"short_ttft_ms": medians}
+
+
+def turns(engine, url):
+    """What agents send: brief prompts, and a few new tokens on a long history."""
+    brief = [statistics.median(ttft_ms(url, size) for _ in range(TURNS)) for size in BRIEF]
+    history, times = words(TIERS[1]), []
+    for _ in range(1 + TURNS):
+        times.append(ttft_ms(url, history))
+        history += words(TURN)
+    return {"brief_ttft_ms": brief, "turn_ttft_ms": [statistics.mean(times[1:])]}
 
 
 def ten(engine, url):
@@ -131,7 +146,9 @@ def time_by_kernel(kernels, steps):
     return {name: [round(ms, 3), round(calls[name], 1)] for name, ms in spent.most_common()}
 
 
-PARTS = {part.__name__: part for part in (tiers, longest, short, ten, crowds, crowd, profile)}
+PARTS = {
+    part.__name__: part for part in (tiers, longest, short, turns, ten, crowds, crowd, profile)
+}
 
 
 def measure(engine, parts):
