@@ -29,5 +29,6 @@ services:
   proxy:
     environment:
       EVERYTOKEN_STEPS_KEY: *steps-key
+      # 1.5 times stock vLLM's P99 on 16-32K prompts, one at a time, in a third party's published run.
       EVERYTOKEN_SLO_TTFT: ${EVERYTOKEN_SLO_TTFT:-43}
       EVERYTOKEN_SLO_TPOT: ${EVERYTOKEN_SLO_TPOT:-0.107}

@@ -4,5 +4,5 @@ The public interface is the command line, the HTTP routes, the metrics, the file
 and `everytoken.traces`. Every other module below this one is private.
 """
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["__version__"]
