@@ -1,12 +1,14 @@
 """The definition of each figure, on a clock that the test sets."""
 
+import json
 from itertools import pairwise
 
 import pytest
+from msgspec.structs import replace
 from prometheus_client import CollectorRegistry
 
 from everytoken.export.prometheus import Metrics
-from everytoken.meter.formulas import longest_answer, meets_slo, tier_of
+from everytoken.meter.formulas import longest_answer, meets_slo, record_meets_slo, tier_of
 from everytoken.wire.request import CHAT
 from tests.proxy.recordings import tap_for
 from tests.support.fake_engine import DONE, role, token, usage
@@ -167,6 +169,26 @@ def test_a_whole_answer_gets_one_ttft_and_a_tpot_for_each_further_token(
 ):
     given = {"streamed": False, "ttft_limit_s": 1.0, "tpot_limit_s": 0.25, **more}
     assert meets_slo("ok", duration_s, None, [], tokens=tokens, **given) is verdict
+
+
+@pytest.mark.parametrize(
+    ("asked", "waited_s", "verdict"),
+    [
+        ({"max_tokens": 11}, 3.51, False),
+        ({"max_tokens": 11}, 3.5, None),
+        ({"max_tokens": 11, "max_completion_tokens": 12}, 3.51, None),
+        ({"max_output_tokens": "11"}, 3.51, False),
+        ({"max_tokens": -1}, 99, None),
+        ({"max_tokens": 1e30}, 99, None),
+        ({}, 99, None),
+    ],
+)
+def test_a_client_that_gives_up_on_a_whole_answer_that_is_overdue_is_a_miss(
+    asked, waited_s, verdict
+):
+    _, timeline = tap_for(CHAT, json.dumps(asked).encode())
+    record = replace(timeline.snapshot(), outcome="cancelled", duration_s=waited_s)
+    assert record_meets_slo(record, ttft_limit_s=1.0, tpot_limit_s=0.25) is verdict
 
 
 @pytest.mark.parametrize(

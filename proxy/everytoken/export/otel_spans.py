@@ -74,6 +74,7 @@ def _attributes(record: Record, facts: Facts) -> dict[str, AttributeValue]:
     reasons = [choice.finish_reason for choice in record.choices if choice.finish_reason]
     attributes: dict[str, AttributeValue | None] = {
         "gen_ai.request.temperature": facts.request.temperature,
+        "gen_ai.request.max_tokens": facts.request.max_tokens,
         "gen_ai.request.choice.count": facts.request.n if facts.request.n != 1 else None,
         "gen_ai.response.id": facts.answer_id,
         "gen_ai.request.stream": record.stream,

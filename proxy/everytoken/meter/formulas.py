@@ -51,24 +51,31 @@ def meets_slo(
     status: int | None = None,
     held_back_s: float = 0.0,
     tokens: int = 0,
+    max_tokens: int | None = None,
 ) -> bool | None:
     """Whether a request met the limits, or None where it says nothing about the service.
 
     A failure is a miss. A client's own mistake is not judged, nor is the pace of a stream that
-    its client held back. A client that left is a miss only if its first token was already late.
-    An answer that came whole is judged by its duration and `tokens`, its `longest_answer`.
+    its client held back. An answer that came whole is judged by its duration and `tokens`, its
+    `longest_answer`. A client that left is a miss only if it was already kept too long: for its
+    stream's first token, or for a whole answer of its `max_tokens`.
     """
     if outcome in (None, "client_error") or (status is not None and 400 <= status < 500):
         return None
     waited_s = duration_s if ttft_s is None else ttft_s
     late = streamed and ttft_limit_s is not None and waited_s > ttft_limit_s
+
+    def is_in_time(tokens: int) -> bool | None:
+        limit_s = allowed_duration_s(tokens, ttft_limit_s=ttft_limit_s, tpot_limit_s=tpot_limit_s)
+        return None if limit_s is None else duration_s - held_back_s <= limit_s
+
     if outcome == "cancelled":
-        return False if late else None
+        overdue = not streamed and is_in_time(max_tokens or 0) is False
+        return False if late or overdue else None
     if outcome != "ok":
         return False
     if ttft_s is None:
-        limit_s = allowed_duration_s(tokens, ttft_limit_s=ttft_limit_s, tpot_limit_s=tpot_limit_s)
-        return None if limit_s is None else duration_s - held_back_s <= limit_s
+        return is_in_time(tokens)
     slow = tpot_limit_s is not None and any(t is not None and t > tpot_limit_s for t in tpots_s)
     return not (late or (slow and not held_back_s))
 
@@ -87,4 +94,5 @@ def record_meets_slo(
         status=record.status,
         held_back_s=record.held_back_s,
         tokens=longest_answer(record.output_tokens, [c.output_tokens for c in record.choices]),
+        max_tokens=record.max_tokens,
     )

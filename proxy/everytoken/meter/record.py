@@ -90,6 +90,7 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     capture: str | None = None
     replay_of: str | None = None
     temperature: float | None = None
+    max_tokens: int | None = None
     leg: str | None = None  # prefill or decode, for a request that crosses two engines
     engine_s: float | None = None  # its share of the time of the steps that it was in
     steps_tag: int | None = None  # what those steps call it

@@ -249,6 +249,7 @@ class Timeline:
             replay_of=facts.replay_of,
             steps_tag=facts.steps_tag,
             temperature=facts.request.temperature,
+            max_tokens=facts.request.max_tokens,
             leg=self._leg(output_tokens),
             choices=self._choices(seen, output_tokens, source),
         )

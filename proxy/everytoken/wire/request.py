@@ -61,6 +61,7 @@ class Request(NamedTuple):
     prompt_hash: str | None = None
     fingerprint: str | None = None
     temperature: float | None = None
+    max_tokens: int | None = None
     leg: str | None = None  # which its `kv_transfer_params` say that it is
     is_traced: bool = False  # so its hashes and tools were read, and its answer's words will be
     tools: Tools | None = None
@@ -136,6 +137,15 @@ def _temperature(fields: _Fields) -> float | None:
     return temperature if math.isfinite(temperature) else None
 
 
+def _max_tokens(fields: _Fields) -> int | None:
+    """Chat's newer name for it wins over its older one. The last is that of Responses."""
+    keys = ("max_completion_tokens", "max_tokens", "max_output_tokens")
+    try:
+        return next(filter(None, (count_in(_value(fields, key)) for key in keys)), None)
+    except (ValueError, RecursionError):
+        return None
+
+
 def _leg(fields: _Fields) -> str | None:
     """A decoding leg lists its blocks, so this may be too long to parse as a setting."""
     asked = fields.get("kv_transfer_params")
@@ -202,6 +212,7 @@ def _read(endpoint: str, body: Text, *, hash_prompt: bool) -> Request:
         prompt_hash=prompt_hash,
         fingerprint=fingerprint,
         temperature=_temperature(fields),
+        max_tokens=_max_tokens(fields),
         leg=_leg(fields),
         is_traced=hash_prompt,
         tools=offered(fields.get("tools") or fields.get("functions")) if hash_prompt else None,
