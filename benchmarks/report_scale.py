@@ -1,9 +1,11 @@
-"""Check that `everytoken report` reads a million requests in under a minute and under 1 GB.
+"""Check that `report` and `explain` keep up with a month of a fleet.
 
-    python -m benchmarks.report_scale [--requests N] [--tokens N] [--folder DIR]
+    python -m benchmarks.report_scale [--peer CHECKOUT] [--requests N] [--tokens N] [--folder DIR]
 
 The traces are synthetic, in the proxy's format, with a time and an id for every token: 5 GB at
-the defaults. The peer is a loop that only calls `json.loads` on each line. Exits with 1 on a miss.
+the defaults. Each command must stay under 1 GB, and take no more CPU than in the peer, a checkout
+of another release. Then the run is made ten times as long, by links to its oldest file under older
+names, and each must give its last hour in 3 s of CPU. Exits with 1 on a miss.
 """
 
 import argparse
@@ -14,6 +16,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,18 +25,14 @@ import numpy as np
 
 from everytoken.meter.formulas import tier_of, time_per_output_token
 from everytoken.meter.record import Choice, Record
+from everytoken.store.folder import TRACES, new_name
 
 MILLION = 1_000_000
-MOST_S, MOST_BYTES = 60, 1e9
+MOST_BYTES, MOST_HOUR_S = 1e9, 3.0
 
 _PER_FILE = 4000  # about the 16 MiB at which the proxy begins a new file
-_EVERYTOKEN = (sys.executable, "-m", "everytoken")
-_PEER = """
-import json, pathlib, sys
-for file in pathlib.Path(sys.argv[1]).iterdir():
-    for line in file.open():
-        json.loads(line)
-"""
+_FIRST_AT = 1.8e9
+_APART_S = 30 * 86_400 / (10 * MILLION)  # ten million requests a month
 
 
 class Cost(NamedTuple):
@@ -72,9 +71,11 @@ def _records(first: int, count: int, mean_tokens: int) -> Iterator[Record]:
         )
         yield Record(
             id=f"{number:032x}",
-            started_at=1.8e9 + number / 10,
+            started_at=_FIRST_AT + number * _APART_S,
             endpoint="/v1/chat/completions",
             model="synthetic",
+            tenant=f"tenant-{number % 20}",
+            instance="synthetic",
             stream=True,
             outcome="cancelled" if number % 200 == 199 else "ok",
             status=200,
@@ -92,18 +93,26 @@ def _records(first: int, count: int, mean_tokens: int) -> Iterator[Record]:
 
 
 def write_traces(folder: Path, requests: int, mean_tokens: int) -> int:
-    """Returns the bytes written."""
+    """Returns the bytes written. Answers repeat from file to file, which spares making them."""
     encoder = msgspec.json.Encoder()
+    records = list(_records(0, min(_PER_FILE, requests), mean_tokens))
+    for record in records:
+        record.choices = msgspec.Raw(encoder.encode(record.choices))
     written = 0
     for first in range(0, requests, _PER_FILE):
-        records = _records(first, min(_PER_FILE, requests - first), mean_tokens)
-        written += (folder / f"{first:09}.jsonl").write_bytes(encoder.encode_lines(records))
+        for number, record in enumerate(records, first):
+            record.id = record.prompt_hash = f"{number:032x}"
+            record.started_at = _FIRST_AT + number * _APART_S
+        # A proxy writes a line when its request ends.
+        ended = sorted(records[: requests - first], key=lambda r: r.started_at + r.duration_s)
+        name = new_name(TRACES, at=records[0].started_at)
+        written += (folder / name).write_bytes(encoder.encode_lines(ended))
     return written
 
 
-def cost(*command: str | Path) -> Cost:
+def cost(*command: str | Path, env: dict[str, str] | None = None) -> Cost:
     started = time.monotonic()
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=env) as process:
         assert process.stdout
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
@@ -114,34 +123,77 @@ def cost(*command: str | Path) -> Cost:
     return Cost(time.monotonic() - started, cpu_s, usage.ru_maxrss * 1024, output)
 
 
+def _measure(label: str, *arguments: str | Path, checkout: Path | None = None) -> Cost:
+    env = {**os.environ, "PYTHONPATH": str(checkout / "proxy")} if checkout else None
+    took = cost(sys.executable, "-m", "everytoken", *arguments, "--json", env=env)
+    print(
+        f"{label:26} {took.cpu_s:6.1f} s of CPU, {took.wall_s:6.1f} s in all, "
+        f"{took.peak_bytes / 1e6:4.0f} MB at the peak",
+        flush=True,
+    )
+    return took
+
+
+def _counted(took: Cost) -> int:
+    result = json.loads(took.output)
+    return result["total"]["requests"] if "total" in result else result["request_count"]
+
+
+def _whole_run(run: Path, requests: int, peer: Path | None) -> Iterator[str]:
+    """Yields the misses."""
+    page = ("--by", "tenant", "--html", run.parent / "page.html")
+    for name, options in (("report", page), ("explain", ())):
+        ours = _measure(name, name, run, *options)
+        if _counted(ours) != requests:
+            yield f"{name} counts {_counted(ours):,} requests"
+        if ours.peak_bytes >= MOST_BYTES:
+            yield f"{name} takes over {MOST_BYTES / 1e9:g} GB"
+        if peer:
+            theirs = _measure(f"{name}, by the peer", name, run, *options, checkout=peer)
+            print(f"{name} takes {ours.cpu_s / theirs.cpu_s:.2f} times the peer's CPU")
+            if ours.cpu_s > theirs.cpu_s and requests >= MILLION:
+                yield f"{name} is slower than the peer"
+
+
+def _last_hour(run: Path, requests: int) -> Iterator[str]:
+    """Yields the misses."""
+    oldest, *others = sorted(run.iterdir())
+    for number in range(9 * (1 + len(others))):
+        os.link(oldest, run / new_name(TRACES, at=_FIRST_AT - 1 - number))
+    count = min(round(3600 / _APART_S), requests // 4)
+    since = datetime.fromtimestamp(_FIRST_AT + (requests - count - 0.5) * _APART_S, timezone.utc)
+    print(f"the last {count:,} requests of {10 * requests:,}")
+    for name in ("report", "explain"):
+        took = _measure(f"{name} --since", name, run, "--since", since.isoformat())
+        if _counted(took) != count:
+            yield f"{name} --since counts {_counted(took):,} requests"
+        if took.cpu_s >= MOST_HOUR_S and requests >= MILLION:
+            yield f"{name} --since takes over {MOST_HOUR_S:g} s"
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--peer", type=Path, help="a checkout of the release to compare with")
     parser.add_argument("--requests", type=int, default=MILLION)
     parser.add_argument("--tokens", type=int, default=250, help="mean output tokens a request")
     parser.add_argument("--folder", help="where the traces go for the time of the run")
     options = parser.parse_args()
-    if options.requests < 1 or options.tokens < 2:
-        parser.error("--requests must be at least 1, and --tokens at least 2")
+    if options.requests < 4 or options.tokens < 2:
+        parser.error("--requests must be at least 4, and --tokens at least 2")
+    if options.peer and not (options.peer / "proxy/everytoken").is_dir():
+        parser.error(f"{options.peer} is no checkout of everytoken")
     with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
         run = Path(scratch, "run")
         run.mkdir()
         size = write_traces(run, options.requests, options.tokens)
         print(f"{options.requests:,} requests of {options.tokens} tokens, {size / 1e9:.2f} GB")
-        report = cost(*_EVERYTOKEN, "report", run, "--json", "--html", Path(scratch, "page.html"))
-        peer = cost(sys.executable, "-c", _PEER, run)
-    print(f"report --html: {report.wall_s:.1f} s, {report.peak_bytes / 1e6:.0f} MB at the peak")
-    ratio = report.cpu_s / peer.cpu_s
-    print(f"CPU: {report.cpu_s:.1f} s, {ratio:.2f} times the {peer.cpu_s:.1f} s of json.loads")
-    counted = json.loads(report.output)["total"]["requests"]
-    if counted != options.requests:
-        print(f"MISSED: the report counts {counted:,} requests")
-        return 1
+        misses = [*_whole_run(run, options.requests, options.peer)]
+        misses += _last_hour(run, options.requests)
+    for miss in misses:
+        print(f"MISSED: {miss}")
     if options.requests < MILLION:
-        print("the target is for a million requests, and is not judged")
-        return 0
-    met = report.wall_s < MOST_S and report.peak_bytes < MOST_BYTES
-    print(f"{'met' if met else 'MISSED'}: under {MOST_S} s and under {MOST_BYTES / 1e9:g} GB")
-    return 0 if met else 1
+        print("the targets of time are for a million requests, and are not judged")
+    return int(bool(misses))
 
 
 if __name__ == "__main__":

@@ -192,14 +192,21 @@ def replacing(path: Path, *, like: Path | None = None) -> Iterator[IO[bytes]]:
         Path(draft).unlink(missing_ok=True)
 
 
-def write_file(path: Path, content: bytes) -> None:
+@contextmanager
+def writing(path: Path) -> Iterator[IO[bytes]]:
     """Results and pages may quote answers and name tenants, so each is its owner's alone."""
     try:
         if path.exists() and not path.is_file():  # such as /dev/stdout
-            path.write_bytes(content)
+            with path.open("wb") as stream:
+                yield stream
             return
         path.resolve().parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
-            file.write(content)
+            yield file
     except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}") from None
+        raise UserError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def write_file(path: Path, content: bytes) -> None:
+    with writing(path) as file:
+        file.write(content)

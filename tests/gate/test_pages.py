@@ -38,7 +38,7 @@ def page(tmp_path, *arguments):
 
 def test_a_report_has_its_figures_and_plots(tmp_path):
     found = page(tmp_path, "report", write(tmp_path / "run.jsonl", tiered(model=MARKUP)))
-    assert found.tags.count("svg") == 6
+    assert found.tags.count("svg") == 11  # 7 are trends, since it lasted for 8 hours
     assert {"30 of 30 requests", "5.50", "100.0 ms"} <= set(found.texts)
     assert any(MARKUP in text for text in found.texts)
 

@@ -96,6 +96,15 @@ def test_goodput(report, row, met, missed):
     assert goodput["tokens_per_s"] == approx(met * 11 / row["duration_s"])
 
 
+def test_an_unstreamed_answer_may_take_the_first_limit_and_the_second_for_each_token(tmp_path):
+    whole = {"stream": False, "ttft_s": None, "choices": []}  # of 11 tokens
+    rows = [trace(n) | whole | {"duration_s": took} for n, took in enumerate((3.9, 4.1, 48))]
+    run, limits = write(tmp_path / "run.jsonl", rows), ("--slo-ttft", 2, "--slo-tpot", 0.2)
+    goodput = everytoken("report", run, *limits, "--json").json["total"]["goodput"]
+    assert (goodput["met"], goodput["missed"], goodput["unjudged"]) == (1, 2, 0)
+    assert "so it needs both" in everytoken("report", run, *limits[:2]).out
+
+
 def test_skip_drops_each_tiers_first_arrivals_whatever_the_order_of_lines(report):
     rows = tiered(5)
     for row in rows[0:2] + rows[5:7] + rows[10:12]:
@@ -147,12 +156,13 @@ def test_a_limit_must_be_above_zero(tmp_path, limit):
     everytoken("report", write_bench(tmp_path), "--slo-ttft", limit).refused("--slo-ttft")
 
 
+@pytest.mark.slow
 def test_the_scale_benchmark_runs():
-    command = [sys.executable, "-m", "benchmarks.report_scale", "--requests", "4100"]
+    command = [sys.executable, "-m", "benchmarks.report_scale", "--requests", "400"]
     root = Path(__file__).parents[2]
     ran = subprocess.run([*command, "--tokens", "8"], cwd=root, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stdout + ran.stderr
-    assert "4,100 requests" in ran.stdout
+    assert "the last 100 requests of 4,000" in ran.stdout
 
 
 def fleet(tmp_path):
@@ -184,6 +194,7 @@ def test_usage_by_tenant_counts_every_token_of_every_replica(tmp_path):
         "output_tokens": 27,
         "uncounted": 1,  # it was cancelled before its cache hits were told
         "engine_s": 0,
+        "untimed": 4,
     }
     assert (report["groups"]["a"]["completed"], report["groups"]["b"]["ttft_s"]["p99"]) == (2, 3)
     lines = [

@@ -1,7 +1,6 @@
 """`everytoken export`"""
 
 import enum
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import closing
@@ -15,9 +14,11 @@ from everytoken.cli.selecting import Since, Tenants, Until
 from everytoken.drive.replay.mooncake import write_mooncake
 from everytoken.drive.replay.options import MOONCAKE_BLOCK_TOKENS
 from everytoken.errors import UserError, printable
-from everytoken.selection import EVERYTHING, Selection, select
+from everytoken.files import writing
+from everytoken.selection import Selection, select
 from everytoken.store.captures.episodes import episodes_of
 from everytoken.store.captures.index import Index, index_of
+from everytoken.store.parquet import write_parquet
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -25,6 +26,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 class _Format(str, enum.Enum):
     mooncake = "mooncake"
     episodes = "episodes"
+    parquet = "parquet"
 
 
 def _episode_lines(index: Index, *, chosen: Selection, warnings: list[str]) -> Iterator[bytes]:
@@ -43,16 +45,21 @@ def _write(lines: Iterator[bytes], out: Path | None) -> None:
         sys.stdout.buffer.write(first)
         sys.stdout.buffer.writelines(lines)
         return
-    # Episodes are as private as the recording.
-    with open(out, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+    with writing(out) as file:
         file.write(first)
         file.writelines(lines)
 
 
 @app.command()
 def export(
-    run: Annotated[Path, typer.Argument(help="A folder recorded with --capture.")],
-    form: Annotated[_Format, typer.Option("--format", help="What to write, as JSON Lines.")],
+    runs: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="RUN...",
+            help="Folders of traces, or their parent. All formats but parquet need --capture.",
+        ),
+    ],
+    form: Annotated[_Format, typer.Option("--format", help="What to write.")],
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A new file, in place of stdout.")
     ] = None,
@@ -63,17 +70,23 @@ def export(
         int, typer.Option(min=1, metavar="N", help="Tokens for each hash id of a Mooncake trace.")
     ] = MOONCAKE_BLOCK_TOKENS,
 ) -> None:
-    """Write a recording as a Mooncake trace for load tools, or as episodes for training."""
+    """Write Parquet for a warehouse, a Mooncake trace for load tools, or episodes for training."""
     if out is not None and out.is_file():
         raise UserError(f"--out {out} exists already: name a new file")
     chosen = select(since=since, until=until, tenants=tenants)
-    is_mooncake = form is _Format.mooncake
-    with closing(index_of(run, chosen=chosen if is_mooncake else EVERYTHING)) as index:
-        if described := chosen.describe():
-            typer.echo(printable(f"Exporting {described}."), err=True)
-        if is_mooncake:
-            _write(write_mooncake(index, block_tokens=block_tokens, warnings=index.warnings), out)
-        else:
-            _write(_episode_lines(index, chosen=chosen, warnings=index.warnings), out)
-        for warning in index.warnings:
-            typer.echo(printable(f"warning: {warning}"), err=True)
+    if described := chosen.describe():
+        typer.echo(printable(f"Exporting {described}."), err=True)
+    if form is _Format.parquet:
+        if out is None:
+            raise UserError("Parquet is binary: name a new file with --out")
+        warnings = write_parquet(runs, chosen, out)
+    elif form is _Format.mooncake:
+        with closing(index_of(runs, chosen=chosen)) as index:
+            warnings = index.warnings
+            _write(write_mooncake(index, block_tokens=block_tokens, warnings=warnings), out)
+    else:
+        with closing(index_of(runs)) as index:  # an episode may reach past the period
+            warnings = index.warnings
+            _write(_episode_lines(index, chosen=chosen, warnings=warnings), out)
+    for warning in warnings:
+        typer.echo(printable(f"warning: {warning}"), err=True)

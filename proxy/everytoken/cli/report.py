@@ -7,10 +7,12 @@ import typer
 
 from everytoken.cli.selecting import Since, Tenants, Until
 from everytoken.errors import UserError
-from everytoken.render.html import report_page, write_page
-from everytoken.render.terminal import print_json, print_report
-from everytoken.report.figures import build_report
-from everytoken.report.groups import keys_of
+from everytoken.render.html import write_page
+from everytoken.render.report_page import report_page
+from everytoken.render.report_terminal import print_report
+from everytoken.render.terminal import print_json
+from everytoken.report.keys import keys_of
+from everytoken.report.result import build_report
 from everytoken.selection import select
 from everytoken.store.load import load_run
 from everytoken.store.run import Slo
@@ -58,20 +60,21 @@ def report(
     as_json: AsJson = False,
     html: Html = None,
 ) -> None:
-    """Show a run's percentiles, throughput, goodput and outcomes by tier."""
+    """Show a run's usage, percentiles, throughput and goodput, and how full its engines were."""
     for name, limit in (("--slo-ttft", slo_ttft), ("--slo-tpot", slo_tpot)):
         if limit is not None and not 0 < limit < float("inf"):
             raise UserError(f"{name} must be a number of seconds above 0")
     keys = keys_of(by or [])
+    chosen = select(since=since, until=until, tenants=tenants)
     loaded = load_run(
         runs,
         skip=skip,
         slo=Slo(ttft_s=slo_ttft, tpot_s=slo_tpot),
-        selection=select(since=since, until=until, tenants=tenants),
-        keys=[key.column for key in keys],
+        selection=chosen,
+        keys=["tenant", *(key.column for key in keys)],
         outputs=False,
     )
-    result = build_report(loaded, keys)
+    result = build_report(loaded, keys, chosen)
     if html:
-        write_page(html, report_page(result, loaded), inputs=loaded.files)
+        write_page(html, report_page(result, loaded, keys), inputs=loaded.files)
     (print_json if as_json else print_report)(result)

@@ -13,9 +13,7 @@ from everytoken.gate.gate import Gate, ServiceGate
 from everytoken.gate.matching import Runs
 from everytoken.gate.service.judge import ranges_of
 from everytoken.gate.verdict import WOULD_FAIL, Comparison
-from everytoken.meter.formulas import TIERS
 from everytoken.render import plots, tables, verdict_tables
-from everytoken.report.figures import Report, by_tier
 from everytoken.store.run import TIER_RANGES, Run
 
 _SMALLEST_REACH, _LARGEST_REACH = 0.05, 3.0
@@ -44,32 +42,6 @@ def render(template: str, **values: object) -> bytes:
 
 def _drawn(candidates: Iterable[plots.Plot | None]) -> list[plots.Plot]:
     return [plot for plot in candidates if plot]
-
-
-def report_page(report: Report, run: Run) -> bytes:
-    tiers = {
-        name: (f"tier{TIERS.index(name)}" if name in TIERS else "baseline", part)
-        for name, part in by_tier(run).items()
-    }
-    drawn = [
-        plots.distribution("Time to first token", "ttft_s", tiers, report.slo_ttft_s),
-        plots.distribution("Time per output token", "tpot_s", tiers, report.slo_tpot_s),
-        plots.ttft_by_length(tiers),
-        plots.distribution("Inter-token latency", "itl_s", tiers),
-        plots.ttft_over_time(run, tiers),
-        plots.throughput_over_time({"all tiers": ("ink", run)}),
-    ]
-    return render(
-        "report.html",
-        report=report,
-        plots=_drawn(drawn),
-        throughput=tables.throughput_table(report),
-        outcomes=tables.outcome_table(report),
-        latency=tables.latency_table(report),
-        causes=tables.cause_table(report.causes),
-        groups=tables.group_tables(report),
-        exact=report.exact,
-    )
 
 
 def _bars(comparison: Comparison) -> list[_Bar | None]:

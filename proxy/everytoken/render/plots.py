@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -52,6 +52,8 @@ def _time(value: float) -> str:
 
 
 def _count(value: float) -> str:
+    if value >= 1e9:
+        return f"{value / 1e9:g}B"
     return f"{value / 1e6:g}M" if value >= 1e6 else f"{value:,.6g}"
 
 
@@ -90,12 +92,14 @@ def _plot(
     series: Sequence[Series],
     shows: tuple[Callable[[float], str], Callable[[float], str]],
     limit: float | None = None,
+    *,
+    from_zero: bool = False,
 ) -> Plot | None:
     series = [one for one in series if len(one.x)]
     if not series:
         return None
     xs = np.concatenate([*(one.x for one in series), [limit] if limit else []])
-    across = _Axis(xs, LEFT, RIGHT, from_zero=False)
+    across = _Axis(xs, LEFT, RIGHT, from_zero=from_zero)
     up = _Axis(np.concatenate([one.y for one in series]), BOTTOM, TOP, from_zero=True)
     marks = []
     for one in series:
@@ -113,6 +117,37 @@ def rates(
 ) -> Plot | None:
     """Plain numbers on both axes."""
     return _plot(title, x_label, series, (_count, _count), limit)
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:g}%"
+
+
+def over_dates(
+    title: str,
+    x_label: str,
+    series: Sequence[Series],
+    *,
+    dates: Sequence[tuple[float, str]],
+    unit: Literal["count", "seconds", "share"],
+) -> Plot | None:
+    """Times run from the first of `dates` to the last. A line breaks at NaN."""
+    series = [one for one in series if not np.isnan(one.y).all()]
+    if not series:
+        return None
+    values = np.concatenate([*(one.y[~np.isnan(one.y)] for one in series), [unit == "share"]])
+    up, edges = _Axis(values, BOTTOM, TOP, from_zero=True), (dates[0][0], dates[-1][0])
+    marks = []
+    for one in series:
+        xs, ys = np.interp(one.x, edges, (LEFT, RIGHT)).round(1), up.place(one.y)
+        starts = np.isnan(np.append(np.nan, ys[:-1]))
+        # A point with no neighbour still shows, as a line of no length.
+        points = zip(xs, ys, starts, strict=True)
+        path = (f"M{x:g} {y:g}h0" if new else f"L{x:g} {y:g}" for x, y, new in points if y == y)
+        marks.append(Mark(one.label, one.colour, "".join(path), dots=False))
+    ticks = [(round(float(np.interp(at, edges, (LEFT, RIGHT))), 1), text) for at, text in dates]
+    show = {"count": _count, "seconds": _time, "share": _percent}[unit]
+    return Plot(title, x_label, [tick for tick in ticks if tick[1]], up.labels(show), marks)
 
 
 def _completed(run: Run, column: str) -> Floats:
@@ -149,6 +184,7 @@ def _scatter(
     points: dict[str, tuple[str, Floats, Floats]],
     *,
     more: Sequence[Series] = (),
+    from_zero: bool = False,
 ) -> Plot | None:
     known = {label: ~(np.isnan(x) | np.isnan(y)) for label, (_, x, y) in points.items()}
     stride = max(1, math.ceil(sum(int(kept.sum()) for kept in known.values()) / _MOST_DOTS))
@@ -160,7 +196,7 @@ def _scatter(
         series.append(Series(label, colour, x[chosen], y[chosen], dots=True))
     if not any(len(one.x) for one in series):
         return None
-    plot = _plot(title, x_label, [*series, *more], (show, _time))
+    plot = _plot(title, x_label, [*series, *more], (show, _time), from_zero=from_zero)
     if plot and stride > 1:
         plot.note = f"1 request in {stride:,}, and the slowest"
     return plot
@@ -209,7 +245,7 @@ def ttft_over_time(run: Run, tiers: dict[str, tuple[str, Run]]) -> Plot | None:
         for name, (colour, part) in tiers.items()
     }
     failed = _failures(run, "failed", start_s=start_s, unit_s=unit_s)
-    return _scatter("TTFT over the run", label, _count, points, more=[failed])
+    return _scatter("TTFT over the run", label, _count, points, more=[failed], from_zero=True)
 
 
 def _token_steps(run: Run, *, start_s: float, unit_s: float) -> tuple[Floats, Floats]:

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Literal, NamedTuple
 
 from everytoken.meter.formulas import UNKNOWN
-from everytoken.report.figures import Figures, Report
+from everytoken.report.figures import Figures
+from everytoken.report.result import Report
 from everytoken.store.accuracy import AccuracyResult
 from everytoken.units import MISSING, number, seconds, share
 
@@ -21,7 +21,6 @@ LATENCIES = {
 }
 TONES: dict[str | None, Tone] = {"pass": "good", "better": "good", "fail": "bad", "worse": "bad"}
 STAND_IN = "*"
-_GROUPS_SHOWN = 50
 
 
 class Cell(NamedTuple):
@@ -50,7 +49,11 @@ def slo_note(report: Report) -> str:
     named = [f"{name} within {seconds(limit)}" for name, limit in limits.items() if limit]
     if not named:
         return "Without --slo-ttft or --slo-tpot, only a failure misses goodput."
-    return f"Goodput counts requests with {' and '.join(named)}."
+    note = f"Goodput counts requests with {' and '.join(named)}."
+    if report.total.completed > (report.total.ttft_s.count or 0):
+        note += " An unstreamed one may take the TTFT limit, plus TPOT's for each further token"
+        note += "." if all(limits.values()) else ", so it needs both."
+    return note
 
 
 def throughput_table(report: Report) -> Table:
@@ -60,8 +63,8 @@ def throughput_table(report: Report) -> Table:
     if unjudged:
         headers.append("Not judged")
         note += (
-            f" Goodput and Met leave out {unjudged:,} request(s) that were not streamed, were "
-            "cancelled, or were refused as the client's mistake."
+            f" Goodput and Met leave out {unjudged:,} request(s) that were cancelled in time, "
+            "were refused as the client's mistake, or came whole and lack a limit or a count."
         )
     table = Table("Throughput", headers, note=note)
     for name, tier in _tiers(report).items():
@@ -101,41 +104,14 @@ def cause_table(causes: Mapping[str, int], title: str = "Why requests failed") -
     return table
 
 
-def group_tables(report: Report) -> list[Table]:
-    """None without `--by`."""
-    if not report.groups:
-        return []
-    keys = [key.removeprefix("label:") for key in next(iter(report.groups.values())).names]
-    heading, left = " and ".join(keys), tuple(range(len(keys)))
-    headers = [*keys, "Requests", "Prompt tokens", "Cached", "Output tokens", "Uncounted"]
-    note = (
-        "Every request counts here, however it ended, and embeddings too. Uncounted ones were "
-        "served without a whole count of their tokens."
-    )
-    if len(report.groups) > _GROUPS_SHOWN:
-        note += f" These are the largest {_GROUPS_SHOWN} of {len(report.groups):,}; --json has all."
-    usage = Table(f"Usage by {heading}", headers, left=left, note=note)
-    headers = [*keys, "Completed", "TTFT P50", "TTFT P99", "TPOT P50", "TPOT P99", "Duration P99"]
-    service = Table(f"Latency by {heading}", headers, left=left)
-    for group in islice(report.groups.values(), _GROUPS_SHOWN):
-        label = [Cell(name) if name else Cell("(none)", "quiet") for name in group.names.values()]
-        used = group.usage
-        counts = used.requests, used.prompt_tokens, used.cached_tokens, used.output_tokens
-        usage.add(*label, *(f"{count:,}" for count in (*counts, used.uncounted)))
-        if group.requests:
-            ttft, tpot = group.ttft_s, group.tpot_s
-            times = map(seconds, (ttft.p50, ttft.p99, tpot.p50, tpot.p99, group.duration_s.p99))
-            completed = Cell(share(group.completion), "bad" if group.completion < 1 else "")
-            service.add(*label, completed, *times)
-    return [usage, service]
-
-
 def latency_table(report: Report) -> Table:
     table = Table("Latency", ["", "Tier", "Mean", "P50", "P90", "P95", "P99", "Max"], left=(0, 1))
     for key, label in LATENCIES.items():
         spreads = {name: getattr(tier, key) for name, tier in _tiers(report).items()}
         if key == "first_answer_s" and report.total.first_answer_s == report.total.ttft_s:
             continue
+        if sum(spread.p50 is not None for spread in spreads.values()) == 2:
+            spreads.pop("all", None)  # it would repeat the one tier that has samples
         for name, spread in spreads.items():
             figures = (spread.mean, spread.p50, spread.p90, spread.p95, spread.p99, spread.max)
             if any(figure is not None for figure in figures):

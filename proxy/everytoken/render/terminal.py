@@ -14,7 +14,6 @@ from everytoken.files import indented_json
 from everytoken.gate.outputs import Outputs
 from everytoken.gate.verdict import Comparison
 from everytoken.render import tables, verdict_tables
-from everytoken.report.figures import Report
 from everytoken.store.accuracy import AccuracyResult
 
 _STYLES = {"": "", "good": "green", "bad": "red", "quiet": "dim"}
@@ -64,27 +63,6 @@ class Page:
 
 def print_json(result: msgspec.Struct) -> None:
     sys.stdout.buffer.write(indented_json(result))
-
-
-def print_report(report: Report) -> None:
-    page = Page()
-    facts = [f"{report.total.requests:,} requests", *report.models[:3]]
-    if report.skipped:
-        facts.append(f"{report.skipped:,} warm-ups skipped")
-    page.line(_text(f"{report.run}:", "bold"), _text(", ".join(facts)))
-    if report.selection:
-        page.say(f"Only {report.selection}.")
-    page.line()
-    for table in (
-        *tables.group_tables(report),
-        tables.throughput_table(report),
-        tables.outcome_table(report),
-        tables.cause_table(report.causes),
-        tables.latency_table(report),
-    ):
-        if table.rows:
-            page.table(table)
-    page.warnings(report.warnings)
 
 
 def _print_outputs(page: Page, outputs: Outputs, most: int) -> None:

@@ -1,4 +1,4 @@
-"""A run's figures, by tier and in all. As JSON, `Report` is what `report --json` prints."""
+"""A run's figures, by tier and in all."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,15 +7,10 @@ from typing import Any
 import msgspec
 import polars as pl
 
-from everytoken.errors import UserError
 from everytoken.meter.formulas import UNKNOWN
-from everytoken.report.groups import Key, joined
-from everytoken.store.billing import BILLED, usage_of
 from everytoken.store.run import IS_OK, OUTCOMES, TIER_RANGES, Run, tier_column
 from everytoken.store.stats import ENOUGH_FOR_P99, PERCENTILES, Spread
-from everytoken.store.usage import Usage
 
-_CAUSES = 20
 _LATENCIES = ("ttft_s", "first_answer_s", "tpot_s", "duration_s")
 
 
@@ -55,31 +50,6 @@ class Figures(msgspec.Struct, kw_only=True):
         """The samples behind its thinnest P99."""
         counts = (self.ttft_s.count, self.tpot_s.count, self.completed)
         return min((count for count in counts if count), default=0)
-
-
-class Group(Figures, kw_only=True):
-    names: dict[str, str]  # by key; empty where its requests have none
-    usage: Usage
-
-
-class Report(msgspec.Struct, kw_only=True):
-    schema: int = 1
-    run: str
-    source: str
-    models: list[str]
-    dates: tuple[str, str] | None
-    selection: str | None
-    skipped: int
-    slo_ttft_s: float | None
-    slo_tpot_s: float | None
-    tiers: dict[str, Figures]
-    total: Figures
-    usage: Usage | None
-    by: str | None  # its keys, joined as a group's names are
-    groups: dict[str, Group]
-    causes: dict[str, int]  # why requests failed
-    exact: bool  # false if a summary's figures stand in for pooled ones
-    warnings: list[str]
 
 
 def _worst(summaries: list[dict[str, Spread]], name: str) -> Spread:
@@ -190,7 +160,7 @@ def outcomes_of(run: Run) -> Counter[str]:
     return Counter(dict(run.rows["outcome"].value_counts().iter_rows()))
 
 
-def _tiers(run: Run) -> dict[str, Figures]:
+def tier_figures(run: Run) -> dict[str, Figures]:
     names = [*TIER_RANGES, UNKNOWN]
     itls = [run.gaps[name].spread() if name in run.gaps else Spread(count=0) for name in names]
     figures = figures_by(run, tier_column().cast(pl.Enum(names)).to_physical(), itls)
@@ -209,80 +179,3 @@ def few_for_p99(samples: dict[str, int]) -> list[str]:
     few = [f"{name} ({count})" for name, count in samples.items() if 0 < count < ENOUGH_FOR_P99]
     why = f"under {ENOUGH_FOR_P99}, it is close to the slowest one"
     return [f"too few requests for a P99 in {', '.join(few)}: {why}"] if few else []
-
-
-def _groups(run: Run, billed: pl.DataFrame, keys: Sequence[Key]) -> dict[str, Group]:
-    """In order of time if a key is one, and then those with the most tokens first."""
-    by = [f"key{place}" for place in range(len(keys))]
-
-    def named(rows: pl.DataFrame) -> pl.DataFrame:
-        return pl.DataFrame({name: key.names(rows) for name, key in zip(by, keys, strict=True)})
-
-    sums = (
-        named(billed)
-        .hstack(billed.select("started_at", *BILLED.columns))
-        .group_by(by)
-        .agg(pl.col(*BILLED.columns).sum(), pl.min("started_at"))
-    )
-    times = [
-        pl.min("started_at").over(name) for name, key in zip(by, keys, strict=True) if key.is_time
-    ]
-    tokens = pl.col("billed_prompt_tokens") + pl.col("billed_output_tokens")
-    sums = sums.sort(*times, -tokens, pl.any_horizontal(pl.col(by) == ""), *by)
-    numbers = sums.select(by).with_row_index()
-    groups = named(run.rows).join(numbers, on=by, how="left", maintain_order="left")["index"]
-    figures = figures_by(run, groups, [Spread()] * len(sums))  # gaps are tallied by tier alone
-    return {
-        joined(names): Group(
-            **msgspec.structs.asdict(own),
-            names={key.name: name for key, name in zip(keys, names, strict=True)},
-            usage=usage_of(used),
-        )
-        for own, names, used in zip(
-            figures, sums.select(by).rows(), sums.select(*BILLED.columns).rows(), strict=True
-        )
-    }
-
-
-def build_report(run: Run, by: Sequence[Key] = ()) -> Report:
-    """The run must have the columns of `by`."""
-    if by and run.billed is None:
-        raise UserError(f"{run.name} holds bench results, and groups need traces: leave out --by")
-    tiers = _tiers(run)
-    total = figures_of(run)
-    warnings = list(run.warnings)
-    if not total.completed:
-        warnings.append("no request completed")
-    warnings += few_for_p99({name: tier.timed for name, tier in tiers.items()})
-    if not run.detailed:
-        warnings.append(
-            "without --save-detailed a bench result has no goodput, "
-            "and each latency over all tiers is the worst tier's"
-        )
-    usage, groups = None, {}
-    if run.billed is not None:
-        usage = usage_of(run.billed.select(*BILLED.columns).sum().row(0))
-        groups = _groups(run, run.billed, by) if by else {}
-    for key in by:
-        option = {"labels": "--label", "tenant": "--tenant"}.get(key.column)
-        if not any(group.names[key.name] for group in groups.values()):
-            how = f": `everytoken serve {option}` records it" if option else ""
-            warnings.append(f"no request has a {key.name}{how}")
-    return Report(
-        run=run.name,
-        dates=run.dates,
-        selection=run.selection,
-        usage=usage,
-        by=joined([key.name for key in by]) or None,
-        groups=groups,
-        causes=dict(run.causes.most_common(_CAUSES)),
-        exact=run.detailed or len(run.summaries) == 1,
-        source=run.source,
-        models=run.models,
-        skipped=run.skipped,
-        slo_ttft_s=run.slo.ttft_s,
-        slo_tpot_s=run.slo.tpot_s,
-        tiers=tiers,
-        total=total,
-        warnings=warnings,
-    )

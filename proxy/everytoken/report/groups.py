@@ -1,71 +1,82 @@
-"""The keys of `report --by`, and the name of each request's group."""
+"""Usage and figures for each group of `report --by`."""
 
-import json
-from collections.abc import Callable, Sequence
-from datetime import datetime
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
 
+import msgspec
 import polars as pl
 
-from everytoken.errors import UserError
-
-_SLOT_S = 900  # every time zone's hours begin at a multiple of this
-_PLAIN = {"route": "endpoint"} | {name: name for name in ("tenant", "model", "session", "instance")}
-_NAMES = "tenant, model, route, instance, session, hour, day or label:NAME"
-_MOST_KEYS = 2
-
-
-class Key(NamedTuple):
-    name: str
-    column: str
-    of: Callable[[Any], str | None] | None = None  # the name that a value stands for
-
-    @property
-    def is_time(self) -> bool:
-        return self.column == "started_at"
-
-    def names(self, rows: pl.DataFrame) -> pl.Series:
-        """Empty where a request has none."""
-        values = rows[self.column]
-        if self.is_time:
-            values = values // _SLOT_S * _SLOT_S
-        if self.of:
-            known = values.drop_nulls().unique()
-            names = pl.Series([self.of(value) for value in known], dtype=pl.String)
-            values = values.replace_strict(known, names, default=None, return_dtype=pl.String)
-        return values.cast(pl.String).fill_null("").alias(self.name)
+from everytoken.report.figures import Figures, figures_by
+from everytoken.report.keys import Key, joined
+from everytoken.store.billing import BILLED, usage_of
+from everytoken.store.run import Run
+from everytoken.store.stats import Spread
+from everytoken.store.usage import Usage
 
 
-def _local(unix_s: float, name: str) -> str | None:
-    """An hour has its zone's offset, so that the two which share a name in autumn stay apart."""
-    try:
-        moment = datetime.fromtimestamp(unix_s).astimezone()
-    except (OverflowError, OSError, ValueError):
-        return None
-    if name == "day":
-        return moment.date().isoformat()
-    return moment.replace(minute=0, second=0).isoformat(timespec="minutes")
+class Group(Figures, kw_only=True):
+    names: dict[str, str]  # by key; empty where its requests have none
+    usage: Usage
+    untraced: int  # requests that are in `usage` alone, since their traces are gone
 
 
-def _key(name: str) -> Key:
-    kind, _, label = name.partition(":")
-    if kind == "label" and label:
-        return Key(name, "labels", lambda labels: json.loads(labels).get(label))
-    if name in ("hour", "day"):
-        return Key(name, "started_at", lambda unix_s: _local(unix_s, name))
-    if name not in _PLAIN:
-        raise UserError(f"--by takes {_NAMES}, not {name!r}")
-    return Key(name, _PLAIN[name])
+def _named(rows: pl.DataFrame, keys: Sequence[Key]) -> pl.DataFrame:
+    return pl.DataFrame({f"key{place}": key.names(rows) for place, key in enumerate(keys)})
 
 
-def keys_of(names: Sequence[str]) -> list[Key]:
-    if len(keys := list(map(_key, dict.fromkeys(names)))) > _MOST_KEYS:
-        raise UserError(f"--by takes {_MOST_KEYS} keys at most: `export --format parquet` has all")
-    return keys
+def usage_by(billed: pl.DataFrame, keys: Sequence[Key]) -> pl.DataFrame:
+    """The names are in `key0` and so on. In order of time if a key is one, and then of tokens."""
+    names = _named(billed, keys)
+    by, summed = names.columns, [*BILLED.columns, "untraced"]
+    sums = (
+        names.hstack(billed.select("started_at", *summed))
+        .group_by(by)
+        .agg(pl.col(summed).sum(), pl.min("started_at"))
+    )
+    times = [
+        pl.min("started_at").over(name) for name, key in zip(by, keys, strict=True) if key.is_time
+    ]
+    tokens = pl.col("billed_prompt_tokens") + pl.col("billed_output_tokens")
+    return sums.sort(*times, -tokens, pl.any_horizontal(pl.col(by) == ""), *by)
 
 
-def joined(names: Sequence[str]) -> str:
-    """A group's key in the JSON. No two groups share one, whatever their names hold."""
-    if len(names) > 1:
-        names = [name.replace("\\", "\\\\").replace("|", "\\|") for name in names]
-    return "|".join(names)
+def groups_of(run: Run, keys: Sequence[Key]) -> dict[str, Group]:
+    """The run must have the keys' columns."""
+    if run.billed is None or not keys:
+        return {}
+    sums, named = usage_by(run.billed, keys), _named(run.rows, keys)
+    names = sums.select(named.columns)
+    numbers = named.join(names.with_row_index(), named.columns, "left", maintain_order="left")
+    figures = figures_by(run, numbers["index"], [Spread()] * len(sums))  # gaps go by tier alone
+    usages = map(usage_of, sums.select(*BILLED.columns).rows())
+    return {
+        joined(own_names): Group(
+            **msgspec.structs.asdict(own),
+            names={key.name: name for key, name in zip(keys, own_names, strict=True)},
+            usage=usage,
+            untraced=untraced,
+        )
+        for own, own_names, usage, untraced in zip(
+            figures, names.rows(), usages, sums["untraced"], strict=True
+        )
+    }
+
+
+def doubts_of(billed: pl.DataFrame, key: Key) -> Iterator[str]:
+    """Where its groups are not what they seem."""
+    totals = billed.filter(pl.col("untraced") > 0)
+    if key.name == "session" and len(totals):
+        yield (
+            f"hourly totals keep no session, so the {totals['untraced'].sum():,} request(s) whose "
+            "traces are gone are under none"
+        )
+    elif not (key.names(billed) != "").any():
+        option = {"labels": "--label", "tenant": "--tenant"}.get(key.column)
+        how = f": `everytoken serve {option}` records it" if option else ""
+        yield f"no request has a {key.name}{how}"
+    if key.is_time:
+        is_cut = key.names(totals) != key.names(totals.select(started_at="last_at"))
+        if cut := totals["untraced"].filter(is_cut).sum():
+            yield (
+                f"this time zone's {key.name}s cut the hourly totals of {cut:,} request(s), and a "
+                "total counts where its first request arrived: for exact groups, set TZ=UTC"
+            )

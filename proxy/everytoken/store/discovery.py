@@ -18,7 +18,7 @@ from everytoken.store.schema import decode_head
 _KEY = re.compile(r'"(\w+)"\s*:')
 _START = re.compile(r'\s*\{"schema": ?\d+, ?"id"')
 _OF_A_REPLAY = ("replay.json", "replay.plan", "capacity.json")
-_PEEK_BYTES = 1 << 18
+_PEEK_BYTES, _LONGEST_PEEKED_BYTES = 1 << 14, 1 << 22
 _DISORDER_S = 600.0  # a proxy writes lines as requests end, give or take moments
 _LONGEST_REQUEST_S = 86_400.0
 
@@ -81,13 +81,22 @@ def walk(run: Path, *, hidden: bool, trouble: list[str]) -> Iterator[tuple[Path,
         waiting += [path for path in reversed(paths) if os.path.isdir(path)]
 
 
+def edge_lines(path: Path) -> tuple[bytes, bytes]:
+    """A file's first line and its last whole one. A very long line comes cut."""
+    with path.open("rb") as file:
+        first, size = file.readline(_LONGEST_PEEKED_BYTES), os.fstat(file.fileno()).st_size
+        for count in (_PEEK_BYTES, _PEEK_BYTES << 4, _LONGEST_PEEKED_BYTES):
+            file.seek(max(0, size - count))
+            _, is_whole, last = file.read(count).rpartition(b"\n")[0].rpartition(b"\n")
+            if is_whole or count >= size:
+                break
+    return first, last
+
+
 def _is_outside(path: Path, chosen: Selection) -> bool:
     """By a proxy's first and last lines, since copying changes a file's own times."""
     try:
-        with path.open("rb") as file:
-            first = decode_head(file.readline(_PEEK_BYTES))
-            file.seek(max(0, os.fstat(file.fileno()).st_size - _PEEK_BYTES))
-            last = decode_head(file.read(_PEEK_BYTES).rstrip().rpartition(b"\n")[2])
+        first, last = map(decode_head, edge_lines(path))
     except (OSError, ValueError, msgspec.DecodeError, RecursionError):
         return False
     earliest, latest = sorted(each.started_at + each.duration_s for each in (first, last))

@@ -96,6 +96,8 @@ class Run:
     files: list[Path] = field(default_factory=list)
     answers: dict[int, Answer] = field(default_factory=dict)
     billed: pl.DataFrame | None = None  # the usage of every request, also of those with no row
+    step_files: list[Path] = field(default_factory=list)
+    lost_steps: list[str] = field(default_factory=list)  # as warnings
     is_whole: bool = True  # false if `billed` may lack requests, or have others
     dates: tuple[str, str] | None = None  # of the first request and the last
     selection: str | None = None  # which requests were chosen, if not all

@@ -120,11 +120,13 @@ def read_table(
     derive: Sequence[Derive] = (),
     unread: Iterable[str] = ("token_ids",),
     with_neighbours: bool = False,
+    spill: Callable[[pl.DataFrame], None] | None = None,
 ) -> Table:
     """A row for each chosen request, with `id`, `started_at`, `keys`, `CHOICES` and `folder`.
 
     `unread` names the `CHUNKS` that `derive` does not need. It finds them empty.
     `with_neighbours` adds at least all other requests that ran beside the chosen ones.
+    `spill` is given each file's rows, and the table keeps none.
     """
     found = runs if isinstance(runs, Found) else find(runs, chosen)
     found.require_traces()
@@ -133,11 +135,15 @@ def read_table(
     reader = _Reader(builder, EVERYTHING if with_neighbours else chosen, unread)
     # The oldest of every folder first, since a running proxy deletes those next.
     files = sorted(found.traces, key=lambda file: made_at(file) or 0)
-    places = [(str(file.resolve().parent), reader.read(file)) for file in files]
-    folders = pl.Enum(list(dict.fromkeys(folder for folder, _ in places)))
+    places = [str(file.resolve().parent) for file in files]
+    folders = pl.Enum(list(dict.fromkeys(places)))
     column = pl.Series("folder", dtype=folders)
-    for folder, count in places:
-        column.append(pl.Series([folder], dtype=folders).new_from_index(0, count))
+    for file, place in zip(files, places, strict=True):
+        own = pl.Series("folder", [place], folders).new_from_index(0, reader.read(file))
+        if spill:
+            spill(builder.take().with_columns(own))
+        else:
+            column.append(own)
     if reader.copies:
         reader.doubts.append(f"{reader.copies:,} request(s) appear twice, and are counted once")
     is_lossy = any(loss.kind == "traces" for loss in ledger.untotalled) or ledger.unreadable

@@ -158,6 +158,8 @@ def read_traces(
         files=table.files,
         answers=answers.kept,
         billed=with_totals(billed, table.ledger.totals),
+        step_files=found.steps,
+        lost_steps=table.ledger.warnings("steps"),
         is_whole=table.is_whole,
         dates=(local_time(first_at), local_time(last_at)) if len(rows) else None,
         selection=selection.describe(),

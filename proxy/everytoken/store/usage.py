@@ -16,10 +16,12 @@ class Usage(msgspec.Struct, kw_only=True, gc=False):
     output_tokens: int = 0
     uncounted: int = 0  # requests of which some tokens are not known
     engine_s: float = 0.0
+    untimed: int = 0  # those that an engine worked on without telling their `engine_s`
 
     def add(self, record: Record) -> None:
         self.cached_tokens += record.cached_tokens or 0
         self.engine_s += record.engine_s or 0.0
+        self.untimed += record.engine_s is None and _was_served(record)
         if record.leg == "prefill":  # the decoding engine's trace has the same request, in full
             return
         self.requests += 1
@@ -32,14 +34,17 @@ class Usage(msgspec.Struct, kw_only=True, gc=False):
             setattr(self, name, getattr(self, name) + sign * getattr(other, name))
 
 
+def _was_served(record: Record) -> bool:
+    has_output = record.output_tokens > 0 or record.output_unknown
+    return has_output or record.outcome in ("ok", "cancelled")
+
+
 def is_uncounted(record: Record) -> bool:
     """Whether the engine worked on it, and did not tell all that it is billed for."""
-    has_output = record.output_tokens > 0
-    was_served = record.outcome in ("ok", "cancelled") or has_output or record.output_unknown
-    return was_served and (
+    return _was_served(record) and (
         record.prompt_tokens is None
         or record.output_unknown
-        or (record.count_source == "chunks" and has_output)
+        or (record.count_source == "chunks" and record.output_tokens > 0)
         # Cache hits are told with the usage, at the very end.
         or (record.outcome != "ok" and record.cached_tokens is None)
     )

@@ -1,0 +1,140 @@
+"""A report's tables of usage, of groups and of engines."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import PurePath
+
+from everytoken.render.tables import Cell, Table
+from everytoken.report.groups import Group
+from everytoken.report.result import Report
+from everytoken.store.usage import Usage
+from everytoken.units import MISSING, number, seconds, share
+
+_MOST_GROUPS, _MOST_PERIODS = 50, 750  # which is a month of hours
+
+
+def coverage(report: Report) -> str | None:
+    """What the figures cover, if that is not all of the chosen requests."""
+    if not report.untraced:
+        return None
+    gone = f"The traces of {report.untraced:,} request(s) are gone"
+    if not report.dates:
+        return f"{gone}, so usage is all that is known."
+    return (
+        f"{gone}. Usage counts them, from hourly totals. Every other figure covers only the "
+        f"{report.total.requests:,} traced request(s), from {' to '.join(report.dates)}."
+    )
+
+
+def _usage_note(report: Report, usage: Usage) -> str:
+    note = "Every request counts here, however it ended, and embeddings too."
+    if not report.usage_is_whole:
+        note = "This may not be the period's exact usage: the warnings say why."
+    if usage.uncounted:
+        note += " Uncounted requests were served without a whole count of their tokens."
+    if usage.engine_s:
+        note += " Engine time is their share of the engine's steps."
+        note += " Untimed requests are missing from it." * bool(usage.untimed)
+    return note
+
+
+def _usage_cells(usage: Usage, *, of_all: Usage) -> dict[str, str]:
+    cells = {
+        "Requests": f"{usage.requests:,}",
+        "Prompt tokens": f"{usage.prompt_tokens:,}",
+        "Cached": f"{usage.cached_tokens:,}",
+        "Output tokens": f"{usage.output_tokens:,}",
+        "Uncounted": f"{usage.uncounted:,}",
+    }
+    if of_all.engine_s:
+        is_known = usage.engine_s or not usage.untimed
+        cells["Engine time"] = seconds(usage.engine_s) if is_known else MISSING
+        cells["Share"] = share(min(1, usage.engine_s / of_all.engine_s)) if is_known else MISSING
+        if of_all.untimed:
+            cells["Untimed"] = f"{usage.untimed:,}"
+    return cells
+
+
+def _labels(group: Group) -> list[Cell]:
+    """A client's name must not pass for one of ours, which are in brackets."""
+    names = (repr(name) if name.lstrip()[:1] == "(" else name for name in group.names.values())
+    return [Cell(name) if name else Cell("(none)", "quiet") for name in names]
+
+
+def _service_table(keys: list[str], groups: Iterable[Group], *, is_partial: bool) -> Table:
+    headers = [*keys, *["Traced"] * is_partial, "Completed", "Met"]
+    headers += ["TTFT P50", "TTFT P99", "TPOT P50", "TPOT P99", "Duration P99"]
+    table = Table(f"Latency by {' and '.join(keys)}", headers, left=tuple(range(len(keys))))
+    if is_partial:
+        table.note = "Each row covers only its traced requests, and a group with none has no row."
+    for group in groups:
+        if not (group.requests and group.goodput):
+            continue
+        judged = group.goodput.met + group.goodput.missed
+        met = share(group.goodput.met / judged) if judged else MISSING
+        ttft, tpot = group.ttft_s, group.tpot_s
+        table.add(
+            *_labels(group),
+            *[f"{group.requests:,} of {group.requests + group.untraced:,}"] * is_partial,
+            Cell(share(group.completion), "bad" if group.completion < 1 else ""),
+            Cell(met, "bad" if group.goodput.missed else ""),
+            *map(seconds, (ttft.p50, ttft.p99, tpot.p50, tpot.p99, group.duration_s.p99)),
+        )
+    return table
+
+
+def usage_tables(report: Report, groups: Mapping[str, Group]) -> list[Table]:
+    """The rows of usage always add up to the whole. Bench results have none."""
+    if not (whole := report.usage):
+        return []
+    note, of_all = _usage_note(report, whole), _usage_cells(whole, of_all=whole)
+    if not groups:
+        if report.tenants > 1:
+            note += f" --by tenant gives each of the {report.tenants:,} tenants."
+        table = Table("Usage", ["", *of_all], note=note)
+        table.add("all", *of_all.values())
+        return [table]
+    ordered = list(groups.values())
+    keys = [key.removeprefix("label:") for key in ordered[0].names]
+    most = _MOST_PERIODS if ordered[0].names.keys() & {"hour", "day"} else _MOST_GROUPS
+    shown, others, rest = ordered[:most], ordered[most:], Usage()
+    title, blank = f"Usage by {' and '.join(keys)}", [""] * (len(keys) - 1)
+    table = Table(title, [*keys, *of_all], left=tuple(range(len(keys))), note=note)
+    for group in shown:
+        table.add(*_labels(group), *_usage_cells(group.usage, of_all=whole).values())
+    service = _service_table(keys, shown, is_partial=report.untraced > 0)
+    if others:
+        for group in others:
+            rest.merge(group.usage)
+        label = Cell(f"({len(others):,} more)", "quiet")
+        table.add(label, *blank, *_usage_cells(rest, of_all=whole).values())
+        options = " ".join(f"--by {key}" for key in ordered[0].names)
+        for each in (table, service):
+            each.note += f" These are {most} of {len(ordered):,}: {options} --json has all."
+    if ordered[1:]:
+        table.add(Cell("(all)", "quiet"), *blank, *of_all.values())
+    return [table, service]
+
+
+def engine_table(report: Report) -> Table:
+    headers = ["Folder", "Instance", "Rank", "Observed", "Busy", "Batch", "Peak", "Cache", "Peak"]
+    note = (
+        "Of all tenants, from each engine's first step to its last. Batch and Cache are means "
+        "while it was busy. An engine batches, so a busy one has room until requests queue."
+    )
+    table = Table("Engines", [*headers, "Queued", "Mostly for"], left=(0, 1, 10), note=note)
+    for engine in report.engines:
+        queued = min(1, sum(engine.queued_s.values()) / engine.observed_s)
+        table.add(
+            PurePath(engine.folder).name or engine.folder,
+            engine.instance or MISSING,
+            str(engine.rank),
+            seconds(engine.observed_s),
+            share(engine.busy_s / engine.observed_s),
+            number(engine.batch_mean),
+            f"{engine.batch_max:,} of {engine.places:,}",
+            share(engine.cache_mean),
+            share(engine.cache_max),
+            share(queued),
+            max(engine.queued_s, key=engine.queued_s.__getitem__, default=""),
+        )
+    return table

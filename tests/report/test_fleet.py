@@ -1,0 +1,226 @@
+"""A month of a fleet: the bill, its groups, the trend, the engines and the table as Parquet."""
+
+import errno
+import gzip
+import os
+import shutil
+import time
+
+import msgspec
+import polars as pl
+import pytest
+from pytest import approx
+
+from everytoken.store import books
+from everytoken.store.folder import STEPS, new_name
+from everytoken.store.schema import decode_trace
+from everytoken.store.steps import Frame, Step
+from tests.gate.test_pages import page
+from tests.support.command import everytoken
+from tests.support.runs import trace, write
+from tests.traces.test_trace_writer import Writer
+
+MARCH = 1772323200.0  # 2026-03-01T00:00Z
+
+
+@pytest.fixture(autouse=True)
+def zone(monkeypatch):
+    def set_to(name):
+        monkeypatch.setenv("TZ", name)
+        time.tzset()
+
+    set_to("UTC")
+    yield set_to
+    monkeypatch.undo()
+    time.tzset()
+
+
+def at(number, hours, **more):
+    return trace(number, started_at=MARCH + hours * 3600, **more)
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    """Each of two replicas served three requests an hour for two days, under a small cap."""
+    root = tmp_path_factory.mktemp("fleet")
+    for replica in "xy":
+        rows = [
+            at(n, n / 3, tenant="aab"[n % 3], instance=replica)
+            | {"id": f"{replica}{n}", "engine_s": (0.5, 0.5, 3.0)[n % 3]}
+            for n in range(144)
+        ]
+        with Writer(root / "eu" / replica, max_bytes=16_000) as writer:
+            writer.write(*(decode_trace(msgspec.json.encode(row)) for row in rows))
+    return root
+
+
+def test_a_bill_is_whole_and_the_other_figures_say_what_they_cover(fleet):
+    report = everytoken("report", fleet, "--by", "tenant", "--json").json
+    traced = report["total"]["requests"]
+    assert 0 < traced < 40 and report["untraced"] == 288 - traced and report["usage_is_whole"]
+    a, b = (report["groups"][name]["usage"] for name in "ab")
+    assert (a["requests"], a["prompt_tokens"], a["output_tokens"]) == (192, 192 * 6000, 192 * 11)
+    assert (a["engine_s"], b["engine_s"], b["untimed"]) == (96, 288, 0)
+    out = everytoken("report", fleet, "--by", "tenant").out
+    assert f"288 requests, of which {traced} are traced" in out
+    assert f"covers only the {traced} traced request(s), from 2026-03-02" in out
+    lines = [line.split() for line in out.splitlines()]
+    assert ["b", "96", "576,000", "0", "1,056", "0", "288", "s", "75.0%"] in lines
+    assert any(line[:1] == ["b"] and line[2:4] == ["of", "96"] for line in lines)
+
+
+def test_a_period_of_which_no_trace_is_left_has_its_usage(fleet, tmp_path):
+    first_day = "report", fleet, "--until", "2026-03-02", "--tenant", "b"
+    report = everytoken(*first_day, "--json").json
+    assert (report["usage"]["requests"], report["total"]["requests"]) == (48, 0)
+    assert "no request completed" not in report["warnings"]
+    assert "usage is all that is known" in everytoken(*first_day).out
+    assert {"48", "Requests by hour"} <= set(page(tmp_path, *first_day).texts)
+
+
+def test_usage_that_may_not_be_whole_is_not_called_so(fleet, tmp_path):
+    assert "Every request counts" in everytoken("report", fleet).out
+    cut_hour = "report", fleet, "--since", "2026-03-01T05:10"
+    damaged = shutil.copytree(fleet, tmp_path / "copy")
+    books.books_of(damaged / "eu/x")[0].write_text("{")
+    for command in (cut_hour, ("report", damaged)):
+        assert everytoken(*command, "--json").json["usage_is_whole"] is False
+        assert "Every request counts" not in everytoken(*command).out
+
+
+@pytest.mark.parametrize(
+    ("keys", "first", "requests"),
+    [
+        (["hour"], "2026-03-01T00:00+00:00", [6] * 48),
+        (["day"], "2026-03-01", [144, 144]),
+        (["route"], "/v1/chat/completions", [288]),
+        (["instance"], "x", [144, 144]),
+        (["tenant", "day"], "a|2026-03-01", [96, 48, 96, 48]),
+        (["tenant", "model"], "a|m", [192, 96]),
+    ],
+)
+def test_groups_count_the_totals_too(fleet, keys, first, requests):
+    options = [word for key in keys for word in ("--by", key)]
+    groups = everytoken("report", fleet, *options, "--json").json["groups"]
+    assert next(iter(groups)) == first
+    assert [group["usage"]["requests"] for group in groups.values()] == requests
+    assert [group["requests"] + group["untraced"] for group in groups.values()] == requests
+
+
+@pytest.mark.parametrize(("key", "words"), [("session", "keep no session"), ("day", "set TZ=UTC")])
+def test_groups_that_totals_cannot_give_say_so(fleet, zone, key, words):
+    zone("NPT-5:45")
+    assert words in everytoken("report", fleet, "--by", key).out
+
+
+def test_the_hour_that_autumn_repeats_is_two_groups(tmp_path, zone):
+    zone("CET-1CEST,M3.5.0,M10.5.0/3")
+    rows = [trace(n, started_at=1792888200 + 3600 * n) for n in range(6)]
+    run = write(tmp_path / "run.jsonl", rows)
+    groups = everytoken("report", run, "--by", "hour", "--json").json["groups"]
+    assert list(groups)[:2] == ["2026-10-25T02:00+02:00", "2026-10-25T02:00+01:00"]
+    assert "Requests by hour" in page(tmp_path, "report", run).texts
+
+
+def test_a_table_that_is_cut_still_adds_up(tmp_path):
+    run = write(tmp_path / "run.jsonl", [trace(n, tenant=f"t{n}") for n in range(53)])
+    assert "--by tenant gives each of the 53 tenants" in everytoken("report", run).out
+    assert {"Usage by tenant", "(3 more)", "18,000"} <= set(page(tmp_path, "report", run).texts)
+
+
+def test_unknown_engine_time_is_not_shown_as_none(tmp_path):
+    rows = [trace(0, tenant="a", engine_s=2.0), trace(1, tenant="b")]
+    out = everytoken("report", write(tmp_path / "run.jsonl", rows), "--by", "tenant").out
+    assert ["b", "1", "6,000", "0", "11", "0", "-", "-", "1"] in map(str.split, out.splitlines())
+
+
+def test_a_months_page_has_dates_and_a_line_for_each_leader(tmp_path):
+    rows = [at(n, 24 * day, tenant="ab"[n % 2]) for n, day in enumerate((0, 1, 2, 29, 30))]
+    found = page(tmp_path, "report", write(tmp_path / "run.jsonl", rows))
+    assert {"Requests by day", "TTFT by day", "Mar 01", "Mar 31"} <= set(found.texts)
+    assert "TTFT over the run" not in found.texts
+    pairs = zip(found.attributes, found.attributes[1:], strict=False)
+    lines = [after[1] for before, after in pairs if before == ("class", "line tier3")]
+    assert lines[0].count("M") == 2  # the P99 is not drawn over the idle weeks
+
+
+def steps_of(folder, *frames):
+    path = folder / new_name(STEPS, at=MARCH + frames[0].steps[0].start)
+    path.write_bytes(msgspec.json.Encoder().encode_lines(frames))
+    return path
+
+
+def frame(number, start, end, *, rank=0, lost=0, **load):
+    step = Step(start=start, end=end, pace_s=0.1, tokens=1, **load)
+    own = {"run": f"r{rank}", "rank": rank, "now": end, "next": number, "lost": lost}
+    return Frame(schema=1, places=8, steps=[step], instance="x", offset_s=MARCH, **own)
+
+
+def test_how_busy_and_full_each_engine_was(tmp_path):
+    run = write(tmp_path / "x/t.jsonl", [at(0, 0), at(1, 1.5)]).parent
+    first = steps_of(run, frame(1, 0, 900, running=2, cache=0.1))
+    queued = frame(2, 6900, 7200, running=8, cache=0.9, waiting=3, limit="places")
+    steps_of(run, frame(1, 6000, 6720, rank=1, running=1), queued)
+    (tmp_path / "mirror").mkdir()
+    (tmp_path / "mirror" / f"{first.name}.gz").write_bytes(gzip.compress(first.read_bytes()))
+
+    zero, one = everytoken("report", tmp_path, "--json").json["engines"]
+    assert (zero["observed_s"], zero["busy_s"], one["busy_s"]) == (7200, 1200, 720)
+    assert (zero["batch_mean"], zero["cache_mean"]) == approx((3.5, 0.3))
+    assert (zero["batch_max"], zero["cache_max"], zero["queued_s"]) == (8, 0.9, {"places": 300})
+    row = "x x 0 7,200 s 16.7% 3.50 8 of 8 30.0% 90.0% 4.2% places"
+    assert row.split() in map(str.split, everytoken("report", run).out.splitlines())
+
+    # It was idle, and not absent, for most of the second hour.
+    period = "--since", "2026-03-01T01:00", "--until", "2026-03-01T01:57"
+    zero, _ = everytoken("report", run, *period, "--json").json["engines"]
+    assert (zero["observed_s"], zero["busy_s"]) == (3420, 120)
+
+
+def test_lost_and_damaged_steps_are_told(tmp_path):
+    write(tmp_path / "t.jsonl", [at(0, 0)])
+    path = steps_of(tmp_path, frame(1, 0, 1), frame(9, 5, 6, lost=7))
+    path.write_bytes(b"{]\n" + path.read_bytes())
+    report = everytoken("report", tmp_path, "--json").json
+    assert report["engines"][0]["busy_s"] == 2
+    assert "dropped 7" in str(report["warnings"]) and "line 1" in str(report["warnings"])
+
+
+def export(*runs, out):
+    return everytoken("export", *runs, "--format", "parquet", "--out", out)
+
+
+def test_parquet_has_a_row_for_each_request_and_duckdb_reads_it(fleet, tmp_path):
+    duckdb = pytest.importorskip("duckdb")
+    report = everytoken("report", fleet, "--json").json
+    ran = export(fleet / "eu/x", fleet / "eu/y", out=(out := tmp_path / "[a].parquet"))
+    assert ran.code == 0 and f"{report['untraced']} trace(s)" in ran.err
+    assert out.stat().st_mode & 0o777 == 0o600 and list(tmp_path.iterdir()) == [out]
+    query = "count(DISTINCT id), count(*), sum(billed_output_tokens), epoch(max(time))"
+    traced = report["total"]["requests"]
+    [found] = duckdb.sql(f"SELECT {query} FROM '{out.rename(tmp_path / 'a.parquet')}'").fetchall()
+    assert found == (traced, traced, 11 * traced, approx(MARCH + 143 * 1200, abs=1e-3))
+
+
+def test_parquet_takes_a_selection_and_keeps_no_answer(tmp_path):
+    rows = [trace(0, tenant="a", labels={"k": "v"}), trace(1, tenant="b"), trace(2, tenant="a")]
+    run = write(tmp_path / "run.jsonl", rows)
+    assert export(run, "--tenant", "a", out=tmp_path / "a").code == 0
+    table = pl.read_parquet(tmp_path / "a")
+    assert table.select("id", "labels").rows() == [("request-0", '{"k":"v"}'), ("request-2", None)]
+    assert not {"choices", "token_ids"} & set(table.columns)
+    export(run, "--tenant", "c", out=tmp_path / "c").refused("no requests of tenant 'c'")
+    everytoken("export", run, "--format", "parquet").refused("--out")
+    everytoken("purge", tmp_path, "--tenant", "a").refused(tmp_path / "a", "packed")
+    assert not (tmp_path / "c").exists()
+
+
+def test_an_export_that_fails_leaves_no_file(fleet, tmp_path, monkeypatch):
+    export(fleet, out="/dev/full").refused("cannot write", "No space left")
+
+    def fail(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", fail)
+    export(fleet, out=tmp_path / "a.parquet").refused("No space left")
+    assert not list(tmp_path.iterdir())
