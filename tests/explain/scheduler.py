@@ -1,13 +1,20 @@
-"""A model of vLLM's scheduler, which writes the traces that its requests would leave."""
+"""A model of vLLM's scheduler. It leaves traces, and tells its steps to the plugin's recorder."""
 
+import itertools
 from dataclasses import dataclass, field
 
 import msgspec
+from msgspec.structs import replace
 
 from everytoken.meter.record import Choice, Record
+from everytoken.store.steps import decode_frame
+from everytoken_engine.scheduling.events import Poll
+from everytoken_engine.scheduling.prefixes import Prefixes
+from everytoken_engine.scheduling.recorder import Load, Progress, Recorder
 
 EPOCH = 1_800_000_000.0
 PACE_S, TOKEN_S = 0.02, 0.0002
+_tags = itertools.count(1)
 
 
 @dataclass
@@ -21,39 +28,94 @@ class Sent:
     stream: bool = True
     leaves_at: float = float("inf")
     paused: tuple[float, float] = (0, 0)  # it is preempted then, and read again afterwards
+    document: str | None = None  # prompts on one document begin alike
+    tag: int = field(default_factory=lambda: next(_tags))  # 0 if it bypasses the proxy
     unread: int = 0
+    computed: int = 0
     times: list[float] = field(default_factory=list)
+
+    def progress(self):
+        hashes = [(self.document or self.id, n) for n in range(self.prompt // 128)]
+        return Progress(self.computed, self.prompt + len(self.times), hashes)
+
+
+class Served(list):
+    """Traces, with the `steps` that a proxy would have stored beside them."""
+
+    steps = ()
+
+    def __add__(self, other):
+        both = Served([*self, *other])
+        both.steps = [*self.steps, *other.steps]
+        return both
 
 
 def streams(count=3, output=600, **fields):
     return [Sent(f"stream-{n}", n / 10, output=output, **fields) for n in range(count)]
 
 
-def serve(requests, *, budget=4096, slots=64, hang=(0, 0), reports_cached=False, **keys):
+def serve(
+    requests,
+    *,
+    budget=4096,
+    threshold=10**9,
+    slots=64,
+    hang=(0, 0),
+    rank=0,
+    reports_cached=False,
+    **keys,
+):
     """`hang` is when the engine stops, and for how long. `keys` go into every trace."""
-    waiting = sorted(requests, key=lambda each: each.at)
-    for request in waiting:
-        request.unread = request.prompt - request.cached
-    running, now = [], 0.0
-    while waiting or running:
-        now = now if running else max(now, waiting[0].at)
-        while waiting and waiting[0].at <= now and len(running) < slots:
-            running.append(waiting.pop(0))
-        left, stepping = budget, []
-        for request in running:
+    prefixes = Prefixes(hash_tokens=128, block_tokens=128)
+    recorder = Recorder(rank=rank, places=slots, budget=budget, prefixes=prefixes)
+    coming = sorted(requests, key=lambda each: each.at)
+    waiting, running, frames, now = [], [], [], 0.0
+    while coming or waiting or running:
+        now = now if running or waiting else max(now, coming[0].at)
+        while coming and coming[0].at <= now:
+            waiting.append(new := coming.pop(0))
+            new.unread, new.computed, new.times = new.prompt - new.cached, new.cached, []
+            recorder.joined(
+                new.id, tag=new.tag, sent=new.at, prompt=new.prompt, progress=new.progress
+            )
+        left, tokens, paused = budget, {}, 0
+        for request in [*running, *waiting[: slots - len(running)]]:
             if request.paused[0] <= now < request.paused[1]:
-                request.unread = request.prompt + len(request.times)
-                continue
-            read = min(left, request.unread)
-            request.unread, left = request.unread - read, left - read
-            stepping += [] if request.unread else [request]
+                if request.computed:
+                    recorder.preempted(request.id)
+                request.unread, request.computed = request.prompt + len(request.times), 0
+                paused += 1
+            elif not request.unread:
+                tokens[request.id] = 1
+            elif read := min(left, threshold, request.unread):
+                request.unread, left, tokens[request.id] = request.unread - read, left - read, read
+                if request in waiting:
+                    running.append(waiting.pop(0))
+            request.computed += tokens.get(request.id, 0)
+        load = Load(len(running) - paused, len(waiting) + paused, 0.25, paused > 0)
+        recorder.planned(step := now, tokens, load, now)
         now += PACE_S + (budget - left) * TOKEN_S
         if hang[1] and now >= hang[0]:
             now, hang = now + hang[1], (0, 0)
-        for request in stepping:
-            request.times.append(now)
-        running = [r for r in running if len(r.times) < r.output and r.leaves_at > now]
-    return [_trace(request, reports_cached, keys) for request in requests]
+        recorder.ended(step, now)
+        for request in [*running, *waiting]:
+            if request.id in tokens and not request.unread:
+                request.times.append(now)
+            if len(request.times) == request.output or request.leaves_at <= now:
+                (running if request in running else waiting).remove(request)
+                recorder.left(request.id, now)
+        if not (coming or waiting or running) or now > (frames[-1].now if frames else 0) + 1:
+            frames.append(recorder.frame(Poll({f.run: f.next for f in frames[-1:]}, 1e9), now))
+    costs_s = {stay.tag: stay.engine_s for frame in frames for stay in frame.stays}
+    served = Served(
+        replace(_trace(request, reports_cached, keys), engine_s=costs_s[request.tag])
+        for request in requests
+        if request.tag
+    )
+    heard = (decode_frame(msgspec.json.encode(frame)) for frame in frames)
+    stored = (replace(each, instance=keys.get("instance"), offset_s=EPOCH) for each in heard)
+    served.steps = [msgspec.json.encode(frame) + b"\n" for frame in stored]
+    return served
 
 
 def _trace(request, reports_cached, keys):
@@ -81,13 +143,16 @@ def _trace(request, reports_cached, keys):
         cached_tokens=request.cached if reports_cached and times else None,
         output_tokens=len(times),
         tenant=request.tenant,
+        steps_tag=request.tag,
         choices=[choice] if times else [],
         **keys,
     )
 
 
-def write(folder, traces):
+def write(folder, traces, steps=()):
     folder.mkdir(parents=True, exist_ok=True)
     in_order = sorted(traces, key=lambda trace: trace.started_at + trace.duration_s)
     (folder / "traces.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(in_order))
+    if steps:
+        (folder / "everytoken-20270115T080000.000000Z-00000000.steps").write_bytes(b"".join(steps))
     return folder

@@ -18,11 +18,11 @@ LONG = 20_000
 LONG_S = LONG * TOKEN_S
 
 
-def explained(traces):
+def explained(traces, steps=()):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         found = explain(
-            evidence.evidence_of(traces), np.ones(len(traces), bool), slowest=len(traces)
+            evidence.evidence_of(traces, steps), np.ones(len(traces), bool), slowest=len(traces)
         )
     for request in found.requests:
         assert sum(request.parts.values()) == approx(request.duration_s, abs=1e-5)

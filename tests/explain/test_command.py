@@ -78,23 +78,23 @@ def test_a_copied_file_counts_once(run):
 def test_captured_prompts_have_their_cache_misses_explained(run):
     prompt = list(range(2000))
     captured = [
-        recordings.request("stream-1", prompt, at=0, cached_tokens=0, ttft_s=0.4),
-        recordings.request("stream-2", prompt, at=1, cached_tokens=1984, ttft_s=0.02),
+        recordings.request("stream-1", prompt, at=0.1, cached_tokens=0, ttft_s=0.4),
+        recordings.request("stream-2", prompt, at=0.2, cached_tokens=1984, ttft_s=0.02),
         recordings.request("late", prompt, at=4, cached_tokens=0, ttft_s=0.4),
     ]
     recordings.write(run, captured)
     out = everytoken("explain", run, "--request", "late").out
-    assert "could be reused from stream-2, but 1,984 were evicted" in out
+    assert "could be reused from stream-2, but 1,984 were not cached" in out
     found = everytoken("explain", run, "--json").json
     causes = {each["id"]: each["cache"]["cause"] for each in found["requests"] if each["cache"]}
-    assert causes == {"stream-1": "cold", "stream-2": "hit", "late": "evicted"}
-    assert "had been evicted" in everytoken("explain", run).out
+    assert causes == {"stream-1": "cold", "stream-2": "hit", "late": "missed"}
+    assert "2 of 5 requests are left out" in everytoken("explain", run).out
 
 
 def test_the_first_releases_traces_are_explained():
     ran = everytoken("explain", Path(__file__).parents[1] / "traces/schema-1.jsonl", "--slowest", 9)
     assert ran.out.count(" took ") == 7
-    assert "No request was held up by another." in ran.out
+    assert "Token times show no request held up by another." in ran.out
 
 
 def test_names_cannot_steer_the_terminal(tmp_path):

@@ -42,6 +42,7 @@ def test_requests_tokens_and_slo_results_are_counted():
         ("prompt_tokens", "a"): 207,
         ("cached_tokens", "a"): 128,
         ("output_tokens", "a"): 10,
+        ("engine_seconds", "a"): 4 * SERVED.engine_s,
         ("slo_requests", "a", "met"): 1,
         ("slo_requests", "a", "missed"): 1,
     }

@@ -59,12 +59,13 @@ def explain(
                 f"none of the {selection.describe() or 'requests'} has the id {request!r}. An id "
                 "is a response's x-request-id, and a request is traced when it ends"
             )
+    folders = sorted({file.parent for file in found.captures})
     explanation = explain_chosen(
         evidence,
         chosen,
         slowest=slowest or (_SHOWN_IN_JSON if as_json else _SHOWN),
         selection=selection.describe(),
-        reuses=cache_misses.find(sorted({file.parent for file in found.captures}), selection),
+        captured=cache_misses.find(folders, selection) if folders else None,
     )
     if as_json:
         sys.stdout.buffer.write(indented_json(explanation))

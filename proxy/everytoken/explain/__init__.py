@@ -1,6 +1,7 @@
-"""Why requests were slow, from the times of their tokens. docs/explain.md gives the method.
+"""Why requests were slow. docs/explain.md gives the method.
 
-`evidence` reduces traces to rows and slow gaps. For each `scene` of one engine, `steps` finds
-where the engine was slow, `reads` whose prompt it was reading, and `ledger` who waited for whom.
-`explanation` sums the scenes up.
+An `account` says where some requests' time went, and who caused their waits. `told` makes one from
+the engine's own steps. For other requests it is inferred: `evidence` reduces traces to rows and
+slow gaps, and for each `scene` of one engine, `steps` finds where the engine was slow, `reads`
+whose prompt it was reading, and `ledger` who waited for whom. `explanation` sums the accounts up.
 """

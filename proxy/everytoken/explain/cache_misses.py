@@ -1,68 +1,26 @@
-"""Why a prompt was not served from the engine's prefix cache, and what that cost."""
+"""What captured prompts could have taken from the engine's prefix cache, and what a miss cost."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 import numpy.typing as npt
 
-from everytoken import units
+from everytoken.explain.reuse import Key, Reuse
 from everytoken.selection import EVERYTHING, Selection
 from everytoken.store import discovery
 from everytoken.store.captures.blocks import BLOCK_TOKENS, hashes_of, shape_tokens_at
 from everytoken.store.captures.format import Content, Entry
 from everytoken.store.captures.index import Index, Stored
 
-Cause = Literal["hit", "cold", "evicted", "changed", "unknown"]
-
 _BLOCKS_REMEMBERED = 1 << 20  # 16M tokens at least, which is more than an engine's cache holds
 _LARGEST_ENGINE_BLOCK = 4096
 _LOOK_BACK_S = 3600
 _PROBES = 16
-_WORDS = {
-    "cold": "were cold, with nothing earlier to reuse",
-    "evicted": "had been evicted",
-    "changed": "were read again after a change in the prompt",
-}
-
-
-class Reuse(msgspec.Struct, kw_only=True, gc=False):
-    prompt_tokens: int
-    cached_tokens: int | None  # None if the engine reports none at all
-    reusable_tokens: int  # what a cache that forgets nothing would hold, had the prompt not changed
-    missed_tokens: int = 0  # those that `cause` kept from the cache
-    cause: Cause = "unknown"
-    changed_at_token: int | None = None  # counted from 0
-    exact: bool = True  # or else the change lies within the block that starts there
-    earlier: str | None = None  # the request whose prompt could have been reused
-    seconds: float | None = None  # inferred: reading `missed_tokens` at the engine's pace
-
-    def sentence(self) -> str:
-        reusable = f"{self.reusable_tokens:,} of {self.prompt_tokens:,} prompt tokens"
-        if self.cause == "unknown":
-            return f"{reusable} could be reused; the engine did not say how many were"
-        if self.cause == "hit":
-            return f"{self.cached_tokens:,} of {self.prompt_tokens:,} prompt tokens were cached"
-        cost = "" if self.seconds is None else f" (about {units.seconds(self.seconds)})"
-        missed = f"{self.missed_tokens:,}"
-        if self.cause == "cold":
-            return f"cold: nothing earlier could be reused for {missed} prompt tokens{cost}"
-        if self.cause == "evicted":
-            return (
-                f"{reusable} could be reused from {self.earlier}, but {missed} were evicted{cost}"
-            )
-        at = self.changed_at_token or 0
-        where = (
-            f"at token {at:,}"
-            if self.exact
-            else f"in tokens {at:,} to {at + shape_tokens_at(at) - 1:,}"
-        )
-        return f"the prompt changed {where} since {self.earlier}: {missed} were read again{cost}"
 
 
 class _Change(NamedTuple):
@@ -176,7 +134,7 @@ def _walk(index: Index) -> dict[tuple[str | None, str], list[_Seen]]:
         change = _change(index, stored, content, latest.get(session))
         if entry.session is not None:
             latest[session] = stored
-        if entry.outcome == "ok":  # only a finished request has the engine's usage
+        if entry.outcome == "ok" and entry.leg != "decode":  # the rest have no count of hits
             seen = _Seen(entry, shared * BLOCK_TOKENS, owner, change)
             engines[entry.instance, entry.model].append(seen)
     return engines
@@ -205,14 +163,15 @@ def _judge(seen: _Seen, *, block_tokens: int, pace_s: float | None) -> Reuse:
     )
     unchanged = min(change.reusable_tokens, tokens - 1) if change else 0
     lost_to_change = unchanged // block_tokens * block_tokens - reuse.reusable_tokens
-    evicted = 0 if cached is None else shared - cached
+    missed = 0 if cached is None else shared - cached
     # A prompt that goes on from another request past the change did not suffer from it.
-    if change and change.at >= seen.shared_tokens and lost_to_change > max(evicted, 0):
+    if change and change.at >= seen.shared_tokens and lost_to_change > max(missed, 0):
         reuse.cause, reuse.missed_tokens, reuse.earlier = "changed", lost_to_change, change.earlier
         reuse.changed_at_token, reuse.exact = change.at, change.exact
         reuse.reusable_tokens += lost_to_change
-    elif evicted > 0:
-        reuse.cause, reuse.missed_tokens = "evicted", evicted
+    elif missed > 0:
+        # Only the engine knows whether it evicted them, or never had them on that rank.
+        reuse.cause, reuse.missed_tokens = "missed", missed
     elif not reuse.reusable_tokens:
         reuse.cause, reuse.missed_tokens = "cold", tokens
     elif cached is not None:
@@ -222,8 +181,8 @@ def _judge(seen: _Seen, *, block_tokens: int, pace_s: float | None) -> Reuse:
     return reuse
 
 
-def find(folders: Sequence[Path], chosen: Selection = EVERYTHING) -> dict[str, Reuse]:
-    """By request id, for each finished request that was captured with one prompt's ids.
+def find(folders: Sequence[Path], chosen: Selection = EVERYTHING) -> dict[Key, Reuse]:
+    """For each finished request that was captured with one prompt's ids.
 
     Only the chosen times and the hour before are read, but every tenant's, as they share a cache.
     """
@@ -242,29 +201,6 @@ def find(folders: Sequence[Path], chosen: Selection = EVERYTHING) -> dict[str, R
         block_tokens = common if 0 < common <= _LARGEST_ENGINE_BLOCK else BLOCK_TOKENS
         pace_s = _seconds_per_token(requests)
         for seen in requests:
-            reuses[seen.entry.id] = _judge(seen, block_tokens=block_tokens, pace_s=pace_s)
+            key = (seen.entry.id, seen.entry.started_at)
+            reuses[key] = _judge(seen, block_tokens=block_tokens, pace_s=pace_s)
     return reuses
-
-
-def summary(reuses: Iterable[Reuse]) -> list[str]:
-    """A few lines on a whole run."""
-    if not (known := list(reuses)):
-        return []
-    tokens = sum(reuse.prompt_tokens for reuse in known)
-    could = f"{sum(r.reusable_tokens for r in known) / tokens:.0%} of prompt tokens could be reused"
-    if all(reuse.cached_tokens is None for reuse in known):
-        lines = [f"{could}; the engine reported no hits (see --enable-prompt-tokens-details)."]
-    else:
-        lines = [f"{could}, and {sum(r.cached_tokens or 0 for r in known) / tokens:.0%} were."]
-    for cause, words in _WORDS.items():
-        if not (some := [reuse for reuse in known if reuse.cause == cause]):
-            continue
-        requests = "1 request" if len(some) == 1 else f"{len(some):,} requests"
-        line = f"{sum(r.missed_tokens for r in some):,} tokens of {requests} {words}"
-        if priced := [reuse.seconds for reuse in some if reuse.seconds is not None]:
-            line += f": about {units.seconds(sum(priced))}"
-        at, count = Counter(reuse.changed_at_token for reuse in some).most_common(1)[0]
-        if at is not None and count > 1:
-            line += f"; {count:,} of them changed near token {at:,}"
-        lines.append(f"{line}.")
-    return lines

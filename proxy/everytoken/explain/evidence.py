@@ -1,18 +1,22 @@
 """Reduces traces to a row for each request and its slow gaps, so that a million stay small."""
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import nan
+from pathlib import Path
 from typing import Any, get_args
 
+import msgspec
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
 from everytoken.explain.curve import Floats, Ints, ratio, sum_by
+from everytoken.explain.told import owners_of
 from everytoken.meter.record import Outcome, Record
-from everytoken.store.columns import Derive, frame_of
+from everytoken.store.columns import CHOICES, Derive, frame_of
+from everytoken.store.ranks import Rank, ranks_in
 from everytoken.wire.request import ENDPOINTS
 
 OUTCOMES: tuple[Outcome | None, ...] = (*get_args(Outcome), None)
@@ -30,7 +34,16 @@ _UNSENT = ("engine_unreachable", "connect_timeout", "upload_timeout")
 
 # The table's columns that tell where a request's time went.
 _TIMES = ("started_at", "duration_s", "held_back_s", "queue_s", "prompt_tokens", "cached_tokens")
-KEYS = (*_TIMES, "tenant", "outcome", "instance", "engine_s", "steps_tag")
+KEYS = (
+    *_TIMES,
+    "tenant",
+    "outcome",
+    "instance",
+    "labels",
+    "output_tokens",
+    "engine_s",
+    "steps_tag",
+)
 _DERIVED: dict[str, pl.DataType] = {
     "first_s": pl.Float64(),  # from the arrival
     "last_s": pl.Float64(),
@@ -48,10 +61,17 @@ class Evidence:
     rows: NDArray[np.void]  # its numbers. NaN is unknown, and a name is its place in a list
     ids: list[str]
     tenants: list[str | None]
+    replicas: list[str | None]  # the name of each engine, unless it is alone and has no label
+    ranks: Sequence[Rank]
     paces_s: Floats  # a request's usual gap, or NaN if it has no gap
     gaps: NDArray[np.void]
     gap_offsets: Ints  # request i has the gaps from gap_offsets[i] to gap_offsets[i + 1]
     warnings: list[str]
+
+
+def stall_from(pace_s: Floats) -> Floats:
+    """The shortest gap that is a stall, for a stream of this pace. The inspector asks here too."""
+    return np.maximum(SLOW_PACES * pace_s, pace_s + SLOW_EXTRA_S)
 
 
 def _times_us(trace: Record) -> list[int]:
@@ -114,7 +134,7 @@ class Collector:
         quartiles_us = ranked_us[np.maximum(0, firsts + chunks - apart + (apart - 1) // 4)]
         paces_us = self._unsaturated(quartiles_us.astype(np.float64), rows, apart >= PACE_GAPS)
 
-        limits_us = np.maximum(SLOW_PACES * paces_us, paces_us + SLOW_EXTRA_S * 1e6)
+        limits_us = np.floor(stall_from(paces_us / 1e6) * 1e6)
         limits_us[chunks <= PACE_GAPS] = SLOW_EXTRA_S * 1e6
         is_slow = own_us >= limits_us[owners]
         after = np.flatnonzero(is_slow[:-1]) + 1
@@ -147,22 +167,28 @@ class Collector:
             paces_us[ours & is_saturated] = best_us
         return paces_us
 
-    def finish(self, table: pl.DataFrame, warnings: list[str]) -> Evidence:
+    def finish(self, table: pl.DataFrame, ranks: Sequence[Rank], warnings: list[str]) -> Evidence:
         """`table` has `KEYS`, and the rows that `derive` was shown."""
         self._reduce()
         tenants = table["tenant"].unique(maintain_order=True).to_list()
         # Traces that name no instance are one engine's if they lie in one folder.
         engine = pl.coalesce("instance", pl.col("^folder$").cast(pl.String), pl.lit(""))
         rows = table.select(
-            pl.col(*_TIMES).cast(pl.Float64),
+            pl.col(*_TIMES, "engine_s").cast(pl.Float64),
+            "output_tokens",
             *_DERIVED,
+            tag=pl.col("steps_tag").fill_null(0),
             tenant=_places(pl.col("tenant"), tenants),
             outcome=_places(pl.col("outcome"), OUTCOMES),
             engine=engine.rank("dense").cast(pl.Int32) - 1,
-        )
+        ).to_numpy(structured=True)
+        for rank in ranks:
+            _add_prompts(rows, rank)
         return Evidence(
             table=table,
-            rows=rows.to_numpy(structured=True),
+            rows=rows,
+            replicas=_replicas(table[np.unique(rows["engine"], return_index=True)[1]]),
+            ranks=ranks,
             ids=table["id"].to_list(),
             tenants=tenants,
             paces_s=np.concatenate(self._paces),
@@ -177,6 +203,32 @@ def _places(column: pl.Expr, names: Iterable[str | None]) -> pl.Expr:
     return column.replace_strict(known, range(len(known)), return_dtype=pl.Int32)
 
 
-def evidence_of(records: Iterable[Record]) -> Evidence:
+def _add_prompts(rows: NDArray[np.void], rank: Rank) -> None:
+    """What a trace lacks of its prompt, from the first of its sequences."""
+    stays = rank.stays[np.argsort(-rank.stays["number"])]
+    owners = owners_of(stays["tag"], rows)
+    for name in ("prompt_tokens", "cached_tokens"):
+        found = (owners >= 0) & (stays[name] >= 0) & np.isnan(rows[name][owners.clip(0)])
+        rows[name][owners[found]] = stays[name][found]
+
+
+def _replicas(engines: pl.DataFrame) -> list[str | None]:
+    """By the labels of `serve --label`, or else by folder, or else by instance."""
+    has_folders = "folder" in engines.columns and engines["folder"].n_unique() > 1
+    names = []
+    for engine in engines.iter_rows(named=True):
+        labels = msgspec.json.decode(engine["labels"] or "{}")
+        name = labels.get("replica") or " ".join(f"{key}={value}" for key, value in labels.items())
+        if not name and len(engines) > 1:
+            name = Path(engine["folder"]).name if has_folders else engine["instance"]
+        names.append(name or None)
+    return names
+
+
+def evidence_of(
+    records: Iterable[Record], steps: Iterable[bytes] = (), *, keys: Iterable[str] = ()
+) -> Evidence:
     collector = Collector()
-    return collector.finish(frame_of(records, keys=KEYS, derive=[collector.derive]), [])
+    table = frame_of(records, keys=(*KEYS, *keys), derive=[CHOICES, collector.derive])
+    warnings: list[str] = []
+    return collector.finish(table, ranks_in(steps, warnings=warnings), warnings)

@@ -1,4 +1,4 @@
-"""Explains the chosen requests of a run, scene by scene."""
+"""Explains the chosen requests of a run, account by account."""
 
 from collections.abc import Mapping
 from math import isnan
@@ -6,13 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from everytoken.explain import cache_misses, words
-from everytoken.explain.curve import Bools, Floats, Ints, sum_by
+from everytoken.explain import advice, reuse, words
+from everytoken.explain.account import BYPASSED, UNTRACED, Account, Blame, Charge, Kind
+from everytoken.explain.accounts import accounts, replica_of
+from everytoken.explain.curve import Bools, Floats, sum_by
 from everytoken.explain.evidence import OUTCOMES, Evidence
 from everytoken.explain.incidents import Incidents
-from everytoken.explain.ledger import Charge, Ledger
-from everytoken.explain.result import PARTS, Culprit, Explanation, Named, Request, Tenant
-from everytoken.explain.scene import scenes
+from everytoken.explain.result import (
+    BYPASSED_ID,
+    PARTS,
+    UNTRACED_ID,
+    Culprit,
+    Explanation,
+    Named,
+    Request,
+    Tenant,
+)
+from everytoken.explain.reuse import Key, Reuse
 from everytoken.selection import Selection
 
 _INCIDENTS = 10
@@ -27,8 +37,11 @@ def selected(evidence: Evidence, selection: Selection) -> Bools:
     return chosen
 
 
-def _names(evidence: Evidence, row: int) -> dict[str, Any]:
-    """The fields of `Named`."""
+def _names(evidence: Evidence, row: int, at: float = 0.0) -> dict[str, Any]:
+    """The fields of `Named`. `at` stands in for the arrival of one that has no trace."""
+    if row < 0:
+        unknown = dict.fromkeys(("tenant", "prompt_tokens", "cached_tokens"))
+        return {"id": BYPASSED_ID if row == BYPASSED else UNTRACED_ID, "started_at": at, **unknown}
     found = evidence.rows[row]
     counts = {name: found[name] for name in ("prompt_tokens", "cached_tokens")}
     return {
@@ -39,67 +52,99 @@ def _names(evidence: Evidence, row: int) -> dict[str, Any]:
     }
 
 
-def _parts(ledger: Ledger) -> Floats:
+def _parts(evidence: Evidence, account: Account) -> Floats:
     """A row for each request, and a column for each of `PARTS`."""
-    known = [ledger.queue_s, ledger.prefill_s, ledger.decode_s, ledger.stalled_s, ledger.client_s]
-    rounded = np.round(known, 6)
-    unexplained = np.round(ledger.scene.rows["duration_s"] - rounded.sum(axis=0), 6)
-    parts = np.column_stack([*rounded, unexplained])
+    known = np.round(account.parts, 6)
+    unexplained = np.round(evidence.rows["duration_s"][account.rows] - known.sum(axis=1), 6)
+    parts = np.column_stack([known, unexplained])
     # What rounding leaves over is no finding: it goes to the largest part.
     dust = np.where(unexplained < 1e-5, unexplained, 0)
     parts[:, -1] -= dust
     parts[np.arange(len(parts)), parts.argmax(axis=1)] += dust
-    tidy: Floats = np.round(parts, 6) + 0.0  # which also turns -0.0 into 0.0
-    return tidy
+    return np.asarray(np.round(parts, 6) + 0.0, float)  # which also turns -0.0 into 0.0
 
 
-def _culprits(
-    evidence: Evidence, members: Ints, arrived: float, charges: list[Charge]
-) -> list[Culprit]:
+def _spans(charges: list[Charge], arrived: float) -> list[tuple[float, float, float]]:
+    """Those that touch are one."""
+    spans: list[list[float]] = []
+    for charge in sorted(charges, key=lambda charge: charge.start):
+        if spans and charge.start <= spans[-1][1] + 1e-5:
+            spans[-1][1:] = max(spans[-1][1], charge.end), spans[-1][2] + charge.seconds
+        else:
+            spans.append([charge.start, charge.end, charge.seconds])
+    return [
+        (round(start - arrived, 6), round(end - arrived, 6), round(seconds, 6))
+        for start, end, seconds in spans
+    ]
+
+
+def _culprits(evidence: Evidence, arrived: float, charges: list[Charge]) -> list[Culprit]:
     grouped: dict[tuple[int, str, str], list[Charge]] = {}
     for charge in charges:
         grouped.setdefault((charge.culprit, charge.part, charge.cause), []).append(charge)
     culprits = [
         Culprit(
-            **_names(evidence, members[group[0].culprit]),
+            **_names(evidence, group[0].culprit, group[0].start),
             part=group[0].part,
             cause=group[0].cause,
-            seconds=round(sum(charge.seconds for charge in group), 6),
-            spans=[
-                (round(c.start - arrived, 6), round(c.end - arrived, 6), round(c.seconds, 6))
-                for c in group
-            ],
+            seconds=round(seconds, 6),
+            spans=_spans(group, arrived),
         )
         for group in grouped.values()
+        if (seconds := sum(charge.seconds for charge in group)) >= _LEAST_CHARGE_S
     ]
-    felt = [culprit for culprit in culprits if culprit.seconds >= _LEAST_CHARGE_S]
-    return sorted(felt, key=lambda culprit: -culprit.seconds)
+    return sorted(culprits, key=lambda culprit: -culprit.seconds)
 
 
-def _requests(evidence: Evidence, ledger: Ledger, parts: Floats, shown: Ints) -> list[Request]:
-    scene, gaps = ledger.scene, ledger.scene.gaps
-    paused_s = sum_by(gaps.owner, ledger.gap_unknown_s * ledger.gap_is_pause, len(scene))
-    requests = []
-    for member, charges in zip(shown.tolist(), ledger.charges(shown), strict=True):
-        row = scene.rows[member]
-        seconds = dict(zip(PARTS, parts[member].tolist(), strict=True))
-        is_reported = abs(row["queue_s"] - seconds["queue"]) < 1e-3
-        request = Request(
-            **_names(evidence, scene.members[member]),
-            outcome=OUTCOMES[row["outcome"]],
-            duration_s=float(row["duration_s"]),
-            parts=seconds,
-            inferred=[
-                part
-                for part in (("decode", "stalled") if is_reported else PARTS[:4])
-                if seconds[part]
-            ],
-            paused_s=round(min(float(paused_s[member]), seconds["unexplained"]), 6),
-            culprits=_culprits(evidence, scene.members, float(scene.arrived[member]), charges),
+def _request(evidence: Evidence, account: Account, at: int, parts: Floats) -> Request:
+    row = evidence.rows[account.rows[at]]
+    seconds = dict(zip(PARTS, parts.tolist(), strict=True))
+    is_reported = abs(row["queue_s"] - seconds["queue"]) < 1e-3
+    inferred = () if account.is_told else ("decode", "stalled") if is_reported else PARTS[:4]
+    paused_in = seconds["stalled" if account.is_told else "unexplained"]
+    request = Request(
+        **_names(evidence, account.rows[at]),
+        outcome=OUTCOMES[row["outcome"]],
+        duration_s=float(row["duration_s"]),
+        parts=seconds,
+        inferred=[part for part in inferred if seconds[part]],
+        paused_s=round(min(float(account.paused_s[at]), paused_in), 6),
+        culprits=_culprits(evidence, float(row["started_at"]), account.charges(at)),
+        is_told=account.is_told,
+    )
+    request.summary = words.about_request(request, is_timed=bool(row["chunks"]))
+    return request
+
+
+def _by_tenant(evidence: Evidence, blame: dict[Kind, Blame]) -> Floats:
+    """An entry for each tenant, and at the end for UNTRACED and BYPASSED, which so are indices."""
+    size = len(evidence.tenants) + 2
+    seconds = np.zeros(size)
+    for culprit, caused_s in blame.values():
+        whose = np.where(culprit < 0, size + culprit, evidence.rows["tenant"][culprit.clip(0)])
+        seconds += sum_by(whose, caused_s, size)
+    return seconds
+
+
+def _tenants(
+    evidence: Evidence, chosen: Bools, *, caused_s: Floats, suffered_s: Floats
+) -> list[Tenant]:
+    rows, size = evidence.rows[["tenant", "engine_s"]][chosen], len(evidence.tenants)
+    counts = np.bincount(rows["tenant"], minlength=size)
+    priced = np.bincount(rows["tenant"][~np.isnan(rows["engine_s"])], minlength=size)
+    engine_s = sum_by(rows["tenant"], np.nan_to_num(rows["engine_s"]), size)
+    tenants = [
+        Tenant(
+            tenant=name,
+            requests=int(counts[at]),
+            caused_s=round(float(caused_s[at]), 3),
+            suffered_s=round(float(suffered_s[at]), 3),
+            engine_s=round(float(engine_s[at]), 3) if priced[at] else None,
         )
-        request.summary = words.about_request(request, is_timed=bool(scene.is_timed[member]))
-        requests.append(request)
-    return requests
+        for at, name in enumerate(evidence.tenants)
+        if counts[at] or caused_s[at] >= 0.0005
+    ]
+    return sorted(tenants, key=lambda each: (-each.caused_s, -each.suffered_s, -each.requests))
 
 
 def explain(
@@ -108,7 +153,7 @@ def explain(
     *,
     slowest: int,
     selection: str | None = None,
-    reuses: Mapping[str, cache_misses.Reuse] | None = None,
+    captured: Mapping[Key, Reuse] | None = None,
 ) -> Explanation:
     """Totals are over the chosen requests. Their culprits may be any request of the evidence."""
     rows, tenant_count = evidence.rows, len(evidence.tenants)
@@ -116,54 +161,44 @@ def explain(
     candidates = np.flatnonzero(chosen)
     is_shown[candidates[np.argsort(-rows["duration_s"][candidates], kind="stable")[:slowest]]] = 1
     totals_s = np.zeros(len(PARTS))
-    caused_s, suffered_s = np.zeros(tenant_count), np.zeros(tenant_count)
-    incidents = Incidents(len(rows), keep=_INCIDENTS)
-    requests = []
-    for scene in scenes(evidence, chosen):
-        ledger = Ledger(scene)
-        parts, tenants = _parts(ledger), scene.rows["tenant"]
-        totals_s += parts[scene.is_subject].sum(axis=0)
-        by_read_s, by_slot_s = ledger.caused()
-        caused_s += sum_by(tenants, by_read_s + by_slot_s, tenant_count)
-        suffered_s += sum_by(tenants, ledger.suffered_s, tenant_count)
-        incidents.add(ledger, by_read_s)
-        if len(shown := np.flatnonzero(scene.is_subject & is_shown[scene.members])):
-            requests += _requests(evidence, ledger, parts, shown)
+    caused_s, suffered_s = np.zeros(tenant_count + 2), np.zeros(tenant_count)
+    incidents = Incidents(evidence.tenants, rows["tenant"])
+    findings = advice.Findings()
+    requests: dict[int, Request] = {}
+    told_count = 0
+    for account in accounts(evidence, chosen):
+        parts, blame = _parts(evidence, account), account.blame(np.ones(len(account.rows), bool))
+        replica = replica_of(evidence, account)
+        totals_s += parts.sum(axis=0)
+        told_count += len(account.rows) * account.is_told
+        caused_s += _by_tenant(evidence, blame)
+        suffered_s += sum_by(rows["tenant"][account.rows], account.suffered_s, tenant_count)
+        incidents.add(account, blame, replica=replica)
+        findings.add(account, blame, replica=replica)
+        for at in np.flatnonzero(is_shown[account.rows]).tolist():
+            requests[int(account.rows[at])] = _request(evidence, account, at, parts[at])
 
-    cache = []
-    if reuses:
-        for request in requests:
-            request.cache = reuses.get(request.id)
-        ids = (evidence.ids[row] for row in candidates)
-        cache = cache_misses.summary(reuses[each] for each in ids if each in reuses)
-    worst = []
-    for incident, row in incidents.worst():
-        incident.culprit = None if row is None else Named(**_names(evidence, row))
+    reuses = reuse.Reuses(evidence, captured)
+    for row, request in requests.items():
+        request.cache = reuses.of(row)
+    worst = incidents.grouped(lambda row, at: Named(**_names(evidence, row, at)))[:_INCIDENTS]
+    for incident in worst:
         incident.summary = words.about_incident(incident)
-        worst.append(incident)
-    counts = np.bincount(rows["tenant"][chosen], minlength=tenant_count)
-    balances = [
-        Tenant(tenant=name, requests=int(count), caused_s=caused, suffered_s=suffered)
-        for name, count, caused, suffered in zip(
-            evidence.tenants,
-            counts,
-            caused_s.round(3).tolist(),
-            suffered_s.round(3).tolist(),
-            strict=True,
-        )
-        if count or caused
-    ]
-    balances.sort(key=lambda each: (-each.caused_s, -each.suffered_s, -each.requests))
     totals = dict(zip(PARTS, totals_s.round(6).tolist(), strict=True))
+    tenants = _tenants(evidence, chosen, caused_s=caused_s, suffered_s=suffered_s)
     return Explanation(
         selection=selection,
         request_count=len(candidates),
+        told_count=told_count,
         parts=totals,
         incident_count=incidents.count,
         incidents=worst,
-        tenants=balances,
-        cache=cache,
-        next_steps=words.next_steps(totals, incidents.delays_s, balances, worst),
+        tenants=tenants,
+        bypassed_s=round(float(caused_s[BYPASSED]), 3),
+        untraced_s=round(float(caused_s[UNTRACED]), 3),
+        cannot_tell=findings.cannot_tell(totals),
+        cache=reuses.summary(candidates),
+        next_steps=findings.next_steps(totals, tenants),
         warnings=list(evidence.warnings),
-        requests=sorted(requests, key=lambda request: (-request.duration_s, request.started_at)),
+        requests=sorted(requests.values(), key=lambda each: (-each.duration_s, each.started_at)),
     )

@@ -1,63 +1,77 @@
-"""Where each request's time went in one scene, and who caused its waits."""
+"""Where each request's time went in one scene, and who caused its waits, from token times."""
 
-from typing import Literal, NamedTuple
+from functools import cached_property
 
 import numpy as np
 
+from everytoken.explain.account import (
+    LEAST_FREEZE_S,
+    LEAST_WAIT_S,
+    Blame,
+    Charge,
+    Kind,
+    Part,
+    Prefills,
+    Symptoms,
+    Waits,
+)
 from everytoken.explain.curve import Bools, Curve, Floats, Ints, ratio, sum_by
+from everytoken.explain.hidden import find_readers_beside, with_slow_reads
 from everytoken.explain.reads import find_reads, slack
 from everytoken.explain.scene import Scene
 from everytoken.explain.steps import find_pauses, find_steps
 
-Part = Literal["queue", "stalled"]
-Cause = Literal["prefill", "recompute", "slot"]
-
-# A request that waited less than this in all, or less than a few decode steps, blames nobody.
-LEAST_WAIT_S, _LEAST_WAIT_PACES = 0.3, 3
+# A request that waited less than LEAST_WAIT_S in all, or so few decode steps, blames nobody.
+_LEAST_WAIT_PACES = 3
 # Short prefills alone must add up to more: vLLM can take 0.15 s to launch even the shortest.
 _LEAST_SHORT_WAITS_S = 1.0
 _JITTER_PACES = 4  # a shorter gap that no prefill explains is part of the pace
-
-
-class Charge(NamedTuple):
-    """One stretch of a request's wait, of which `culprit` caused `seconds`."""
-
-    culprit: int
-    part: Part
-    cause: Cause
-    start: float
-    end: float
-    seconds: float
+_UNSEEN_PACE_MARGIN = 1.25  # an unstreamed answer may take so much longer than its tokens suggest
 
 
 class Ledger:
-    """Arrays have an entry for each of the scene's requests, unless named for its gaps."""
+    """An `Account`. Private arrays have an entry for each of the scene's requests, or its gaps."""
+
+    is_told = False
+    rank: int | None = None
 
     def __init__(self, scene: Scene) -> None:
-        self.scene = scene
-        self.gap_is_pause = find_pauses(scene)
-        self.reads = find_reads(scene, find_steps(scene, self.gap_is_pause), self.gap_is_pause)
-        self._reading = Curve.of(self.reads.start, self.reads.end)
-        self.read_s = sum_by(self.reads.owner, self.reads.end - self.reads.start, len(scene))
+        self._scene = scene
+        self._gap_is_pause = is_pause = find_pauses(scene)
+        self._gap_beside = find_readers_beside(scene, is_pause)
+        is_preempted = is_pause & (self._gap_beside < 0)
+        reads = find_reads(scene, find_steps(scene, is_pause), is_preempted)
+        self._reads, self._slow_reading = with_slow_reads(scene, reads)
+        self._reading = Curve.of(self._reads.start, self._reads.end)
+        self._read_s = sum_by(self._reads.owner, self._reads.end - self._reads.start, len(scene))
         self._split_the_wait()
         self._split_the_answer()
-        waited_s = self._queue_share * (self._behind_s + self.slot_s) + self.stalled_s
+        self._split_unseen_answers()
+        waited_s = self._queue_share * (self._behind_s + self._slot_s) + self._stalled_s
         least_s = np.where(self._met_an_incident(), LEAST_WAIT_S, _LEAST_SHORT_WAITS_S)
         least_s = np.maximum(least_s, _LEAST_WAIT_PACES * scene.pace)
-        self.suffered_s = np.where(scene.is_subject & (waited_s >= least_s), waited_s, 0.0)
+        self._suffered_s = np.where(scene.is_subject & (waited_s >= least_s), waited_s, 0.0)
+
+        self._subjects = subjects = np.flatnonzero(scene.is_subject)
+        parts = (self._queue_s, self._prefill_s, self._decode_s, self._stalled_s, self._client_s)
+        paused_s = sum_by(scene.gaps.owner, self._gap_unknown_s * is_pause, len(scene))
+        self.rows = scene.members[subjects]
+        self.parts = np.column_stack(parts)[subjects]
+        self.paused_s, self.suffered_s = paused_s[subjects], self._suffered_s[subjects]
 
     def _met_an_incident(self) -> Bools:
         """Whether it found the batch full, or was there while another's long prompt was read."""
-        scene, reads = self.scene, self.reads
-        is_long = self.read_s >= LEAST_WAIT_S
+        scene, reads = self._scene, self._reads
+        is_long = self._read_s >= LEAST_WAIT_S
         of_long = is_long[reads.owner]
         long_s = Curve.of(reads.start[of_long], reads.end[of_long]).area(scene.arrived, scene.ended)
-        met: Bools = (long_s - self._own_s * is_long > scene.pace) | (self.slot_s > 0)
+        met: Bools = (long_s - self._own_s * is_long > scene.pace) | (self._slot_s > 0)
+        met[scene.gaps.owner[self._gap_beside >= 0]] = True
         return met
 
     def _split_the_wait(self) -> None:
         """From the arrival to the first token: `queue_s` and `prefill_s`."""
-        scene, reads, steps = self.scene, self.reads, self.reads.steps
+        scene, reads, steps = self._scene, self._reads, self._reads.steps
         arrived, rows = scene.arrived, scene.rows
         self._turn = turn = np.where(
             rows["is_served"], np.fmin(reads.read_by, scene.ended), arrived
@@ -91,8 +105,9 @@ class Ledger:
         reported_s = rows["queue_s"]
         is_reported = ~np.isnan(reported_s)
         is_full = (is_let_in & scene.is_timed) | (reported_s > self._behind_s + slack(scene.pace))
-        self.slot_s = np.where(is_full & (decoding_s > slack(scene.pace)), decoding_s, 0.0)
-        inferred_s = self._behind_s + self.slot_s
+        is_full &= not (self._gap_beside >= 0).any()  # those that decoded may be another rank's
+        self._slot_s = np.where(is_full & (decoding_s > slack(scene.pace)), decoding_s, 0.0)
+        inferred_s = self._behind_s + self._slot_s
 
         # The engine's clock starts only when the step that was under way has ended.
         step = np.minimum(np.searchsorted(steps.end, arrived), len(steps.end) - 1)
@@ -100,40 +115,63 @@ class Ledger:
         under_way_s = np.where(is_under_way, self._reading.area(arrived, steps.end[step]), 0)
         wait_s = np.where(scene.is_timed, turn, scene.ended) - arrived
         reported_s = np.maximum(reported_s, np.minimum(under_way_s, self._behind_s))
-        self.queue_s = np.minimum(wait_s, np.where(is_reported, reported_s, inferred_s))
-        self._queue_share = np.minimum(1, ratio(self.queue_s, inferred_s))
+        self._queue_s = np.minimum(wait_s, np.where(is_reported, reported_s, inferred_s))
+        self._queue_share = np.minimum(1, ratio(self._queue_s, inferred_s))
 
-        rest_s = wait_s - self.queue_s
+        rest_s = wait_s - self._queue_s
         likely_s = np.minimum(rest_s - stuck.area(arrived, turn), reads.most_s).clip(own_s)
         prefill_s = np.where(scene.is_timed, np.where(is_reported, rest_s, likely_s), own_s)
-        self.prefill_s = np.minimum(rest_s, prefill_s)
+        self._prefill_s = np.minimum(rest_s, prefill_s)
 
     def _split_the_answer(self) -> None:
         """From the first token to the end: `decode_s`, `stalled_s` and `client_s`."""
-        scene, gaps, size = self.scene, self.scene.gaps, len(self.scene)
+        scene, gaps, size = self._scene, self._scene.gaps, len(self._scene)
         length, pace = gaps.end - gaps.start, scene.pace[gaps.owner]
-        self._gap_share = np.where(self.gap_is_pause, 0, 1 - pace / length)
+        self._gap_share = np.where(self._gap_is_pause, 0, 1 - pace / length)
         stalled = self._gap_share * self._reading.area(gaps.start, gaps.end).clip(0, length)
+        self._gap_beside_s = np.where(self._gap_beside >= 0, length - pace, 0)
+        stalled += self._gap_beside_s
         rest = (length - pace - stalled).clip(0)
-        is_pace = (rest < (_JITTER_PACES - 1) * pace) | (gaps.is_steady & ~self.gap_is_pause)
-        self.gap_unknown_s = np.where(is_pace, 0, rest)
+        is_pace = (rest < (_JITTER_PACES - 1) * pace) | (gaps.is_steady & ~self._gap_is_pause)
+        self._gap_unknown_s = np.where(is_pace, 0, rest)
         stalled_s = sum_by(gaps.owner, stalled, size)
-        unknown_s = sum_by(gaps.owner, self.gap_unknown_s, size)
+        unknown_s = sum_by(gaps.owner, self._gap_unknown_s, size)
         answer_s = np.nan_to_num(scene.ended - scene.first)
 
         # A client's hold shows as gaps, so it is taken from those first, and from the pace last.
-        before_s = scene.ended - scene.arrived - self.queue_s - self.prefill_s
+        before_s = scene.ended - scene.arrived - self._queue_s - self._prefill_s
         room_s = np.where(scene.is_timed, answer_s, before_s)
-        self.client_s = np.minimum(scene.rows["held_back_s"], room_s).clip(0)
-        self.stalled_s = (stalled_s - (self.client_s - unknown_s).clip(0)).clip(0)
-        unknown_s = (unknown_s - self.client_s).clip(0)
-        self.decode_s = (answer_s - self.client_s - self.stalled_s - unknown_s).clip(0)
-        self._gap_share *= ratio(self.stalled_s, stalled_s)[gaps.owner]
+        self._client_s = np.minimum(scene.rows["held_back_s"], room_s).clip(0)
+        self._stalled_s = (stalled_s - (self._client_s - unknown_s).clip(0)).clip(0)
+        unknown_s = (unknown_s - self._client_s).clip(0)
+        self._decode_s = (answer_s - self._client_s - self._stalled_s - unknown_s).clip(0)
+        self._gap_share *= ratio(self._stalled_s, stalled_s)[gaps.owner]
+        self._gap_beside_s *= ratio(self._stalled_s, stalled_s)[gaps.owner]
 
-    def caused(self) -> tuple[Floats, Floats]:
-        """The delay that each request caused to the subjects: by its reads, and by its slot."""
-        scene, gaps, reads = self.scene, self.scene.gaps, self.reads
-        blames = self.suffered_s > 0
+    def _split_unseen_answers(self) -> None:
+        """An answer that was not streamed was in the steps that streams saw meanwhile."""
+        scene, steps = self._scene, self._reads.steps
+        is_unseen = ~scene.is_timed & ~np.isnan(self._reads.read_by) & (scene.decodes > 0)
+        self._unseen_from = since = np.where(
+            is_unseen, np.fmin(self._turn, scene.ended), scene.ended
+        )
+        slow = (1 - ratio(steps.pace, steps.end - steps.start)).clip(0) * ~steps.is_blind
+        self._slowing = Curve.of(steps.start, steps.end, slow)
+        stalling = Curve.combining(np.multiply, self._slowing, self._reading)
+        room_s = scene.ended - scene.arrived - self._queue_s - self._prefill_s - self._client_s
+        stalled_s = stalling.area(since, scene.ended)
+        self._unseen_share = np.minimum(1, ratio(room_s.clip(0), stalled_s))
+        stalled_s *= self._unseen_share
+        blind = Curve.of(steps.start[steps.is_blind], steps.end[steps.is_blind])
+        seen_s = scene.ended - since - blind.area(since, scene.ended)
+        seen_s -= self._slowing.area(since, scene.ended)
+        most_s = np.minimum(_UNSEEN_PACE_MARGIN * scene.decodes * scene.pace, room_s - stalled_s)
+        self._stalled_s += stalled_s
+        self._decode_s += np.minimum(seen_s, most_s).clip(0)
+
+    def _by_reads(self, blames: Bools) -> Floats:
+        """The delay that each request caused to these by its reads."""
+        scene, gaps, reads = self._scene, self._scene.gaps, self._reads
         share = self._queue_share * blames
         felt = Curve.of(
             np.append(scene.arrived, gaps.start),
@@ -141,58 +179,155 @@ class Ledger:
             np.append(share, self._gap_share * blames[gaps.owner]),
         )
         by_read = felt.area(reads.start, reads.end) - self._own_read_s * share[reads.owner]
-        shut_out = Curve.of(scene.arrived, self._turn, share * (self.slot_s > 0))
+        if (unseen := blames & (self._unseen_from < scene.ended)).any():
+            there = Curve.of(
+                self._unseen_from[unseen], scene.ended[unseen], self._unseen_share[unseen]
+            )
+            by_read += Curve.combining(np.multiply, there, self._slowing).area(
+                reads.start, reads.end
+            )
+        beside_s = self._gap_beside_s * blames[gaps.owner]
+        caused_s = sum_by(self._gap_beside.clip(0), beside_s, len(scene))
+        return caused_s + sum_by(reads.owner, by_read.clip(0), len(scene))
+
+    @cached_property
+    def _by_reads_to_all(self) -> Floats:
+        return self._by_reads(self._suffered_s > 0)
+
+    def blame(self, victims: Bools) -> dict[Kind, Blame]:
+        scene = self._scene
+        blames = np.zeros(len(scene), bool)
+        blames[self._subjects] = victims & (self.suffered_s > 0)
+        share = self._queue_share * blames * (self._slot_s > 0)
         each = Curve.combining(
             lambda waiting, decoding, holders: ratio(waiting * decoding, holders),
-            shut_out,
+            Curve.of(scene.arrived, self._turn, share),
             self._decoding,
             self._holders,
         )
-        return sum_by(reads.owner, by_read.clip(0), len(scene)), each.area(
-            self._admitted, scene.ended
+        by_reads = self._by_reads_to_all if victims.all() else self._by_reads(blames)
+        return {
+            "prefill": Blame(scene.members, by_reads),
+            "full": Blame(scene.members, each.area(self._admitted, scene.ended)),
+        }
+
+    def _behind(
+        self, victim: int, part: Part, span: tuple[float, float], share: float | Curve
+    ) -> list[Charge]:
+        reads = self._reads
+        found = np.arange(
+            np.searchsorted(reads.end, span[0]), np.searchsorted(reads.start, span[1])
+        )
+        found = found[reads.owner[found] != victim]
+        starts, ends = (
+            np.maximum(span[0], reads.start[found]),
+            np.minimum(span[1], reads.end[found]),
+        )
+        if isinstance(share, Curve):
+            seconds = share.area(starts, ends) * self._unseen_share[victim]
+        else:
+            seconds = (ends - starts) * share
+        return [
+            Charge(
+                reads.owner[read], part, "recompute" if reads.is_again[read] else "prefill", *rest
+            )
+            for read, *rest in zip(found, starts, ends, seconds, strict=True)
+            if rest[-1] > 0
+        ]
+
+    @cached_property
+    def _per_holder(self) -> Curve:
+        return Curve.combining(ratio, self._decoding, self._holders)
+
+    def charges(self, victim: int) -> list[Charge]:
+        scene, gaps = self._scene, self._scene.gaps
+        if not self._suffered_s[victim := self._subjects[victim]]:
+            return []
+        wait, share = (scene.arrived[victim], self._turn[victim]), float(self._queue_share[victim])
+        charges = self._behind(victim, "queue", wait, share)
+        answer = (self._unseen_from[victim], scene.ended[victim])
+        charges += self._behind(victim, "stalled", answer, self._slowing)
+        for gap in np.flatnonzero(gaps.owner == victim):
+            span = (gaps.start[gap], gaps.end[gap])
+            charges += self._behind(victim, "stalled", span, self._gap_share[gap])
+            if (beside := self._gap_beside[gap]) >= 0:
+                charges.append(
+                    Charge(int(beside), "stalled", "prefill", *span, self._gap_beside_s[gap])
+                )
+        if self._slot_s[victim]:
+            holders = np.flatnonzero((self._admitted < wait[1]) & (scene.ended > wait[0]))
+            starts = self._admitted[holders].clip(wait[0])
+            ends = np.minimum(scene.ended[holders], wait[1])
+            seconds = self._per_holder.area(starts, ends) * share
+            held = zip(holders, starts, ends, seconds, strict=True)
+            charges += [Charge(holder, "queue", "slot", *rest) for holder, *rest in held]
+        return [
+            charge._replace(
+                culprit=int(scene.members[charge.culprit]),
+                start=scene.origin + float(charge.start),
+                end=scene.origin + float(charge.end),
+                seconds=float(charge.seconds),
+            )
+            for charge in charges
+        ]
+
+    def prefills(self) -> Prefills:
+        scene, reads, gaps, delay_s = (
+            self._scene,
+            self._reads,
+            self._scene.gaps,
+            self._by_reads_to_all,
+        )
+        beside = np.flatnonzero(self._gap_beside >= 0)
+        owner = np.append(reads.owner, self._gap_beside[beside])
+        start, end = np.full(len(scene), np.inf), np.full(len(scene), -np.inf)
+        np.minimum.at(start, owner, np.append(reads.start, gaps.start[beside]))
+        np.maximum.at(end, owner, np.append(reads.end, gaps.end[beside]))
+        is_long = self._read_s >= LEAST_WAIT_S
+        is_long[self._gap_beside[beside]] = True
+        found = np.flatnonzero(is_long & (delay_s >= LEAST_WAIT_S))
+        blames = self._suffered_s > 0
+        victims = np.searchsorted(scene.arrived[blames], end[found]) - blames[found]
+        victims -= np.searchsorted(np.sort(scene.ended[blames]), start[found] + scene.pace[found])
+        return Prefills(
+            culprit=scene.members[found],
+            start=scene.origin + start[found],
+            end=scene.origin + end[found],
+            victims=victims.clip(1),
+            delay_s=delay_s[found],
         )
 
-    def _behind(self, victim: int, part: Part, span: Floats, share: float) -> list[Charge]:
-        reads = self.reads
-        charges = []
-        first, last = np.searchsorted(reads.end, span[0]), np.searchsorted(reads.start, span[1])
-        for read in range(first, last):
-            start, end = max(span[0], reads.start[read]), min(span[1], reads.end[read])
-            if reads.owner[read] != victim and end > start and share > 0:
-                charges.append(
-                    Charge(
-                        culprit=int(reads.owner[read]),
-                        part=part,
-                        cause="recompute" if reads.is_again[read] else "prefill",
-                        start=float(start),
-                        end=float(end),
-                        seconds=float((end - start) * share),
-                    )
-                )
-        return charges
+    def waits(self) -> dict[Kind, Waits]:
+        scene, gaps = self._scene, self._scene.gaps
+        is_long = (self._gap_unknown_s >= LEAST_FREEZE_S) & scene.is_subject[gaps.owner]
+        is_long &= ((self._client_s == 0) & scene.is_witness)[gaps.owner]
 
-    def charges(self, victims: Ints) -> list[list[Charge]]:
-        scene, gaps = self.scene, self.scene.gaps
-        each = Curve.combining(ratio, self._decoding, self._holders)
-        everyones = []
-        for victim in victims.tolist():
-            charges: list[Charge] = []
-            everyones.append(charges)
-            if not self.suffered_s[victim]:
-                continue
-            wait = np.array([scene.arrived[victim], self._turn[victim]])
-            share = float(self._queue_share[victim])
-            charges += self._behind(victim, "queue", wait, share)
-            for gap in np.flatnonzero(gaps.owner == victim):
-                span = np.array([gaps.start[gap], gaps.end[gap]])
-                charges += self._behind(victim, "stalled", span, self._gap_share[gap])
-            if self.slot_s[victim]:
-                holders = np.flatnonzero((self._admitted < wait[1]) & (scene.ended > wait[0]))
-                starts = self._admitted[holders].clip(wait[0])
-                ends = np.minimum(scene.ended[holders], wait[1])
-                held = zip(holders, starts, ends, each.area(starts, ends) * share, strict=True)
-                charges += [
-                    Charge(int(holder), "queue", "slot", float(start), float(end), float(seconds))
-                    for holder, start, end, seconds in held
-                ]
-        return everyones
+        def of_gaps(found: Bools) -> Waits:
+            start, end = scene.origin + gaps.start[found], scene.origin + gaps.end[found]
+            return Waits(gaps.owner[found], start, end, self._gap_unknown_s[found])
+
+        shut_out: Ints = np.flatnonzero((self._suffered_s > 0) & (self._slot_s >= LEAST_WAIT_S))
+        since, queue_s = scene.origin + scene.arrived[shut_out], self._queue_s[shut_out]
+        return {
+            "full": Waits(
+                shut_out, since, since + queue_s, np.fmin(self._slot_s[shut_out], queue_s)
+            ),
+            "paused": of_gaps(is_long & self._gap_is_pause),
+            "freeze": of_gaps(is_long & ~self._gap_is_pause),
+        }
+
+    def symptoms(self) -> Symptoms:
+        scene, blames = self._scene, self._suffered_s > 0
+        share = self._queue_share * blames
+        starved_s = np.minimum(self._behind_s, self._slow_reading.area(scene.arrived, self._turn))
+        served = scene.rows["is_served"]
+        present = Curve.of(scene.arrived[served], scene.ended[served])
+        crowded = Curve(present.knots, (present.levels > 1).astype(float))
+        unknown_s = scene.rows["duration_s"][self._subjects] - self.parts.sum(axis=1)
+        unseen_s = crowded.area(scene.arrived, scene.ended) * (served & ~scene.is_timed)
+        return Symptoms(
+            queued_s=float((self._behind_s - starved_s) @ share),
+            stalled_s=float(self._stalled_s @ blames),
+            starved_s=float(starved_s @ share),
+            unseen_s=float(np.minimum(unknown_s, unseen_s[self._subjects]).sum()),
+        )

@@ -9,13 +9,14 @@ from everytoken.explain.explanation import selected
 from everytoken.selection import Selection, local_time
 from everytoken.store.columns import Derive
 from everytoken.store.discovery import Found
+from everytoken.store.ranks import read_ranks
 from everytoken.store.table import read_table
 
 _TENANTS_NAMED = 10
 
 
 def load(
-    found: Found, selection: Selection, *, derive: Sequence[Derive] = ()
+    found: Found, selection: Selection, *, derive: Sequence[Derive] = (), keys: Sequence[str] = ()
 ) -> tuple[Evidence, Bools]:
     """All requests around the period, as any may be a culprit, and the selected: at least one."""
     collector = Collector()
@@ -23,15 +24,17 @@ def load(
     table = read_table(
         found,
         selection,
-        keys=KEYS,
+        keys=(*KEYS, *keys),
         derive=[*derive, collector.derive],
         unread=unread,
         with_neighbours=True,
     )
-    evidence = collector.finish(table.rows, table.warnings)
     if table.rows.is_empty():
         what = f"{found.runs[0]} holds no {selection.describe() or 'requests'}"
-        raise UserError("; ".join([what, *evidence.warnings[:3]]))
+        raise UserError("; ".join([what, *table.warnings[:3]]))
+    warnings = [*table.warnings, *table.ledger.warnings("steps")]
+    ranks = read_ranks(found.steps, table.rows, warnings=warnings)
+    evidence = collector.finish(table.rows, ranks, warnings)
     chosen = selected(evidence, selection)
     if not chosen.any():
         started_at = evidence.rows["started_at"]

@@ -2,7 +2,8 @@
 
 vLLM reads prompts in turn, and a prompt's last step gives its first token. So a step belongs to
 the requests that got their first token from it, and to the next in line if the steps stay slow
-until that one's first token. A request that arrived after a step began is not in it.
+until that one's first token. A request that arrived after a step began is not in it. Under a
+prefill threshold prompts are read side by side, which shows in the steps' lengths.
 """
 
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from everytoken.explain.steps import Steps, jitter
 
 _FITTING_ROUNDS = 12
 _FULL_STEP_SPREAD = 4.0
+_SIDE_BY_SIDE_READS = 8
+_SIDE_BY_SIDE_STEPS = 1.3  # times as long as any in which the longer prompt was read alone
 _RATE_READS = 8  # so many reads of known size show how fast the engine reads
 _RATE_MARGIN = 6.0
 _SURELY_CACHED, _LIKELY_CACHED = 0.6, 0.9  # of the time that a prompt's length would take
@@ -113,8 +116,42 @@ def _pairs(line: Line, steps: Steps) -> tuple[Ints, Ints]:
     np.maximum.at(longest, place, length)
     is_pace = steps.is_steady[step] & (length < longest[place] / _FULL_STEP_SPREAD)
     kept = np.flatnonzero(~is_pace | (np.arange(len(step)) < len(finishing)))
-    kept = kept[np.argsort(step[kept], kind="stable")]
-    return step[kept], place[kept]
+    beside = _beside(line, steps, step[kept], place[kept], order=order, in_time=in_time)
+    step, place = np.append(step[kept], beside[0]), np.append(place[kept], beside[1])
+    by_step = np.argsort(step, kind="stable")
+    return step[by_step], place[by_step]
+
+
+def _beside(
+    line: Line, steps: Steps, step: Ints, place: Ints, *, order: Ints, in_time: Floats
+) -> tuple[Ints, Ints]:
+    """More pairs: longer prompts that waited, and whose own steps were then far shorter.
+
+    Read in turn, each prompt would fill its steps alike, and a shorter one could not take longer.
+    """
+    length = np.where(steps.is_blind, 0, steps.end - steps.start)[step]
+    size = len(order)
+    is_alone = (np.bincount(step, minlength=len(steps.end))[step] == 1) & (length > 0)
+    longest = np.zeros(size)
+    np.maximum.at(longest, place[is_alone], length[is_alone])
+    # One short step is all that a cached prompt needs.
+    is_shown = (np.bincount(place[is_alone], minlength=size) > 1) | (line.is_exact & (longest > 0))
+    slow = Curve.of(steps.start, steps.end)
+    turn = np.argsort(order)[place]
+    taken = step * size + place
+    found = [np.zeros(0, np.int64)]
+    for ahead in range(1, _SIDE_BY_SIDE_READS):
+        other = order[np.minimum(turn + ahead, size - 1)]
+        fits = is_shown[other] & (line.since[other] <= in_time[step])
+        fits &= length >= _SIDE_BY_SIDE_STEPS * longest[other]
+        fits &= line.tokens[other] >= line.tokens[place]
+        since, until = steps.end[step], line.until[other]
+        fits &= (until > since) & (
+            until - since - slow.area(since, until) <= slack(steps.pace[step])
+        )
+        found.append((step * size + other)[fits])
+    more = np.setdiff1d(np.concatenate(found), taken)
+    return more // max(1, size), more % max(1, size)
 
 
 def _seconds_a_token(seconds: Floats, tokens: Floats, most_s: Floats) -> float:

@@ -1,15 +1,14 @@
 """What `explain` finds. As JSON, this is `explain --json`; docs/explain.md describes the keys."""
 
-from typing import Literal
-
 import msgspec
 
-from everytoken.explain.cache_misses import Reuse
-from everytoken.explain.ledger import Cause, Part
+from everytoken.explain.account import Cause, Kind, Part
+from everytoken.explain.reuse import Reuse
 
 SCHEMA = 1
 PARTS = ("queue", "prefill", "decode", "stalled", "client", "unexplained")
-Kind = Literal["prefill", "full", "paused", "freeze"]
+# In place of the id of a culprit that has no trace. No real id has a bracket.
+BYPASSED_ID, UNTRACED_ID = "(bypassed)", "(untraced)"
 
 
 class Named(msgspec.Struct, kw_only=True):
@@ -33,13 +32,16 @@ class Request(Named, kw_only=True):
     duration_s: float
     parts: dict[str, float]
     inferred: list[str]  # the parts that no one reported: they follow from token times
-    paused_s: float  # of `unexplained`: it got no tokens while other streams did
+    paused_s: float  # it got no tokens while other streams did
     culprits: list[Culprit]
     summary: str = ""
-    cache: Reuse | None = None  # only for a captured request
+    cache: Reuse | None = None  # if it was captured, or the engine told its steps
+    is_told: bool = False  # by the engine
 
 
 class Incident(msgspec.Struct, kw_only=True):
+    """All of one kind that one tenant caused on one replica. Its time is that of the worst."""
+
     kind: Kind
     started_at: float
     seconds: float
@@ -47,6 +49,10 @@ class Incident(msgspec.Struct, kw_only=True):
     delay_s: float  # summed over those requests
     culprit: Named | None = None
     summary: str = ""
+    count: int = 1
+    tenant: str | None = None
+    replica: str | None = None
+    spans: list[tuple[float, float, float]] = []  # of the worst: Unix times, and the delay
 
 
 class Tenant(msgspec.Struct, kw_only=True):
@@ -54,16 +60,21 @@ class Tenant(msgspec.Struct, kw_only=True):
     requests: int
     caused_s: float
     suffered_s: float
+    engine_s: float | None = None
 
 
 class Explanation(msgspec.Struct, kw_only=True):
     schema: int = SCHEMA
     selection: str | None
     request_count: int
+    told_count: int
     parts: dict[str, float]
     incident_count: int
     incidents: list[Incident]
     tenants: list[Tenant]
+    bypassed_s: float  # the delay that they caused
+    untraced_s: float
+    cannot_tell: list[str]
     cache: list[str] = []
     next_steps: list[str]
     warnings: list[str]

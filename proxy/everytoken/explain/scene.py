@@ -7,11 +7,12 @@ import numpy as np
 
 from everytoken.explain.curve import Bools, Curve, Floats, Ints, ratio
 from everytoken.explain.evidence import (
+    OUTCOMES,
     PACE_GAPS,
     SLOW_EXTRA_S,
-    SLOW_PACES,
     TRAILING_PACES,
     Evidence,
+    stall_from,
 )
 
 _MOST_ITEMS = 200_000  # requests and slow gaps to explain at once, which bounds memory
@@ -21,7 +22,7 @@ _UNKNOWN_PACE_S = 0.05
 
 @dataclass(frozen=True)
 class Gaps:
-    """Slow gaps. A tail is the wait from a stream's last chunk to its end."""
+    """Slow gaps. A tail is the wait from a stream's last chunk to its end, if it has ended."""
 
     owner: Ints
     start: Floats
@@ -45,7 +46,13 @@ class Scene:
         self.is_timed: Bools = rows["chunks"] > 0
         self.is_witness: Bools = rows["is_witness"]
         self.pace = self._paces(evidence.paces_s[members])
+        self._is_open = rows["outcome"] == OUTCOMES.index(None)
         self.gaps = self._gaps(evidence)
+        self.last = np.where(self._is_open & self.is_timed, self.ended, self.last)
+        # The steps that an answer took after its first, at the streams' tokens for each chunk.
+        chunks, tokens = (rows[name][self.is_witness].sum() for name in ("chunks", "output_tokens"))
+        per_step = max(1.0, tokens / chunks) if chunks else 1.0
+        self.decodes: Floats = (rows["output_tokens"] - 1).clip(0) / per_step
 
     def __len__(self) -> int:
         return len(self.members)
@@ -80,7 +87,7 @@ class Scene:
         end = np.minimum(np.append(end, self.ended[tails]), self.ended[owner])
         is_steady = np.append(kept["is_steady"], np.zeros(len(tails), bool))
         pace = self.pace[owner]
-        slow = end - start >= np.maximum(SLOW_PACES * pace, pace + SLOW_EXTRA_S)
+        slow = end - start >= stall_from(pace)
         is_trailing = np.append(False, slow[:-1] & (abs(start[1:] - end[:-1]) < 1e-3))[: len(slow)]
         is_trailing &= (owner == np.roll(owner, 1)) & ~is_tail
         slow |= is_trailing & (
@@ -91,7 +98,7 @@ class Scene:
             start=start[slow],
             end=end[slow],
             is_steady=is_steady[slow],
-            is_tail=is_tail[slow],
+            is_tail=(is_tail & ~self._is_open[owner])[slow],
         )
 
 

@@ -1,12 +1,18 @@
 """Prints an explanation."""
 
 from everytoken.errors import printable
-from everytoken.explain.result import PARTS, Explanation, Request
-from everytoken.explain.words import about_culprit, counted, seconds
+from everytoken.explain.account import LEAST_WAIT_S
+from everytoken.explain.result import BYPASSED_ID, PARTS, UNTRACED_ID, Explanation, Request
+from everytoken.explain.words import OUTSIDERS, about_culprit, counted, seconds
 from everytoken.selection import local_time
 
 _TENANTS = 20
 _INFERRED = "~ is inferred from token times, as is every culprit."
+_TOLD = "All of this is from the engine's own steps."
+_MIXED = (
+    "The engine told the steps of {told:,} of these {count:,} requests. For the rest, ~ and the "
+    "culprits are inferred from token times."
+)
 
 
 def _parts(parts: dict[str, float], inferred: list[str]) -> str:
@@ -31,17 +37,28 @@ def _request(request: Request, *, culprits: int) -> list[str]:
 
 
 def _tenants(explanation: Explanation) -> list[str]:
-    rows = [("tenant", "requests", "caused", "suffered")] + [
-        (
+    def cells(*times_s: float | None) -> list[str]:
+        return [seconds(each) if each else "-" for each in times_s]
+
+    outsiders = {BYPASSED_ID: explanation.bypassed_s, UNTRACED_ID: explanation.untraced_s}
+    rows = [["tenant", "requests", "caused", "suffered", "engine time"]]
+    rows += [
+        [
             printable("(none)" if each.tenant is None else each.tenant),
             f"{each.requests:,}",
-            seconds(each.caused_s) if each.caused_s else "-",
-            seconds(each.suffered_s) if each.suffered_s else "-",
-        )
+            *cells(each.caused_s, each.suffered_s, each.engine_s),
+        ]
         for each in explanation.tenants[:_TENANTS]
     ]
+    rows += [
+        [OUTSIDERS[name], "-", *cells(caused_s, None, None)]
+        for name, caused_s in outsiders.items()
+        if caused_s
+    ]
+    if not explanation.told_count:
+        rows = [row[:-1] for row in rows]
     width = max(len(row[0]) for row in rows)
-    lines = [f"{name:<{width}}" + "".join(f"{cell:>12}" for cell in cells) for name, *cells in rows]
+    lines = [f"{name:<{width}}" + "".join(f"{cell:>13}" for cell in cells) for name, *cells in rows]
     more = len(explanation.tenants) - _TENANTS
     return [*lines, f"and {more:,} more, which --json lists"] if more > 0 else lines
 
@@ -50,38 +67,51 @@ def _section(title: str, lines: list[str]) -> list[str]:
     return ["", title, *(f"  {line}" for line in lines)] if lines else []
 
 
-def _print(lines: list[str], warnings: list[str]) -> None:
-    for line in [*lines, "", _INFERRED, *(f"warning: {warning}" for warning in warnings)]:
+def _print(lines: list[str], explanation: Explanation) -> None:
+    told, count = explanation.told_count, explanation.request_count
+    source = (
+        _TOLD if told == count else _MIXED.format(told=told, count=count) if told else _INFERRED
+    )
+    lines += _section("Next steps", explanation.next_steps)
+    for line in [*lines, "", source, *(f"warning: {each}" for each in explanation.warnings)]:
         print(printable(line))
 
 
 def print_requests(explanation: Explanation) -> None:
     lines = [line for request in explanation.requests for line in _request(request, culprits=10)]
-    _print(lines + _section("Next steps", explanation.next_steps), explanation.warnings)
+    _print(lines + explanation.cannot_tell, explanation)
 
 
 def print_run(explanation: Explanation) -> None:
-    count, shown = explanation.incident_count, len(explanation.incidents)
+    count, shown = explanation.incident_count, sum(each.count for each in explanation.incidents)
+    is_told = explanation.told_count == explanation.request_count
     chosen = (explanation.selection or "").removeprefix("requests")
     lines = [
         f"{counted(explanation.request_count, 'request')}{chosen}, {counted(count, 'incident')}",
-        f"Their time, summed: {_parts(explanation.parts, list(PARTS[:4]))}",
+        f"Their time, summed: {_parts(explanation.parts, [] if is_told else list(PARTS[:4]))}",
+        *explanation.cannot_tell,
     ]
-    if not any(tenant.suffered_s for tenant in explanation.tenants):
-        lines.append("No request was held up by another.")
+    suffered_s = sum(tenant.suffered_s for tenant in explanation.tenants)
+    if is_told and suffered_s < LEAST_WAIT_S:
+        lines.append(
+            f"No request was held up by another: in all they waited {seconds(suffered_s)}."
+        )
+    elif not (suffered_s or explanation.cannot_tell):
+        lines.append("Token times show no request held up by another.")
     lines += _section(
         "Slowest requests",
         [line for request in explanation.requests for line in _request(request, culprits=0)],
     )
     lines += _section(
-        "Incidents, worst first" if shown == count else f"The {shown} worst incidents",
+        "Incidents, worst first"
+        if shown == count
+        else f"The worst incidents, {shown:,} of {count:,}",
         [
             f"{local_time(each.started_at)}, for {seconds(each.seconds)}: {each.summary}"
             for each in explanation.incidents
         ],
     )
-    if any(tenant.tenant is not None for tenant in explanation.tenants):
+    if explanation.bypassed_s or any(tenant.tenant is not None for tenant in explanation.tenants):
         lines += _section("Delay by tenant", _tenants(explanation))
     lines += _section("Prefix cache", explanation.cache)
-    lines += _section("Next steps", explanation.next_steps)
-    _print(lines, explanation.warnings)
+    _print(lines, explanation)

@@ -1,6 +1,7 @@
 import pytest
 
 from everytoken.explain import cache_misses
+from everytoken.explain.reuse import summary
 from everytoken.selection import Selection
 from tests.replay.recordings import request, write
 
@@ -13,6 +14,10 @@ def words(first, count):
     return list(range(first, first + count))
 
 
+def by_id(found):
+    return {name: reuse for (name, _), reuse in found.items()}
+
+
 def reuses(run, mode, *requests):
     """Each request is a name, a prompt, an answer, its cached tokens and more of its entry."""
     written = []
@@ -20,11 +25,11 @@ def reuses(run, mode, *requests):
         ttft_s = PACE_S * (len(prompt) - (cached or 0))
         fields = {"mode": mode, "at": at, "cached_tokens": cached, "ttft_s": ttft_s, **more}
         written.append(request(name, prompt, output, **fields))
-    return cache_misses.find([write(run, written)])
+    return by_id(cache_misses.find([write(run, written)]))
 
 
 @both_modes
-def test_cold_hit_and_evicted(tmp_path, mode):
+def test_cold_hit_and_missed(tmp_path, mode):
     first, answer = SYSTEM + words(5000, 80), words(6000, 48)
     found = reuses(
         tmp_path,
@@ -40,15 +45,15 @@ def test_cold_hit_and_evicted(tmp_path, mode):
         "cold": "cold",
         "other": "hit",
         "next": "hit",
-        "late": "evicted",
+        "late": "missed",
         "elsewhere": "cold",
     }
     late = found["late"]
     assert (late.reusable_tokens, late.missed_tokens, late.earlier) == (448, 112, "next")
     assert late.seconds == pytest.approx(112 * PACE_S)
-    assert "112 were evicted (about 112.0 ms)" in late.sentence()
+    assert "112 were not cached: evicted, on another rank, or past" in late.sentence()
     assert found["cold"].seconds == pytest.approx(400 * PACE_S)
-    assert any("112 tokens of 1 request" in line for line in cache_misses.summary(found.values()))
+    assert any("112 tokens of 1 request" in line for line in summary(list(found.values())))
 
 
 @pytest.mark.parametrize(
@@ -99,12 +104,12 @@ def test_an_engines_large_blocks_are_no_eviction(tmp_path, mode):
 def test_an_engine_that_reports_nothing_is_not_blamed(tmp_path):
     found = reuses(tmp_path, "shape", ("a", SYSTEM, [9], None, {}), ("b", SYSTEM, [9], None, {}))
     assert (found["b"].cause, found["b"].reusable_tokens) == ("unknown", 304)
-    assert "--enable-prompt-tokens-details" in cache_misses.summary(found.values())[0]
+    assert "--enable-prompt-tokens-details" in summary(list(found.values()))[0]
 
 
 def test_a_run_without_capture_has_nothing_to_say(tmp_path):
     assert cache_misses.find([tmp_path]) == {}
-    assert cache_misses.summary([]) == []
+    assert summary([]) == []
 
 
 def test_a_time_range_is_read_with_the_hour_before_it(tmp_path):
@@ -112,7 +117,7 @@ def test_a_time_range_is_read_with_the_hour_before_it(tmp_path):
     write(tmp_path, [request(name, SYSTEM, at=at, tenant=name) for name, at in times.items()])
     start = request("")[0].started_at
     chosen = Selection(since_s=start + 7200, until_s=start + 8000, tenants=frozenset(["within"]))
-    found = cache_misses.find([tmp_path], chosen)
+    found = by_id(cache_misses.find([tmp_path], chosen))
     assert {name: reuse.earlier for name, reuse in found.items()} == {
         "before": None,
         "within": "before",

@@ -1,0 +1,83 @@
+"""What is known of some requests' time, whether the engine told it or it was inferred."""
+
+from typing import Literal, NamedTuple, Protocol
+
+from everytoken.explain.curve import Bools, Floats, Ints
+
+Part = Literal["queue", "stalled"]
+Cause = Literal["prefill", "recompute", "slot", "cache"]
+Kind = Literal["prefill", "full", "cache", "paused", "freeze"]
+
+# A culprit is a row of the evidence, or one of these.
+BYPASSED = -1  # it came through no proxy
+UNTRACED = -2  # it is still open, or its trace is elsewhere or gone
+
+LEAST_WAIT_S = 0.3  # a shorter one is no incident
+LEAST_FREEZE_S = 0.5
+
+
+class Charge(NamedTuple):
+    """One stretch of a request's wait, of which `culprit` caused `seconds`. Times are Unix's."""
+
+    culprit: int
+    part: Part
+    cause: Cause
+    start: float
+    end: float
+    seconds: float
+
+
+class Blame(NamedTuple):
+    """A culprit may be in it more than once."""
+
+    culprit: Ints
+    seconds: Floats
+
+
+class Prefills(NamedTuple):
+    """The prompts that took long to read, and delayed others."""
+
+    culprit: Ints
+    start: Floats
+    end: Floats
+    victims: Ints
+    delay_s: Floats
+
+
+class Waits(NamedTuple):
+    victim: Ints  # any number that tells them apart
+    start: Floats
+    end: Floats
+    delay_s: Floats
+
+
+class Symptoms(NamedTuple):
+    """What advice goes by. The first three are seconds lost behind prefills."""
+
+    queued_s: float  # behind steps that a prompt made long
+    stalled_s: float
+    starved_s: float  # queued behind a prompt that was read in many steps of the usual length
+    unseen_s: float = 0.0  # unexplained for want of token times, while others were there too
+    chunk_tokens: int | None = None  # what a long step usually read of one prompt
+
+
+class Account(Protocol):
+    """Its arrays, and `victims`, have an entry for each of `rows`."""
+
+    is_told: bool
+    rank: int | None
+    rows: Ints  # of the evidence
+    parts: Floats  # a column for each part but `unexplained`
+    paused_s: Floats
+    suffered_s: Floats
+
+    def blame(self, victims: Bools) -> dict[Kind, Blame]: ...
+
+    def charges(self, victim: int) -> list[Charge]: ...
+
+    def prefills(self) -> Prefills: ...
+
+    def waits(self) -> dict[Kind, Waits]:
+        """Of the kinds that no single request causes."""
+
+    def symptoms(self) -> Symptoms: ...

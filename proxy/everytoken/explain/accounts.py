@@ -1,0 +1,55 @@
+"""Gives each chosen request to one account: the engine's if it told all of its steps."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from everytoken.explain.account import Account
+from everytoken.explain.curve import Bools
+from everytoken.explain.evidence import Evidence
+from everytoken.explain.ledger import Ledger
+from everytoken.explain.scene import scenes
+from everytoken.explain.told import Told, are_whole, owners_of
+
+
+def told_accounts(evidence: Evidence, chosen: Bools) -> Iterator[Told]:
+    """A request of several sequences is explained by the one that ended last."""
+    rows, ranks = evidence.rows, evidence.ranks
+    if not ranks:
+        return
+    stays = np.concatenate([rank.stays[["tag", "left"]] for rank in ranks])
+    rank_of = np.repeat(np.arange(len(ranks)), [len(rank.stays) for rank in ranks])
+    place = np.concatenate([np.arange(len(rank.stays)) for rank in ranks])
+    owner = owners_of(stays["tag"], rows)
+    # Two proxies before one engine each keep all of its steps.
+    instances = evidence.table["instance"].gather(owner.clip(0)).to_numpy()
+    is_own = instances == np.array([rank.instance for rank in ranks], object)[rank_of]
+    found = np.flatnonzero((owner >= 0) & is_own & chosen[owner.clip(0)])
+    found = found[np.argsort(-stays["left"][found], kind="stable")]
+    found = found[np.unique(owner[found], return_index=True)[1]]
+    found = found[np.concatenate([are_whole(rank) for rank in ranks])[found]]
+    for number, rank in enumerate(ranks):
+        if len(ours := found[rank_of[found] == number]):
+            yield Told(rank, rows, rows=owner[ours], stays=place[ours])
+
+
+def accounts(evidence: Evidence, chosen: Bools) -> Iterator[Account]:
+    untold = chosen.copy()
+    for told in told_accounts(evidence, chosen):
+        untold[told.rows] = False
+        yield told
+    yield from map(Ledger, scenes(evidence, untold))
+
+
+def replica_of(evidence: Evidence, account: Account) -> str | None:
+    """Its name as the operator knows it, with the rank if it has several."""
+    row = int(account.rows[0])
+    name, instance = (
+        evidence.replicas[evidence.rows["engine"][row]],
+        evidence.table["instance"][row],
+    )
+    ranks = Counter(rank.rank for rank in evidence.ranks if rank.instance == instance)
+    if account.rank is None or len(ranks) < 2:
+        return name
+    return f"{name}, rank {account.rank}" if name else f"rank {account.rank}"

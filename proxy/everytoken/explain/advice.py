@@ -1,0 +1,128 @@
+"""What to do next, and what cannot be told."""
+
+from collections import Counter, defaultdict
+
+from everytoken.explain.account import Account, Blame, Kind
+from everytoken.explain.result import Tenant
+from everytoken.explain.words import seconds
+
+_WORTH_SAYING = 0.05  # of all the requests' time
+_LEAST_SAID_S = 0.5
+_MOST = 2 / 3
+_SHORTER_STEPS = 4  # times
+_USUAL_THRESHOLD, _LEAST_THRESHOLD = 1024, 64
+_ASK_THE_ENGINE = (
+    "The engine can tell: run it with the plugin, and give it and the proxy one "
+    "EVERYTOKEN_STEPS_KEY."
+)
+
+# Where the time went, and what helps.
+_STEPS = {
+    "queued": (
+        "queued behind others' prefills",
+        "--long-prefill-token-threshold {threshold} lets short prompts in beside a long one, which "
+        "then takes longer.",
+    ),
+    "stalled": (
+        "stalled behind others' prefills",
+        "--long-prefill-token-threshold {threshold} makes each freeze shorter, but not their sum.",
+    ),
+    "starved": (
+        "queued behind prompts that were read a few tokens at a time",
+        "Raise --max-num-batched-tokens.",
+    ),
+    "full": ("waiting for a place in the batch", "Raise --max-num-seqs."),
+    "full or cache": (
+        "waiting for room in the batch",
+        "Raise --max-num-seqs if vllm:kv_cache_usage_perc stays well under 1, and otherwise give "
+        "the KV cache more memory.",
+    ),
+    "cache": (
+        "waiting for room in the KV cache",
+        "Give it more memory, as with --gpu-memory-utilization.",
+    ),
+    "freeze": (
+        "in freezes that no prefill explains",
+        "Look in the engine's log at those times.",
+    ),
+}
+_DOUBTS = {
+    "unseen": "by requests that show no token times, while others were there too",
+    "paused": "by streams that got no tokens while others did, as under preemption, or behind a "
+    "prefill on another data-parallel rank",
+}
+
+
+class Findings:
+    def __init__(self) -> None:
+        self._lost_s: defaultdict[str, Counter[str | None]] = defaultdict(Counter)  # by replica
+        self._chunk: tuple[float, int] | None = None  # after the delay that such chunks caused
+        self._caused_s = 0.0
+
+    def add(self, account: Account, blame: dict[Kind, Blame], *, replica: str | None) -> None:
+        found = account.symptoms()
+        lost_s = {kind: float(each.delay_s.sum()) for kind, each in account.waits().items()}
+        lost_s |= {kind: float(each.seconds.sum()) for kind, each in blame.items()}
+        self._caused_s += sum(lost_s[kind] for kind in blame)
+        named: dict[str, float] = {str(kind): each for kind, each in lost_s.items()}
+        named |= {"queued": found.queued_s, "stalled": found.stalled_s}
+        named |= {"starved": found.starved_s, "unseen": found.unseen_s}
+        if not account.is_told:
+            named["full or cache"] = named.pop("full", 0.0)
+        for name, each in named.items():
+            self._lost_s[name][replica] += each  # type: ignore[assignment]
+        if found.chunk_tokens:
+            self._chunk = max(self._chunk or (0.0, 0), (lost_s["prefill"], found.chunk_tokens))
+
+    def _total_s(self, name: str) -> float:
+        return sum(self._lost_s[name].values())
+
+    def _worth_saying(self, names: list[str], parts: dict[str, float]) -> list[str]:
+        """The costliest first."""
+        least_s = max(_LEAST_SAID_S, _WORTH_SAYING * sum(parts.values()))
+        found = (name for name in names if self._total_s(name) >= least_s)
+        return sorted(found, key=self._total_s, reverse=True)
+
+    def _where(self, name: str) -> str:
+        ((replica, lost_s),) = self._lost_s[name].most_common(1)
+        if replica is None or len(self._lost_s[name]) < 2 or lost_s < _MOST * self._total_s(name):
+            return ""
+        return f", mostly on {replica}"
+
+    @property
+    def _threshold(self) -> int:
+        if self._chunk is None:
+            return _USUAL_THRESHOLD
+        return max(_LEAST_THRESHOLD, 1 << (self._chunk[1] // _SHORTER_STEPS).bit_length() >> 1)
+
+    def cannot_tell(self, parts: dict[str, float]) -> list[str]:
+        said = [
+            f"Cannot tell who caused {seconds(self._total_s(name))} spent {_DOUBTS[name]}."
+            for name in self._worth_saying(list(_DOUBTS), parts)
+        ]
+        return [*said, _ASK_THE_ENGINE] if said else []
+
+    def next_steps(self, parts: dict[str, float], tenants: list[Tenant]) -> list[str]:
+        """Only for what cost a twentieth of the requests' time."""
+        steps = []
+        for name in self._worth_saying(list(_STEPS), parts):
+            where, step = _STEPS[name]
+            lost = f"{seconds(self._total_s(name))} {where}{self._where(name)}"
+            steps.append(f"Requests spent {lost}. {step.format(threshold=self._threshold)}")
+        doubt_s = sum(map(self._total_s, _DOUBTS))
+        worst = tenants[0] if tenants and self._worth_saying(["prefill"], parts) else None
+        is_alone = worst and worst.caused_s >= _MOST * (self._caused_s + doubt_s)
+        if (
+            worst
+            and worst.tenant is not None
+            and is_alone
+            and worst.suffered_s < worst.caused_s / 2
+        ):
+            share = f"{worst.caused_s / self._caused_s:.0%} of all delay"
+            steps.insert(0, f"{worst.tenant} caused {share}: give it a replica of its own.")
+        if parts["client"] >= max(_LEAST_SAID_S, _WORTH_SAYING * sum(parts.values())):
+            steps.append(
+                f"Requests spent {seconds(parts['client'])} held back by their own clients. That "
+                "is not the engine's doing: look at those clients and their network."
+            )
+        return steps

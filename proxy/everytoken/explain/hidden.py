@@ -1,0 +1,94 @@
+"""Prefills that no slow step shows: those read in small steps, and those on another rank."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from everytoken.explain.curve import Bools, Curve, Ints
+from everytoken.explain.reads import Reads, slack
+from everytoken.explain.scene import Scene
+from everytoken.explain.steps import jitter
+
+_LEAST_TOKENS_A_STEP = 2
+_LEAST_STEPS = 10
+_PACE_ERROR = 0.25  # of an unstreamed answer's time, in counting back to its first token
+
+
+def find_readers_beside(scene: Scene, is_pause: Bools) -> Ints:
+    """For each gap, the prompt that caused it while other streams went on, or -1.
+
+    A stream that stops when a prompt arrives, and resumes with that prompt's first token, shares a
+    data-parallel rank with it.
+    """
+    gaps, found = scene.gaps, np.full(len(is_pause), -1)
+    pauses = np.flatnonzero(is_pause & scene.is_witness[gaps.owner] & ~gaps.is_tail)
+    prompts = np.flatnonzero(scene.is_timed)
+    if not len(pauses):
+        return found
+    owner, start, end = gaps.owner[pauses], gaps.start[pauses], gaps.end[pauses]
+    is_first = (owner != np.roll(owner, 1)) | (abs(start - np.roll(end, 1)) > 1e-3)
+    is_first[0] = True
+    run = np.cumsum(is_first) - 1
+    since, until = start[is_first][run], end[np.roll(is_first, -1)][run]
+    pace = scene.pace[owner]
+    prompts = prompts[np.argsort(scene.first[prompts])]
+    earliest = np.searchsorted(scene.first[prompts], until - jitter(pace))
+    tokens = np.zeros(len(pauses))
+    for later in range(4):  # short prompts that waited behind it may end in the same step
+        prompt = prompts[np.minimum(earliest + later, len(prompts) - 1)]
+        fits = abs(scene.first[prompt] - until) <= slack(pace)
+        fits &= (abs(since - scene.arrived[prompt]) <= slack(pace)) & (prompt != owner)
+        fits &= scene.rows["prompt_tokens"][prompt] > np.maximum(tokens, (until - since) / pace)
+        found[pauses[fits]] = prompt[fits]
+        tokens[fits] = scene.rows["prompt_tokens"][prompt[fits]]
+    return found
+
+
+def with_slow_reads(scene: Scene, reads: Reads) -> tuple[Reads, Curve]:
+    """Adds the prompts that were read a few tokens a step, and gives the times of those reads.
+
+    Such a prompt gets its first token late, though streams keep their pace and nobody else is let
+    in. One that waits for a place looks the same, but gets in as soon as another request ends.
+    """
+    rows, steps, pace = scene.rows, reads.steps, scene.pace
+    is_counted = ~scene.is_timed & (rows["output_tokens"] > 0)
+    first = np.where(is_counted, scene.ended - scene.decodes * pace, scene.first)
+    error = jitter(pace) + _PACE_ERROR * scene.decodes * pace * is_counted
+    is_sure = error < (first - scene.arrived) * _PACE_ERROR
+    firsts = np.sort(np.append(-np.inf, first[scene.is_timed | is_sure]))
+    before = firsts[np.searchsorted(firsts, np.nan_to_num(first) - error).clip(1) - 1]
+    since = np.maximum(scene.arrived, before)
+    at_pace_s = first - since - Curve.of(steps.start, steps.end).area(since, first)
+    tokens = rows["prompt_tokens"] - np.nan_to_num(rows["cached_tokens"])
+    is_slow = is_sure & (at_pace_s > np.maximum(_LEAST_STEPS * pace, slack(pace)) + error)
+    is_slow &= tokens >= _LEAST_TOKENS_A_STEP * at_pace_s / pace
+
+    # It waited for room if that came just before its read, and no earlier room went unused.
+    ends = np.sort(scene.ended[rows["is_served"]])
+    own_s = np.bincount(reads.owner, reads.end - reads.start, len(scene)) * scene.is_timed
+    just_before = first - own_s - slack(pace) - error
+    is_let_in = np.searchsorted(ends, just_before) < np.searchsorted(ends, first - pace / 2)
+    is_passed_over = np.searchsorted(ends, since + pace) < np.searchsorted(ends, just_before)
+    is_slow &= (~is_let_in | is_passed_over) & (own_s < at_pace_s / 4)
+    is_slow &= ~(rows["queue_s"] > since - scene.arrived + at_pace_s / 2)
+
+    slow = np.flatnonzero(is_slow)
+    slow = slow[np.argsort(first[slow])]
+    start, end = np.maximum(since[slow], np.append(-np.inf, first[slow][:-1])), first[slow]
+    reading = Curve.of(start, end)
+    if not len(slow):
+        return reads, reading
+    kept = reading.area(reads.start, reads.end) < 1e-9
+    order = np.argsort(np.append(reads.start[kept], start))
+    read_by, most_s = reads.read_by.copy(), reads.most_s.copy()
+    read_by[slow], most_s[slow] = end, np.inf
+    more = replace(
+        reads,
+        owner=np.append(reads.owner[kept], slow)[order],
+        start=np.append(reads.start[kept], start)[order],
+        end=np.append(reads.end[kept], end)[order],
+        is_again=np.append(reads.is_again[kept], np.zeros(len(slow), bool))[order],
+        read_by=read_by,
+        most_s=most_s,
+    )
+    return more, reading

@@ -1,0 +1,162 @@
+"""How much of a prompt came from the prefix cache, and why not more.
+
+The engine's steps know what its rank had read before. Captures know what any request had sent, and
+where a prompt changed. Either can do without the other.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Literal
+
+import msgspec
+import numpy as np
+
+from everytoken import units
+from everytoken.explain.curve import Ints, sum_by
+from everytoken.explain.evidence import Evidence
+from everytoken.explain.told import owners_of, places_of
+from everytoken.store.captures.blocks import shape_tokens_at
+from everytoken.store.ranks import MISSES
+
+Cause = Literal[
+    "hit", "cold", "changed", "evicted", "state", "draft", "rank", "off", "missed", "unknown"
+]
+Key = tuple[str, float]  # a request's id and arrival, since ids repeat
+
+_MISSES: dict[str, str] = {
+    "evicted": "had been evicted",
+    "state": "had no saved state, which a hybrid model keeps only where a prompt ended or forked",
+    "draft": "were in the last block, which these drafts read again",
+    "rank": "were cached on another data-parallel rank",
+    "missed": "were not cached: evicted, on another rank, or past a hybrid model's last state",
+}
+_WORDS = {
+    "cold": "were cold, with nothing earlier to reuse",
+    "changed": "were read again after a change in the prompt",
+    "off": "did not use the prefix cache (--enable-prefix-caching)",
+    **_MISSES,
+}
+_FACTS = np.dtype(
+    [(name, "i8") for name in ("rank", "prompt", "cached", "seen", "miss")] + [("read_s", "f8")]
+)
+
+
+class Reuse(msgspec.Struct, kw_only=True, gc=False):
+    prompt_tokens: int
+    cached_tokens: int | None  # None if the engine reports none at all
+    reusable_tokens: int  # what a cache that forgets nothing would hold, had the prompt not changed
+    missed_tokens: int = 0  # those that `cause` kept from the cache
+    cause: Cause = "unknown"
+    changed_at_token: int | None = None  # counted from 0
+    exact: bool = True  # or else the change lies within the block that starts there
+    earlier: str | None = None  # the request whose prompt could have been reused
+    seconds: float | None = None  # reading `missed_tokens` at the engine's pace
+
+    def sentence(self) -> str:
+        reusable = f"{self.reusable_tokens:,} of {self.prompt_tokens:,} prompt tokens"
+        if self.cause == "unknown":
+            return f"{reusable} could be reused; the engine did not say how many were"
+        if self.cause == "hit":
+            return f"{self.cached_tokens:,} of {self.prompt_tokens:,} prompt tokens were cached"
+        cost = "" if self.seconds is None else f" (about {units.seconds(self.seconds)})"
+        missed = f"{self.missed_tokens:,}"
+        if self.cause == "cold":
+            return f"cold: nothing earlier could be reused for {missed} prompt tokens{cost}"
+        if self.cause == "off":
+            return f"{missed} prompt tokens {_WORDS['off']}"
+        if self.cause in _MISSES:
+            source = f" from {self.earlier}" if self.earlier else ""
+            return f"{reusable} could be reused{source}, but {missed} {_MISSES[self.cause]}{cost}"
+        at = self.changed_at_token or 0
+        where = (
+            f"at token {at:,}"
+            if self.exact
+            else f"in tokens {at:,} to {at + shape_tokens_at(at) - 1:,}"
+        )
+        return f"the prompt changed {where} since {self.earlier}: {missed} were read again{cost}"
+
+
+class Reuses:
+    def __init__(self, evidence: Evidence, captured: Mapping[Key, Reuse] | None) -> None:
+        """`captured` is None for a run without captures."""
+        self._evidence, self._captured = evidence, captured or {}
+        self._has_source = captured is not None or bool(evidence.ranks)
+        self._facts = np.full(len(evidence.rows) if evidence.ranks else 0, -1, _FACTS)
+        self._ranks_of_ids: dict[str, set[int]] = {}
+        for rank in evidence.ranks:
+            stays, reads = rank.stays, rank.reads[~rank.reads["is_again"]]
+            reader = places_of(reads["stay"], stays["number"]) + 1
+            seconds = reads["share"] * rank.steps["seconds"][reads["step"]]
+            read_s = sum_by(reader, seconds, len(stays) + 1)[1:]
+            owners = owners_of(stays["tag"], evidence.rows)
+            # Of a request's choices, the first reads the prompt for them all.
+            found = np.flatnonzero((owners >= 0) & (stays["cached_tokens"] >= 0))
+            found = found[np.argsort(-stays["number"][found])]
+            columns = [stays[f"{name}_tokens"] for name in ("prompt", "cached", "seen")]
+            columns = [np.full(len(stays), rank.rank), *columns, stays["miss"], read_s]
+            for name, column in zip(_FACTS.names or (), columns, strict=True):
+                self._facts[name][owners[found]] = column[found]
+        if captured and len({rank.rank for rank in evidence.ranks}) > 1:
+            for name, number in zip(evidence.ids, self._facts["rank"].tolist(), strict=True):
+                self._ranks_of_ids.setdefault(name, set()).add(number)
+
+    def of(self, row: int) -> Reuse | None:
+        evidence = self._evidence
+        captured = self._captured.get((evidence.ids[row], evidence.rows["started_at"][row]))
+        if not len(self._facts) or self._facts["rank"][row] < 0:
+            return captured
+        rank, prompt, cached, seen, miss, read_s = self._facts[row].tolist()
+        reuse = Reuse(
+            prompt_tokens=prompt,
+            cached_tokens=cached,
+            reusable_tokens=max(seen, cached),
+            cause=MISSES[miss] or ("hit" if cached else "cold"),  # type: ignore[arg-type]
+        )
+        if captured and captured.earlier:
+            ranks = self._ranks_of_ids.get(captured.earlier, {rank})
+            is_more = captured.reusable_tokens > reuse.reusable_tokens and not miss
+            if is_more and captured.cause == "changed":
+                reuse = msgspec.structs.replace(captured, cached_tokens=cached)
+            elif is_more and ranks.isdisjoint((rank, -1)):
+                reuse.cause, reuse.reusable_tokens = "rank", captured.reusable_tokens
+            reuse.earlier = captured.earlier if reuse.reusable_tokens else None
+        is_whole = reuse.cause in ("cold", "off")
+        reuse.missed_tokens = prompt if is_whole else reuse.reusable_tokens - cached
+        reuse.seconds = round(read_s * reuse.missed_tokens / max(1, prompt - cached), 6)
+        return reuse
+
+    def summary(self, rows: Ints) -> list[str]:
+        """A few lines on all these requests."""
+        if not self._has_source:
+            return []
+        known = [reuse for reuse in map(self.of, rows.tolist()) if reuse]
+        lines = summary(known)
+        prompted = int(np.count_nonzero(self._evidence.rows["prompt_tokens"][rows] > 0))
+        if prompted > len(known):
+            lines.append(
+                f"{prompted - len(known):,} of {prompted:,} requests are left out: the engine told "
+                "none of their steps, and no capture has their prompts' ids, as on /v1/messages."
+            )
+        return lines
+
+
+def summary(known: list[Reuse]) -> list[str]:
+    if not (tokens := sum(reuse.prompt_tokens for reuse in known)):
+        return []
+    could = f"{sum(r.reusable_tokens for r in known) / tokens:.0%} of prompt tokens could be reused"
+    if all(reuse.cached_tokens is None for reuse in known):
+        lines = [f"{could}; the engine reported no hits (see --enable-prompt-tokens-details)."]
+    else:
+        lines = [f"{could}, and {sum(r.cached_tokens or 0 for r in known) / tokens:.0%} were."]
+    for cause, words in _WORDS.items():
+        if not (some := [reuse for reuse in known if reuse.cause == cause]):
+            continue
+        requests = "1 request" if len(some) == 1 else f"{len(some):,} requests"
+        line = f"{sum(r.missed_tokens for r in some):,} tokens of {requests} {words}"
+        if priced := [reuse.seconds for reuse in some if reuse.seconds is not None]:
+            line += f": about {units.seconds(sum(priced))}"
+        at, count = Counter(reuse.changed_at_token for reuse in some).most_common(1)[0]
+        if at is not None and count > 1:
+            line += f"; {count:,} of them changed near token {at:,}"
+        lines.append(f"{line}.")
+    return lines

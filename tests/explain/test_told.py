@@ -1,0 +1,203 @@
+"""With the engine's steps, and without them on the same runs."""
+
+import random
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+from pytest import approx
+
+from everytoken.store.steps import decode_frame
+from tests.explain.scheduler import PACE_S, TOKEN_S, Sent, serve, streams, write
+from tests.explain.test_attribution import LONG, LONG_S, blamed, explained
+from tests.replay import recordings
+from tests.support.command import everytoken
+
+
+def told(traces):
+    found, by_id = explained(traces, traces.steps)
+    assert found.told_count == len(traces) and not found.cannot_tell
+    assert not any(request.inferred for request in found.requests)
+    caused_s = sum(each.caused_s for each in found.tenants) + found.bypassed_s + found.untraced_s
+    assert caused_s == approx(sum(each.suffered_s for each in found.tenants), abs=0.02)
+    return found, by_id
+
+
+def caused(found):
+    return {each.tenant: each.caused_s for each in found.tenants if each.caused_s}
+
+
+def mixed(seed, *, streamed=1.0, prompt=LONG, every_s=10):
+    choose = random.Random(seed)
+    chats = [
+        Sent(f"chat-{n}", n + choose.random(), 24, choose.randint(100, 200), tenant="chat")
+        for n in range(60)
+    ]
+    long = [
+        Sent(f"long-{n}", 4 + every_s * n + choose.random(), prompt, 4, tenant="batch")
+        for n in range(50 // every_s)
+    ]
+    for each in chats + long:
+        each.stream = choose.random() < streamed
+    return chats, long
+
+
+def small_steps(seed):
+    chats, long = mixed(seed, prompt=1400)
+    return chats, [Sent(**{**vars(each), "stream": False}) for each in long], {"budget": 12}
+
+
+LOADS = {
+    "small steps": small_steps,
+    "none streamed": lambda seed: (*mixed(seed, streamed=0), {}),
+    "half streamed": lambda seed: (*mixed(seed, streamed=0.5), {}),
+    "a threshold": lambda seed: (*mixed(seed), {"threshold": 1024}),
+}
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("load", LOADS)
+def test_a_tenant_is_blamed_for_what_its_absence_saves(load, seed):
+    chats, long, settings = LOADS[load](seed)
+    without_s = sum(trace.duration_s for trace in serve(chats, **settings))
+    traces = serve(chats + long, **settings)
+    saved_s = sum(trace.duration_s for trace in traces[: len(chats)]) - without_s
+    found, _ = told(traces)
+    to_chat_s = sum(
+        culprit.seconds
+        for request in found.requests
+        for culprit in request.culprits
+        if (request.tenant, culprit.tenant) == ("chat", "batch")
+    )
+    assert to_chat_s == approx(saved_s, rel=0.1) and saved_s > 10
+    assert found.parts["unexplained"] < 0.001 * sum(found.parts.values())
+    assert [(each.tenant, each.count) for each in found.incidents] == [("batch", 5)]
+
+    guessed, _ = explained(traces)
+    if load == "none streamed":
+        assert not caused(guessed) and "EVERYTOKEN_STEPS_KEY" in guessed.cannot_tell[-1]
+        assert guessed.next_steps == []
+    else:
+        assert guessed.tenants[0].tenant == "batch"
+        assert guessed.cannot_tell or caused(guessed)["batch"] == approx(saved_s, rel=0.3)
+    if load == "small steps":
+        for each in (found, guessed):
+            advice = " ".join(each.next_steps)
+            assert "Raise --max-num-batched-tokens" in advice and "--max-num-seqs" not in advice
+
+
+@pytest.mark.parametrize("reports_cached", [False, True])
+@pytest.mark.parametrize("lag_s", [-0.3, 0.001, 0.3])
+def test_prompts_that_are_read_side_by_side_each_get_their_own(lag_s, reports_cached):
+    pair = [Sent("short", 3, 8000, tenant="s"), Sent("long", 3 + lag_s, LONG, tenant="l")]
+    traces = serve([*streams(), *pair], threshold=1024, reports_cached=reports_cached)
+    assert blamed(told(traces)[1]["stream-0"]) == approx({"long": 4, "short": 1.6}, rel=0.05)
+    assert blamed(explained(traces)[1]["stream-0"]) == approx({"long": 4, "short": 1.6}, rel=0.15)
+
+
+@pytest.mark.parametrize("budget", [4096, 100_000])
+def test_a_stall_on_one_rank_has_its_culprit_and_no_advice_on_preemption(budget):
+    others = [Sent(f"other-{n}", n / 10, output=900) for n in range(3)]
+    keys = {"budget": budget, "labels": {"replica": "a"}}
+    traces = serve([*streams(), Sent("long", 3, LONG)], **keys) + serve(others, rank=1, **keys)
+    for found, by_id in (told(traces), explained(traces)):
+        assert blamed(by_id["stream-0"]) == {"long": approx(LONG_S, rel=0.03)}
+        assert blamed(by_id["other-0"]) == {}
+        assert "cache" not in str(found.next_steps)
+        assert f"on a{', rank 0' * bool(found.told_count)} lost" in found.incidents[0].summary
+
+
+def test_a_pause_without_steps_is_not_explained_away():
+    traces = serve([*streams(), Sent("evicted", 1, 5000, output=300, paused=(4, 9))])
+    assert "another data-parallel rank" in explained(traces)[0].cannot_tell[0]
+    found, by_id = told(traces)
+    assert by_id["evicted"].paused_s == approx(5, rel=0.01) == by_id["evicted"].parts["stalled"]
+    assert {each.cause for each in by_id["evicted"].culprits} == {"cache"}
+    assert [each.cause for each in by_id["stream-0"].culprits[:2]] == ["recompute", "prefill"]
+    assert found.incidents[1].kind == "cache" and "more memory" in str(found.next_steps)
+
+
+def test_a_short_prompt_behind_a_long_one_is_given_a_threshold():
+    shorts = [Sent(f"short-{n}", 0.5 + n / 10) for n in range(3)]
+    found, by_id = told(serve([Sent("long", 0, LONG), *shorts]))
+    assert blamed(by_id["short-0"], "queue") == {
+        "long": approx(LONG_S + 5 * PACE_S - 0.5, rel=0.01)
+    }
+    assert "--long-prefill-token-threshold 1024 lets short prompts in" in found.next_steps[0]
+
+
+def test_a_full_batch_and_a_freeze():
+    sent = [*streams(4, output=200, tenant="a"), Sent("out", 1, tenant="b")]
+    found, by_id = told(serve(sent, slots=4, hang=(2, 5)))
+    each_s = approx(3 / 4, rel=0.03)
+    assert blamed(by_id["out"], "queue") == {f"stream-{n}": each_s for n in range(4)}
+    assert by_id["out"].parts["unexplained"] == approx(5, rel=0.01)
+    kinds = [(each.kind, each.tenant, each.requests) for each in found.incidents]
+    assert kinds == [("freeze", None, 5), ("full", "a", 1)]
+
+
+def test_sharing_decode_steps_earns_next_to_no_blame_but_costs_a_share():
+    found, _ = told(serve([*streams(tenant="a"), Sent("b", 0, output=600, tenant="b")]))
+    assert sum(caused(found).values()) < 4 * 3 * 50 * TOKEN_S
+    costs_s = {each.tenant: each.engine_s for each in found.tenants}
+    assert costs_s == approx({"a": 450 * PACE_S, "b": 150 * PACE_S}, rel=0.05)
+
+
+def test_traffic_without_a_trace_is_named_as_such(tmp_path):
+    sent = [*streams(), Sent("direct", 3, LONG, tag=0), Sent("purged", 9, 5000)]
+    traces = serve(sent)
+    write(tmp_path, traces[:-1], traces.steps)
+    found = everytoken("explain", tmp_path, "--json").json
+    assert (found["bypassed_s"], found["untraced_s"]) == approx((3 * LONG_S, 3), rel=0.01)
+    out = everytoken("explain", tmp_path).out
+    assert "4.0 s stalled behind traffic that bypassed the proxy" in out
+    assert "~" not in out and "from the engine's own steps" in out
+
+
+def test_a_request_whose_steps_are_partly_missing_is_inferred(tmp_path):
+    traces = serve([*streams(), Sent("long", 3, LONG), Sent("later", 60)])
+    steps = [*traces.steps[:2], b"damaged\n", *traces.steps[5:], *traces.steps]
+    found = everytoken("explain", write(tmp_path, traces, steps), "--json").json
+    assert [each["id"] for each in found["requests"] if each["is_told"]] == ["later"]
+    assert found["requests"][0]["culprits"][0]["id"] == "long"
+    assert "1 line(s) of the engine's steps cannot be read" in found["warnings"][0]
+
+
+def test_a_clock_that_drifts_or_was_first_misjudged_moves_nothing():
+    traces = serve([*streams(), Sent("long", 3, LONG)])
+    frames = list(map(decode_frame, traces.steps))
+    frames[0].offset_s += 2
+    traces.steps = list(map(msgspec.json.encode, frames))
+    assert told(traces)[1]["stream-0"].parts["stalled"] == approx(LONG_S, rel=0.01)
+
+
+def test_requests_that_share_an_id_keep_their_own_steps_and_cache(tmp_path):
+    sent = [Sent(str(n), 10 * n, 1100, cached=1024 * (n == 1), document="d") for n in range(3)]
+    traces = serve(sent)
+    write(tmp_path, [replace(trace, id="same") for trace in traces], traces.steps)
+    found = everytoken("explain", tmp_path, "--request", "same", "--json").json
+    by_time = sorted(found["requests"], key=lambda each: each["started_at"])
+    assert [each["cache"]["cause"] for each in by_time] == ["cold", "hit", "evicted"]
+    assert "could be reused, and 31% were" in found["cache"][0]
+
+
+def test_a_prefix_on_another_rank_is_no_eviction(tmp_path):
+    traces = serve([Sent("a", 0, 2000)]) + serve([Sent("b", 5, 2000)], rank=1)
+    prompt = list(range(2000))
+    captured = [recordings.request(name, prompt, at=at) for name, at in (("a", 0), ("b", 5))]
+    recordings.write(write(tmp_path, traces, traces.steps), captured)
+    out = everytoken("explain", tmp_path, "--request", "b").out
+    assert "from a, but 1,984 were cached on another data-parallel rank" in out
+
+
+def test_images_of_one_size_are_cold_and_messages_are_said_to_be_left_out(tmp_path):
+    traces = serve([Sent(str(n), n, 1600) for n in range(4)])
+    captured = [recordings.request(n, [7] * 1600, at=n, cached_tokens=0) for n in range(4)]
+    for n, (_, content) in enumerate(captured):
+        content.media = [bytes([n]) * 8]
+    captured[3][1].prompts = captured[3][1].prompt_lengths = []
+    found = everytoken(
+        "explain", recordings.write(write(tmp_path, traces), captured), "--json"
+    ).json
+    assert [each["cache"]["cause"] for each in found["requests"] if each["cache"]] == ["cold"] * 3
+    assert found["cache"][-1].startswith("1 of 4 requests are left out")
