@@ -1,12 +1,14 @@
 import re
 import subprocess
-import sys
 from urllib.parse import urlsplit
 
 import pytest
+import typer
 import yaml
 
-from tests.deploy.programs import ROOT, compose_command, compose_services, output
+from everytoken.cli import serve
+from tests.deploy.programs import ROOT, compose_command, compose_services
+from tests.support.command import everytoken
 
 DCU_IMAGE = "vendor.example/vllm:0.18.1"
 
@@ -44,8 +46,8 @@ def test_images_are_pinned(services):
 
 
 def test_every_variable_of_the_proxy_is_one_of_its_options(services):
-    usage = output(sys.executable, "-m", "everytoken", "serve", "--help", env={"COLUMNS": "300"})
-    options = {f"EVERYTOKEN_{o.upper().replace('-', '_')}" for o in re.findall(r"--(\S+)", usage)}
+    parameters = typer.main.get_command(serve.app).params
+    options = {f"EVERYTOKEN_{each.name.upper()}" for each in parameters}
     ours = {name for name in services["proxy"]["environment"] if name.startswith("EVERYTOKEN_")}
     assert len(ours) > 4
     assert ours - options == {"EVERYTOKEN_SECRET", "EVERYTOKEN_STEPS_KEY"}
@@ -87,7 +89,7 @@ def test_the_dcu_overlay_has_the_devices_the_plugin_and_the_locked_flags():
     assert any(v["source"] == "/opt/hyhal" and v["read_only"] for v in engine["volumes"])
     assert (engine["group_add"], engine["ipc"]) == (["video"], "host")
     assert engine["environment"]["EVERYTOKEN_KERNELS"] == "auto"
-    output(sys.executable, "-m", "everytoken", "check", "--", *engine["command"])
+    assert everytoken("check", "--", *engine["command"]).code == 0
 
 
 def test_the_dcu_overlay_asks_for_the_vendors_image():

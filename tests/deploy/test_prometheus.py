@@ -103,7 +103,9 @@ def story(request, tmp_path_factory):
             for number, engine in enumerate([*engines, real_engine])
         ]
         started_at = time.time()
-        prometheus = stack.enter_context(running_prometheus(folder / "prometheus", proxies))
+        prometheus = stack.enter_context(
+            running_prometheus(folder / "prometheus", proxies, hurried=True)
+        )
         targets = 4  # the scripted engines have no metrics of their own
         calm_at = prometheus.wait_for_scrapes(2, targets)
 
@@ -122,7 +124,7 @@ def story(request, tmp_path_factory):
         faults = [*["crash"] * 20, "refuse", "cut", "garble"]
         ask_at_once([(slow.url, Script(fault=fault)) for fault in faults])
         failed_at = prometheus.wait_for_scrapes(1, targets)
-        late = stack.enter_context(running_prometheus(folder / "late", [slow]))
+        late = stack.enter_context(running_prometheus(folder / "late", [slow], hurried=True))
         engines[1].stop()
         fast.process.terminate()
         late_at = late.wait_for_scrapes(2, 1)

@@ -10,7 +10,7 @@ import pytest
 from tests.deploy.fleet import running_router
 from tests.deploy.programs import eventually
 from tests.deploy.traffic import CHAT, Script, ask, ask_at_once, new_client, scripted_engine
-from tests.support.proxy import running_proxy
+from tests.support.proxy import proxy_in_a_thread
 
 pytestmark = pytest.mark.slow
 
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 def pairs(tmp_path):
     with ExitStack() as stack:
         engines = [stack.enter_context(scripted_engine()) for _ in range(2)]
-        proxies = [stack.enter_context(running_proxy(engine.url)) for engine in engines]
+        proxies = [stack.enter_context(proxy_in_a_thread(engine.url)) for engine in engines]
         url = stack.enter_context(running_router(tmp_path, proxies))
         yield SimpleNamespace(engines=engines, proxies=proxies, url=url, stack=stack)
 
@@ -56,7 +56,7 @@ async def test_the_pairs_restart_in_turn_under_load_and_no_request_is_lost(pairs
         eventually(lambda: old.metric("requests_in_flight"), "an open stream")
         old.process.terminate()
         assert old.process.wait(60) == 0
-        new = pairs.stack.enter_context(running_proxy(engine.url, "--port", old.port))
+        new = pairs.stack.enter_context(proxy_in_a_thread(engine.url, "--port", old.port))
         eventually(lambda: new.metric("requests_total", outcome="ok"), "the pair's return")
 
     async with new_client() as client:
@@ -128,8 +128,8 @@ async def test_the_counts_are_those_of_real_vllm(real_engine, tmp_path):
         return [chunk async for chunk in stream][-1].usage
 
     with (
-        running_proxy(real_engine.url) as first,
-        running_proxy(real_engine.url) as second,
+        proxy_in_a_thread(real_engine.url) as first,
+        proxy_in_a_thread(real_engine.url) as second,
         running_router(tmp_path, proxies := [first, second]) as url,
     ):
         options = {"api_key": "none", "max_retries": 0, "http_client": new_client()}
