@@ -1,0 +1,115 @@
+"""What `benchmarks.kernels.experts` tries: for each case, its first candidate and then others."""
+
+from dataclasses import replace
+
+from everytoken_kernels.attention.cases import DecodeCase
+from everytoken_kernels.experts.cases import ExpertsCase
+from everytoken_kernels.experts.tiles import Tile, Tiles
+from everytoken_kernels.gdn.cases import GdnDecodeCase
+from everytoken_kernels.linear import tiles as linear
+from everytoken_kernels.linear.cases import LinearCase
+
+HEAD = LinearCase(rows=1, n=248320, k=2048)
+FORMATS = (None, "fp8-block", "int8")
+
+
+def layer(rows, weights):
+    shape = {"hidden": 2048, "width": 512, "experts": 256, "top": 8}
+    return [
+        LinearCase(rows=rows, n=12288, k=2048, side=64, normed=True, weights=weights),
+        GdnDecodeCase(key_heads=16, heads=32, size=128, rows=((1, True),) * rows),
+        LinearCase(rows=rows, n=2048, k=4096, residual=True, weights=weights),
+        ExpertsCase(rows=rows, **shape, weights=weights, shared_weights=weights),
+    ]
+
+
+def _with_first(case, others):
+    first = case.candidates()[0]
+    return [(case, first), *((case, each) for each in others if each != first)]
+
+
+def _by_row(weights):
+    wide = 2 if weights else 1
+    ups = [
+        (2, 1024, 4),
+        (4, 1024, 4),
+        (8, 1024, 4),
+        (4, 512, 2),
+        (2, 256, 1),
+        (8, 2048, 8),
+        (16, 2048, 8),
+    ]
+    downs = [
+        (2, 512, 4),
+        (4, 512, 4),
+        (4, 512, 8),
+        (8, 512, 8),
+        (8, 512, 16),
+        (16, 512, 16),
+        (2, 256, 2),
+    ]
+    return [Tile(n * wide, k, warps) for n, k, warps in ups], [Tile(*each) for each in downs]
+
+
+def _grouped(weights, rows):
+    ups = [
+        (64, 128, 4, 3, 8), (64, 128, 4, 5, 8), (32, 128, 2, 6, 8), (64, 128, 2, 4, 8),
+        (32, 128, 2, 3, 8, 1), (16, 128, 1, 5, 8), (32, 128, 1, 4, 8), (128, 128, 4, 3, 8),
+    ]  # fmt: skip
+    downs = [
+        (64, 128, 4, 3, 8), (64, 128, 4, 2, 8, 1), (64, 128, 2, 2, 8, 1), (32, 128, 2, 4, 8),
+        (128, 128, 4, 3, 8), (32, 128, 1, 3, 8), (64, 128, 2, 4, 8), (128, 128, 4, 2, 8, 1),
+    ]  # fmt: skip
+    if weights != "fp8-block":
+        ups.append((32, 256, 2, 3, 8))
+        downs.append((32, 256, 2, 2, 8, 1))
+    if rows == 64 or (weights == "int8" and rows != 10):
+        ups, downs = ups[:1], downs[:1]
+    return [Tile(*each) for each in ups], [Tile(*each) for each in downs]
+
+
+def experts():
+    for weights in FORMATS:
+        for rows in (1, 4, 10, 32, 64):
+            case = layer(rows, weights)[-1]
+            first = Tiles.of(case.candidates()[0])
+            ups, downs = _grouped(weights, rows) if first.grouped else _by_row(weights)
+            others = [first._replace(up=each) for each in ups]
+            others += [first._replace(down=each) for each in downs]
+            if rows <= 4:  # the other form
+                others.append(Tiles.of(replace(case, rows=5 - rows).candidates()[0]))
+            yield from _with_first(case, [each.settings() for each in others])
+
+
+def _products(case):
+    if case.rows == 1:
+        shapes = [(2, 1024, 4), (4, 1024, 4), (8, 1024, 4), (4, 2048, 8), (8, 2048, 8), (2, 512, 2)]
+        if case.weights:
+            return [{**linear._vector(2 * n, k, warps, 9), "PACKED": 1} for n, k, warps in shapes]
+        return [linear._vector(*each, 9) for each in shapes]
+    rings = [(16, 512, 4, 4), (16, 512, 2, 2), (32, 256, 4, 4), (64, 128, 4, 4), (64, 256, 3, 3)]
+    if case.weights:
+        rings = [(16, 1024, 2, 2), (32, 512, 2, 2), (32, 512, 4, 4), (64, 256, 4, 4)]
+    return [linear._copied(case.product, ring) for ring in rings if case.rows < 32 or ring[0] > 16]
+
+
+def projections():
+    for rows in (1, 4, 10, 32):
+        cases = [each for weights in FORMATS[:2] for each in layer(rows, weights)[0:3:2]]
+        for case in (*cases, replace(HEAD, rows=rows)):
+            yield from _with_first(case, _products(case))
+
+
+def attention():
+    shape = {"heads": 16, "kv_heads": 2, "head": 256, "page": 1056, "gated": True}
+    tiles = [(132, 32, 4, 4), (132, 64, 4, 3), (264, 32, 4, 3), (264, 32, 2, 3), (66, 64, 4, 3)]
+    for requests, new, length in [(1, 1, 21562), (1, 1, 6000), (1, 4, 21562), (10, 1, 600)]:
+        case = DecodeCase(**shape, rows=((new, length),) * requests, most_new=new)
+        others = [
+            {"programs": programs, "BLOCK_N": keys, "num_warps": warps, "num_stages": stages}
+            for programs, keys, warps, stages in tiles
+        ]
+        yield from _with_first(case, [*others, {**case.candidates()[0], "EARLY": int(new == 1)}])
+
+
+GROUPS = {"experts": experts, "linear": projections, "attention": attention}

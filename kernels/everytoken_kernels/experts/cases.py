@@ -1,0 +1,99 @@
+"""The expert layer's case."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from everytoken_kernels.card import Settings
+from everytoken_kernels.case import Case, Outputs
+from everytoken_kernels.experts import reference, tiles
+from everytoken_kernels.experts.kernel import experts
+from everytoken_kernels.experts.weights import Experts, Mlps, Stack
+from everytoken_kernels.linear.weights import SCALE_BLOCK
+from everytoken_kernels.norm.reference import Norm, rms_norm
+
+_DRAWS = 8  # for each row that is kept
+
+
+class Inputs(NamedTuple):
+    x: torch.Tensor
+    norm: Norm
+    layer: Experts
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertsCase(Case):
+    rows: int
+    hidden: int
+    width: int
+    experts: int
+    top: int
+    residual: bool = True
+    weights: str | None = None  # one of `linear.weights.FORMATS`, or else of `dtype`
+    shared_weights: str | None = None
+
+    def candidates(self) -> list[Settings]:
+        found = tiles.candidates(self.rows, eight_bit=bool(self.weights))
+        return [each.settings() for each in found]
+
+    def _stack(self, device: str, count: int, n: int, k: int, kind: str | None) -> Stack:
+        if kind is None:
+            return Stack(self.random(device, count, n, k, scale=k**-0.5))
+        values = torch.randint(-128, 128, (count, n, k), dtype=torch.int8, device=device)
+        if kind != "int8":  # every value but the two NaNs
+            values = values.clamp_max_(126).masked_fill_(values == -1, 0).view(torch.float8_e4m3fn)
+        shape = {"fp8-block": (n // SCALE_BLOCK, k // SCALE_BLOCK), "fp8-tensor": (1,)}
+        scales = torch.rand((count, *shape.get(kind, (n, 1))), dtype=torch.float32, device=device)
+        return Stack(values, (0.5 + scales) * k**-0.5 / 100)
+
+    def _mlps(self, device: str, count: int, kind: str | None) -> Mlps:
+        return Mlps(
+            gate_up=self._stack(device, count, 2 * self.width, self.hidden, kind),
+            down=self._stack(device, count, self.hidden, self.width, kind),
+        )
+
+    def stream(self, norm: Norm, layer: Experts) -> torch.Tensor:
+        """Rows whose choice no rounding can change, and too small to hide the experts' sum."""
+        device = layer.router.device.type
+        drawn = self.random(device, _DRAWS * (self.rows + 1), self.hidden, scale=0.05)
+        scores = (rms_norm(drawn, norm) @ layer.router.float().T).sort(descending=True).values
+        margins = scores[:, self.top - 1] - scores[:, min(self.top, self.experts - 1)]
+        sizes = torch.logspace(-1, 0, self.rows, device=device)[:, None]
+        return drawn[margins.topk(self.rows).indices].mul_(sizes)
+
+    def inputs(self, device: str) -> Inputs:
+        norm = Norm(self.random(device, self.hidden, scale=0.3), 1e-6)
+        layer = Experts(
+            router=self.random(device, self.experts, self.hidden, scale=self.hidden**-0.5),
+            routed=self._mlps(device, self.experts, self.weights),
+            shared_gate=self.random(device, 1, self.hidden, scale=self.hidden**-0.5),
+            shared=self._mlps(device, 1, self.shared_weights),
+            top=self.top,
+        )
+        return Inputs(self.stream(norm, layer), norm, layer)
+
+    def fresh(self, inputs: Inputs) -> Inputs:
+        return inputs  # nothing changes them, and they are gigabytes
+
+    def timing_inputs(self) -> list[Inputs]:
+        """One layer is far larger than the card's cache, so other rows find other experts."""
+        first = self.inputs("cuda")
+        turns = range(max(2, self.experts // (self.rows * self.top)))
+        return [first._replace(x=self.stream(first.norm, first.layer)) for _ in turns]
+
+    def run(self, inputs: Inputs, settings: Settings) -> Outputs:
+        return experts(*inputs, tiles.Tiles.of(settings), residual=self.residual)
+
+    def expect(self, inputs: Inputs) -> Outputs:
+        return (reference.experts(*inputs, residual=self.residual),)
+
+    def bytes_for(self, distinct: float) -> int:
+        """Of a step whose rows choose so many experts between them."""
+        sizes = [1 if kind else 2 for kind in (self.weights, self.shared_weights)]
+        matrices = 3 * self.width * (distinct * sizes[0] + sizes[1])
+        return int(self.hidden * (matrices + 2 * self.experts))
+
+    def bytes_read(self) -> int:
+        """If rows choose evenly."""
+        return self.bytes_for(self.experts * (1 - (1 - self.top / self.experts) ** self.rows))

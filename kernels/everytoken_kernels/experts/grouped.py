@@ -1,0 +1,288 @@
+"""The expert layer on tensor cores, with the rows that chose an expert taken together.
+
+A place is a row and one of its TOP + 1 slots, of which the shared expert has the last. Nothing is
+sorted: each place has programs, which look for the other places with the same expert. The first of
+every GROUP of those does the work of all, and the rest end at once.
+
+Sums are stored by place and added in one order, so there is no counter and no atomic sum.
+"""
+
+import triton
+import triton.language as tl
+
+from everytoken_kernels.experts import choice, parts
+from everytoken_kernels.linear.parts import FP8_SHORTFALL, HEADROOM, widen
+from everytoken_kernels.primitives import await_previous, release_next, sigmoid, silu
+
+SCORED_ROWS = tl.constexpr(16)  # by one program
+
+
+def _widening(pair: str) -> tl.constexpr:
+    """PTX for four bytes. `pair` turns two, spread over t with their signs, into OUT."""
+    halves = (
+        f"prmt.b32 t, $2, 0, {spread}; {pair.replace('OUT', out)}"
+        for spread, out in (("0x9180", "$0"), ("0xB3A2", "$1"))
+    )
+    return tl.constexpr(f"{{ .reg .b32 t, u; {' '.join(halves)} }}")
+
+
+# E4M3's bits fit inside bf16's, 2^120 too small.
+_FP8_TO_BF16 = _widening(
+    "shl.b32 t, t, 4; and.b32 t, t, 0x87F087F0; mov.b32 u, 0x7B807B80; mul.bf16x2 OUT, t, u;"
+)
+# Under the exponent where a step is 1, the low seven bits less the sign bit.
+_INT8_TO_BF16 = _widening(
+    "lop3.b32 u, t, 0x00800080, 0x43004300, 0xEA; lop3.b32 t, t, 0x007F007F, 0x43004300, 0xEA;"
+    " sub.bf16x2 OUT, t, u;"
+)
+_PREFETCH = tl.constexpr(
+    "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0;"
+    " @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
+)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def score_rows(
+    x: tl.tensor,
+    norm: tl.tensor,
+    router: tl.tensor,
+    scores: tl.tensor,  # (rows, HIDDEN / BLOCK_K, EXPERTS): shares of the sum, yet to be normed
+    rows: tl.tensor,
+    SIZES: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    HIDDEN: tl.constexpr = SIZES.HIDDEN
+    expert, split = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(1)
+    row = tl.program_id(2) * SCORED_ROWS + tl.arange(0, SCORED_ROWS)[:, None]
+    column = split * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+    release_next(OVERLAP)
+    gains = parts.load_gains(norm, column, HIDDEN) / HEADROOM
+    w = tl.load(router + expert[:, None] * HIDDEN + column, expert[:, None] < SIZES.EXPERTS, 0.0)
+    await_previous(OVERLAP)
+    values = tl.load(x + row * HIDDEN + column, row < rows, 0.0).to(tl.float32) * gains
+    sums = tl.dot(values.to(w.dtype), tl.trans(w)) * HEADROOM
+    at = scores + (row * (HIDDEN // BLOCK_K) + split) * SIZES.EXPERTS + expert[None, :]
+    tl.store(at, sums, (row < rows) & (expert[None, :] < SIZES.EXPERTS))
+
+
+@triton.jit
+def choose_for_rows(
+    x: tl.tensor,
+    norm: tl.tensor,
+    eps: tl.tensor,
+    shared_gate: tl.tensor,
+    scores: tl.tensor,
+    chosen: tl.tensor,  # (rows, TOP)
+    shares: tl.tensor,  # by place
+    normed: tl.tensor,
+    SIZES: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK_K: tl.constexpr,  # holds a whole row
+    WARPS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    HIDDEN: tl.constexpr = SIZES.HIDDEN
+    EXPERTS: tl.constexpr = SIZES.EXPERTS
+    row, column = tl.program_id(0), tl.arange(0, BLOCK_K)
+    release_next(OVERLAP)
+    gains = parts.load_gains(norm, column, HIDDEN)
+    gate = tl.load(shared_gate + column, column < HIDDEN, 0.0)
+    await_previous(OVERLAP)
+    sums: tl.tuple = ()
+    for first in tl.static_range(0, EXPERTS, choice.PIECE):
+        expert = choice.piece_of_experts(first, WARPS)
+        total = tl.zeros(expert.shape, tl.float32)
+        for split in tl.static_range(SPLITS):
+            at = scores + (row * SPLITS + split) * SIZES.EXPERTS + expert
+            total += tl.load(at, expert < SIZES.EXPERTS, 0.0)
+        sums = sums + (total,)  # noqa: RUF005 (Triton 3.4 cannot unpack a tuple here)
+    values, factor = parts.load_normed(x + row * HIDDEN, gains, eps, column, HIDDEN)
+    values *= factor
+    tl.store(normed + row * HIDDEN + column, values.to(gate.dtype), column < HIDDEN)
+    pieces: tl.tuple = ()
+    for index in tl.static_range(len(sums)):
+        expert = choice.piece_of_experts(index * choice.PIECE, WARPS)
+        pieces = pieces + (choice.key_of(sums[index] * factor, expert, SIZES),)  # noqa: RUF005
+    experts, own = choice.choose(pieces, SIZES)
+    slot = tl.arange(0, SIZES.TOP_LANES)
+    tl.store(chosen + row * SIZES.TOP + slot, experts, slot < SIZES.TOP)
+    shares += row * (SIZES.TOP + 1)
+    tl.store(shares + slot, own, slot < SIZES.TOP)
+    tl.store(shares + SIZES.TOP, sigmoid(tl.sum(values * gate.to(tl.float32))))
+
+
+@triton.jit
+def _find_group(
+    chosen: tl.tensor,
+    pair: tl.tensor,
+    rows: tl.tensor,
+    SIZES: tl.constexpr,
+    ROWS: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """That choice's expert, whether it is the first of a group, and the group's places or -1."""
+    row, slot = tl.arange(0, ROWS), tl.arange(0, SIZES.TOP_LANES)[None, :]
+    real = (row[:, None] < rows) & (slot < SIZES.TOP)
+    others = tl.load(chosen + row[:, None] * SIZES.TOP + slot, real, -1, cache_modifier=".cg")
+    expert = tl.load(chosen + pair, cache_modifier=".cg")
+    places = tl.max(tl.where(others == expert, row[:, None] * (SIZES.TOP + 1) + slot, -1), 1)
+    alike = (places >= 0).to(tl.int32)
+    before = tl.sum(tl.where(row < pair // SIZES.TOP, alike, 0), 0)
+    if ROWS > GROUP:
+        rank = tl.cumsum(alike, 0) - 1 - before
+        places = tl.max(tl.where(rank[None, :] == tl.arange(0, GROUP)[:, None], places, -1), 1)
+    return expert, before % GROUP == 0, places
+
+
+@triton.jit
+def _prefetch(weight: tl.tensor, LAYOUT: tl.constexpr, BLOCK_N: tl.constexpr) -> None:
+    """Ask for this program's tile to be in the L2."""
+    HALVES: tl.constexpr = 1 + LAYOUT.GATED
+    ROWS: tl.constexpr = BLOCK_N // HALVES
+    BYTES: tl.constexpr = weight.dtype.element_ty.primitive_bitwidth // 8
+    size = tl.full([], ((ROWS - 1) * LAYOUT.STRIDE + LAYOUT.K) * BYTES, tl.int32)
+    for half in tl.static_range(HALVES):
+        at = weight + (half * LAYOUT.N + tl.program_id(0) * ROWS) * LAYOUT.STRIDE
+        tl.inline_asm_elementwise(_PREFETCH, "=&r,l,r", [at, size], tl.int32, False, 1)
+
+
+@triton.jit
+def _tile(
+    x: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    expert: tl.tensor,
+    places: tl.tensor,
+    SIZES: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+    PTX: tl.constexpr,
+) -> None:
+    """In a gated tile, each gate's row is followed by the row that it multiplies."""
+    dtype: tl.constexpr = x.dtype.element_ty
+    GROUP: tl.constexpr = places.shape[0]
+    IN_PAIRS: tl.constexpr = PTX and dtype == tl.bfloat16
+    own = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    source = places
+    if LAYOUT.GATED:
+        own = (own >> 1) + (own & 1) * LAYOUT.N
+        source = places // (SIZES.TOP + 1)
+    column, real = tl.arange(0, BLOCK_K)[None, :], places[:, None] >= 0
+    weights = weight + own[:, None] * LAYOUT.STRIDE + column
+    inputs = x + source[:, None] * LAYOUT.K + column
+    factor = 1.0
+    if scales is not None and not LAYOUT.BLOCK_STRIDE:
+        factor = parts.load_scales(scales, expert, own[:, None], 0, LAYOUT)
+    acc = tl.zeros([BLOCK_N, GROUP], tl.float32)
+    for first in tl.range(0, LAYOUT.K, BLOCK_K, num_stages=STAGES):
+        w = tl.load(weights + first, eviction_policy="evict_first")
+        values = tl.load(inputs + first, real, 0.0)
+        if scales is not None:
+            if IN_PAIRS:
+                WIDENING: tl.constexpr = _FP8_TO_BF16 if LAYOUT.FP8 else _INT8_TO_BF16
+                w = tl.inline_asm_elementwise(WIDENING, "=r,=r,r", [w], tl.bfloat16, True, 4)
+            else:
+                w = widen(w, LAYOUT).to(dtype, fp_downcast_rounding="rtz")  # exact
+        if LAYOUT.BLOCK_STRIDE:
+            scale = parts.load_scales(scales, expert, own, first, LAYOUT)
+            acc += tl.dot(w, tl.trans(values)) * scale[:, None]
+        else:
+            acc = tl.dot(w, tl.trans(values), acc)
+    if LAYOUT.FP8 and not IN_PAIRS:
+        factor *= FP8_SHORTFALL
+    sums = tl.trans(acc * factor)
+    if LAYOUT.GATED:
+        gate, up = tl.split(tl.reshape(sums, [GROUP, BLOCK_N // 2, 2]))
+        sums = silu(gate) * up
+    feature = tl.program_id(0) * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
+    tl.store(out + places[:, None] * LAYOUT.N + feature, sums.to(out.dtype.element_ty), real)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def grouped_product(
+    x: tl.tensor,  # by row for the gated product, and by place for the other
+    chosen: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    shared_weight: tl.tensor,
+    shared_scales: tl.tensor,
+    out: tl.tensor,  # by place
+    rows: tl.tensor,
+    SIZES: tl.constexpr,
+    ROUTED: tl.constexpr,
+    SHARED: tl.constexpr,
+    ROWS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    PTX: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """The gated product lets the other start only once `chosen` is whole, which reads it early."""
+    pair = tl.program_id(1) - tl.cdiv(rows, GROUP)
+    if pair < 0:
+        if PREFETCH or OVERLAP:
+            _prefetch(shared_weight, SHARED, BLOCK_N)
+        await_previous(OVERLAP)
+        release_next(OVERLAP)
+        row = tl.program_id(1) * GROUP + tl.arange(0, GROUP)
+        own = tl.where(row < rows, row * (SIZES.TOP + 1) + SIZES.TOP, -1)
+        _tile(
+            x, shared_weight, shared_scales, out, 0, own,
+            SIZES, SHARED, BLOCK_N, BLOCK_K, STAGES, PTX,
+        )  # fmt: skip
+    else:
+        await_previous(OVERLAP and ROUTED.GATED)
+        release_next(OVERLAP)
+        expert, leads, places = _find_group(chosen, pair, rows, SIZES, ROWS, GROUP)
+        if leads:
+            matrix = weight + expert.to(tl.int64) * ROUTED.EXPERT_STRIDE
+            if PREFETCH:
+                _prefetch(matrix, ROUTED, BLOCK_N)
+            await_previous(OVERLAP and not ROUTED.GATED)
+            _tile(
+                x, matrix, scales, out, expert, places, SIZES, ROUTED, BLOCK_N, BLOCK_K, STAGES, PTX
+            )
+
+
+@triton.jit
+def sum_places(
+    sums: tl.tensor,
+    shares: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    next_norm: tl.tensor,
+    gained: tl.tensor,
+    squares: tl.tensor,
+    SIZES: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """With a `next_norm` it also does that norm's first half, as `linear` would."""
+    SLOTS: tl.constexpr = SIZES.TOP + 1
+    tile, row = tl.program_id(0), tl.program_id(1)
+    feature = tile * BLOCK_N + tl.arange(0, BLOCK_N)
+    at = row * SIZES.HIDDEN + feature
+    release_next(OVERLAP)
+    if next_norm is not None:
+        gains = parts.load_gains(next_norm, feature, SIZES.HIDDEN) / HEADROOM
+    await_previous(OVERLAP)
+    total = tl.zeros([BLOCK_N], tl.float32)
+    for slot in tl.static_range(SLOTS):
+        place = row * SLOTS + slot
+        total += tl.load(sums + place * SIZES.HIDDEN + feature) * tl.load(shares + place)
+    if residual is not None:
+        total += tl.load(residual + at)
+    rounded = total.to(out.dtype.element_ty)
+    tl.store(out + at, rounded)
+    if next_norm is not None:
+        total = rounded.to(tl.float32)
+        tl.store(gained + at, (total * gains).to(rounded.dtype))
+        tl.store(squares + row * (SIZES.HIDDEN // BLOCK_N) + tile, tl.sum(total * total))

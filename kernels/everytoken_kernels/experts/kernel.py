@@ -1,0 +1,221 @@
+"""Launches the expert layer. All its scratch belongs to one call, and none outlives that."""
+
+import math
+
+import torch
+import triton
+
+from everytoken_kernels.card import family, overlap
+from everytoken_kernels.experts.grouped import (
+    SCORED_ROWS,
+    choose_for_rows,
+    grouped_product,
+    score_rows,
+    sum_places,
+)
+from everytoken_kernels.experts.tiles import MAX_ROWS, ROW_LIMITS, Tile, Tiles
+from everytoken_kernels.experts.vector import down_by_row, score_row, up_by_row
+from everytoken_kernels.experts.weights import Experts, Sizes, Stack, as_read, layout_of, sizes_of
+from everytoken_kernels.linear.weights import SCALE_BLOCK
+from everytoken_kernels.norm.reference import Norm
+
+_WARPS = 4
+_RUN = 512  # columns to a program, in the small kernels
+
+
+def _router_rows(on_card: int) -> int:
+    return 256 if family() == "interpreter" else on_card
+
+
+def _stacks(routed: Stack, shared: Stack, *, gated: bool) -> dict[str, object]:
+    """The launch arguments that describe one product's weights."""
+    (weight, scales), (shared_weight, shared_scales) = as_read(routed), as_read(shared)
+    return {
+        "weight": weight,
+        "scales": scales,
+        "shared_weight": shared_weight,
+        "shared_scales": shared_scales,
+        "ROUTED": layout_of(routed, gated=gated),
+        "SHARED": layout_of(shared, gated=gated),
+    }
+
+
+def _by_row(
+    x: torch.Tensor, norm: Norm, layer: Experts, tiles: Tiles, sizes: Sizes, residual: bool
+) -> tuple[torch.Tensor, ...]:
+    rows, up, down = len(x), tiles.up, tiles.down
+    keys = x.new_empty((rows, sizes.EXPERTS), dtype=torch.int32)
+    opening = x.new_empty(rows, dtype=torch.float32)
+    inner = x.new_empty((rows, sizes.TOP + 1, sizes.WIDTH))
+    normed, out = torch.empty_like(x), torch.empty_like(x)
+    block_n = _router_rows(2)
+    score_row[1 + triton.cdiv(sizes.EXPERTS, block_n), rows](
+        x=x,
+        norm=norm.weight,
+        eps=norm.eps,
+        router=layer.router,
+        shared_gate=layer.shared_gate,
+        keys=keys,
+        opening=opening,
+        normed=normed,
+        SIZES=sizes,
+        BLOCK_N=block_n,
+        BLOCK_K=triton.next_power_of_2(sizes.HIDDEN),
+        num_warps=_WARPS,
+        **overlap(),
+    )
+    block_n = math.gcd(up.n // 2, sizes.WIDTH, SCALE_BLOCK)
+    up_by_row[sizes.WIDTH // block_n, rows, 1 + sizes.TOP](
+        normed=normed,
+        keys=keys,
+        inner=inner,
+        **_stacks(layer.routed.gate_up, layer.shared.gate_up, gated=True),
+        SIZES=sizes,
+        BLOCK_N=block_n,
+        BLOCK_K=math.gcd(up.k, sizes.HIDDEN),
+        PACKED=family() == "hopper",
+        WARPS=up.warps,
+        num_warps=up.warps,
+        **overlap(),
+    )
+    block_n = math.gcd(down.n, sizes.HIDDEN, SCALE_BLOCK)
+    down_by_row[sizes.HIDDEN // block_n, rows](
+        inner=inner,
+        keys=keys,
+        opening=opening,
+        residual=x if residual else None,
+        out=out,
+        **_stacks(layer.routed.down, layer.shared.down, gated=False),
+        SIZES=sizes,
+        BLOCK_N=block_n,
+        BLOCK_K=math.gcd(down.k, sizes.WIDTH),
+        PACKED=family() == "hopper",
+        WARPS=down.warps,
+        num_warps=down.warps,
+        **overlap(),
+    )
+    return (out,)
+
+
+def _route(
+    x: torch.Tensor, norm: Norm, layer: Experts, sizes: Sizes
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The normed rows, their experts, and each place's share."""
+    rows, block_n, block_k = len(x), _router_rows(16), math.gcd(_RUN, sizes.HIDDEN)
+    splits = sizes.HIDDEN // block_k
+    scores = x.new_empty((rows, splits, sizes.EXPERTS), dtype=torch.float32)
+    chosen = x.new_empty((rows, sizes.TOP), dtype=torch.int32)
+    shares = x.new_empty((rows, sizes.TOP + 1), dtype=torch.float32)
+    normed = torch.empty_like(x)
+    score_rows[triton.cdiv(sizes.EXPERTS, block_n), splits, triton.cdiv(rows, SCORED_ROWS.value)](
+        x=x,
+        norm=norm.weight,
+        router=layer.router,
+        scores=scores,
+        rows=rows,
+        SIZES=sizes,
+        BLOCK_N=block_n,
+        BLOCK_K=block_k,
+        num_warps=_WARPS,
+        **overlap(),
+    )
+    choose_for_rows[(rows,)](
+        x=x,
+        norm=norm.weight,
+        eps=norm.eps,
+        shared_gate=layer.shared_gate,
+        scores=scores,
+        chosen=chosen,
+        shares=shares,
+        normed=normed,
+        SIZES=sizes,
+        SPLITS=splits,
+        BLOCK_K=triton.next_power_of_2(sizes.HIDDEN),
+        WARPS=_WARPS,
+        num_warps=_WARPS,
+        **overlap(),
+    )
+    return normed, chosen, shares
+
+
+def _multiply(
+    x: torch.Tensor, chosen: torch.Tensor, routed: Stack, shared: Stack, tile: Tile, sizes: Sizes
+) -> torch.Tensor:
+    """Rows take the gated product, and places the other."""
+    rows, gated, (_, n, k) = len(chosen), x.dim() == 2, routed.values.shape
+    out = x.new_empty(
+        (rows, sizes.TOP + 1, n // 2 if gated else n), dtype=x.dtype if gated else torch.float32
+    )
+    by_block = any(layout_of(each, gated=gated).BLOCK_STRIDE for each in (routed, shared))
+    block_n = math.gcd(tile.n, n)
+    grouped_product[n // block_n, triton.cdiv(rows, tile.group) + rows * sizes.TOP](
+        x=x,
+        chosen=chosen,
+        out=out,
+        rows=rows,
+        **_stacks(routed, shared, gated=gated),
+        SIZES=sizes,
+        ROWS=max(tile.group, next(limit for limit in ROW_LIMITS if rows <= limit)),
+        GROUP=tile.group,
+        BLOCK_N=block_n,
+        BLOCK_K=math.gcd(tile.k, SCALE_BLOCK if by_block else k),
+        STAGES=tile.stages,
+        PREFETCH=tile.prefetch,
+        PTX=family() == "hopper",
+        num_warps=tile.warps,
+        **overlap(),
+    )
+    return out
+
+
+def _grouped(
+    x: torch.Tensor,
+    norm: Norm,
+    layer: Experts,
+    tiles: Tiles,
+    sizes: Sizes,
+    residual: bool,
+    next_norm: Norm | None,
+) -> tuple[torch.Tensor, ...]:
+    normed, chosen, shares = _route(x, norm, layer, sizes)
+    inner = _multiply(normed, chosen, layer.routed.gate_up, layer.shared.gate_up, tiles.up, sizes)
+    sums = _multiply(inner, chosen, layer.routed.down, layer.shared.down, tiles.down, sizes)
+    block_n = math.gcd(_RUN, sizes.HIDDEN)
+    grid = (sizes.HIDDEN // block_n, len(x))
+    out = torch.empty_like(x)
+    begun = (torch.empty_like(x), x.new_empty(grid[::-1], dtype=torch.float32)) if next_norm else ()
+    gained, squares = begun or (None, None)
+    sum_places[grid](
+        sums=sums,
+        shares=shares,
+        residual=x if residual else None,
+        out=out,
+        next_norm=next_norm.weight if next_norm else None,
+        gained=gained,
+        squares=squares,
+        SIZES=sizes,
+        BLOCK_N=block_n,
+        num_warps=_WARPS,
+        **overlap(),
+    )
+    return out, *begun
+
+
+def experts(
+    x: torch.Tensor,  # (rows, hidden): the residual stream
+    norm: Norm,
+    layer: Experts,  # which may be read before the previous kernel has ended
+    tiles: Tiles,
+    *,
+    residual: bool = True,  # whether x is added to the output
+    next_norm: Norm | None = None,  # the one that the next product applies to this output
+) -> tuple[torch.Tensor, ...]:
+    """Return the output, and with a `next_norm` the x and squares that `linear` takes."""
+    sizes = sizes_of(layer)
+    if not 0 < len(x) <= MAX_ROWS or x.shape[1:] != (sizes.HIDDEN,) or not x.is_contiguous():
+        raise ValueError(f"{x.shape} is not 1 to {MAX_ROWS} contiguous rows of {sizes.HIDDEN}")
+    if tiles.grouped:
+        return _grouped(x, norm, layer, tiles, sizes, residual, next_norm)
+    if next_norm:
+        raise ValueError(f"experts with {tiles} cannot share a norm")
+    return _by_row(x, norm, layer, tiles, sizes, residual)

@@ -1,0 +1,94 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from everytoken_kernels.case import error
+from everytoken_kernels.experts import reference
+from everytoken_kernels.experts.cases import ExpertsCase
+from everytoken_kernels.experts.kernel import experts
+from everytoken_kernels.experts.tiles import Tile, Tiles
+from everytoken_kernels.linear.parts import HEADROOM
+from everytoken_kernels.norm.reference import rms_norm
+from tests.kernels.shapes import DEVICE, DTYPE
+
+SMALL = ExpertsCase(dtype=DTYPE, rows=1, hidden=256, width=128, experts=12, top=3)
+
+
+def tiles_of(case):
+    return Tiles.of(case.candidates()[0])
+
+
+def assert_right(case, inputs=None, tiles=None):
+    inputs = inputs or case.inputs(DEVICE)
+    (out,) = case.run(inputs, (tiles or tiles_of(case)).settings())
+    assert error(out, *case.expect(inputs)) < case.tolerance
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("kind", [None, "fp8-block", "fp8-channel", "int8"])
+def test_each_format_matches_the_reference(rows, kind):
+    case = replace(SMALL, rows=rows, weights=kind, shared_weights=kind, residual=kind != "int8")
+    assert case.checker(DEVICE)(case.candidates()[0]) < case.tolerance
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_several_tiles_and_steps_with_a_shared_expert_in_another_format(grouped):
+    case = replace(SMALL, rows=2, hidden=384, width=256, top=2, weights="fp8-block")
+    tile = Tile(128, 128, 4) if DEVICE == "cpu" or grouped else Tile(4, 128, 4)
+    assert_right(case, tiles=Tiles(grouped, up=tile, down=tile))
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_more_experts_than_a_piece_of_keys(rows):
+    assert_right(replace(SMALL, rows=rows, hidden=64, width=32, experts=200, top=8))
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_ties_go_to_the_lower_expert(rows):
+    case = replace(SMALL, rows=rows)
+    inputs = case.inputs(DEVICE)
+    router = inputs.layer.router
+    router[6:] = router[:6]  # so the third and the fourth are equal
+    assert_right(case, inputs)
+    router.zero_()
+    assert reference.choose(inputs.x, inputs.layer)[0].tolist() == [[0, 1, 2]] * rows
+    assert_right(case, inputs)
+
+
+def test_more_rows_on_one_expert_than_a_group_holds():
+    case = replace(SMALL, rows=37, hidden=64, width=32, experts=4, top=2)
+    inputs = case.inputs(DEVICE)
+    assert_right(case, inputs)
+    inputs.layer.router.zero_()
+    assert_right(case, inputs)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("grouped", [False, True])
+def test_padding_rows_of_any_value_leave_the_others_alone(grouped):
+    case = replace(SMALL, rows=5, hidden=64, width=32)
+    x, norm, layer = case.inputs(DEVICE)
+    expected = reference.experts(x, norm, layer, residual=True)[[1, 4]]
+    x[0], x[2], x[3] = float("nan"), float("-inf"), 0
+    (out,) = experts(x, norm, layer, tiles_of(replace(case, rows=5 if grouped else 1)))
+    assert error(out[[1, 4]], expected) < case.tolerance
+    assert not out[3].any()
+
+
+def test_it_begins_the_next_norm():
+    case = replace(SMALL, rows=2, hidden=96, width=32)
+    x, norm, layer = case.inputs(DEVICE)
+    out, gained, squares = experts(x, norm, layer, tiles_of(case), next_norm=norm)
+    factors = HEADROOM.value * torch.rsqrt(squares.sum(1, keepdim=True) / case.hidden + norm.eps)
+    assert error(gained * factors, rms_norm(out, norm)) < case.tolerance
+
+
+def test_what_it_cannot_serve_is_refused():
+    x, norm, layer = SMALL.inputs(DEVICE)
+    with pytest.raises(ValueError, match="1 to 64"):
+        experts(x.repeat(65, 1), norm, layer, tiles_of(SMALL))
+    with pytest.raises(ValueError, match="no mixture"):
+        experts(x, norm, layer._replace(shared=layer.routed), tiles_of(SMALL))
+    with pytest.raises(ValueError, match="no runs of 32"):
+        experts(*replace(SMALL, width=48).inputs(DEVICE), tiles_of(SMALL))
