@@ -74,6 +74,20 @@ def test_an_unsupported_feature_gets_stock_and_a_line(folder):
 
 @pytest.mark.both_vllms
 @pytest.mark.skipif(not is_latest(), reason="needs vLLM 0.35")
+def test_dflash_which_drafts_a_block_at_once_stays_stock(folder):
+    drafter = {"architectures": ["DFlashDraftModel"], "model_type": "qwen3", "dtype": "bfloat16"}
+    drafter |= {"hidden_size": 5120, "vocab_size": 1024, "num_hidden_layers": 1}
+    drafter |= {"dflash_config": {"mask_token_id": 5, "target_layer_ids": [1]}}
+    (folder / "drafter").mkdir()
+    (folder / "drafter/config.json").write_text(json.dumps(drafter))
+    drafting = {"method": "dflash", "model": "drafter", "num_speculative_tokens": 3}
+    found = probe(folder, "rocm", ALL, speculative_config=drafting)
+    assert found["layer"] == "Qwen3_5DecoderLayer"
+    assert "kernels in use: none, because speculation by dflash is not supported" in found["log"]
+
+
+@pytest.mark.both_vllms
+@pytest.mark.skipif(not is_latest(), reason="needs vLLM 0.35")
 def test_top_k_and_top_p_are_warmed_up_where_vllm_skips_its_own_warm_up(folder):
     compiled = run(folder, "sampler_probe", "model", env={})["compiled"]
     split = {f"_topp_sb_{part}_kernel" for part in ("stats", "step", "mask")}
