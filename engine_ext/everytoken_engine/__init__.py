@@ -6,7 +6,13 @@ import os
 
 from everytoken_engine.log import logger, stay_stock
 from everytoken_engine.loopback import confine_store
-from everytoken_engine.settings import Request, read_request, read_steps_key, read_versions_to_try
+from everytoken_engine.settings import (
+    Request,
+    read_max_gap_s,
+    read_request,
+    read_steps_key,
+    read_versions_to_try,
+)
 
 
 def register() -> None:
@@ -15,6 +21,8 @@ def register() -> None:
         confine_store()
     if os.environ.get("_EVERYTOKEN_FIT") == "1":  # and this
         _fit_defaults()
+    if max_gap_s := read_max_gap_s(os.environ):
+        _pace(max_gap_s)
     if key := read_steps_key(os.environ):
         from everytoken_engine import recording
 
@@ -46,6 +54,21 @@ def _hook(request: Request) -> None:
         int8_cache=request.int8_cache,
     )
     restart.listen()
+
+
+def _pace(max_gap_s: float) -> None:
+    """Stock cannot stand in for a limit, so an engine that cannot pace does not start."""
+    from everytoken_engine import compat
+
+    obstacle = compat.version_obstacle(allowed=read_versions_to_try(os.environ))
+    if not obstacle:
+        try:
+            from everytoken_engine.compat import pacing
+
+            return pacing.install(max_gap_s, logger)
+        except (ImportError, AttributeError) as failure:
+            obstacle = f"this vLLM lacks what the plugin needs ({failure})"
+    raise ValueError(f"--max-gap (EVERYTOKEN_MAX_GAP) cannot be served: {obstacle}")
 
 
 def _fit_defaults() -> None:

@@ -74,6 +74,20 @@ def read_steps_key(env: Mapping[str, str]) -> str | None:
     return None if key.lower() in ("", "off") else key
 
 
+def read_max_gap_s(env: Mapping[str, str]) -> float | None:
+    text = env.get("EVERYTOKEN_MAX_GAP", "").strip()
+    if text.lower() in ("", "off"):
+        return None
+    try:
+        if 0.001 <= float(text) <= 30:
+            return float(text)
+    except ValueError:
+        pass
+    raise ValueError(
+        f"EVERYTOKEN_MAX_GAP takes off, or seconds from 0.001 to 30, such as 0.06, not {text!r}"
+    )
+
+
 def first_unsupported(features: Mapping[str, object]) -> str | None:
     """Takes each feature's name, and whether it is on."""
     return next((f"{name} is not supported" for name, used in features.items() if used), None)

@@ -12,7 +12,7 @@ import httpx
 import openai
 import pytest
 
-from everytoken_engine.settings import read_steps_key
+from everytoken_engine.settings import read_max_gap_s, read_steps_key
 from tests.launch.fake_vllm import descendants, is_running, wait_until
 from tests.support.proxy import BANNER, RunningProxy
 from tests.support.real_engine import MODEL, START_LIMIT_S, engine_environment
@@ -93,6 +93,15 @@ def test_the_engine_records_its_steps_unless_the_contest_or_the_user_forbids_it(
     RunningProxy(*serve("m", *flags, env=fake_vllm.environment(EVERYTOKEN_STEPS_KEY=key)))
     (started,) = fake_vllm.events("serve")
     assert (read_steps_key(started["env"]) is not None) is is_recorded
+
+
+def test_the_gap_reaches_the_engine_except_under_the_contests_rules(fake_vllm, serve):
+    env = fake_vllm.environment(EVERYTOKEN_MAX_GAP="1")
+    process, log = serve("m", "--profile", "bench", env=env)
+    assert process.wait(60) == 2 and "the contest's rules forbid" in log.read_text()
+    RunningProxy(*serve("m", "--max-gap", "0.06", env=env))
+    (started,) = fake_vllm.events("serve")
+    assert read_max_gap_s(started["env"]) == 0.06
 
 
 def test_the_bench_profile_starts_with_the_locked_flags_and_refuses_others(fake_vllm, serve):

@@ -69,6 +69,12 @@ class Patch(enum.Enum):
         "every route passes there, and neither an id nor vllm_xargs gets through on all four",
         "a header that reaches the scheduler",
     )
+    # Under --max-gap.
+    PACING = _Entry(
+        "EngineCore.add_request, Scheduler.__init__, then three methods of that scheduler",
+        "its cut of a hybrid model's chunks is the one place where a request's tokens can be set",
+        "a budget for each request, which a plugin can give",
+    )
     SEQUENCES = _Entry(
         "EngineArgs' default for max_num_seqs, under `everytoken serve`",
         "it can exceed the blocks for a hybrid model's states, and vLLM then refuses to start",

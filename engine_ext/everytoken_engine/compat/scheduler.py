@@ -14,11 +14,17 @@ from typing import Any
 import msgspec
 from fastapi import FastAPI
 
+from everytoken_engine.compat import pacing
 from everytoken_engine.compat.patches import Patch, Patches
 from everytoken_engine.scheduling.events import Poll
 from everytoken_engine.scheduling.prefixes import Prefixes
 from everytoken_engine.scheduling.recorder import Load, Progress, Recorder
-from everytoken_engine.scheduling.route import StepsRoute, is_no_poll, tag_of_request
+from everytoken_engine.scheduling.route import (
+    StepsRoute,
+    is_no_poll,
+    share_of_request,
+    tag_of_request,
+)
 
 _HEADER = "everytoken"  # its value is the tag, and the Unix time at which it was sent
 _NO_TRAFFIC = "everytoken-proof"  # the ids of the plugin's own requests
@@ -39,6 +45,8 @@ def install(key: str, on_fault: OnFault) -> None:
         assign_id(request)
         mark = f"{tag_of_request.get()} {time.time()}"
         request.trace_headers = {**(request.trace_headers or {}), _HEADER: mark}
+        if pacing.is_installed():
+            request.trace_headers[pacing.SHARE_HEADER] = share_of_request.get()
 
     def build_stack_with_route(app: FastAPI) -> Any:
         logging.getLogger("uvicorn.access").addFilter(is_no_poll)
@@ -67,6 +75,7 @@ def _frame(core: Any, poll: str) -> str | None:
     if recorder is None:
         return None
     frame = recorder.frame(msgspec.json.decode(poll, type=Poll), time.monotonic())
+    frame.pacing = pacing.status_of(core.scheduler)
     return msgspec.json.encode(frame).decode()
 
 

@@ -60,6 +60,15 @@ class Stay(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     decodes: list[float] = []  # it decoded in every step
 
 
+class Pacing(msgspec.Struct, kw_only=True, gc=False):
+    """The pacer's limit, and how it has fared since the rank's start."""
+
+    max_gap_s: float
+    is_held: bool = True  # false while most steps are late
+    steps: int = 0  # for which a stream waited
+    late_steps: int = 0
+
+
 class Frame(msgspec.Struct, kw_only=True, gc=False):
     """A rank's answer to one poll."""
 
@@ -74,6 +83,7 @@ class Frame(msgspec.Struct, kw_only=True, gc=False):
     present: list[int]  # the tags whose stays are still to come
     steps: list[Step]
     stays: list[Stay]
+    pacing: Pacing | None = None
 
 
 class Poll(msgspec.Struct, gc=False):

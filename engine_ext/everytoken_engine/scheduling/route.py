@@ -1,4 +1,4 @@
-"""The API server's part: it serves the steps to the holder of the key, and passes tags on."""
+"""The API server's part: it serves the steps to the holder of the key, and passes marks on."""
 
 import hmac
 import logging
@@ -13,10 +13,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from everytoken_engine.scheduling.events import Poll
 
 PATH = "/everytoken/steps"
-_KEY, _TAG = b"x-everytoken-key", b"x-everytoken-tag"
-_MOST_TAG_DIGITS = 16
+_KEY, _TAG, _SHARE = b"x-everytoken-key", b"x-everytoken-tag", b"x-everytoken-share"
+_MOST_TAG_DIGITS = _SIGNATURE_DIGITS = 16
 
 tag_of_request: ContextVar[int] = ContextVar("tag_of_request", default=0)
+share_of_request: ContextVar[str] = ContextVar("share_of_request", default="")
 
 
 class StepsRoute:
@@ -40,10 +41,18 @@ class StepsRoute:
         token = tag_of_request.set(
             int(tag) if tag.isdigit() and len(tag) <= _MOST_TAG_DIGITS else 0
         )
+        share = share_of_request.set(self._if_signed(headers.get(_SHARE, b"")))
         try:
             await self._app(scope, receive, send)
         finally:
+            share_of_request.reset(share)
             tag_of_request.reset(token)
+
+    def _if_signed(self, header: bytes) -> str:
+        """A tenant and its weight, unless a client wrote them."""
+        share, _, signature = header.rpartition(b" ")
+        right = hmac.digest(self._key, b"share\0" + share, "sha256").hex()[:_SIGNATURE_DIGITS]
+        return share.decode() if hmac.compare_digest(signature, right.encode()) else ""
 
     async def _answer(self, key: bytes, query: bytes) -> Response:
         if not hmac.compare_digest(key, self._key):

@@ -11,7 +11,9 @@ import typer
 from everytoken.cli.serving import Service, run
 from everytoken.errors import UserError
 from everytoken.export.tenants import DEFAULT_MAX_TENANTS
+from everytoken.launch.pacing import parse_max_gap_s
 from everytoken.relay.identity import parse_labels, parse_tenant
+from everytoken.relay.pacing import parse_weights
 from everytoken.relay.settings import Settings
 from everytoken.selection import select
 from everytoken.store.trace_writer import DEFAULT_MAX_BYTES
@@ -95,6 +97,14 @@ def serve(
     tenant: Annotated[
         str | None, _option("Where a request says whose it is.", metavar="header:NAME|key|user")
     ] = None,
+    max_gap: Annotated[
+        str | None,
+        _option("Pace prompts, so that streams wait no longer than this.", metavar="SECONDS"),
+    ] = None,
+    tenant_weight: Annotated[
+        list[str] | None,
+        _option("Its share of prefill under --max-gap; 1 by default.", metavar="NAME=WEIGHT"),
+    ] = None,
     label: Annotated[
         list[str] | None, _option("Keep this in each trace and log line.", metavar="NAME=VALUE")
     ] = None,
@@ -172,6 +182,9 @@ def serve(
         raise UserError("give a MODEL to start, or --upstream URL of an engine that runs already")
     if upstream and profile:
         raise UserError("--profile sets the flags of an engine started here, so it needs a MODEL")
+    max_gap_s, weights = parse_max_gap_s(max_gap), parse_weights(tenant_weight or ())
+    if weights and not (tenant and max_gap_s):
+        raise UserError("--tenant-weight needs --tenant, and --max-gap")
     if capture and not trace_dir:
         raise UserError("--capture needs a folder: give --trace-dir")
     if capture_logprobs and capture is not _Capture.full:
@@ -186,6 +199,7 @@ def serve(
         forward=tuple(forward or ()),
         root_path=root_path,
         engine_metrics=engine_metrics,
+        max_gap_s=max_gap_s,
         max_body_bytes=max_body_bytes,
         max_event_bytes=max_event_bytes,
         max_buffered_bytes=max_buffered_bytes
@@ -216,6 +230,7 @@ def serve(
             slo_ttft_s=slo_ttft,
             slo_tpot_s=slo_tpot,
             tenant=parse_tenant(tenant),
+            tenant_weights=weights,
             max_tenants=max_tenants,
             labels=parse_labels(label or ()),
             log_requests=request_log,

@@ -25,6 +25,7 @@ from everytoken.export.prometheus import Metrics
 from everytoken.export.request_log import RequestLog
 from everytoken.export.safe_text import SafeFormatter, escaped
 from everytoken.export.tenants import TenantMetrics
+from everytoken.launch import pacing
 from everytoken.launch.engine import Engine
 from everytoken.meter.answer import key_of
 from everytoken.meter.observer import AnswerKey, Observer
@@ -32,6 +33,7 @@ from everytoken.relay import memory, steps
 from everytoken.relay.descriptors import fit_to_descriptors
 from everytoken.relay.identity import Identity
 from everytoken.relay.listener import Port
+from everytoken.relay.pacing import ShareSigner
 from everytoken.relay.proxy import Proxy
 from everytoken.relay.routes import Routes
 from everytoken.relay.secret import load_secret
@@ -59,6 +61,7 @@ class Service:
     slo_ttft_s: float | None
     slo_tpot_s: float | None
     tenant: str | None
+    tenant_weights: dict[str, float]
     max_tenants: int
     labels: dict[str, str] | None
     log_requests: bool
@@ -132,9 +135,12 @@ def _secret(service: Service) -> tuple[bytes, str | None]:
 
 def _steps_key(service: Service) -> str | None:
     """Our own engine tells its steps unasked, except under the contest's rules."""
-    if service.upstreams:
-        return steps.read_steps_key(os.environ)
-    key = steps.read_steps_key(os.environ, default=secrets.token_hex(16))
+    default = "" if service.upstreams else secrets.token_hex(16)
+    key = steps.read_steps_key(os.environ, default=default)
+    if (max_gap_s := service.settings.max_gap_s) and not key:
+        needs = f"the same {steps.VARIABLE} here and for the engine, and {pacing.VARIABLE}"
+        needs = f"{needs}={max_gap_s:g} there" if service.upstreams else f"{steps.VARIABLE} not off"
+        raise UserError(f"--max-gap needs {needs}")
     return None if service.profile == "bench" else key
 
 
@@ -232,7 +238,8 @@ async def serve(
         # Every setting is checked before the engine's long load.
         steps_key, engine = _steps_key(service), None
         if not service.upstreams:
-            told = {steps.VARIABLE: steps_key} if steps_key else None
+            told = {steps.VARIABLE: steps_key} if steps_key else {}
+            told[pacing.VARIABLE] = str(service.settings.max_gap_s or "off")
             engine = Engine(service.model, service.flags, service.profile, env=told)
         upstream = parse_upstream(engine.url if engine else service.upstreams[-1])
         routes = Routes(service.settings.forward, service.settings.root_path)
@@ -257,6 +264,8 @@ async def serve(
             upstream=upstream,
             secret=identity.secret,
         )
+        if steps_key and service.tenant:
+            observers.append(ShareSigner(steps_key, service.tenant_weights))
         if warden := service.trace_dir and Warden(service.trace_dir):
             observers.append(warden)
         _say(secret_notice)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from everytoken.errors import UserError
-from everytoken.launch import paths
+from everytoken.launch import pacing, paths
 from everytoken.launch.flags import Flags, Value, read_flags, write_flags
 from everytoken.launch.hardware import Hardware, choose_hardware
 from everytoken.launch.profiles import apply_profile
@@ -55,6 +55,7 @@ def plan_launch(
     flags = apply_profile(profile, replace(flags, model=os.path.expanduser(model)))
     if os.path.isabs(model_path) and not os.path.exists(model_path):
         raise UserError(f"{model}: no such model folder")
+    pacing.check(env, profile)
     require_vllm()
     hardware = choose_hardware(env)
     # The name stays as typed though the path is made absolute. The proxy logs requests itself.

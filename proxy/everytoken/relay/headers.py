@@ -6,12 +6,13 @@ from random import getrandbits
 from everytoken.meter.observer import Headers
 
 REQUEST_ID = b"x-request-id"
+SHARE = b"x-everytoken-share"
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
     b"transfer-encoding upgrade".split()
 )
-# The connection to the engine sets its own.
-NOT_TO_ENGINE = _HOP_BY_HOP | {b"host", b"content-length", b"expect"}
+# The connection to the engine sets its own, and no client names its share of prefill.
+NOT_TO_ENGINE = _HOP_BY_HOP | {b"host", b"content-length", b"expect", SHARE}
 _USABLE_ID = re.compile(rb"[\w.:=+/-]{1,128}")
 
 

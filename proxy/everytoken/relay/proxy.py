@@ -102,6 +102,7 @@ class Proxy:
                 observers=list(relay.observers),
                 waiting=[observer for observer in observers if observer.waits_for_engine],
                 registry=registry,
+                max_gap_s=settings.max_gap_s,
             )
             relay.observers.append(relay.steps)
         door = partial(

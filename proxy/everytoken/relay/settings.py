@@ -21,6 +21,7 @@ class Settings:
     forward: tuple[str, ...] = ()
     root_path: str = ""
     engine_metrics: bool = False
+    max_gap_s: float | None = None  # which the engine should have
     max_body_bytes: int = 64 * _MIB
     max_event_bytes: int = 64 * _MIB
     max_buffered_bytes: int = 256 * _MIB

@@ -23,6 +23,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 from everytoken.errors import UserError
 from everytoken.meter.observer import Headers, Observer, OpenRequest
 from everytoken.meter.record import Record
+from everytoken.relay.pacing import GapWatch
 from everytoken.relay.turns import Turns
 from everytoken.store.steps import SCHEMA, Frame
 
@@ -113,6 +114,7 @@ class StepFeed(Observer):
         observers: list[Observer],
         waiting: list[Observer],
         registry: CollectorRegistry,
+        max_gap_s: float | None,
     ) -> None:
         self.waiting = waiting
         self._key, self._client, self._instance = key, client, instance
@@ -124,6 +126,8 @@ class StepFeed(Observer):
         self._held: dict[int, _Held] = {}
         self._is_up = True  # until a poll fails
         self._said = ""
+        self._gap = GapWatch(max_gap_s)
+        registry.register(self._gap)
         self._up = Gauge(
             "everytoken_steps_up", "1 while the engine tells its steps.", registry=registry
         )
@@ -194,6 +198,7 @@ class StepFeed(Observer):
             return _REFUSED_POLL_S
         self._is_up, self._said = True, ""
         self._up.set(1)
+        self._gap.take(frames)
         for frame in frames:
             self._take(frame, heard_at)
         if any(frame.has_more for frame in frames):
@@ -247,4 +252,5 @@ class StepFeed(Observer):
     async def _give_up(self) -> None:
         self._is_up = False
         self._up.set(0)
+        self._gap.take([])
         await self._turns.run_steps(self._release(list(self._held), None))

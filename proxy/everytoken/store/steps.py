@@ -53,6 +53,15 @@ class Stay(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     decodes: list[float] = []  # it decoded in every step
 
 
+class Pacing(msgspec.Struct, kw_only=True, gc=False):
+    """The pacer's limit, and how it has fared since the rank's start."""
+
+    max_gap_s: float
+    is_held: bool = True  # false while most steps are late
+    steps: int = 0  # for which a stream waited
+    late_steps: int = 0
+
+
 class Frame(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     """What one rank did since the frame before. As JSON, it is a line of a file."""
 
@@ -65,6 +74,7 @@ class Frame(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     lost: int = 0  # of them, dropped by the engine just before these
     steps: list[Step] = []
     stays: list[Stay] = []
+    pacing: Pacing | None = None  # under --max-gap
     # For the proxy alone.
     has_more: bool = False
     present: list[int] = []  # the tags whose stays are still to come
