@@ -64,7 +64,7 @@ def hashes(length, *, shared, own):
 
 
 def test_the_simulated_stock_freezes_as_the_real_one_does():
-    engine, stream = warm(max_gap_s=None)
+    _, stream = warm(max_gap_s=None)
     assert max(stream.gaps_s()) == approx(0.69, rel=0.1)
     assert alone_s(CAPTURED, LONG) == approx(1.86, rel=0.1)
 

@@ -12,11 +12,12 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 # Where learning begins, in prompt tokens. The first step gives the scale.
 _FIRST_PRICES = (150.0, 1.0, 1 / 2000, 1.0, 1 / 50_000)
 # A sixth number is how much cheaper a token is in the large steps that nobody paces.
-_ALL_PRICES = np.outer(*[[1.0, 1.0, 1.0, 1.0, 1.0, 0.0]] * 2)
+_ALL_PRICES = np.pad(np.ones((5, 5)), (0, 1))  # they move together with the machine's speed
 _FIRST_DOUBT = _ALL_PRICES + np.diag([0.7, 0.7, 1.0, 0.7, 1.0, 0.25]) ** 2
 _DRIFT = _ALL_PRICES * 0.008**2 + np.diag([0.004, 0.004, 0.004, 0.012, 0.008, 0.004]) ** 2
 _NOISE = 0.06
@@ -86,7 +87,9 @@ class Forecast:
     def _terms(self, shape: Shape) -> list[float]:
         return [price * count for price, count in zip(self._prices, (1, *shape), strict=False)]
 
-    def _correct(self, slopes: np.ndarray, error: float, *, reads: bool, is_bound: bool) -> None:
+    def _correct(
+        self, slopes: NDArray[np.float64], error: float, *, reads: bool, is_bound: bool
+    ) -> None:
         # A price that no step shows would grow ever more doubtful.
         drifts = self._doubt.diagonal() < _FIRST_DOUBT.diagonal()
         self._doubt += _DRIFT * np.outer(drifts, drifts)

@@ -52,10 +52,10 @@ def plan_launch(
     model_path = paths.anchored(os.path.expanduser(model))
     flags = read_flags([model, *arguments])
     _refuse_unusable(flags)
+    pacing.check(env, profile, flags.unknown)
     flags = apply_profile(profile, replace(flags, model=os.path.expanduser(model)))
     if os.path.isabs(model_path) and not os.path.exists(model_path):
         raise UserError(f"{model}: no such model folder")
-    pacing.check(env, profile)
     require_vllm()
     hardware = choose_hardware(env)
     # The name stays as typed though the path is made absolute. The proxy logs requests itself.

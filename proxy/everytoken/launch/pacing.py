@@ -1,6 +1,6 @@
 """`--max-gap`, which reaches the engine as a variable."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from everytoken.errors import UserError
 
@@ -22,7 +22,9 @@ def parse_max_gap_s(text: str | None) -> float | None:
     )
 
 
-def check(env: Mapping[str, str], profile: str | None) -> None:
+def check(env: Mapping[str, str], profile: str | None, vllm_flags: Sequence[str]) -> None:
+    if any(flag.partition("=")[0] == "--max-gap" for flag in vllm_flags):
+        raise UserError(f"vLLM has no --max-gap: give it before the --, or set {VARIABLE}")
     if parse_max_gap_s(env.get(VARIABLE)) and profile == "bench":
         raise UserError(
             f"--max-gap ({VARIABLE}) changes the scheduler, which the contest's rules forbid:"
