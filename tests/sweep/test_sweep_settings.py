@@ -10,6 +10,7 @@ from everytoken.drive.sweep.configuration import read_configuration
 from everytoken.drive.sweep.plan import Load, Plan, gate_with_tiers
 from everytoken.drive.sweep.prompts import make_workload
 from everytoken.drive.sweep.variants import Variant, make_variants
+from everytoken.errors import UserError
 from everytoken.launch.command import plan_launch
 
 METRIC = 'vllm:cache_config_info{block_size="16",cache_dtype="auto",engine="0"} 1.0\n'
@@ -35,6 +36,15 @@ def test_the_lists_combine_and_the_standard_example_is_the_default():
         ),
         Variant("x", ["-tp", "2"], {"A": "1 2"}),
     ]
+
+
+def test_a_gap_is_a_variant_that_the_contests_rules_refuse():
+    off, paced = make_variants(max_gaps="off, 0.06")
+    assert paced == Variant("gap-60ms", env={"EVERYTOKEN_MAX_GAP": "0.06"})
+    assert plan().refusals_of(paced) and not plan().refusals_of(off)
+    assert not plan(keeps_rules=False).refusals_of(paced)
+    with pytest.raises(UserError, match="set EVERYTOKEN_MAX_GAP"):
+        plan().launch_of(Variant("v", ["--max-gap", "0.06"]))
 
 
 def test_a_variant_answers_only_for_the_rules_that_it_breaks_itself():

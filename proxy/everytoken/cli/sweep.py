@@ -70,6 +70,7 @@ def command(
     block_size: Annotated[str, _variants("With no variant given: 16,32,64.", "N,N")] = "",
     kv_cache: Annotated[str, _variants("Such as auto,fp8,int8.", "TYPE,TYPE")] = "",
     kernels: Annotated[str, _variants("Such as auto,all,linear+fusions.", "SET,SET")] = "",
+    max_gap: Annotated[str, _variants("Limits on gaps, such as 0.06,0.1.", "SECONDS,SECONDS")] = "",
     variant: Annotated[
         list[str] | None, _variants("As 'NAME: VARIABLE=VALUE --flag'. Repeatable.", "TEXT")
     ] = None,
@@ -146,7 +147,7 @@ def command(
         flags=engine[1:],
         profile=profile,
         baseline=read_variant(BASELINE, baseline),
-        variants=make_variants(block_size, kv_cache, kernels, variant or ()),
+        variants=make_variants(block_size, kv_cache, kernels, variant or (), max_gaps=max_gap),
         gate=limits,
         load=load,
         recording=recording,

@@ -14,7 +14,7 @@ from everytoken.errors import UserError
 from everytoken.gate.gate import CONTEST, ContestGate, ServiceGate, load_gate
 from everytoken.launch.command import Launch, plan_launch
 from everytoken.launch.flags import read_flags
-from everytoken.launch.rules import Finding, breaches
+from everytoken.launch.rules import Finding, breaches, review_variables
 from everytoken.selection import Selection
 from everytoken.store.run import TIER_RANGES
 
@@ -109,7 +109,8 @@ class Plan:
         return plan_launch(self.model, self.flags_of(variant), self.profile, self.env_of(variant))
 
     def breaches_of(self, variant: Variant) -> list[Finding]:
-        return breaches(read_flags([self.model, *self.flags_of(variant)]))
+        flags = read_flags([self.model, *self.flags_of(variant)])
+        return [*breaches(flags), *review_variables(self.env_of(variant))]
 
     def refusals_of(self, variant: Variant) -> list[str]:
         """The rules that a variant breaks and the baseline does not."""

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from everytoken.errors import UserError
+from everytoken.launch import pacing
 
 BASELINE = "baseline"
 CONTROL = "baseline-again"
@@ -41,12 +42,17 @@ def read_variant(name: str, changes: str) -> Variant:
 
 
 def make_variants(
-    block_sizes: str = "", kv_caches: str = "", kernel_sets: str = "", named: Sequence[str] = ()
+    block_sizes: str = "",
+    kv_caches: str = "",
+    kernel_sets: str = "",
+    named: Sequence[str] = (),
+    max_gaps: str = "",
 ) -> list[Variant]:
-    """Every combination of the three comma-separated lists, then the `NAME: CHANGES` ones."""
-    if not (block_sizes or kv_caches or kernel_sets or named):
+    """Every combination of the four comma-separated lists, then the `NAME: CHANGES` ones."""
+    if not (block_sizes or kv_caches or kernel_sets or max_gaps or named):
         block_sizes = _STANDARD_BLOCK_SIZES
-    lists = ((_block_size, block_sizes), (_kv_cache, kv_caches), (_kernel_set, kernel_sets))
+    lists = [(_block_size, block_sizes), (_kv_cache, kv_caches), (_kernel_set, kernel_sets)]
+    lists += [(_max_gap, max_gaps)]
     axes = [[make(item.strip()) for item in text.split(",")] for make, text in lists if text]
     variants = [_combined(parts) for parts in itertools.product(*axes) if parts]
     for text in named:
@@ -83,6 +89,12 @@ def _kv_cache(text: str) -> Variant:
     if text == "int8":  # ours: vLLM's flag refuses it
         return Variant("kv-int8", env={KV_CACHE: text})
     return Variant(f"kv-{text}", ["--kv-cache-dtype", text])
+
+
+def _max_gap(text: str) -> Variant:
+    gap_s = pacing.parse_max_gap_s(text)
+    name = f"{1e3 * gap_s:g}ms".replace(".", "_") if gap_s else "off"
+    return Variant(f"gap-{name}", env={pacing.VARIABLE: str(gap_s or "off")})
 
 
 def _kernel_set(text: str) -> Variant:
