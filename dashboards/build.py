@@ -127,7 +127,11 @@ def graph(title: str, description: str, unit: str, lines: dict[str, str]) -> tim
 
 
 def latency(title: str, description: str, name: str, metric: str) -> timeseries.Panel:
-    panel = graph(title, description, "s", {**by_tier(name), "limit": limit(metric)})
+    return beside_limit(title, description, {**by_tier(name), "limit": limit(metric)})
+
+
+def beside_limit(title: str, description: str, lines: dict[str, str]) -> timeseries.Panel:
+    panel = graph(title, description, "s", lines)
     dashed = model.DynamicConfigValue("custom.lineStyle", {"fill": "dash", "dash": [10, 10]})
     thick = model.DynamicConfigValue("custom.lineWidth", 2)
     dotted = model.DynamicConfigValue("custom.lineStyle", {"fill": "dot", "dash": [0, 4]})
@@ -299,6 +303,33 @@ def why() -> list[timeseries.Panel]:
     ]
 
 
+def pacing() -> list[timeseries.Panel]:
+    gaps = "everytoken_inter_token_latency_seconds"
+    lines = {
+        f"P{p:g}": f"histogram_quantile({p / 100:g}, {samples(gaps, by='le')}) >= 0"
+        for p in (99.9, 99, 50)
+    }
+    late = rate("everytoken_late_steps_total", INSTANCE, by="instance")
+    paced = rate("everytoken_paced_steps_total", INSTANCE, by="instance")
+    return [
+        beside_limit(
+            "Gap between tokens",
+            "How long streams wait for a token, beside --max-gap if the engine paces its prompts. "
+            "With drafts, a step's wait is divided among its tokens.",
+            lines | {"limit": f"max(everytoken_max_gap_seconds{{{INSTANCE}}})"},
+        ).span(12),
+        graph(
+            "Steps over the gap",
+            "Share of the steps for which a stream waited that took longer than --max-gap. Near "
+            "100%, the gap cannot be held, and the engine's log says why.",
+            "percentunit",
+            {"{{instance}}": f"{late} / ({paced} > 0)"},
+        )
+        .span(12)
+        .height(7),
+    ]
+
+
 def tenants() -> list[timeseries.Panel]:
     """The tenants' counters have no model label."""
 
@@ -423,7 +454,7 @@ def build() -> dict[str, Any]:
     board.with_variable(choice("model", "everytoken_requests_total").all_value(".*"))
     # From `up`, so that proxies that are down are listed too.
     board.with_variable(choice("instance", 'up{job="everytoken"}').all_value(".*"))
-    for panel in (*verdict(), *what_clients_get(), *why()):
+    for panel in (*verdict(), *what_clients_get(), *why(), *pacing()):
         board.with_panel(panel)
     for title, panels in (("Tenants", tenants()), ("Details", details())):
         board.with_row(dashboard.Row(title))

@@ -30,6 +30,7 @@ QUERIES = {
 }
 GROUPS = yaml.safe_load((ROOT / "deploy/prometheus/rules.yml").read_text())["groups"]
 RULES = [rule for group in GROUPS for rule in group["rules"]]
+STEPS_KEY = {"EVERYTOKEN_STEPS_KEY": "tests"}
 LIMITS_S = {"ttft": 2.0, "tpot": 0.5}
 FIGURES = {"ttft": "Time to first token", "tpot": "Time per output token"}
 
@@ -99,7 +100,9 @@ def story(request, tmp_path_factory):
         flags = ["--slo-ttft", LIMITS_S["ttft"], "--slo-tpot", LIMITS_S["tpot"]]
         flags += ["--tenant", "header:user-agent", "--trace-dir"]
         fast, slow, real = proxies = [
-            stack.enter_context(running_proxy(engine.url, *flags, folder / f"traces{number}"))
+            stack.enter_context(
+                running_proxy(engine.url, *flags, folder / f"traces{number}", env=STEPS_KEY)
+            )
             for number, engine in enumerate([*engines, real_engine])
         ]
         started_at = time.time()

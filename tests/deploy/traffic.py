@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from dataclasses import asdict, dataclass
 
 import httpx
@@ -34,6 +35,10 @@ class Answer:
 
 
 async def follow_script(call):
+    if call.target.startswith("/everytoken/steps"):
+        pacing = {"max_gap_s": 0.06, "steps": int(time.monotonic() * 10), "late_steps": 0}
+        frame = {"schema": 1, "run": "a", "rank": 0, "places": 1, "now": 0, "next": 0}
+        return await call.reply(json.dumps([frame | {"pacing": pacing}]).encode())
     if call.method != "POST":
         return await call.reply(status=200 if call.target == "/health" else 404)
     script = Script(**json.loads(call.json["messages"][0]["content"]))
