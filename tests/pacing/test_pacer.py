@@ -156,7 +156,7 @@ def test_where_the_gap_cannot_be_held_prompts_advance_and_one_line_says_why(
     assert not engine.pacer.status.is_held and engine.pacer.status.late_steps > 30
 
     engine.machine = CAPTURED
-    engine.answer(engine.send(4 * LONG))
+    engine.answer(engine.send(5 * LONG))
     assert engine.pacer.status.is_held
 
 

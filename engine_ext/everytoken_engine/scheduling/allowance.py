@@ -40,7 +40,7 @@ class Allowance:
         self._overruns: deque[float] = deque(maxlen=32)  # of full steps, over their forecasts
         self._fitted_tokens, self._fitted_pairs = 2.0 * LEAST_TOKENS, 0.0
         self._probes = self._late_in_a_row = self._decodes = 0
-        self._since_probe = _STEPS_BETWEEN_PROBES
+        self._since_probe = _STEPS_OF_AN_EXCUSE
         self._was_above_floor = False
 
     @property
@@ -115,13 +115,14 @@ class Allowance:
 
     def _is_time_to_probe(self, decodes: Shape, limit_s: float) -> bool:
         self._since_probe += 1
-        is_doubted = self._late_in_a_row >= 3 or not self._floor(decodes).is_known
-        if (is_doubted and self._since_probe > _STEPS_BETWEEN_PROBES) or (
-            limit_s > self._max_gap_s and self._since_probe > _STEPS_OF_AN_EXCUSE
-        ):
-            self._probes = _PROBES
-            # Where steps cannot be made small, a probe finds nothing. So the next is not soon.
-            self._since_probe = 0 if self._floor(decodes).is_known else -_STEPS_OF_AN_EXCUSE
+        is_known = self._floor(decodes).is_known
+        if is_known and self._late_in_a_row >= 3:
+            is_due = self._since_probe > _STEPS_BETWEEN_PROBES
+        else:  # where steps cannot be made small, the floor is never known
+            is_wanted = not is_known or limit_s > self._max_gap_s
+            is_due = is_wanted and self._since_probe > _STEPS_OF_AN_EXCUSE
+        if is_due:
+            self._probes, self._since_probe = _PROBES, 0
         self._probes -= 1
         return self._probes >= 0
 
