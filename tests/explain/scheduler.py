@@ -63,6 +63,7 @@ def serve(
     hang=(0, 0),
     rank=0,
     reports_cached=False,
+    decoding_takes_tokens=False,
     **keys,
 ):
     """`hang` is when the engine stops, and for how long. `keys` go into every trace."""
@@ -79,6 +80,8 @@ def serve(
                 new.id, tag=new.tag, sent=new.at, prompt=new.prompt, progress=new.progress
             )
         left, tokens, paused = budget, {}, 0
+        if decoding_takes_tokens:
+            left -= sum(not request.unread for request in running)
         for request in [*running, *waiting[: slots - len(running)]]:
             if request.paused[0] <= now < request.paused[1]:
                 if request.computed:

@@ -1,7 +1,7 @@
 import pytest
 
 from everytoken.explain import cache_misses
-from everytoken.explain.reuse import summary
+from everytoken.explain.reuse import Totals
 from everytoken.selection import Selection
 from tests.replay.recordings import request, write
 
@@ -16,6 +16,13 @@ def words(first, count):
 
 def by_id(found):
     return {name: reuse for (name, _), reuse in found.items()}
+
+
+def summary(known):
+    totals = Totals()
+    for reuse in known:
+        totals.add(reuse)
+    return totals.lines()
 
 
 def reuses(run, mode, *requests):

@@ -7,7 +7,8 @@ import pytest
 from msgspec.structs import replace
 from pytest import approx
 
-from everytoken.store.steps import decode_frame
+from everytoken.explain import accounts
+from everytoken.store.steps import Pacing, decode_frame
 from tests.explain.scheduler import PACE_S, TOKEN_S, Sent, serve, streams, write
 from tests.explain.test_attribution import LONG, LONG_S, blamed, explained
 from tests.replay import recordings
@@ -136,6 +137,50 @@ def test_a_full_batch_and_a_freeze():
     assert kinds == [("freeze", None, 5), ("full", "a", 1)]
 
 
+def test_decoding_that_takes_all_of_a_steps_tokens_needs_more_tokens_not_more_places():
+    sent = [*streams(4, output=300, prompt=1), Sent("out", 1, prompt=1)]
+    (step,) = told(serve(sent, budget=4, decoding_takes_tokens=True))[0].next_steps
+    assert step.endswith("Raise --max-num-batched-tokens.")
+
+
+def test_files_of_steps_outside_the_period_are_not_read(tmp_path):
+    old, new = serve([Sent("old", 0, output=300)]), serve([Sent("new", 9000)])
+    write(tmp_path, new, new.steps)
+    damaged = b"".join([old.steps[0], b"damaged\n", *old.steps[1:]])
+    (tmp_path / "everytoken-20270115T070000.000000Z-00000000.steps").write_bytes(damaged)
+    found = everytoken("explain", tmp_path, "--json").json
+    assert (found["told_count"], found["warnings"]) == (1, [])
+
+
+def test_short_prompts_are_not_given_a_threshold_nor_set_its_size():
+    shorts = [Sent(f"short-{n}", n / 10, 200) for n in range(200)]
+    traces = serve([*streams(output=400), *shorts])
+    assert told(traces)[0].next_steps == explained(traces)[0].next_steps == []
+    found, _ = told(serve([*shorts, Sent("long", 5, 15_000)]))
+    assert "--long-prefill-token-threshold 1024" in found.next_steps[0]
+
+
+def test_a_gap_is_advised_for_streams_on_an_engine_that_has_the_plugin_and_no_gap():
+    traces = serve([*streams(), Sent("long", 3, LONG)])
+    assert "--max-gap 0.08 limits each freeze" in told(traces)[0].next_steps[0]
+    assert "-threshold 1024 makes each freeze shorter" in explained(traces)[0].next_steps[0]
+    paced = (replace(decode_frame(line), pacing=Pacing(max_gap_s=1)) for line in traces.steps)
+    traces.steps = list(map(msgspec.json.encode, paced))
+    assert told(traces)[0].next_steps == []
+    assert told(serve([*streams(stream=False), Sent("long", 3, LONG)]))[0].next_steps == []
+
+
+def test_a_long_run_is_explained_in_stretches_to_the_same_end(monkeypatch):
+    chats, long = mixed(0)
+    traces = serve(chats + long, slots=5)
+    whole, by_id = told(traces)
+    monkeypatch.setattr(accounts, "_MOST_TOLD", 7)
+    cut, cut_by_id = told(traces)
+    assert cut.parts == approx(whole.parts) and caused(cut) == approx(caused(whole), abs=0.01)
+    assert all(blamed(cut_by_id[name]) == approx(blamed(by_id[name])) for name in by_id)
+    assert cut.incident_count == whole.incident_count and not cut.untraced_s
+
+
 def test_sharing_decode_steps_earns_next_to_no_blame_but_costs_a_share():
     found, _ = told(serve([*streams(tenant="a"), Sent("b", 0, output=600, tenant="b")]))
     assert sum(caused(found).values()) < 4 * 3 * 50 * TOKEN_S
@@ -179,6 +224,7 @@ def test_requests_that_share_an_id_keep_their_own_steps_and_cache(tmp_path):
     by_time = sorted(found["requests"], key=lambda each: each["started_at"])
     assert [each["cache"]["cause"] for each in by_time] == ["cold", "hit", "evicted"]
     assert "could be reused, and 31% were" in found["cache"][0]
+    assert found["cache"][-1].startswith("For 1 of the cold ones, a prompt that changed cannot")
 
 
 def test_a_prefix_on_another_rank_is_no_eviction(tmp_path):

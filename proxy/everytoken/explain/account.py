@@ -51,14 +51,26 @@ class Waits(NamedTuple):
     delay_s: Floats
 
 
+class LongSteps(NamedTuple):
+    """The usual step of the long prompts that did harm."""
+
+    harm_s: float
+    tokens: int  # of one prompt
+    seconds: float
+    pace_s: float
+    is_paced: bool
+
+
 class Symptoms(NamedTuple):
     """What advice goes by. The first three are seconds lost behind prefills."""
 
     queued_s: float  # behind steps that a prompt made long
-    stalled_s: float
+    stalled_s: float  # by streams: to others a freeze is no worse than a slow answer
     starved_s: float  # queued behind a prompt that was read in many steps of the usual length
+    long_s: float  # of all that prefills caused, by long prompts: short ones cannot be cut up
+    crowded_s: float = 0.0  # of the waits in a full batch: decoding took all of a step's tokens
     unseen_s: float = 0.0  # unexplained for want of token times, while others were there too
-    chunk_tokens: int | None = None  # what a long step usually read of one prompt
+    long_steps: LongSteps | None = None  # only the engine can tell
 
 
 class Account(Protocol):

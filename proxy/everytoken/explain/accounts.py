@@ -12,6 +12,8 @@ from everytoken.explain.ledger import Ledger
 from everytoken.explain.scene import scenes
 from everytoken.explain.told import Told, are_whole, owners_of
 
+_MOST_TOLD = 40_000  # requests to explain at once, which bounds memory
+
 
 def told_accounts(evidence: Evidence, chosen: Bools) -> Iterator[Told]:
     """A request of several sequences is explained by the one that ended last."""
@@ -30,8 +32,11 @@ def told_accounts(evidence: Evidence, chosen: Bools) -> Iterator[Told]:
     found = found[np.unique(owner[found], return_index=True)[1]]
     found = found[np.concatenate([are_whole(rank) for rank in ranks])[found]]
     for number, rank in enumerate(ranks):
-        if len(ours := found[rank_of[found] == number]):
-            yield Told(rank, rows, rows=owner[ours], stays=place[ours])
+        ours = np.sort(found[rank_of[found] == number])
+        for first in range(0, len(ours), _MOST_TOLD):
+            some = ours[first : first + _MOST_TOLD]
+            stretch, places = rank.around(place[some])
+            yield Told(stretch, rows, rows=owner[some], stays=places)
 
 
 def accounts(evidence: Evidence, chosen: Bools) -> Iterator[Account]:
@@ -45,10 +50,8 @@ def accounts(evidence: Evidence, chosen: Bools) -> Iterator[Account]:
 def replica_of(evidence: Evidence, account: Account) -> str | None:
     """Its name as the operator knows it, with the rank if it has several."""
     row = int(account.rows[0])
-    name, instance = (
-        evidence.replicas[evidence.rows["engine"][row]],
-        evidence.table["instance"][row],
-    )
+    name = evidence.replicas[int(evidence.rows["engine"][row])]
+    instance = evidence.table["instance"][row]
     ranks = Counter(rank.rank for rank in evidence.ranks if rank.instance == instance)
     if account.rank is None or len(ranks) < 2:
         return name

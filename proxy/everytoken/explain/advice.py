@@ -1,8 +1,8 @@
-"""What to do next, and what cannot be told."""
+"""What to do next, and what cannot be told. benchmarks/explain follows each step on real vLLM."""
 
 from collections import Counter, defaultdict
 
-from everytoken.explain.account import Account, Blame, Kind
+from everytoken.explain.account import Account, Blame, Kind, LongSteps, Symptoms
 from everytoken.explain.result import Tenant
 from everytoken.explain.words import seconds
 
@@ -11,6 +11,7 @@ _LEAST_SAID_S = 0.5
 _MOST = 2 / 3
 _SHORTER_STEPS = 4  # times
 _USUAL_THRESHOLD, _LEAST_THRESHOLD = 1024, 64
+_GAP_PACES, _LEAST_GAP_S = 4, 0.03
 _ASK_THE_ENGINE = (
     "The engine can tell: run it with the plugin, and give it and the proxy one "
     "EVERYTOKEN_STEPS_KEY."
@@ -19,16 +20,20 @@ _ASK_THE_ENGINE = (
 # Where the time went, and what helps.
 _STEPS = {
     "queued": (
-        "queued behind others' prefills",
+        "queued behind long prompts",
         "--long-prefill-token-threshold {threshold} lets short prompts in beside a long one, which "
         "then takes longer.",
     ),
     "stalled": (
-        "stalled behind others' prefills",
+        "stalled behind long prompts",
         "--long-prefill-token-threshold {threshold} makes each freeze shorter, but not their sum.",
     ),
+    "unpaced": (
+        "stalled behind long prompts",
+        "--max-gap {gap_s:g} limits each freeze to that many seconds. Their sum stays.",
+    ),
     "starved": (
-        "queued behind prompts that were read a few tokens at a time",
+        "queued because a step takes few tokens",
         "Raise --max-num-batched-tokens.",
     ),
     "full": ("waiting for a place in the batch", "Raise --max-num-seqs."),
@@ -53,26 +58,47 @@ _DOUBTS = {
 }
 
 
+def _behind_prefills(found: Symptoms, all_s: float) -> dict[str, float]:
+    """By the names of the steps that would help."""
+    long = found.long_steps
+    if long and long.is_paced:  # the pacer chose these steps, and its gap is the operator's choice
+        return {}
+    lost_s = {"starved": found.starved_s}
+    of_long = found.long_s / all_s if found.long_s else 0.0
+    if not long or long.tokens >= _SHORTER_STEPS * _LEAST_THRESHOLD:
+        lost_s["queued"] = found.queued_s * of_long
+    if not long:
+        lost_s["stalled"] = found.stalled_s * of_long
+    elif long.seconds >= 2 * _gap_s(long):
+        lost_s["unpaced"] = found.stalled_s * of_long
+    return lost_s
+
+
+def _gap_s(long: LongSteps) -> float:
+    return max(_LEAST_GAP_S, round(_GAP_PACES * long.pace_s, 2))
+
+
 class Findings:
     def __init__(self) -> None:
         self._lost_s: defaultdict[str, Counter[str | None]] = defaultdict(Counter)  # by replica
-        self._chunk: tuple[float, int] | None = None  # after the delay that such chunks caused
+        self._long_steps: LongSteps | None = None  # those that did most harm
         self._caused_s = 0.0
 
     def add(self, account: Account, blame: dict[Kind, Blame], *, replica: str | None) -> None:
         found = account.symptoms()
-        lost_s = {kind: float(each.delay_s.sum()) for kind, each in account.waits().items()}
+        lost_s: defaultdict[str, float] = defaultdict(float)
+        lost_s |= {kind: float(each.delay_s.sum()) for kind, each in account.waits().items()}
         lost_s |= {kind: float(each.seconds.sum()) for kind, each in blame.items()}
         self._caused_s += sum(lost_s[kind] for kind in blame)
-        named: dict[str, float] = {str(kind): each for kind, each in lost_s.items()}
-        named |= {"queued": found.queued_s, "stalled": found.stalled_s}
-        named |= {"starved": found.starved_s, "unseen": found.unseen_s}
+        lost_s |= _behind_prefills(found, lost_s["prefill"]) | {"unseen": found.unseen_s}
+        lost_s["starved"] += found.crowded_s
+        lost_s["full"] -= found.crowded_s
         if not account.is_told:
-            named["full or cache"] = named.pop("full", 0.0)
-        for name, each in named.items():
+            lost_s["full or cache"] = lost_s.pop("full")
+        for name, each in lost_s.items():
             self._lost_s[name][replica] += each  # type: ignore[assignment]
-        if found.chunk_tokens:
-            self._chunk = max(self._chunk or (0.0, 0), (lost_s["prefill"], found.chunk_tokens))
+        if (long := found.long_steps) and not long.is_paced:
+            self._long_steps = max(long, self._long_steps or long)
 
     def _total_s(self, name: str) -> float:
         return sum(self._lost_s[name].values())
@@ -89,11 +115,11 @@ class Findings:
             return ""
         return f", mostly on {replica}"
 
-    @property
-    def _threshold(self) -> int:
-        if self._chunk is None:
-            return _USUAL_THRESHOLD
-        return max(_LEAST_THRESHOLD, 1 << (self._chunk[1] // _SHORTER_STEPS).bit_length() >> 1)
+    def _settings(self) -> dict[str, float]:
+        if not (long := self._long_steps):
+            return {"threshold": _USUAL_THRESHOLD}
+        threshold = 1 << (long.tokens // _SHORTER_STEPS).bit_length() >> 1
+        return {"threshold": max(_LEAST_THRESHOLD, threshold), "gap_s": _gap_s(long)}
 
     def cannot_tell(self, parts: dict[str, float]) -> list[str]:
         said = [
@@ -108,7 +134,7 @@ class Findings:
         for name in self._worth_saying(list(_STEPS), parts):
             where, step = _STEPS[name]
             lost = f"{seconds(self._total_s(name))} {where}{self._where(name)}"
-            steps.append(f"Requests spent {lost}. {step.format(threshold=self._threshold)}")
+            steps.append(f"Requests spent {lost}. {step.format(**self._settings())}")
         doubt_s = sum(map(self._total_s, _DOUBTS))
         worst = tenants[0] if tenants and self._worth_saying(["prefill"], parts) else None
         is_alone = worst and worst.caused_s >= _MOST * (self._caused_s + doubt_s)

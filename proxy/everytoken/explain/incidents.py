@@ -25,16 +25,31 @@ class _Event(NamedTuple):
 
 @dataclass
 class _Group:
-    # By culprit, whose victims may be in several accounts, or else by time.
-    events: dict[float, _Event] = field(default_factory=dict)
+    """One event may have victims in several accounts."""
 
-    def add(self, event: _Event) -> None:
-        key = event.start if event.culprit is None or event.culprit < 0 else event.culprit
-        if old := self.events.get(key):
+    prefills: dict[float, _Event] = field(default_factory=dict)  # by culprit, or else by time
+    waits: list[_Event] = field(default_factory=list)
+
+    def add_prefill(self, event: _Event, culprit: int) -> None:
+        key = event.start if culprit < 0 else culprit
+        if old := self.prefills.get(key):
             event = max(old, event)._replace(
                 delay_s=old.delay_s + event.delay_s, victims=old.victims + event.victims
             )
-        self.events[key] = event
+        self.prefills[key] = event
+
+    def events(self) -> list[_Event]:
+        waits: list[_Event] = []
+        for event in sorted(self.waits, key=lambda event: event.start):
+            if waits and event.start <= waits[-1].end:
+                old = waits.pop()
+                event = old._replace(
+                    delay_s=old.delay_s + event.delay_s,
+                    end=max(old.end, event.end),
+                    victims=old.victims + event.victims,
+                )
+            waits.append(event)
+        return [*self.prefills.values(), *waits]
 
 
 def _overlapping(waits: Waits) -> list[_Event]:
@@ -66,11 +81,13 @@ class Incidents:
         prefills = (column.tolist() for column in account.prefills())
         for culprit, start, end, victims, delay_s in zip(*prefills, strict=True):
             whose = culprit if culprit < 0 else int(self._tenant_of_row[culprit])
-            group("prefill", whose).add(_Event(delay_s, start, end, victims, culprit))
+            group("prefill", whose).add_prefill(
+                _Event(delay_s, start, end, victims, culprit), culprit
+            )
         for kind, waits in account.waits().items():
             holder = self._mostly(blame[kind]) if kind in blame else None
-            for event in _overlapping(waits):
-                group(kind, holder).add(event)
+            if events := _overlapping(waits):
+                group(kind, holder).waits += events
 
     def _mostly(self, blame: Blame) -> int | None:
         traced = blame.culprit >= 0
@@ -80,13 +97,13 @@ class Incidents:
 
     @property
     def count(self) -> int:
-        return sum(len(group.events) for group in self._groups.values())
+        return sum(len(group.events()) for group in self._groups.values())
 
     def grouped(self, name: Callable[[int, float], Named]) -> list[Incident]:
         """Worst first. `name` takes a culprit, and when it struck."""
         incidents = []
         for (kind, whose, replica), group in self._groups.items():
-            events = group.events.values()
+            events = group.events()
             worst = heapq.nlargest(_SPANS, events, key=lambda event: event.delay_s)
             first = worst[0]
             incident = Incident(

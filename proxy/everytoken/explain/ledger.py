@@ -229,7 +229,10 @@ class Ledger:
             seconds = (ends - starts) * share
         return [
             Charge(
-                reads.owner[read], part, "recompute" if reads.is_again[read] else "prefill", *rest
+                int(reads.owner[read]),
+                part,
+                "recompute" if reads.is_again[read] else "prefill",
+                *rest,
             )
             for read, *rest in zip(found, starts, ends, seconds, strict=True)
             if rest[-1] > 0
@@ -260,7 +263,7 @@ class Ledger:
             ends = np.minimum(scene.ended[holders], wait[1])
             seconds = self._per_holder.area(starts, ends) * share
             held = zip(holders, starts, ends, seconds, strict=True)
-            charges += [Charge(holder, "queue", "slot", *rest) for holder, *rest in held]
+            charges += [Charge(int(holder), "queue", "slot", *rest) for holder, *rest in held]
         return [
             charge._replace(
                 culprit=int(scene.members[charge.culprit]),
@@ -270,6 +273,12 @@ class Ledger:
             )
             for charge in charges
         ]
+
+    @cached_property
+    def _took_long(self) -> Bools:
+        is_long = self._read_s >= LEAST_WAIT_S
+        is_long[self._gap_beside[self._gap_beside >= 0]] = True
+        return is_long
 
     def prefills(self) -> Prefills:
         scene, reads, gaps, delay_s = (
@@ -283,9 +292,7 @@ class Ledger:
         start, end = np.full(len(scene), np.inf), np.full(len(scene), -np.inf)
         np.minimum.at(start, owner, np.append(reads.start, gaps.start[beside]))
         np.maximum.at(end, owner, np.append(reads.end, gaps.end[beside]))
-        is_long = self._read_s >= LEAST_WAIT_S
-        is_long[self._gap_beside[beside]] = True
-        found = np.flatnonzero(is_long & (delay_s >= LEAST_WAIT_S))
+        found = np.flatnonzero(self._took_long & (delay_s >= LEAST_WAIT_S))
         blames = self._suffered_s > 0
         victims = np.searchsorted(scene.arrived[blames], end[found]) - blames[found]
         victims -= np.searchsorted(np.sort(scene.ended[blames]), start[found] + scene.pace[found])
@@ -327,7 +334,8 @@ class Ledger:
         unseen_s = crowded.area(scene.arrived, scene.ended) * (served & ~scene.is_timed)
         return Symptoms(
             queued_s=float((self._behind_s - starved_s) @ share),
-            stalled_s=float(self._stalled_s @ blames),
+            stalled_s=float(self._stalled_s @ (blames & scene.is_timed)),
             starved_s=float(starved_s @ share),
+            long_s=float(self._by_reads_to_all @ self._took_long),
             unseen_s=float(np.minimum(unknown_s, unseen_s[self._subjects]).sum()),
         )

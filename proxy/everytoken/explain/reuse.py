@@ -4,8 +4,9 @@ The engine's steps know what its rank had read before. Captures know what any re
 where a prompt changed. Either can do without the other.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 import msgspec
@@ -100,9 +101,11 @@ class Reuses:
             for name, number in zip(evidence.ids, self._facts["rank"].tolist(), strict=True):
                 self._ranks_of_ids.setdefault(name, set()).add(number)
 
+    def _key(self, row: int) -> Key:
+        return self._evidence.ids[row], self._evidence.rows["started_at"][row]
+
     def of(self, row: int) -> Reuse | None:
-        evidence = self._evidence
-        captured = self._captured.get((evidence.ids[row], evidence.rows["started_at"][row]))
+        captured = self._captured.get(self._key(row)) if self._captured else None
         if not len(self._facts) or self._facts["rank"][row] < 0:
             return captured
         rank, prompt, cached, seen, miss, read_s = self._facts[row].tolist()
@@ -129,34 +132,71 @@ class Reuses:
         """A few lines on all these requests."""
         if not self._has_source:
             return []
-        known = [reuse for reuse in map(self.of, rows.tolist()) if reuse]
-        lines = summary(known)
+        totals = Totals()
+        unseen = 0
+        for row in map(int, rows):
+            if reuse := self.of(row):
+                totals.add(reuse)
+                unseen += reuse.cause == "cold" and self._key(row) not in self._captured
+        lines = totals.lines()
         prompted = int(np.count_nonzero(self._evidence.rows["prompt_tokens"][rows] > 0))
-        if prompted > len(known):
+        if prompted > totals.count:
             lines.append(
-                f"{prompted - len(known):,} of {prompted:,} requests are left out: the engine told "
-                "none of their steps, and no capture has their prompts' ids, as on /v1/messages."
+                f"{prompted - totals.count:,} of {prompted:,} requests are left out: the engine "
+                "told none of their steps, and no capture has their ids, as on /v1/messages."
+            )
+        if unseen:
+            lines.append(
+                f"For {unseen:,} of the cold ones, a prompt that changed cannot be told from a new "
+                "one. That takes --capture, and a route other than /v1/messages."
             )
         return lines
 
 
-def summary(known: list[Reuse]) -> list[str]:
-    if not (tokens := sum(reuse.prompt_tokens for reuse in known)):
-        return []
-    could = f"{sum(r.reusable_tokens for r in known) / tokens:.0%} of prompt tokens could be reused"
-    if all(reuse.cached_tokens is None for reuse in known):
-        lines = [f"{could}; the engine reported no hits (see --enable-prompt-tokens-details)."]
-    else:
-        lines = [f"{could}, and {sum(r.cached_tokens or 0 for r in known) / tokens:.0%} were."]
-    for cause, words in _WORDS.items():
-        if not (some := [reuse for reuse in known if reuse.cause == cause]):
-            continue
-        requests = "1 request" if len(some) == 1 else f"{len(some):,} requests"
-        line = f"{sum(r.missed_tokens for r in some):,} tokens of {requests} {words}"
-        if priced := [reuse.seconds for reuse in some if reuse.seconds is not None]:
-            line += f": about {units.seconds(sum(priced))}"
-        at, count = Counter(reuse.changed_at_token for reuse in some).most_common(1)[0]
-        if at is not None and count > 1:
-            line += f"; {count:,} of them changed near token {at:,}"
-        lines.append(f"{line}.")
-    return lines
+@dataclass(slots=True)
+class _Misses:
+    requests: int = 0
+    tokens: int = 0
+    seconds: float | None = None
+    changes: Counter[int] = field(default_factory=Counter)
+
+
+class Totals:
+    def __init__(self) -> None:
+        self.count = self._tokens = self._reusable = 0
+        self._cached: int | None = None
+        self._by_cause: defaultdict[str, _Misses] = defaultdict(_Misses)
+
+    def add(self, reuse: Reuse) -> None:
+        self.count += 1
+        self._tokens += reuse.prompt_tokens
+        self._reusable += reuse.reusable_tokens
+        if reuse.cached_tokens is not None:
+            self._cached = (self._cached or 0) + reuse.cached_tokens
+        misses = self._by_cause[reuse.cause]
+        misses.requests += 1
+        misses.tokens += reuse.missed_tokens
+        if reuse.seconds is not None:
+            misses.seconds = (misses.seconds or 0.0) + reuse.seconds
+        if reuse.changed_at_token is not None:
+            misses.changes[reuse.changed_at_token] += 1
+
+    def lines(self) -> list[str]:
+        if not self._tokens:
+            return []
+        could = f"{self._reusable / self._tokens:.0%} of prompt tokens could be reused"
+        if self._cached is None:
+            lines = [f"{could}; the engine reported no hits (see --enable-prompt-tokens-details)."]
+        else:
+            lines = [f"{could}, and {self._cached / self._tokens:.0%} were."]
+        for cause, words in _WORDS.items():
+            if not (misses := self._by_cause.get(cause)):
+                continue
+            requests = "1 request" if misses.requests == 1 else f"{misses.requests:,} requests"
+            line = f"{misses.tokens:,} tokens of {requests} {words}"
+            if misses.seconds is not None:
+                line += f": about {units.seconds(misses.seconds)}"
+            for at, count in misses.changes.most_common(1):
+                line += f"; {count:,} of them changed near token {at:,}" if count > 1 else ""
+            lines.append(f"{line}.")
+        return lines

@@ -19,6 +19,7 @@ from everytoken.explain.account import (
     Cause,
     Charge,
     Kind,
+    LongSteps,
     Part,
     Prefills,
     Symptoms,
@@ -91,8 +92,9 @@ class Told:
         self._read, self._hogged = self._by_step(read), self._by_step(hogged)
         self._frozen = self._by_step(np.where(pace + read < 0.999, 1 - pace - read, 0))
         self._hog_shares = ratio(reads["tokens"] * hogged[reads["step"]], tokens[reads["step"]])
+        self._is_crowded = lacks["tokens"] & (tokens == 0)
         self._held: dict[Kind, Curve] = {
-            "full": self._by_step(pace * (lacks["places"] | (lacks["tokens"] & (tokens == 0)))),
+            "full": self._by_step(pace * (lacks["places"] | self._is_crowded)),
             "cache": self._by_step(pace * lacks["cache"]),
         }
         holding = self._rank.stays[holds["stay"]]
@@ -199,7 +201,8 @@ class Told:
         return caused_s
 
     def blame(self, victims: Bools) -> dict[Kind, Blame]:
-        blame: dict[Kind, Blame] = {"prefill": Blame(self._readers, self._by_reads(victims))}
+        by_reads = self._by_reads_to_all if victims.all() else self._by_reads(victims)
+        blame: dict[Kind, Blame] = {"prefill": Blame(self._readers, by_reads)}
         holds = self._rank.holds
         left_out = self._counting(victims[self._owner] & (self._state == _LEFT_OUT))
         for kind, held in self._held.items():
@@ -253,22 +256,32 @@ class Told:
                     ]
         return charges
 
-    def prefills(self) -> Prefills:
+    @cached_property
+    def _prompts(self) -> tuple[Ints, Ints, Bools]:
+        """Each one's first read, each read's prompt, and whether each took long."""
         reads = self._rank.reads
-        read_in = self._rank.steps[reads["step"]]
         # A prompt that is read again after a preemption is another event.
         _, firsts, prompt = np.unique(
             2 * reads["stay"] + reads["is_again"], return_index=True, return_inverse=True
         )
+        read_s = (reads["share"] + self._hog_shares) * self._rank.steps["seconds"][reads["step"]]
+        return firsts, prompt, sum_by(prompt, read_s, len(firsts)) >= LEAST_WAIT_S
+
+    @cached_property
+    def _by_reads_to_all(self) -> Floats:
+        return self._by_reads(np.ones(len(self.rows), bool))
+
+    def prefills(self) -> Prefills:
+        read_in = self._rank.steps[self._rank.reads["step"]]
+        firsts, prompt, is_long = self._prompts
         size = len(firsts)
         start, end = read_in["start"][firsts], np.zeros(size)
         np.maximum.at(end, prompt, read_in["end"])
-        took_s = sum_by(prompt, (reads["share"] + self._hog_shares) * read_in["seconds"], size)
-        delay_s = sum_by(prompt, self._by_reads(np.ones(len(self.rows), bool)), size)
+        delay_s = sum_by(prompt, self._by_reads_to_all, size)
         victims = np.searchsorted(np.sort(self._sent), end)
         victims -= np.searchsorted(np.sort(self._left), start, side="right")
         victims -= self._subject_of_read[firsts] >= 0
-        found = (took_s >= LEAST_WAIT_S) & (delay_s >= LEAST_WAIT_S)
+        found = is_long & (delay_s >= LEAST_WAIT_S)
         return Prefills(
             culprit=self._readers[firsts][found],
             start=start[found],
@@ -298,18 +311,36 @@ class Told:
         waits["freeze"] = Waits(victim[span], start, end, self._frozen.area(start, end))
         return waits
 
-    def symptoms(self) -> Symptoms:
-        is_out = self._state == _LEFT_OUT
-        queued_s = float(self._behind_s @ (is_out | ~self._is_late))
-        hogged_s = float(self._hogged_s.sum())
-        is_starved = hogged_s > queued_s
+    def _long_steps(self) -> LongSteps | None:
         reads = self._rank.reads
-        order = np.argsort(reads["tokens"])
-        harm_s = np.cumsum(self._by_reads(np.ones(len(self.rows), bool))[order])
-        usual = order[np.searchsorted(harm_s, harm_s[-1] / 2)] if len(order) else None
+        _, prompt, is_long = self._prompts
+        if not len(long := np.flatnonzero(is_long[prompt])):
+            return None
+        long = long[np.argsort(reads["tokens"][long])]
+        harm_s = np.cumsum(self._by_reads_to_all[long])
+        read = reads[long[np.searchsorted(harm_s, harm_s[-1] / 2)]]
+        step = self._rank.steps[read["step"]]
+        return LongSteps(
+            harm_s=float(harm_s[-1]),
+            tokens=int(read["tokens"]),
+            seconds=float(step["seconds"]),
+            pace_s=float(step["seconds"] * step["pace_share"]),
+            is_paced=bool(step["is_paced"]),
+        )
+
+    def symptoms(self) -> Symptoms:
+        is_out, steps = self._state == _LEFT_OUT, self._rank.steps
+        is_queued = is_out | ~self._is_late
+        is_stream = self._subjects["chunks"][self._owner] > 1
+        queued_s, hogged_s = float(self._behind_s @ is_queued), float(self._hogged_s.sum())
+        is_starved = hogged_s > queued_s
+        crowded = self._by_step(steps["pace_share"] * self._is_crowded)
+        long_steps = self._long_steps()
         return Symptoms(
             queued_s=0.0 if is_starved else queued_s + hogged_s,
-            stalled_s=float(self._behind_s.sum()) - queued_s,
+            stalled_s=float(self._behind_s @ (is_stream & ~is_queued)),
             starved_s=queued_s + hogged_s if is_starved else 0.0,
-            chunk_tokens=None if usual is None else int(reads["tokens"][usual]),
+            long_s=long_steps.harm_s if long_steps else 0.0,
+            crowded_s=float(crowded.area(self._start, self._end) @ is_out),
+            long_steps=long_steps,
         )

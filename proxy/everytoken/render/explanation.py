@@ -92,11 +92,10 @@ def print_run(explanation: Explanation) -> None:
         *explanation.cannot_tell,
     ]
     suffered_s = sum(tenant.suffered_s for tenant in explanation.tenants)
-    if is_told and suffered_s < LEAST_WAIT_S:
-        lines.append(
-            f"No request was held up by another: in all they waited {seconds(suffered_s)}."
-        )
-    elif not (suffered_s or explanation.cannot_tell):
+    waited_s = explanation.parts["queue"] + explanation.parts["stalled"]
+    if is_told and waited_s < LEAST_WAIT_S:
+        lines.append(f"No request was held up by another: in all they waited {seconds(waited_s)}.")
+    elif not (is_told or suffered_s or explanation.cannot_tell):
         lines.append("Token times show no request held up by another.")
     lines += _section(
         "Slowest requests",

@@ -3,7 +3,7 @@
 import struct
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from everytoken.errors import UserError
 from everytoken.files import read_lines
+from everytoken.store.discovery import edge_lines
 from everytoken.store.steps import SCHEMA, Frame, decode_frame
 
 LIMITS = ("", "tokens", "places", "cache")
@@ -47,6 +48,7 @@ _STEP = _Packer(
     waiting="i",
     cache="f",
     limit="b",
+    is_paced="?",  # by --max-gap
 )
 _READ = _Packer(step="q", stay="q", tag="q", tokens="i", share="f", is_again="?")
 _STAY = _Packer(
@@ -79,6 +81,28 @@ class Rank:
     holds: Rows
     decodes: Rows
     holes: Rows  # stretches whose steps were lost, deleted or not read
+
+    def around(self, stays: NDArray[np.int64]) -> tuple["Rank", NDArray[np.int64]]:
+        """The stretch in which these stays ran, and their places in it."""
+        since, until = self.stays["sent"][stays].min(), self.stays["left"][stays].max()
+        first = int(np.searchsorted(self.steps["end"], since).clip(max=len(self.steps) - 1))
+        end = max(first + 1, int(np.searchsorted(self.steps["start"], until, side="right")))
+        reads = self.reads[slice(*np.searchsorted(self.reads["step"], [first, end]))].copy()
+        reads["step"] -= first
+        is_kept = (self.stays["left"] >= since) & (self.stays["sent"] <= until)
+        is_kept[stays] = True
+        places = np.cumsum(is_kept) - 1
+        holds, decodes = (spans[is_kept[spans["stay"]]] for spans in (self.holds, self.decodes))
+        holds["stay"], decodes["stay"] = places[holds["stay"]], places[decodes["stay"]]
+        stretch = replace(
+            self,
+            steps=self.steps[first:end],
+            reads=reads,
+            stays=self.stays[is_kept],
+            holds=holds,
+            decodes=decodes,
+        )
+        return stretch, places[stays]
 
 
 def _code(word: str, words: Sequence[str]) -> int:
@@ -121,6 +145,7 @@ class _Builder:
                 step.waiting,
                 step.cache,
                 _code(step.limit, LIMITS),
+                frame.pacing is not None,
             )
             for read in step.reads:
                 share = read.seconds / whole_s
@@ -204,8 +229,18 @@ def read_ranks(files: Sequence[Path], requests: pl.DataFrame, *, warnings: list[
         return []
     arrivals = requests["started_at"].to_numpy()
     until_s = (arrivals + requests["duration_s"].to_numpy()).max() + _LATEST_FRAME_S
-    lines = lines_of(files, warnings=warnings)
-    return ranks_in(lines, warnings=warnings, since_s=arrivals.min(), until_s=until_s)
+    since_s = arrivals.min()
+    near = (path for path in files if _may_reach(path, since_s, until_s))
+    lines = lines_of(near, warnings=warnings)
+    return ranks_in(lines, warnings=warnings, since_s=since_s, until_s=until_s)
+
+
+def _may_reach(path: Path, since_s: float, until_s: float) -> bool:
+    try:
+        times = [frame.now + frame.offset_s for frame in map(decode_frame, edge_lines(path))]
+    except (OSError, ValueError, msgspec.DecodeError):
+        return True
+    return min(times) <= until_s and max(times) >= since_s - _LATEST_FRAME_S
 
 
 def lines_of(files: Iterable[Path], *, warnings: list[str]) -> Iterator[str]:
