@@ -34,7 +34,7 @@ def test_a_candidate_that_writes_nothing_inherits_no_answer():
     case = LinearCase(rows=1, n=48, k=80, dtype=shapes.DTYPE)
     check, settings = case.checker(shapes.DEVICE), case.candidates()[0]
     assert check(settings) < case.tolerance
-    with mock.patch("everytoken_kernels.linear.kernel.vector_product", mock.MagicMock()):
+    with mock.patch("everytoken_kernels.linear.launches.vector_product", mock.MagicMock()):
         assert check(settings) == float("inf")
 
 

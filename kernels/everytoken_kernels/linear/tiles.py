@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 
 from everytoken_kernels.card import Settings, family, has_gluon, processors
+from everytoken_kernels.linear.forms import Copied, Matrix, Vector, settings_of
 from everytoken_kernels.linear.kernel import LIBRARY, MAX_ROWS, ROW_LIMITS
 
 _HOPPER_SHARED_BYTES = 228 << 10
@@ -61,13 +62,15 @@ class Product(NamedTuple):
         return max(1, min(programs // triton.cdiv(self.n, block_n), self.k // 512, 8))
 
 
-def _vector(n: int, k: int, warps: int, stages: int) -> Settings:
-    return {"BLOCK_M": 1, "BLOCK_N": n, "BLOCK_K": k, "STAGES": stages, "num_warps": warps}
+def _vector(n: int, k: int, warps: int, stages: int, *, packed: bool = False) -> Settings:
+    tile = Vector(BLOCK_N=n, BLOCK_K=k, STAGES=stages, num_warps=warps, PACKED=int(packed))
+    return settings_of(tile)
 
 
 def _matrix(product: Product, n: int, warps: int, stages: int, splits: int) -> Settings:
-    tile = {"BLOCK_M": max(16, product.limit), "BLOCK_N": n, "BLOCK_K": 128}
-    return {**tile, "STAGES": stages, "SPLITS": splits, "num_warps": warps}
+    m = max(16, product.limit)
+    tile = Matrix(BLOCK_M=m, BLOCK_N=n, BLOCK_K=128, STAGES=stages, num_warps=warps, SPLITS=splits)
+    return settings_of(tile)
 
 
 def _copied(product: Product, ring: _Ring) -> Settings:
@@ -80,12 +83,19 @@ def _copied(product: Product, ring: _Ring) -> Settings:
     m = max(product.limit, 8 * n // lanes)
     room = buffers * k * (n * (1 if product.eight_bit else 2) + 2 * m)
     wave = processors() * (_HOPPER_SHARED_BYTES // (room + _RESERVED_BYTES))
-    shares = {"SPLITS": product.splits(n, max(wave, processors() * 128 // lanes))}
+    tile = Copied(
+        BLOCK_M=m,
+        BLOCK_N=n,
+        BLOCK_K=k,
+        BUFFERS=buffers,
+        PACE=pace,
+        num_warps=lanes // 16,
+        SPLITS=product.splits(n, max(wave, processors() * 128 // lanes)),
+    )
     tiles = triton.cdiv(product.n, n)
     if n == lanes and tiles > wave and 0 < tiles % wave <= wave // 8:  # too few to be a wave
-        shares = {"SPLITS": 8, "SPLIT_TILES": tiles % wave}
-    tile = {"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": k}
-    return {**tile, "BUFFERS": buffers, "PACE": pace, **shares, "num_warps": lanes // 16}
+        tile = tile._replace(SPLITS=8, SPLIT_TILES=tiles % wave)
+    return settings_of(tile)
 
 
 def portable(product: Product, amd: bool) -> list[Settings]:
@@ -113,10 +123,9 @@ def _hopper_vector(product: Product) -> list[Settings]:
     if product.k % 128:
         return [plain]
     if product.k > 8192:
-        first = _vector(4, 1024, 4, 7)
-    else:
-        first = _vector(4, 1024, 4, 3) if product.gated else _vector(8, 1024, 4, 4)
-    return [{**first, "PACKED": 1}, plain]
+        return [_vector(4, 1024, 4, 7, packed=True), plain]
+    n, stages = (4, 3) if product.gated else (8, 4)
+    return [_vector(n, 1024, 4, stages, packed=True), plain]
 
 
 def _hopper_rings(product: Product) -> list[Settings]:

@@ -170,13 +170,12 @@ def vector_product(
     SIDE: tl.constexpr,
     SIDE_TILES: tl.constexpr,
     SIDE_N: tl.constexpr,
-    BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
     SPREAD: tl.constexpr,
     OVERLAP: tl.constexpr,
-    PACKED: tl.constexpr = 0,
+    PACKED: tl.constexpr,
 ) -> None:
     tile = tl.program_id(0)
     if tile >= SIDE_TILES:
