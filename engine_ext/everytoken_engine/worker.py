@@ -7,7 +7,7 @@ from everytoken_engine.log import stay_stock
 from everytoken_engine.settings import Request
 
 if TYPE_CHECKING:
-    from everytoken_engine.attach import Attached
+    from everytoken_engine.attached import Attached
     from everytoken_engine.proof.steps import Scope, Served
     from everytoken_engine.proof.verdict import Verdict
 

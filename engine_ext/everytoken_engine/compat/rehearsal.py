@@ -70,7 +70,7 @@ class Stage:
                 for each, first in zip(new, self._first_pages, strict=True)
             ]
         ).to(self._device)
-        metadata = {}
+        metadata: dict[str, Any] = {}
         for builder, names, table in self._kinds:
             common = CommonAttentionMetadata(
                 query_start_loc=starts.to(self._device),

@@ -92,7 +92,8 @@ def judge(
 
 def _distances(rows: torch.Tensor, stock: torch.Tensor) -> torch.Tensor:
     rows, stock = rows.cpu().double(), stock.cpu().double()
-    return (rows - stock).norm(dim=1) / stock.norm(dim=1)
+    distances: torch.Tensor = (rows - stock).norm(dim=1) / stock.norm(dim=1)
+    return distances
 
 
 def _limit(by_noise: float, *, least: float) -> float:
