@@ -20,7 +20,9 @@ async def page():
     expect.set_options(timeout=60_000)
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=chromium)
-        tab = await browser.new_page(viewport={"width": 1440, "height": 900})
+        tab = await browser.new_page(
+            viewport={"width": 1440, "height": 900}, timezone_id="Asia/Kolkata"
+        )
         tab.set_default_timeout(60_000)
         errors, urls = [], []
         tab.on("pageerror", lambda error: errors.append(error))
@@ -34,15 +36,16 @@ async def page():
 
 @pytest.fixture
 async def admin():
-    """A live inspector on a port. Clearing `thawed` freezes it."""
+    """A live inspector on a port. Clearing `thawed` freezes it, and `saved` takes its place."""
     engine = Engine()
     inspector = Inspector(engine.client, engine=engine, url="http://127.0.0.1:8000")
     state = SimpleNamespace(engine=engine, inspector=inspector, thawed=asyncio.Event())
+    state.saved = None
     state.thawed.set()
 
     async def app(scope, receive, send):
         await state.thawed.wait()
-        await state.inspector.app(scope, receive, send)
+        await (state.saved or state.inspector).app(scope, receive, send)
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         state.url = f"http://127.0.0.1:{listener.getsockname()[1]}/"
@@ -52,3 +55,5 @@ async def admin():
         state.thawed.set()
         state.server.should_exit = True
         await serving
+    for each in (inspector, state.inspector):
+        each.close()

@@ -1,12 +1,18 @@
 """Records, and an engine with a small byte-level vocabulary."""
 
 import json
+import tempfile
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import httpx
 from msgspec.structs import replace
 
+from everytoken.inspector.saved import SavedRun
 from everytoken.meter.record import Choice, Record
+from everytoken.selection import Selection
+from everytoken.store.discovery import find
+from tests.explain.scheduler import Sent, serve, streams
 
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script>'
 WORDS = ["<think>", "</think>", "<|im_end|>", " hmm", " Hello", " world", "\n", MARKUP, "\u202e"]
@@ -78,9 +84,31 @@ def record(name, *timed, **fields):
 class Open:
     def __init__(self, so_far):
         self.id = so_far.id
-        self.so_far = so_far
+        self.so_far = self.facts = so_far
         self.snapshots = []
 
     def snapshot(self, *, chunks=True):
         self.snapshots.append(chunks)
         return replace(self.so_far, outcome=None)
+
+
+def two_incidents(**keys):
+    """Prompts of `a` at 3 s and of `c` at 12 s stall the same three streams of `b`."""
+    long = [Sent("long", 3, 20_000, tenant="a"), Sent("other", 12, 10_000, tenant="c")]
+    return serve([*streams(tenant="b"), *long], **keys)
+
+
+def tell_all(inspector, traces, *, steps=True):
+    for trace in traces:
+        inspector.ended(trace)
+    for frame in traces.steps if steps else ():
+        inspector.put_steps(frame)
+
+
+@contextmanager
+def saved_run(path, tokenizer=None, **selection):
+    chosen = Selection(**selection)
+    with tempfile.TemporaryFile() as scratch:
+        yield SavedRun(
+            find([path], chosen), chosen, name="run", tokenizer=tokenizer, scratch=scratch
+        )

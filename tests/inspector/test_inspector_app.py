@@ -1,4 +1,6 @@
 import asyncio
+import os
+import signal
 import subprocess
 import sys
 import time
@@ -11,13 +13,14 @@ import httpx
 import msgspec
 import pytest
 
-from everytoken.inspector import store
-from everytoken.inspector.app import MAX_OPEN_LISTED, Inspector
+from everytoken.inspector import analyst, store
+from everytoken.inspector.app import MAX_OPEN, Inspector
+from everytoken.meter.observer import Purge
 from everytoken.meter.record import Error, Record
 from tests.deploy.programs import eventually
 from tests.deploy.traffic import MODEL, Script, ask_at_once, scripted_engine
 from tests.explain.scheduler import Sent, serve, streams
-from tests.inspector.fakes import Engine, Open, choice, record, token
+from tests.inspector.fakes import Engine, Open, choice, record, tell_all, token, two_incidents
 from tests.support.proxy import proxy_in_a_thread
 
 
@@ -28,7 +31,9 @@ def engine():
 
 @pytest.fixture
 def inspector(engine):
-    return Inspector(engine.client)
+    inspector = Inspector(engine.client)
+    yield inspector
+    inspector.close()
 
 
 def client_of(inspector):
@@ -67,19 +72,37 @@ async def test_nothing_else_is_served(client, path):
     assert (await client.get(path)).status_code == 404
 
 
-async def test_a_request_moves_from_open_to_ended_and_is_sent_once(inspector, client):
+@pytest.fixture
+def analysts(monkeypatch):
+    """Gives the processes of analysis that have not been reaped."""
+    started, start = [], subprocess.Popen
+
+    def noting(command, **options):
+        process = start(command, **options)
+        started.extend([process] * ("everytoken.inspector.mirror" in command))
+        return process
+
+    monkeypatch.setattr(subprocess, "Popen", noting)
+    return lambda: [each for each in started if each.returncode is None]
+
+
+async def outcomes(client):
+    return {row["id"]: row["outcome"] for row in (await listing(client))["rows"]}
+
+
+async def test_a_request_moves_from_open_to_ended_and_is_listed_once(inspector, client):
+    assert ((await listing(client))["held"], (await client.get("/api/period")).json()) == (
+        None,
+        None,
+    )
     request = Open(record("a"))
     inspector.opened(request, [])
-    first = await listing(client)
-    assert ([row["id"] for row in first["open"]], first["ended"]) == (["a"], [])
+    assert await outcomes(client) == {"a": None}
     assert request.snapshots == [False]
 
     inspector.ended(record("a"))
-    second = await listing(client, run=first["run"], after=first["ended_count"])
-    assert (second["open"], [row["id"] for row in second["ended"]]) == ([], ["a"])
-    assert second["ended"][0]["choices"][0]["token_ids"] is None
-    assert (await listing(client, run=first["run"], after=1))["ended"] == []
-    assert (await listing(client, run="an earlier run", after=1))["ended"] == second["ended"]
+    for _ in range(2):
+        assert [row["outcome"] for row in (await listing(client))["rows"]] == ["ok"]
     timeline = await client.get("/api/timeline?request=a")
     assert msgspec.json.decode(timeline.content, type=Record) == record("a")
 
@@ -95,10 +118,11 @@ async def test_listing_many_open_requests_is_bounded_and_shares_the_loop(inspect
         inspector.opened(request, [])
     asking = asyncio.ensure_future(listing(client))
     seen = [0]
-    while not asking.done():
+    while seen[-1] < MAX_OPEN:
         await asyncio.sleep(0)
         seen.append(sum(len(request.snapshots) for request in requests))
-    assert (len(asking.result()["open"]), asking.result()["open_count"]) == (MAX_OPEN_LISTED, 2000)
+    state = (await client.get("/api/state")).json()
+    assert ((await asking)["matching"], state["unlisted_count"]) == (MAX_OPEN, 2000 - MAX_OPEN)
     assert max(after - before for before, after in pairwise(seen)) <= 10
 
 
@@ -117,14 +141,13 @@ async def test_memory_is_bounded_in_bytes(inspector, client, choices, requests):
         tracemalloc.stop()
     assert held_bytes < 1.1 * (store.MAX_SUMMARY_BYTES + store.MAX_TIMELINE_BYTES)
     assert (await client.get(f"/api/timeline?request={requests - 1}")).status_code == 200
-    assert (await client.get("/api/timeline?request=0")).status_code == 404
+    assert b'"token_ids":[' not in (await client.get("/api/timeline?request=0")).content
 
 
 async def test_one_huge_request_evicts_no_other(inspector, client):
     inspector.ended(record("small"))
     inspector.ended(record("huge", choice([100_000] * 600_000)))
-    assert [row["id"] for row in (await listing(client))["ended"]] == ["small", "huge"]
-    assert (await client.get("/api/timeline?request=small")).status_code == 200
+    assert (await client.get("/api/timeline?request=small")).json()["choices"][0]["token_ids"]
     assert len((await client.get("/api/timeline?request=huge")).content) < 2000
 
 
@@ -141,6 +164,60 @@ async def test_an_open_request_is_explained_by_another_that_is_open(inspector, c
     story = (await client.get("/api/story?request=stream-0")).json()
     assert "so far: 4.0 s stalled behind long" in story["request"]["summary"]
     assert [lane["id"] for lane in story["lanes"][:2]] == ["stream-0", "long"]
+
+
+async def test_the_analysis_forgets_what_the_proxy_forgets(inspector, client, monkeypatch):
+    async def period():
+        reply = (await client.get("/api/period")).json()
+        return reply["ran"], reply["told"], reply["untimed"], bool(reply["lanes"])
+
+    tell_all(inspector, traces := two_incidents())
+    assert await period() == (5, 5, 0, True)
+    for name, most in (("MAX_REQUESTS", 4), ("MAX_TIMELINE_BYTES", 1500), ("MAX_STEPS_BYTES", 0)):
+        monkeypatch.setattr(store, name, most)
+    inspector.ended(record("new"))
+    inspector.put_steps(traces.steps[-1])
+    assert await period() == (4, 0, 3, False)
+    assert set(await outcomes(client)) == {"stream-2", "long", "other", "new"}
+
+
+async def test_the_analysis_ends_at_a_purge_or_when_idle_and_outlives_a_crash(
+    inspector, client, monkeypatch, analysts
+):
+    inspector.ended(record("a", tenant="x"))
+    inspector.ended(record("b", tenant="y"))
+    assert not analysts()
+    assert set(await outcomes(client)) == {"a", "b"}
+    (process,) = analysts()
+    assert os.getpriority(os.PRIO_PROCESS, process.pid) > min(os.nice(0), 18)
+    purge = Purge(lambda tenant: tenant == "x", keeps_usage=False)
+    inspector.erase(purge)
+    inspector.settle(purge)
+    assert not analysts()
+    assert set(await outcomes(client)) == {"b"}
+
+    analysts()[0].kill()
+    assert "The analysis failed" in (await listing(client))["detail"]
+    monkeypatch.setattr(analyst, "_IDLE_S", 0)
+    assert set(await outcomes(client)) == {"b"}
+    while analysts():
+        await asyncio.sleep(0.01)
+
+
+async def test_a_stuck_analysis_holds_up_nothing_and_is_ended(
+    inspector, client, monkeypatch, analysts
+):
+    await listing(client)
+    (process,) = analysts()
+    process.send_signal(signal.SIGSTOP)
+    for n in range(200):  # more than a pipe holds
+        inspector.ended(record(n))
+    monkeypatch.setattr(analyst, "_ANSWER_LIMIT_S", 0.2)
+    asking = asyncio.ensure_future(listing(client))
+    assert (await client.get("/api/state")).json()["ended_count"] == 200
+    assert "it took over" in (await asking)["detail"]
+    while analysts():
+        await asyncio.sleep(0.01)
 
 
 async def test_a_missing_request_is_named_with_the_likely_reason(inspector, client):
@@ -165,7 +242,7 @@ async def test_a_restart_of_the_engine_is_noticed(engine, client):
     assert await changed_at() == 1_700_000_100
 
 
-def test_a_real_proxy_gives_its_engines_state_and_a_story():
+def test_a_real_proxy_gives_its_engines_state_and_a_story(analysts):
     with scripted_engine() as engine, proxy_in_a_thread(engine.url) as proxy:
 
         def get(path, **params):
@@ -173,12 +250,14 @@ def test_a_real_proxy_gives_its_engines_state_and_a_story():
             return httpx.get(url, params=params, trust_env=False, timeout=60).json()
 
         ask_at_once([(proxy.url, Script())])
-        listed = eventually(lambda: (reply := get("requests"))["ended"] and reply, "the request")
-        assert (listed["url"], listed["engine"]) == (proxy.url, {"trouble": None, "model": MODEL})
-        assert " took " in get("story", request=listed["ended"][0]["id"])["request"]["summary"]
+        state = eventually(lambda: (reply := get("state"))["ended_count"] and reply, "the request")
+        assert (state["url"], state["engine"]) == (proxy.url, {"trouble": None, "model": MODEL})
+        (row,) = get("requests")["rows"]
+        assert " took " in get("story", request=f" chatcmpl-{row['id']}")["request"]["summary"]
         engine.stop()
         ask_at_once([(proxy.url, Script())])
-        assert get("requests")["engine"]["trouble"]
+        assert get("state")["engine"]["trouble"]
+    assert not analysts()
 
 
 def test_every_failure_has_its_reason_in_words():
@@ -229,6 +308,8 @@ async def test_bad_ids_never_reach_the_engine(engine, client, body, media_type, 
     assert (response.status_code, engine.calls) == (status, [])
 
 
-def test_numpy_is_not_imported():
-    code = "import sys, everytoken.inspector.app; sys.exit('numpy' in sys.modules)"
+def test_the_proxy_imports_neither_numpy_nor_polars():
+    code = (
+        "import sys, everytoken.inspector.app; sys.exit(len({'numpy', 'polars'} & {*sys.modules}))"
+    )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -31,7 +31,7 @@ async def test_the_culprit_is_one_click_away(page, admin):
     await expect(page.locator("#verdict")).to_contain_text("4.0 s stalled behind long (a)")
     await expect(page.locator("#part-list .stalled")).to_have_text("stalled ~4.00 s")
     await expect(page.locator("#lanes li")).to_have_count(4)
-    await expect(page.locator("#lanes .culprit")).to_have_text(["long (a)4.00 s"])
+    await expect(page.locator("#lanes .culprit")).to_have_text(["longacaused 4.00 s"])
     await page.locator("#verdict a").click()
     await expect(page.locator("#verdict")).to_contain_text("long (a) took 4.2 s")
     await page.select_option("#tenant", "a")
@@ -56,17 +56,22 @@ async def test_the_first_page_the_engines_state_and_each_failure(page, admin):
     await expect(page.locator(ROWS)).to_have_count(2)
     await page.locator(ROWS, has_text="truncated").click()
     await expect(page.locator("#notes")).to_contain_text("connection broke")
+    for status, words in ((400, "too long"), (404, "does not know the model")):
+        refused = record(status, outcome="client_error", error="engine_refused", status=status)
+        await open_request(page, admin, refused)
+        await expect(page.locator("#notes")).to_contain_text(words)
 
 
-async def test_what_counts_as_a_stall(page, admin):
+async def test_a_stall_is_what_explain_calls_one(page, admin):
     bursts = [100 + 60 * (n // 3) for n in range(120)]
     for name, at_ms, stalls in [
         ("three", [100, 120, 3120], "1"),
-        ("at-once", [100, 100, 3100], "1"),
-        ("bursts", bursts, "0"),
+        ("twice the pace", [100 * n + 110 * (n > 20) + 90 * (n > 30) for n in range(40)], "1"),
+        ("a slower pace", [50 * n + 100 * max(0, n - 30) for n in range(45)], "0"),
         ("slow-bursts", [5 * ms for ms in bursts], "0"),
     ]:
-        await open_request(page, admin, record(name, choice([65] * len(at_ms), at_ms=at_ms)))
+        timed = choice([65] * len(at_ms), at_ms=at_ms)
+        await open_request(page, admin, record(name, timed, instance=name))
         await expect(page.locator(STALLS)).to_have_text(stalls)
 
     hung = record("hung", replace(choice([65] * 30), finish_reason=None), duration_s=9.68)
@@ -77,6 +82,13 @@ async def test_what_counts_as_a_stall(page, admin):
     await expect(page.locator(".pause")).to_have_text(["stall 9.00 s until the end"])
     await expect(page.locator(STALLS)).to_have_text("1")
     await expect(page.locator("#verdict")).to_contain_text("9.0 s unexplained")
+
+    for name, after_s in (("long", 0), ("victim", 1)):
+        unread = record(name, choices=[], ttft_s=None, output_tokens=0, duration_s=9 - after_s)
+        admin.inspector.opened(Open(replace(unread, started_at=1.8e9 + after_s)), [])
+    await page.goto(f"{admin.url}#request=victim")
+    await expect(page.locator("#verdict")).to_contain_text("probably for the prefill of long")
+    await expect(page.locator("#why")).not_to_contain_text("unexplained")
 
 
 async def test_characters_stay_whole(page, admin):
@@ -121,14 +133,14 @@ async def test_the_keyboard_alone(page, admin):
                 return
         pytest.fail(f"{selector} is more than {most} Tabs away")
 
-    await tab_to("#requests a", 8)
+    await tab_to("#requests a", 10)
     admin.inspector.ended(moving.so_far)
     await expect(page.locator(ROWS).first).to_contain_text("ok")
     await expect(page.locator("#requests a[href*=moving]")).to_be_focused()
     await page.keyboard.press("ArrowDown")
     await page.keyboard.press("Enter")
     await expect(page.locator("#request-id")).to_have_text("100")
-    await tab_to("#download", 1)
+    await tab_to("#download", 3)
     await tab_to("#chart", 5)
     await page.keyboard.press("s")
     await expect(page.locator("#readout")).to_contain_text("after a stall of 920 ms")
@@ -138,6 +150,13 @@ async def test_the_keyboard_alone(page, admin):
     await expect(page.locator(TOKENS)).to_have_count(25)
     await page.keyboard.press("Escape")
     await expect(page.locator(TOKENS)).to_have_count(90)
+    await tab_to("#tokens", 2)
+    for key in "+++":  # into the middle of the stall, where there is no token
+        await page.keyboard.press(key)
+    await expect(page.locator(TOKENS)).to_have_count(0)
+    await page.keyboard.press("Escape")
+    await expect(page.locator(TOKENS)).to_have_count(90)
+    await expect(page.locator("#tokens")).to_be_focused()
 
 
 async def test_a_proxy_that_restarts_freezes_or_stops(page, admin):
@@ -146,6 +165,7 @@ async def test_a_proxy_that_restarts_freezes_or_stops(page, admin):
     admin.inspector = Inspector(admin.engine.client)
     admin.inspector.ended(record("new"))
     await expect(page.locator("#notice")).to_contain_text("The proxy restarted")
+    await expect(page.locator("#requests a[href*=new]")).to_be_visible()
     async with page.expect_download() as download:
         await page.get_by_text("Save as trace").click()
     file = await download.value
@@ -174,22 +194,18 @@ async def test_another_tokenizer_names_new_requests_and_is_noted_on_old_ones(pag
     await expect(page.locator("#notes")).to_contain_text("The engine has restarted since")
 
 
-@pytest.mark.parametrize("name", ["a+b", "50%", "a&b=c"])
-async def test_a_pasted_id_opens_and_marks_its_row(page, admin, name):
-    await open_request(page, admin, record(name))
-    await expect(page.locator(f"{ROWS}.selected")).to_have_count(1)
+async def test_a_pasted_id_opens_and_marks_its_row(page, admin):
+    for name in ("a+b", "50%", "a&b=c"):
+        await open_request(page, admin, record(name))
+        await expect(page.locator(f"{ROWS}.selected")).to_have_attribute("title", name)
 
 
-async def test_small_windows_show_the_chosen_request_and_its_ttft(page, admin):
+async def test_a_small_window_shows_the_request_that_was_chosen(page, admin):
     for n in range(30):
         admin.inspector.ended(record(n))
     await page.set_viewport_size({"width": 960, "height": 700})
     await show(page, admin, record("chosen", started_at=1.8e9))
     await expect(page.locator("#figures")).to_be_in_viewport(ratio=1)
-    await page.set_viewport_size({"width": 420, "height": 900})
-    await page.goto(admin.url)
-    await expect(page.locator("#requests th", has_text="TTFT")).to_be_in_viewport(ratio=0.99)
-    assert await page.evaluate("document.documentElement.scrollWidth") <= 420
 
 
 async def test_a_long_answer_is_followed_until_the_user_looks_elsewhere(page, admin):

@@ -1,9 +1,7 @@
-import random
 from pathlib import Path
 
 import httpx
 import msgspec
-import numpy as np
 import pytest
 from msgspec.structs import replace
 from playwright.async_api import expect
@@ -18,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 async def test_a_request_is_followed_live_from_open_to_ended(page, admin):
     await page.goto(admin.url)
-    await expect(page.locator("#placeholder")).to_contain_text("No requests yet")
+    await expect(page.get_by_text("No requests yet")).to_be_visible()
 
     request = Open(record("a/b #1", choice([token(" Hello")])))
     admin.inspector.opened(request, [])
@@ -47,28 +45,6 @@ async def test_the_page_pauses_and_outlives_its_proxy(page, admin):
     await expect(page.locator("#status")).to_have_text("Proxy unreachable")
 
 
-async def test_percentiles_are_numpys_and_requests_can_be_found(page, admin):
-    rng = random.Random(1)
-    expected = []
-    for tier in ("0-4K", "8-16K"):
-        ttfts, tpots = ([rng.uniform(0.01, 0.09) for _ in range(150)] for _ in range(2))
-        for n, (ttft, tpot) in enumerate(zip(ttfts, tpots, strict=True)):
-            admin.inspector.ended(
-                record(f"{tier}-{n}", choice([65], tpot_s=tpot), tier=tier, ttft_s=ttft)
-            )
-        admin.inspector.ended(record(tier, tier=tier, outcome="truncated", ttft_s=9.0))
-        figures = np.percentile([ttfts, tpots], [50, 99], axis=1).T.ravel()
-        expected += [tier, "150", "1", *(f"{1000 * s:.1f} ms" for s in figures)]
-    await page.goto(admin.url)
-    await expect(page.locator("#tiers tbody tr:not(:last-child) td")).to_have_text(expected)
-    await expect(page.locator("#list-note")).to_have_text("Showing 200 of 302.")
-
-    await page.select_option("#order", "ttft")
-    await expect(page.locator(ROWS).first).to_contain_text("9.00 s")
-    await page.fill("#filter", "truncated 8-16k")
-    await expect(page.locator(ROWS)).to_have_count(1)
-
-
 async def test_stalls_silent_tokens_and_the_start_of_the_answer_are_shown(page, admin):
     words = ["<think>", " hmm", "</think>", " Hello", " world"]
     ids = [*map(token, words), *"好".encode(), token("<|im_end|>")]
@@ -82,7 +58,6 @@ async def test_stalls_silent_tokens_and_the_start_of_the_answer_are_shown(page, 
     await expect(page.locator(".boundary")).to_have_text("The answer begins at 160 ms")
     await expect(page.locator(".boundary + .token")).to_have_text("Hello")
 
-    await page.locator("#why li").first.wait_for()  # which moves the chart
     await page.locator("#chart").hover()
     await expect(page.locator("#readout")).to_contain_text("after a stall of 740 ms")
     await expect(page.locator(".marked")).to_have_text("world")
@@ -135,7 +110,7 @@ async def test_what_is_missing_is_explained(page, admin):
     admin.engine.reply = None
     untimed = replace(choice([65]), chunk_at_us=[], chunk_tokens=[], chunk_kinds="")
     cases = [
-        (record("no-ids", replace(choice([65]), token_ids=None)), ["·"], "did not give an id"),
+        (record("no-ids", replace(choice([65]), token_ids=None)), ["·"], "so there is no text"),
         (record("plain", stream=False, choices=[untimed]), ["A"], "Not streamed"),
         (record("failed", choices=[], outcome="engine_error", misses=2), [], "2 events"),
     ]

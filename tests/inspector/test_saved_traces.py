@@ -3,8 +3,7 @@
 import re
 import subprocess
 import sys
-import tempfile
-from datetime import datetime
+from contextlib import ExitStack
 from pathlib import Path
 
 import httpx
@@ -12,10 +11,9 @@ import pytest
 from msgspec.structs import replace
 from playwright.async_api import expect
 
-from everytoken.inspector import saved
-from everytoken.selection import Selection
 from tests.explain.scheduler import EPOCH, Sent, serve, streams, write
 from tests.inspector.browsing import ROWS, TOKENS
+from tests.inspector.fakes import saved_run
 from tests.support.command import everytoken
 
 RELEASED = Path(__file__).parents[1] / "traces/schema-1.jsonl"
@@ -31,32 +29,30 @@ def run(tmp_path):
 
 @pytest.fixture
 def opened():
-    with tempfile.TemporaryFile() as scratch:
+    with ExitStack() as stack:
 
         def open_file(file, tokenizer=None, **selection):
-            run = saved.SavedRun(
-                [file], Selection(**selection), name="run", tokenizer=tokenizer, scratch=scratch
-            )
+            run = stack.enter_context(saved_run(file, tokenizer, **selection))
             transport = httpx.ASGITransport(run.app)
             return httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1")
 
         yield open_file
 
 
-async def test_filters_reach_beyond_what_one_listing_holds(run, opened, monkeypatch):
-    monkeypatch.setattr(saved, "MAX_REQUESTS", 1)
+async def test_the_pages_filters_are_applied(run, opened):
     client = opened(run / "traces.jsonl")
 
     async def listed(**params):
         reply = (await client.get("/api/requests", params=params)).json()
-        return reply["ended"][0]["id"], reply["saved"]["matching"]
+        return reply["rows"][0]["id"], reply["matching"]
 
     assert await listed() == ("late", 5)
     assert await listed(order="ttft") == ("long", 5)
     assert await listed(tenant="a") == ("long", 1)
     assert await listed(outcome="not ok", order="duration") == ("late", 1)
     assert await listed(since=EPOCH + 0.05, until=EPOCH + 1) == ("stream-2", 2)
-    assert (await client.get("/api/requests?since=noon")).status_code == 400
+    for query in ("since=noon", "since=nan", "until=1e99", "skip=-1", f"search={'a' * 501}"):
+        assert (await client.get(f"/api/requests?{query}")).status_code == 400
 
 
 async def test_it_tells_the_story_that_explain_tells(run, opened):
@@ -73,10 +69,11 @@ async def test_the_first_releases_traces_open_with_a_tokenizer(opened):
             return "".join(map(chr, ids))
 
     client = opened(RELEASED, Letters())
-    listed = (await client.get("/api/requests")).json()["ended"]
+    listed = (await client.get("/api/requests")).json()["rows"]
     assert len(listed) == 7
     for each in listed:
         assert (await client.get("/api/story", params={"request": each["id"]})).status_code == 200
+    assert (await client.get("/api/period")).json()["ran"] == 7
     assert (await client.post("/api/names", json=[[65], [66, 67]])).json() == ["A", "BC"]
 
 
@@ -99,8 +96,9 @@ async def test_the_command_serves_the_page(page, run):
             await expect(page.locator(TOKENS)).to_have_text(["7"] * 5)
             await expect(page.locator("#notes")).to_contain_text("--tokenizer")
 
-            await page.get_by_text("Time range").click()
-            await page.fill("#until", datetime.fromtimestamp(EPOCH + 30).isoformat())
+            await expect(page.get_by_label("Plain text")).to_be_disabled()
+
+            await page.fill("#until", "13:30:30")
             await expect(page.locator(ROWS)).to_have_count(3)
             await page.locator(ROWS).first.click()
             await page.locator("#lanes .culprit a").click()

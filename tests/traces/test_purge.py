@@ -198,7 +198,7 @@ def test_a_running_proxy_forgets_the_tenant_and_its_open_request(tmp_path):
         assert done.code == 0 and "1 running proxy" in done.out
         converse(proxy.url, ["Three?"], fields={"user": "bob"})
         with httpx.Client(base_url=proxy.admin_url, trust_env=False) as client:
-            wait_for(lambda: len(client.get("/api/requests").json()["ended"]) == 3)
+            wait_for(lambda: client.get("/api/requests").json()["matching"] == 3)
             for page in ("/api/requests", f"/api/timeline?request={sent}", "/metrics"):
                 assert ALICE not in client.get(page).text
             assert "bob" in client.get("/metrics").text

@@ -1,34 +1,29 @@
 """The inspector of a running proxy. It shares the relay's loop, so it computes little."""
 
 import asyncio
-import contextlib
 import secrets
-import sys
+import threading
 import time
-from collections.abc import AsyncIterator
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Any, Protocol
 
 import httpx
-import msgspec
+from msgspec.structs import replace
 
-import everytoken
+from everytoken.inspector.analyst import Analyst
 from everytoken.inspector.names import TokenNames, ask_engine
+from everytoken.inspector.questions import Asked, Topic, UnavailableError
 from everytoken.inspector.restarts import Restarts
-from everytoken.inspector.site import Asked, Site, Unavailable
-from everytoken.inspector.store import Held, Store, so_far, summarise
+from everytoken.inspector.site import Site
+from everytoken.inspector.store import MAX_TIMELINE_BYTES, Held, Store, so_far
 from everytoken.meter.observer import Headers, Observer, OpenRequest, Purge
 from everytoken.meter.record import Record
 
-MAX_OPEN_LISTED = 200
+MAX_OPEN = 1000
 
-_MAX_OPEN_EXPLAINED = 1000
 _TURN_S = 0.002
 _PROBE_WAIT_S = 0.5
-_NEARBY_S = 60.0
-_STORY_LIMIT_S = 25.0
 
 
 class _Models(Protocol):
@@ -59,7 +54,8 @@ class Inspector(Observer):
         self._restarts = Restarts(client)
         self._run = secrets.token_hex(8)  # tells an open page that the proxy was restarted
         self._started_at = time.time()
-        self._telling = asyncio.Lock()
+        self._analyst = Analyst(self._store)
+        self._stopping: threading.Thread | None = None
         self.app = Site(self, TokenNames(partial(ask_engine, client))).app
 
     def opened(self, request: OpenRequest, headers: Headers) -> None:
@@ -70,19 +66,33 @@ class Inspector(Observer):
         if record.error == "engine_unreachable":
             self._restarts.saw_it_down()
 
+    def put_steps(self, line: bytes) -> None:
+        self._store.add_frame(line)
+
     def erase(self, purge: Purge) -> None:
         self._store.erase(purge)
-        self._run = secrets.token_hex(8)  # so that an open page drops its own list
+        self._stopping = self._analyst.stop()
+        self._run = secrets.token_hex(8)  # so that an open page drops what it shows
 
-    async def _oldest_open(self, most: int) -> AsyncIterator[OpenRequest]:
-        """Lets other streams' tokens through while the caller works on these."""
+    def settle(self, purge: Purge) -> None:
+        if self._stopping:
+            self._stopping.join()
+
+    def close(self) -> None:
+        self._analyst.stop().join()
+
+    async def _open_requests(self, *, chunks: bool, subject: str) -> list[Held]:
+        """The oldest. It lets other streams' tokens through while it copies them."""
+        found, room = [], MAX_TIMELINE_BYTES if chunks else 0
         due_s = time.monotonic() + _TURN_S
-        for request_id in list(islice(self._store.open, most)):
+        for request_id in dict.fromkeys([subject, *islice(self._store.open, MAX_OPEN)]):
             if request := self._store.open.get(request_id):
-                yield request
+                found.append(held := so_far(request, chunks=room > 0))
+                room -= len(held.timeline)
             if time.monotonic() > due_s:
                 await asyncio.sleep(0)
                 due_s = time.monotonic() + _TURN_S
+        return found
 
     async def _engine_state(self) -> dict[str, Any] | None:
         if not (engine := self._engine):
@@ -94,24 +104,19 @@ class Inspector(Observer):
         trouble = None if engine.is_up else engine.trouble or "it does not answer"
         return {"trouble": trouble, "model": min(engine.models.listed, default=None)}
 
-    async def listing(self, asked: Asked) -> dict[str, Any]:
-        """Open requests, and those that ended since the page last asked."""
+    async def state(self) -> dict[str, Any]:
         store, engine = self._store, await self._engine_state()
-        summaries = {
-            request.id: summarise(request.snapshot(chunks=False))
-            async for request in self._oldest_open(MAX_OPEN_LISTED)
-        }
-        ended = store.summaries_after(max(asked.after, 0) if asked.run == self._run else 0)
         return {
             "run": self._run,
             "started_at": self._started_at,
+            "now": time.time(),
             "url": self._url,
             "engine": engine,
             "open_count": len(store.open),
+            "unlisted_count": max(0, len(store.open) - MAX_OPEN),
             "ended_count": store.ended_count,
-            "kept_count": store.kept_count,
-            "open": [msgspec.Raw(row) for key, row in summaries.items() if key in store.open],
-            "ended": msgspec.Raw(b"[%b]" % b",".join(ended)),
+            "frame_count": store.frame_count,
+            "has_forgotten": store.has_forgotten,
         }
 
     def _find(self, request_id: str, started_at: float | None) -> Held:
@@ -123,9 +128,9 @@ class Inspector(Observer):
             reason = "It keeps only the most recent requests, and may have dropped this one."
         else:
             reason = "No such id has come through this proxy since it started: is it another's?"
-        raise Unavailable(
+        raise UnavailableError(
             f"The inspector does not hold the request {request_id}. {reason} "
-            "`everytoken inspect` opens saved traces."
+            "“everytoken inspect” opens saved traces."
         )
 
     async def timeline(self, request_id: str, started_at: float | None) -> bytes:
@@ -134,44 +139,9 @@ class Inspector(Observer):
     async def engine_changed_at(self) -> float | None:
         return await self._restarts.changed_at()
 
-    async def _lines_around(self, subject: Held) -> AsyncIterator[bytes]:
-        since, until = subject.started_at - _NEARBY_S, subject.ended_at + _NEARBY_S
-        yield subject.line
-        async for request in self._oldest_open(_MAX_OPEN_EXPLAINED):
-            yield so_far(request).line
-        for held in self._store.ended_lines():
-            if held.ended_at >= since and held.started_at <= until:
-                yield held.line
-
-    async def story(self, request_id: str, started_at: float | None) -> bytes:
-        """Told by another process: its arithmetic would delay tokens, and NumPy would stay."""
-        async with self._telling:
-            subject = self._find(request_id, started_at)
-            try:
-                return await asyncio.wait_for(self._ask_teller(subject), _STORY_LIMIT_S)
-            except (OSError, RuntimeError, asyncio.TimeoutError) as error:
-                raise Unavailable(f"It could not be explained: {error!r}") from None
-
-    async def _ask_teller(self, subject: Held) -> bytes:
-        teller = await asyncio.create_subprocess_exec(
-            sys.executable,
-            "-m",
-            "everytoken.inspector.story",
-            cwd=Path(everytoken.__file__).parents[1],  # so that it imports this very package
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.PIPE,
-        )
-        assert teller.stdin and teller.stdout
-        try:
-            async for line in self._lines_around(subject):
-                teller.stdin.write(line + b"\n")
-                await teller.stdin.drain()
-                await asyncio.sleep(0)
-            teller.stdin.close()
-            story = await teller.stdout.read()
-            if code := await teller.wait():
-                raise OSError(f"the process for it exited with {code}")
-            return story
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                teller.kill()
+    async def answer(self, topic: Topic, asked: Asked) -> bytes:
+        if topic == "story":
+            subject = self._find(asked.request, asked.at)
+            asked = replace(asked, request=subject.id, at=subject.started_at)
+        opened = partial(self._open_requests, chunks=topic != "requests", subject=asked.request)
+        return await self._analyst.ask(topic, asked, opened)

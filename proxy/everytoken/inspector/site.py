@@ -1,16 +1,17 @@
 """The page's files, and the private routes through which it asks a source for requests."""
 
 import ipaddress
+from collections.abc import Awaitable, Callable
 from importlib import resources
 from pathlib import PurePath
-from typing import Annotated, Any, Literal, Protocol
+from typing import Annotated, Any, Protocol, get_args
 from urllib.parse import urlsplit
 
 import msgspec
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
 
 from everytoken.inspector.names import NamesUnavailable, TokenNames
-from everytoken.meter.formulas import TIERS, UNKNOWN
+from everytoken.inspector.questions import Asked, Topic, UnavailableError
 
 _MAX_NAMES_BODY_BYTES = 64 << 10
 _MEDIA_TYPES = {
@@ -46,39 +47,30 @@ async def _refuse_other_hosts(request: Request) -> None:
         raise HTTPException(403, "open the inspector by its IP address, or by a name with no dot")
 
 
-def _json(body: bytes) -> Response:
-    return Response(body, media_type="application/json", headers=_HEADERS)
+def _json(body: bytes, status: int = 200) -> Response:
+    return Response(body, status, media_type="application/json", headers=_HEADERS)
 
 
-class Asked(msgspec.Struct):
-    """What the page has already, and its filters. It applies them itself to what it is sent."""
-
-    run: str = ""
-    after: int = 0
-    since: float | None = None
-    until: float | None = None
-    tenant: str = ""
-    outcome: str = ""  # an outcome, or `not ok`
-    order: Literal["newest", "duration", "ttft", "tpot"] = "newest"
+async def _unavailable(request: Request, error: Exception) -> Response:
+    return _json(msgspec.json.encode({"detail": str(error)}), 404)
 
 
-class Unavailable(HTTPException):
-    """The message is shown on the page."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(404, message)
+def _asked(request: Request) -> Asked:
+    try:
+        return msgspec.convert(dict(request.query_params), Asked, strict=False)
+    except msgspec.ValidationError as error:
+        raise HTTPException(400, f"The address is not valid: {error}") from None
 
 
 class Source(Protocol):
-    """A request is named by its id and arrival. Without the arrival, it is the id's latest."""
+    async def state(self) -> dict[str, Any]:
+        """Asked every second. Its `run` changes when what the page holds has become wrong."""
 
-    async def listing(self, asked: Asked) -> dict[str, Any]: ...
+    async def answer(self, topic: Topic, asked: Asked) -> bytes:
+        """As `listing`, `about_period` or `tell` gives it, or null if it has no such request."""
 
     async def timeline(self, request_id: str, started_at: float | None) -> bytes:
         """The request's trace."""
-
-    async def story(self, request_id: str, started_at: float | None) -> bytes:
-        """Its explanation, as `story.tell` gives it."""
 
     async def engine_changed_at(self) -> float | None:
         """The tokens of a request that arrived before then may be another tokenizer's."""
@@ -94,9 +86,11 @@ class Site:
             if (media_type := _MEDIA_TYPES.get(PurePath(file.name).suffix))
         }
         self.app = FastAPI(openapi_url=None, dependencies=[Depends(_refuse_other_hosts)])
-        self.app.add_api_route("/api/requests", self._requests)
+        self.app.add_exception_handler(UnavailableError, _unavailable)
+        self.app.add_api_route("/api/state", self._state)
+        for topic in get_args(Topic):
+            self.app.add_api_route(f"/api/{topic}", self._answering(topic))
         self.app.add_api_route("/api/timeline", self._timeline)
-        self.app.add_api_route("/api/story", self._story)
         self.app.add_api_route("/api/engine", self._engine)
         self.app.add_api_route("/api/names", self._token_names, methods=["POST"])
         self.app.add_api_route("/{name:path}", self._file, methods=["GET", "HEAD"])
@@ -107,19 +101,18 @@ class Site:
         content, media_type = file
         return Response(content, media_type=media_type, headers=_HEADERS)
 
-    async def _requests(self, request: Request) -> Response:
-        try:
-            asked = msgspec.convert(dict(request.query_params), Asked, strict=False)
-        except msgspec.ValidationError as error:
-            raise HTTPException(400, str(error)) from None
-        reply = await self._source.listing(asked)
-        return _json(msgspec.json.encode({"tiers": [*TIERS, UNKNOWN], **reply}))
+    async def _state(self) -> Response:
+        return _json(msgspec.json.encode(await self._source.state()))
 
-    async def _timeline(self, request: str, at: float | None = None) -> Response:
-        return _json(await self._source.timeline(request, at) + b"\n")  # a trace file's line
+    def _answering(self, topic: Topic) -> Callable[[Request], Awaitable[Response]]:
+        async def answer(request: Request) -> Response:
+            return _json(await self._source.answer(topic, _asked(request)))
 
-    async def _story(self, request: str, at: float | None = None) -> Response:
-        return _json(await self._source.story(request, at))
+        return answer
+
+    async def _timeline(self, request: Request) -> Response:
+        asked = _asked(request)
+        return _json(await self._source.timeline(asked.request, asked.at) + b"\n")  # a file's line
 
     async def _engine(self) -> Response:
         return _json(msgspec.json.encode({"changed_at": await self._source.engine_changed_at()}))

@@ -1,17 +1,17 @@
-"""Open requests, and the most recent finished ones, in bounded memory.
+"""Open requests, the most recent finished ones, and the engine's steps, in bounded memory.
 
-Finished requests are kept as the JSON that the page is sent. That is a fifth of a record's size,
-and leaves a page request nothing to compute on the loop that relays tokens.
+All but open requests are kept as JSON. That is a fifth of a record's size, and leaves a page
+request nothing to compute on the loop that relays tokens.
 """
 
-import re
 from collections import deque
-from itertools import islice
-from typing import NamedTuple
+from itertools import chain, islice
+from typing import NamedTuple, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
+from everytoken.inspector.questions import ids_meant
 from everytoken.meter.observer import OpenRequest, Purge, Purges
 from everytoken.meter.record import Record
 
@@ -19,14 +19,21 @@ MAX_REQUESTS = 2000
 MAX_SUMMARY_BYTES = 2 << 20
 MAX_TIMELINE_BYTES = 8 << 20
 MAX_TIMELINE_TOKENS = 200_000  # encoding more at once would delay other streams' tokens
+MAX_STEPS_BYTES = 2 << 20
 
-_TENANT = re.compile(rb'"tenant":(null|"(?:[^"\\]|\\.)*")')  # the first is the record's own
+T = TypeVar("T")
 
 
 class Held(NamedTuple):
+    id: str
     started_at: float
-    ended_at: float
-    line: bytes
+    tenant: str | None
+    summary: bytes
+    timeline: bytes = b""  # the whole trace, until the room is needed
+
+    @property
+    def line(self) -> bytes:
+        return self.timeline or self.summary
 
 
 def _encode(record: Record) -> bytes:
@@ -34,94 +41,99 @@ def _encode(record: Record) -> bytes:
     return bytes(memoryview(msgspec.json.encode(record)))
 
 
-def summarise(record: Record) -> bytes:
+def without_chunks(record: Record) -> Record:
     """The record without anything that grows with the output."""
     choices = [
         replace(choice, chunk_at_us=[], chunk_tokens=[], chunk_kinds="", token_ids=None)
         for choice in record.choices
     ]
-    return _encode(replace(record, choices=choices))
+    return replace(record, choices=choices)
 
 
-def _hold(record: Record) -> Held:
-    line = summarise(record) if record.output_tokens > MAX_TIMELINE_TOKENS else _encode(record)
-    return Held(record.started_at, record.started_at + record.duration_s, line)
+def _hold(record: Record, *, chunks: bool) -> Held:
+    summary, timeline = _encode(without_chunks(record)), _encode(record) if chunks else b""
+    return Held(record.id, record.started_at, record.tenant, summary, timeline)
 
 
-def so_far(request: OpenRequest) -> Held:
+def so_far(request: OpenRequest, *, chunks: bool = True) -> Held:
     record = request.snapshot(chunks=False)
-    return _hold(record if record.output_tokens > MAX_TIMELINE_TOKENS else request.snapshot())
+    chunks = chunks and record.output_tokens <= MAX_TIMELINE_TOKENS
+    return _hold(request.snapshot() if chunks else record, chunks=chunks)
+
+
+def _newest(count: int, *queues: deque[T]) -> list[T]:
+    """Oldest first, as the queues are."""
+    return list(islice(chain(*map(reversed, reversed(queues))), count))[::-1]
 
 
 class Store:
     def __init__(self) -> None:
         self.open: dict[str, OpenRequest] = {}  # oldest first
-        self.ended_count = 0
+        self.ended_count = self.frame_count = 0
         self._purges = Purges()
-        self._summaries: deque[bytes] = deque()
-        self._summary_bytes = 0
-        # Oldest first, by id and arrival: a client may use an id again once it has ended.
-        self._timelines: dict[tuple[str, float], Held] = {}
-        self._timeline_bytes = 0
+        self._bare: deque[Held] = deque()  # older than the timed, and without their timelines
+        self._timed: deque[Held] = deque()
+        self._frames: deque[bytes] = deque()
+        self._summary_bytes = self._timeline_bytes = self._frame_bytes = 0
 
     @property
-    def kept_count(self) -> int:
-        return len(self._summaries)
+    def kept_counts(self) -> tuple[int, int, int]:
+        """Of requests, of those that have their timelines, and of frames."""
+        return len(self._bare) + len(self._timed), len(self._timed), len(self._frames)
 
     @property
     def has_forgotten(self) -> bool:
-        return len(self._timelines) < self.ended_count
+        return self.kept_counts[0] < self.ended_count
 
     def add(self, record: Record) -> None:
         self.open.pop(record.id, None)
         if self._purges.of(record):
             return
         self.ended_count += 1
-        summary = summarise(record)
-        self._summaries.append(summary)
-        self._summary_bytes += len(summary)
-        while len(self._summaries) > MAX_REQUESTS or self._summary_bytes > MAX_SUMMARY_BYTES:
-            self._summary_bytes -= len(self._summaries.popleft())
+        self._timed.append(
+            held := _hold(record, chunks=record.output_tokens <= MAX_TIMELINE_TOKENS)
+        )
+        self._summary_bytes += len(held.summary)
+        self._timeline_bytes += len(held.timeline)
+        while self._timeline_bytes > MAX_TIMELINE_BYTES:
+            held = self._timed.popleft()
+            self._timeline_bytes -= len(held.timeline)
+            self._bare.append(held._replace(timeline=b""))
+        while self.kept_counts[0] > MAX_REQUESTS or self._summary_bytes > MAX_SUMMARY_BYTES:
+            held = (self._bare or self._timed).popleft()
+            self._summary_bytes -= len(held.summary)
+            self._timeline_bytes -= len(held.timeline)
 
-        key = (record.id, record.started_at)
-        self._forget_timeline(key)
-        self._timelines[key] = held = _hold(record)
-        self._timeline_bytes += len(held.line)
-        while len(self._timelines) > MAX_REQUESTS or self._timeline_bytes > MAX_TIMELINE_BYTES:
-            self._forget_timeline(next(iter(self._timelines)))
+    def add_frame(self, line: bytes) -> None:
+        self.frame_count += 1
+        self._frames.append(line := line.removesuffix(b"\n"))
+        self._frame_bytes += len(line)
+        while self._frame_bytes > MAX_STEPS_BYTES:
+            self._frame_bytes -= len(self._frames.popleft())
 
     def erase(self, purge: Purge) -> None:
-        def is_theirs(line: bytes) -> bool:
-            named = _TENANT.search(line)
-            return named is not None and purge.is_theirs(msgspec.json.decode(named[1]))
-
+        """Steps name no tenant, and stay."""
         self._purges.add(purge)
         self.open = {
             key: each for key, each in self.open.items() if not purge.is_theirs(each.facts.tenant)
         }
-        self._summaries = deque(line for line in self._summaries if not is_theirs(line))
-        self._summary_bytes = sum(map(len, self._summaries))
-        for key in [key for key, held in self._timelines.items() if is_theirs(held.line)]:
-            self._forget_timeline(key)
+        self._bare = deque(held for held in self._bare if not purge.is_theirs(held.tenant))
+        self._timed = deque(held for held in self._timed if not purge.is_theirs(held.tenant))
+        self._summary_bytes = sum(len(held.summary) for held in chain(self._bare, self._timed))
+        self._timeline_bytes = sum(len(held.timeline) for held in self._timed)
 
-    def summaries_after(self, seen_count: int) -> list[bytes]:
-        """Those kept of the requests that ended after the first `seen_count`, oldest first."""
-        return list(islice(reversed(self._summaries), max(0, self.ended_count - seen_count)))[::-1]
+    def ended_after(self, seen_count: int) -> list[Held]:
+        """Those kept of the requests that ended after the first `seen_count`."""
+        return _newest(self.ended_count - seen_count, self._bare, self._timed)
+
+    def frames_after(self, seen_count: int) -> list[bytes]:
+        return _newest(self.frame_count - seen_count, self._frames)
 
     def find(self, request_id: str, started_at: float | None) -> Held | None:
-        """Without `started_at`, the latest request with this id."""
-        if request := self.open.get(request_id):
-            held = so_far(request)
-            if started_at in (None, held.started_at):
-                return held
-        if started_at is not None:
-            return self._timelines.get((request_id, started_at))
-        newest_first = reversed(self._timelines.items())
-        return next((held for key, held in newest_first if key[0] == request_id), None)
-
-    def ended_lines(self) -> list[Held]:
-        return list(self._timelines.values())
-
-    def _forget_timeline(self, key: tuple[str, float]) -> None:
-        if held := self._timelines.pop(key, None):
-            self._timeline_bytes -= len(held.line)
+        """Without `started_at`, the latest: a client may use an id again once it has ended."""
+        for meant in ids_meant(request_id):
+            opened = [so_far(request)] if (request := self.open.get(meant)) else []
+            for held in chain(opened, reversed(self._timed), reversed(self._bare)):
+                if held.id == meant and started_at in (None, held.started_at):
+                    return held
+        return None

@@ -1,57 +1,27 @@
 // One bar for each chunk, at its arrival, as tall as the wait before it.
 
+import { LEFT, TimeCanvas, roundUp } from "./canvas.js";
 import { duration } from "./common.js";
 
-const LEFT = 58;
-const RIGHT = 14;
 const RIBBON = 22;
 const TOP = 46;
 const BOTTOM = 24;
-const MIN_DRAG_PX = 5;
 export const MIN_SPAN_S = 0.001;
-
-/** The least of 1, 2, 2.5 or 5 times a power of ten that is not below `value`. */
-function roundUp(value) {
-  const power = 10 ** Math.floor(Math.log10(value));
-  return power * [1, 2, 2.5, 5, 10].find((factor) => factor * power >= value * 0.999);
-}
 
 function tick(seconds, inMs) {
   return inMs ? `${+(seconds * 1000).toFixed(3)} ms` : `${+seconds.toFixed(6)} s`;
 }
 
-export class Chart {
-  #canvas;
-  #pen;
+export class Chart extends TimeCanvas {
   #view = null;
   #marked = null;
-  #drag = null;
-  #style;
 
   constructor(canvas, { onHover, onPick, onZoom }) {
-    this.#canvas = canvas;
-    this.#pen = canvas.getContext("2d");
-    this.#style = getComputedStyle(canvas);
-    new ResizeObserver(() => this.#draw()).observe(canvas);
-    matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => this.#draw());
-    canvas.addEventListener("pointerdown", ({ offsetX, pointerId }) => {
-      canvas.setPointerCapture(pointerId);
-      this.#drag = [offsetX, offsetX];
+    super(canvas, {
+      onHover: (at) => onHover(at === null ? null : this.#chunkNear(at)),
+      onPick: (at) => onPick(this.#chunkNear(at)),
+      onDrag: (from, to) => to - from >= MIN_SPAN_S && onZoom([from, to]),
     });
-    canvas.addEventListener("pointermove", ({ offsetX }) => {
-      if (this.#drag) this.#drag[1] = offsetX;
-      onHover(this.#chunkNear(this.#timeAt(offsetX)));
-    });
-    canvas.addEventListener("pointerup", () => {
-      const edges = this.#drag?.sort((a, b) => a - b) ?? [0, 0];
-      const [from, to] = edges.map((x) => this.#timeAt(x));
-      this.#drag = null;
-      if (edges[1] - edges[0] < MIN_DRAG_PX) onPick(this.#chunkNear(from));
-      else if (to - from >= MIN_SPAN_S) onZoom([from, to]);
-      this.#draw();
-    });
-    canvas.addEventListener("pointercancel", () => (this.#drag = null));
-    canvas.addEventListener("pointerleave", () => onHover(null));
   }
 
   show(timeline, endS, zoom) {
@@ -59,37 +29,23 @@ export class Chart {
     const chunks = timeline.chunks.filter(({ at, gap }) => at >= from && at - gap <= to);
     // A long stall runs off the top, and is labelled, so that it does not flatten the rest.
     const longest = chunks.reduce((most, { gap, stall }) => Math.max(most, stall ? 0 : gap), 0);
-    const stepS = roundUp(Math.max(longest, timeline.medianGap * 1.5, 0.001) / 4);
+    const stepS = roundUp(Math.max(longest, timeline.pace * 1.5, 0.001) / 4);
     this.#view = { timeline, chunks, from, to, endS, stepS, topS: stepS * 4 };
-    this.#draw();
+    this.span = [from, to];
+    this.draw();
   }
 
   mark(chunk) {
     this.#marked = chunk;
-    this.#draw();
-  }
-
-  get #right() {
-    return this.#canvas.clientWidth - RIGHT;
+    this.draw();
   }
 
   get #floor() {
-    return this.#canvas.clientHeight - BOTTOM;
-  }
-
-  #x(seconds) {
-    const { from, to } = this.#view;
-    const share = Math.min(1, Math.max(0, (seconds - from) / (to - from)));
-    return LEFT + share * (this.#right - LEFT);
+    return this.canvas.clientHeight - BOTTOM;
   }
 
   #y(seconds) {
     return this.#floor - Math.min(1, seconds / this.#view.topS) * (this.#floor - TOP);
-  }
-
-  #timeAt(x) {
-    const { from, to } = this.#view;
-    return from + Math.min(1, Math.max(0, (x - LEFT) / (this.#right - LEFT))) * (to - from);
   }
 
   #chunkNear(seconds) {
@@ -97,49 +53,28 @@ export class Chart {
     return chunks.find((chunk) => chunk.at >= seconds) ?? chunks.at(-1);
   }
 
-  #ink(colour, alpha = 1) {
-    this.#pen.fillStyle = this.#style.getPropertyValue(`--${colour}`);
-    this.#pen.globalAlpha = alpha;
-    return this.#pen;
-  }
-
-  #label(text, x, y, align, colour = "muted") {
-    this.#pen.textAlign = align;
-    this.#ink(colour).fillText(text, x, y);
-  }
-
-  #draw() {
-    const { clientWidth, clientHeight } = this.#canvas;
-    if (!this.#view || !clientWidth) return;
-    this.#canvas.width = clientWidth * devicePixelRatio;
-    this.#canvas.height = clientHeight * devicePixelRatio;
-    this.#pen.scale(devicePixelRatio, devicePixelRatio);
-    this.#pen.font = `11px ${this.#style.fontFamily}`;
-    this.#pen.textBaseline = "middle";
+  paint() {
     this.#drawAxes();
     this.#drawPhases();
     this.#drawStalls();
     this.#drawBars();
     const height = this.#floor - TOP;
-    if (this.#marked) this.#ink("text").fillRect(this.#x(this.#marked.at) - 1, TOP, 1, height);
-    if (this.#drag) {
-      const [from, to] = this.#drag;
-      this.#ink("content", 0.2).fillRect(from, TOP, to - from, height);
-    }
+    if (this.#marked) this.ink("text").fillRect(this.x(this.#marked.at) - 1, TOP, 1, height);
+    this.paintDrag(TOP, height);
   }
 
   #drawAxes() {
     const { from, to, stepS, topS } = this.#view;
     for (let line = 0; line <= 4; line++) {
       const y = Math.round(this.#y(line * stepS));
-      this.#ink("line").fillRect(LEFT, y, this.#right - LEFT, 1);
-      this.#label(tick(line * stepS, topS < 1), LEFT - 8, y, "right");
+      this.ink("line").fillRect(LEFT, y, this.right - LEFT, 1);
+      this.label(tick(line * stepS, topS < 1), LEFT - 8, y, "right");
     }
-    const everyS = roundUp(((to - from) * 70) / Math.max(this.#right - LEFT, 70));
+    const everyS = roundUp(((to - from) * 70) / Math.max(this.right - LEFT, 70));
     for (let n = Math.ceil(from / everyS); n * everyS <= to; n++) {
-      const x = this.#x(n * everyS);
-      this.#ink("line").fillRect(x, this.#floor, 1, 5);
-      this.#label(tick(n * everyS, to < 1), x, this.#floor + 15, "center");
+      const x = this.x(n * everyS);
+      this.ink("line").fillRect(x, this.#floor, 1, 5);
+      this.label(tick(n * everyS, to < 1), x, this.#floor + 15, "center");
     }
   }
 
@@ -155,17 +90,17 @@ export class Chart {
     ].filter(Boolean);
     phases.forEach(({ name, colour, at }, position) => {
       const until = phases[position + 1]?.at ?? endS;
-      const [x, width] = [this.#x(at), this.#x(until) - this.#x(at)];
+      const [x, width] = [this.x(at), this.x(until) - this.x(at)];
       if (width <= 0) return;
-      const pen = this.#ink(colour, 0.16);
+      const pen = this.ink(colour, 0.16);
       pen.beginPath();
       pen.roundRect(x, 0, Math.max(1, width - 2), RIBBON, 4);
       pen.fill();
       const fits = (text) => pen.measureText(text).width + 14 < width;
       const text = [`${name} · ${duration(until - at)}`, name].find(fits);
-      if (text) this.#label(text, x + 7, RIBBON / 2 + 1, "left", colour);
+      if (text) this.label(text, x + 7, RIBBON / 2 + 1, "left", colour);
       if (position && at > this.#view.from) {
-        for (let y = RIBBON; y < this.#floor; y += 6) this.#ink(colour, 0.7).fillRect(x, y, 1, 3);
+        for (let y = RIBBON; y < this.#floor; y += 6) this.ink(colour, 0.7).fillRect(x, y, 1, 3);
       }
     });
   }
@@ -174,30 +109,29 @@ export class Chart {
     let labelledTo = 0;
     for (const { at, gap } of this.#view.timeline.stalls) {
       if (at < this.#view.from || at - gap > this.#view.to) continue;
-      const [from, to] = [this.#x(at - gap), this.#x(at)];
-      this.#ink("stall", 0.14).fillRect(from, TOP, Math.max(1, to - from), this.#floor - TOP);
-      this.#ink("stall").fillRect(from, TOP - 2, Math.max(2, to - from), 2);
-      const half = this.#pen.measureText(duration(gap)).width / 2;
-      const middle = Math.min((from + to) / 2, this.#right - half);
+      const [from, to] = [this.x(at - gap), this.x(at)];
+      this.ink("stall", 0.14).fillRect(from, TOP, Math.max(1, to - from), this.#floor - TOP);
+      this.ink("stall").fillRect(from, TOP - 2, Math.max(2, to - from), 2);
+      const half = this.pen.measureText(duration(gap)).width / 2;
+      const middle = Math.min((from + to) / 2, this.right - half);
       if (middle - half < labelledTo) continue;
-      this.#label(duration(gap), middle, TOP - 11, "center", "stall");
+      this.label(duration(gap), middle, TOP - 11, "center", "stall");
       labelledTo = middle + half + 6;
     }
   }
 
   #drawBars() {
-    const { chunks, from, to, timeline } = this.#view;
-    const pixels = (seconds) => (seconds / (to - from)) * (this.#right - LEFT);
-    const widest = Math.min(14, pixels(timeline.medianGap) * 0.62);
+    const { chunks, to, timeline } = this.#view;
+    const widest = Math.min(14, this.pixels(timeline.pace) * 0.62);
     const visible = chunks.filter((chunk) => chunk.at <= to);
     for (const { at, gap, kind } of visible) {
-      const width = Math.max(1, Math.min(widest, pixels(gap ?? Infinity) * 0.75));
+      const width = Math.max(1, Math.min(widest, this.pixels(gap ?? Infinity) * 0.75));
       const y = Math.min(this.#y(gap ?? 0), this.#floor - 3);
-      this.#ink(kind).fillRect(this.#x(at) - width, y, width, this.#floor - y);
+      this.ink(kind).fillRect(this.x(at) - width, y, width, this.#floor - y);
     }
     // Among thousands of bars, a silent one would be too thin to find.
     for (const { at } of visible.filter((chunk) => chunk.kind === "silent")) {
-      this.#ink("silent").fillRect(this.#x(at) - widest / 2 - 2, this.#floor + 2, 4, 4);
+      this.ink("silent").fillRect(this.x(at) - widest / 2 - 2, this.#floor + 2, 4, 4);
     }
   }
 }

@@ -3,39 +3,51 @@
 export const NONE = "–";
 export const byId = (id) => document.getElementById(id);
 
-/** Strings among the children become text nodes, never markup. */
+/** Characters that would be invisible, or would reorder their neighbours, are spelled out. */
+export function visible(text) {
+  const spell = (character) => `\\u{${character.codePointAt(0).toString(16)}}`;
+  const unseen = /[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu;
+  return text.replaceAll("\n", "↵").replaceAll("\t", "⇥").replace(unseen, spell);
+}
+
+/** Any string may hold a client's text, so each becomes a text node that hides nothing. */
 export function element(tag, className, ...children) {
   const node = document.createElement(tag);
   if (className) node.className = className;
-  node.append(...children);
+  node.append(...children.map((child) => (typeof child === "string" ? visible(child) : child)));
   return node;
 }
 
 /** Unchanged text is left alone, so that the user's selection survives a refresh. */
 export function setText(node, text) {
-  if (node.textContent !== text) node.textContent = text;
+  if (node.textContent !== visible(text)) node.textContent = visible(text);
 }
 
+/** A tenant, or else the server's words for those who are none, set apart from any name. */
+export function partyOf({ tenant, label }) {
+  const node = label ? element("i", "", label) : element("bdi", "", tenant);
+  return Object.assign(node, { title: node.textContent });
+}
+
+/** Where room is short, the id gives way to the tenant. */
+export function nameOf({ id, tenant }) {
+  const whose = tenant === null ? [] : [element("bdi", "tenant", tenant)];
+  return element("span", "name", element("bdi", "id", id), ...whose);
+}
+
+export const ZONE = Intl.DateTimeFormat().resolvedOptions().timeZone;
 export const count = (value) => value?.toLocaleString("en-US") ?? NONE;
 export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const clock = (unixS) => new Date(unixS * 1000).toLocaleTimeString("en-GB");
 export const day = (unixS) => new Date(unixS * 1000).toLocaleDateString("sv-SE"); // as ISO 8601
+/** With its date, unless that is the date of `after`. */
+export const moment = (unixS, after) =>
+  after && day(after) === day(unixS) ? clock(unixS) : `${day(unixS)} ${clock(unixS)}`;
 export const outcomeOf = (record) => record.outcome ?? "open";
 
 /** Names a request in the page's address and to the proxy. An id alone may have been used twice. */
 export function keyOf({ id, started_at: at }) {
   return `request=${encodeURIComponent(id)}${at ? `&at=${at}` : ""}`;
-}
-
-/** The request that the address names, or null. People paste ids as they are, so + is a plus. */
-export function addressedKey() {
-  const [, text, at] = location.hash.match(/^#request=(.+?)(?:&at=([\d.]+))?$/) ?? [];
-  if (!text) return null;
-  try {
-    return keyOf({ id: decodeURIComponent(text), started_at: at });
-  } catch {
-    return keyOf({ id: text, started_at: at });
-  }
 }
 
 /** Makes a list's links one Tab stop, within which the arrow keys move. */
@@ -67,17 +79,9 @@ export function keepingFocus(list, redraw) {
 
 export function duration(seconds) {
   if (seconds === null || seconds === undefined) return NONE;
-  if (seconds >= 0.9995) return `${seconds.toFixed(seconds < 100 ? 2 : 0)} s`;
+  if (seconds >= 99.995) return `${count(Math.round(seconds))} s`;
+  if (seconds >= 0.9995) return `${seconds.toFixed(2)} s`;
   return `${(seconds * 1000).toFixed(seconds < 0.09995 ? 1 : 0)} ms`;
-}
-
-/** Linear between ranks, as `everytoken report` computes it. */
-export function percentile(values, percent) {
-  if (!values.length) return null;
-  const sorted = Float64Array.from(values).sort();
-  const rank = ((sorted.length - 1) * percent) / 100;
-  const below = sorted[Math.floor(rank)];
-  return below + (sorted[Math.ceil(rank)] - below) * (rank % 1);
 }
 
 /** An error that has a `status` is the proxy's own refusal. */

@@ -2,17 +2,18 @@
 
 import { Chart, MIN_SPAN_S } from "./chart.js";
 import {
-  NONE, api, byId, clock, count, day, duration, element, keyOf, outcomeOf, plural, setText,
+  NONE, ZONE, api, byId, count, duration, element, keyOf, moment, outcomeOf, plural, setText,
 } from "./common.js";
 import { Names } from "./names.js";
 import { reasonOf } from "./reasons.js";
 import { timelineOf } from "./timeline.js";
-import { chipAt, clearTokens, drawTokens, isAtEnd, scrollToToken, visible } from "./tokens.js";
+import { chipAt, clearTokens, drawTokens, isAtEnd, scrollToToken } from "./tokens.js";
+import { aim, around } from "./view.js";
 import { showNoStory, showStory } from "./why.js";
 
 const PAGE_TOKENS = 2000;
 const RETRY_MS = 10_000;
-const STORY_EVERY_MS = 5000;
+const STORY_EVERY_MS = 3000;
 const TIMELINE_TIMEOUT_MS = 5000;
 const ZOOM = 3;
 const KIND_NAMES = {
@@ -22,7 +23,8 @@ const KIND_NAMES = {
   silent: "silent",
 };
 const HINT = "Point at a token, or use ← →. S finds a stall. Drag, or press + and −, to zoom.";
-const UNREACHABLE = "the proxy does not answer";
+const NO_IDS = "Not every token's id was given or kept, so there is no text.";
+const UNREACHABLE = "the server does not answer";
 
 let wantedKey = null;
 let view = null;
@@ -37,12 +39,10 @@ const chart = new Chart(byId("chart"), {
 /** The full key of the request on show, which an address may name by its id alone. */
 export const shownKey = () => (view && view.key === wantedKey ? keyOf(view.record) : wantedKey);
 
-export function showPlaceholder(text, command = "") {
+export function forgetRequest() {
   wantedKey = view = null;
-  setText(byId("placeholder"), text);
-  setText(byId("command"), command);
-  byId("command").hidden = !command;
-  byId("request").hidden = true;
+  setText(byId("placeholder"), "");
+  byId("request").hidden = byId("its-period").hidden = true;
 }
 
 /** Called at every poll. An ended request is fetched once. */
@@ -60,7 +60,9 @@ export async function showRequest(key) {
   } catch (error) {
     if (wantedKey !== key || (view?.key === key && !error.status)) return;
     const id = new URLSearchParams(key).get("request");
-    showPlaceholder(error.status ? error.message : `Cannot show ${id}: ${UNREACHABLE}.`);
+    forgetRequest();
+    const text = error.status ? error.message : `Cannot show ${id}: ${UNREACHABLE}.`;
+    setText(byId("placeholder"), text);
     wantedKey = key;
     return;
   }
@@ -83,19 +85,18 @@ function grow(record) {
 }
 
 function change(changes) {
-  if (!("record" in changes)) view.follows = false;
+  if (!("record" in changes || "story" in changes)) view.follows = false;
   const pageBefore = view.page;
   Object.assign(view, changes);
   const { record, zoom } = view;
-  view.timeline = timelineOf(record, view.choice);
+  view.timeline = timelineOf(record, view.choice, view.story);
   const inZoom = ({ chunk }) => !zoom || (chunk?.at >= zoom[0] && chunk.at <= zoom[1]);
   view.zoomed = view.timeline.tokens.filter(inZoom);
   if (view.follows) view.page = Math.max(0, Math.ceil(view.zoomed.length / PAGE_TOKENS) - 1);
   view.tokens = view.zoomed.slice(view.page * PAGE_TOKENS, (view.page + 1) * PAGE_TOKENS);
 
   setText(byId("placeholder"), "");
-  byId("command").hidden = true;
-  byId("request").hidden = false;
+  byId("request").hidden = byId("its-period").hidden = false;
   byId("timing").hidden = !record.stream;
   byId("unzoom").hidden = !zoom;
   byId("above-tokens").hidden = !view.timeline.tokens.length;
@@ -127,7 +128,7 @@ async function loadNames() {
   if (view.tokens !== tokens) loadNames();
 }
 
-/** Once for a request that has ended, and now and then for an open one. */
+/** Again and again, until it and all beside it have ended, and the engine's steps have come. */
 function loadStory() {
   const asked = view;
   const isFinal = Boolean(asked.record.outcome);
@@ -139,10 +140,19 @@ function loadStory() {
     if (view === asked) draw();
   };
   api(`story?${keyOf(asked.record)}`).then(
-    (story) => settle(isFinal ? Infinity : Date.now() + STORY_EVERY_MS, () => showStory(story)),
+    (story) => {
+      if (!story) return settle(Infinity, () => showNoStory("It is no longer held."));
+      // The steps follow a request's end by a moment, so an inferred story is asked for once more.
+      const isSettled = !story.has_open && (story.request.is_told || asked.wasSettled);
+      asked.wasSettled = !story.has_open;
+      settle(isSettled ? Infinity : Date.now() + STORY_EVERY_MS, () => {
+        showStory(story);
+        change({ story });
+      });
+    },
     (error) => {
       const text = error.status ? error.message : `It cannot be explained: ${UNREACHABLE}.`;
-      settle(Date.now() + RETRY_MS, () => showNoStory(text));
+      settle(Date.now() + RETRY_MS, () => asked.story || showNoStory(text));
     },
   );
 }
@@ -166,12 +176,18 @@ function drawHeading() {
     ...Object.entries(record.labels ?? {}).map(([name, value]) => `${name}=${value}`),
     record.model,
     record.endpoint,
-    `arrived ${day(record.started_at)} ${clock(record.started_at)}`,
+    `arrived ${moment(record.started_at)} ${ZONE}`,
+    record.engine_s != null && `${duration(record.engine_s)}\u00a0of the engine's time`,
     record.cached_tokens !== null && `${count(record.cached_tokens)}\u00a0cached`,
     record.status && `HTTP ${record.status}`,
     finish && `finish:\u00a0${finish}`,
   ];
-  setText(byId("request-facts"), facts.filter(Boolean).join(" · "));
+  const apart = facts.filter(Boolean).flatMap((fact) => [" · ", element("bdi", "", fact)]);
+  const line = element("p", "", ...apart.slice(1));
+  if (line.textContent !== byId("request-facts").textContent) {
+    byId("request-facts").replaceChildren(...line.childNodes);
+  }
+  aim(byId("its-period"), around(record.started_at, record.started_at + record.duration_s));
 
   const select = byId("choice");
   const labels = record.choices.map(({ index }) => `Choice ${index}`);
@@ -193,7 +209,7 @@ function drawFigures() {
     ["Prompt", count(record.prompt_tokens)],
     ["Output", count(record.output_tokens)],
     ["Silent", count(record.silent_tokens)],
-    ["Stalls", timeline.chunks.length ? count(timeline.stalls.length) : NONE],
+    ["Stalls", timeline.chunks.length && view.story ? count(timeline.stalls.length) : NONE],
   ];
   const tile = ([name, text]) =>
     element("div", "", element("dt", "", name), element("dd", "", text));
@@ -209,7 +225,7 @@ function drawNotes() {
     record.held_back_s > 0 &&
       `A slow client held this stream back for ${duration(record.held_back_s)}. ` +
         "That wait is not the engine's.",
-    !timeline.hasIds && "The engine did not give an id for every token, so there is no text.",
+    !timeline.hasIds && NO_IDS,
     choice?.output_tokens > 0 && !timeline.tokens.length && "Its tokens were not kept.",
     choice?.gaps_observed === false &&
       "The engine sent some tokens together, so no wait is a stall.",
@@ -237,7 +253,12 @@ function drawPage(follow) {
   for (const token of tokens) {
     token.text = names.textOf(timeline.tokens, token.position, Boolean(record.outcome));
   }
-  drawTokens(tokens, timeline, { follow, tailText: record.outcome ? "until the end" : "so far" });
+  const isUnnamed = view.namesError && tokens.every((token) => token.text === undefined);
+  drawTokens(tokens, timeline, {
+    follow,
+    tailText: record.outcome ? "until the end" : "so far",
+    noText: timeline.hasIds ? isUnnamed && `There is no text: ${view.namesError}.` : NO_IDS,
+  });
   drawNotes();
   mark(timeline.tokens[view.marked]);
 }
@@ -246,7 +267,7 @@ function describe({ position, id, text, chunk }) {
   return [
     `Token ${count(position + 1)}`,
     id !== undefined && `id ${id}`,
-    text && `"${visible(text)}"`,
+    text && `"${text}"`,
     chunk && KIND_NAMES[chunk.kind],
     chunk && `at ${duration(chunk.at)}`,
     chunk?.gap != null && `after a ${chunk.stall ? "stall" : "wait"} of ${duration(chunk.gap)}`,
@@ -329,9 +350,10 @@ function save() {
   setTimeout(() => URL.revokeObjectURL(link.href), RETRY_MS);
 }
 
+aim(byId("back"), { request: null });
 for (const id of ["chart", "tokens"]) byId(id).addEventListener("keydown", onKey);
 byId("tokens").addEventListener("pointermove", ({ target }) => {
-  mark(view.timeline.tokens[target.dataset.position]);
+  mark(view?.timeline.tokens[target.dataset.position]);
 });
 byId("tokens").addEventListener("pointerleave", () => mark(null));
 byId("choice").addEventListener("change", ({ target }) => {

@@ -1,79 +1,133 @@
-// Polls the proxy, or loads saved traces. The address's fragment names the request on show.
+// Polls the server, and asks again for whatever the view or the server's news has outdated.
 
-import { addressedKey, api, byId, clock, count, plural, setText } from "./common.js";
-import { showPlaceholder, showRequest, shownKey } from "./detail.js";
-import { filters, showRequests, showTenants, showTiers } from "./overview.js";
+import { api, byId, count, moment, plural, setText } from "./common.js";
+import { forgetRequest, showRequest, shownKey } from "./detail.js";
+import { setLastHeld, showFilters, showTenants } from "./filters.js";
+import { markSelected, showRequests, showTiers } from "./overview.js";
+import { showAnalysis, showLatency, showNoAnalysis } from "./period.js";
+import { queryOf, view } from "./view.js";
 
 const POLL_MS = 1000;
 const POLL_TIMEOUT_MS = 3000;
+const ANALYSE_EVERY_MS = 4000;
+const RETRY_MS = 5000;
+const SAVED_TIMEOUT_MS = 600_000; // a month of traces takes minutes to explain
+const FILTERS = ["since", "until", "tenant", "outcome", "search"];
 
-let state = { run: "", ended_count: 0, ended: [], open: [] };
+let state = null;
 let paused = false;
-let loadedQuery = null; // of saved traces, which are asked for again only when a filter changes
-let restartNote = "";
+let isReachable = true;
+const notes = { restart: "", engine: "", list: "" };
 
-const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+/** One of the server's topics. It asks one question at a time, and shows no outdated answer. */
+class Feed {
+  #shown = {};
+  #isBusy = false;
+  #dueAt = 0;
 
-function firstCommand({ url, engine }) {
-  const messages = [{ role: "user", content: "Say hi." }];
-  const body = { model: engine?.model ?? "MODEL", stream: true, max_tokens: 64, messages };
-  const target = `${url}/v1/chat/completions -H 'Content-Type: application/json'`;
-  return url ? `curl -N ${target} \\\n  -d ${quoted(JSON.stringify(body))}` : "";
+  constructor(topic, parts, { everyMs = 0, onReply, onError, onOutdated = () => {} }) {
+    Object.assign(this, { topic, parts, everyMs, onReply, onError, onOutdated });
+  }
+
+  get #wanted() {
+    const { run, ended_count: ended, frame_count: frames, open_count: open, now } = state;
+    const query = queryOf(...this.parts);
+    return { query, subject: `${run} ${query}`, news: `${ended} ${frames} ${open && now}` };
+  }
+
+  async update() {
+    const { query, subject, news } = this.#wanted;
+    const isSame = subject === this.#shown.subject;
+    if (!isSame) this.onOutdated();
+    if (this.#isBusy || (isSame && (news === this.#shown.news || Date.now() < this.#dueAt))) return;
+    this.#isBusy = true;
+    const timeoutMs = state.saved ? SAVED_TIMEOUT_MS : undefined;
+    const asking = api(`${this.topic}?${query}`, { timeoutMs });
+    const { reply, error } = await asking.then((reply) => ({ reply }), (error) => ({ error }));
+    this.#isBusy = false;
+    if (subject !== this.#wanted.subject) {
+      this.#shown = {};
+      return this.update();
+    }
+    this.#shown = { subject, news: error ? null : news };
+    this.#dueAt = Date.now() + (error ? RETRY_MS : this.everyMs);
+    if (error) this.onError(error.status ? error.message : "The server does not answer.");
+    else this.onReply(reply);
+  }
 }
 
-function drawList() {
-  const records = [...state.ended, ...state.open];
-  showTenants(state.saved?.tenants ?? records.map((record) => record.tenant));
-  showRequests(records, shownKey(), state.saved?.matching - records.length);
+const list = new Feed("requests", [...FILTERS, "order", "skip"], {
+  onReply(reply) {
+    if (reply.held) setLastHeld(reply.held[1]);
+    showTenants(reply.tenants);
+    showTiers(reply);
+    showRequests(reply, state.unlisted_count);
+    markSelected(shownKey());
+    showLatency(reply, state);
+    note("list", "");
+  },
+  onError: (message) => note("list", `The list and its figures are out of date. ${message}`),
+});
+const period = new Feed("period", FILTERS, {
+  everyMs: ANALYSE_EVERY_MS,
+  onReply: showAnalysis,
+  onError: showNoAnalysis,
+  onOutdated: () => showNoAnalysis("Working out who held up whom…"),
+});
+
+function note(name, text) {
+  notes[name] = text;
+  setText(byId("notice"), Object.values(notes).filter(Boolean).join(" "));
 }
 
-async function draw() {
-  const key = addressedKey();
-  let showing;
-  if (key) showing = showRequest(key);
-  else if (state.ended_count || state.open.length) {
-    showPlaceholder("Choose a request to see where its time went, and each of its tokens.");
-  } else showPlaceholder("No requests yet. Send one through the proxy:", firstCommand(state));
-  drawList();
-  await showing;
-  if (key && key !== shownKey()) drawList();
-}
-
-function setStatus(text, className, trouble = "") {
+function setStatus(text, className) {
   setText(byId("status"), text);
   byId("status").className = className;
-  setText(byId("notice"), [trouble, restartNote].filter(Boolean).join(" "));
+  document.body.classList.toggle("frozen", paused || !isReachable);
+  document.body.classList.toggle("unreachable", !isReachable);
 }
 
 function showState({ saved, engine, open_count: open, ended_count: ended }) {
   byId("pause").hidden = Boolean(saved);
   if (saved) setStatus("Saved traces", "");
-  else if (engine?.trouble) setStatus("Engine down", "down", `No engine: ${engine.trouble}.`);
+  else if (engine?.trouble) setStatus("Engine down", "down");
   else setStatus("Live", "live");
-  const counts = saved ? [saved.name, plural(ended, "request")] : [`${count(open)} open`];
-  setText(byId("counts"), [...counts, ...(saved ? [] : [`${count(ended)} ended`])].join(" · "));
+  note("engine", engine?.trouble ? `No engine: ${engine.trouble}.` : "");
+  const live = [`${count(open)} open`, `${count(ended)} ended`];
+  setText(byId("counts"), (saved ? [saved, plural(ended, "request")] : live).join(" · "));
+}
+
+async function draw() {
+  const { request } = view();
+  byId("period").hidden = Boolean(request);
+  byId("detail").hidden = !request;
+  if (!request) forgetRequest();
+  if (state) list.update().then(() => view().request || period.update());
+  const showing = request && showRequest(request);
+  markSelected(shownKey());
+  await showing;
+  markSelected(shownKey());
 }
 
 async function refresh() {
-  const chosen = String(new URLSearchParams(filters()));
-  if (state.saved && chosen === loadedQuery) return draw();
-  const path = `requests?run=${state.run}&after=${state.ended_count}&${chosen}`;
-  const timeoutMs = state.run && !state.saved ? POLL_TIMEOUT_MS : undefined;
-  const reply = await api(path, { timeoutMs }).catch((error) => ({ error }));
+  const reply = await api("state", { timeoutMs: state ? POLL_TIMEOUT_MS : undefined }).catch(
+    () => null,
+  );
   if (paused) return;
-  if (reply.error) {
-    const text = state.saved ? "Not loaded" : "Proxy unreachable";
-    return setStatus(text, "down", reply.error.status ? reply.error.message : "");
+  isReachable = Boolean(reply);
+  if (!reply) {
+    note("engine", state ? "The server does not answer. This is what it last said." : "");
+    return setStatus(state?.saved ? "Server stopped" : "Proxy unreachable", "down");
   }
-  const goesOn = reply.run === state.run && !reply.saved;
-  if (state.run && !reply.saved && reply.started_at !== state.started_at) {
-    restartNote = `The proxy restarted at ${clock(reply.started_at)}, and forgot earlier requests.`;
+  if (state && reply.run !== state.run) {
+    const hasRestarted = !reply.saved && reply.started_at !== state.started_at;
+    const restart = `The proxy restarted at ${moment(reply.started_at)}, and forgot all before.`;
+    if (reply.saved) note("restart", "The inspector was started again, and these are its traces.");
+    if (hasRestarted) note("restart", restart);
+    else forgetRequest(); // other traces, or a purge
   }
-  const ended = goesOn ? [...state.ended, ...reply.ended].slice(-reply.kept_count) : reply.ended;
-  state = { ...reply, ended };
-  loadedQuery = chosen;
+  state = reply;
   showState(state);
-  showTiers(ended, reply.tiers);
   await draw();
 }
 
@@ -85,13 +139,22 @@ async function poll() {
   }
 }
 
-/** In a narrow window the request lies below the list. */
-async function open() {
+let addressed = view().request;
+
+/** In a narrow window the list lies below whatever it opens. */
+async function follow() {
+  showFilters();
+  const isOther = addressed !== (addressed = view().request);
   await draw();
-  const detail = byId("detail");
-  const isBelow = detail.getBoundingClientRect().top > byId("list").getBoundingClientRect().top;
-  if (addressedKey() && isBelow) detail.scrollIntoView();
-  detail.scrollTop = 0;
+  if (!isOther) return;
+  const pane = byId(addressed ? "detail" : "period");
+  pane.scrollTop = 0;
+  if (pane.getBoundingClientRect().top < 0 || pane.offsetWidth > innerWidth * 0.9) {
+    pane.scrollIntoView();
+  }
+  if (!document.activeElement.checkVisibility() || document.activeElement === document.body) {
+    pane.focus({ preventScroll: true });
+  }
 }
 
 byId("pause").addEventListener("click", ({ target }) => {
@@ -99,8 +162,6 @@ byId("pause").addEventListener("click", ({ target }) => {
   target.textContent = paused ? "Resume" : "Pause";
   setStatus(paused ? "Paused" : "Connecting", "");
 });
-for (const id of ["filter", "order", "outcome", "tenant", "since", "until"]) {
-  byId(id).addEventListener("input", drawList);
-}
-addEventListener("hashchange", open);
-poll().then(() => addressedKey() && open());
+addEventListener("hashchange", follow);
+showFilters();
+poll();

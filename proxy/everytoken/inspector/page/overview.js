@@ -2,126 +2,74 @@
 
 import {
   NONE, arrowsMoveWithin, byId, clock, count, day, duration, element, keepingFocus, keyOf,
-  outcomeOf, percentile, plural, setText,
+  outcomeOf, plural, setText, visible,
 } from "./common.js";
 import { reasonOf } from "./reasons.js";
+import { go, linkToRequest } from "./view.js";
 
-const MAX_ROWS = 200;
-
-const tpots = (record) => record.choices.map((choice) => choice.tpot_s).filter((s) => s !== null);
-const worstTpot = (record) => (tpots(record).length ? Math.max(...tpots(record)) : null);
-const waited = (record) => record.ttft_s ?? (record.stream ? record.duration_s : -1);
-
-const ORDERS = {
-  newest: (a, b) => !b.outcome - !a.outcome || b.started_at - a.started_at,
-  duration: (a, b) => b.duration_s - a.duration_s,
-  ttft: (a, b) => waited(b) - waited(a),
-  tpot: (a, b) => (worstTpot(b) ?? -1) - (worstTpot(a) ?? -1),
-};
-
-function tierRow(name, records) {
-  const ok = records.filter((record) => record.outcome === "ok");
-  const ttfts = ok.map((record) => record.ttft_s).filter((s) => s !== null);
-  const latencies = [ttfts, ok.flatMap(tpots)].flatMap((samples) =>
-    [50, 99].map((percent) => duration(percentile(samples, percent))),
-  );
-  const cells = [name, count(ok.length), count(records.length - ok.length), ...latencies];
+function tierRow({ group, ok, failed, ttft_s: ttfts, tpot_s: tpots }) {
+  const cells = [group, count(ok), count(failed), ...[...ttfts, ...tpots].map(duration)];
   return element("tr", "", ...cells.map((text) => element("td", "", text)));
 }
 
-export function showTiers(ended, tiers) {
-  const groups = tiers
-    .map((tier) => [tier, ended.filter((record) => record.tier === tier)])
-    .filter(([, records]) => records.length);
-  if (groups.length !== 1) groups.push(["All", ended]);
-  const rows = groups.map(([name, records]) => tierRow(name, records));
+export function showTiers({ tiers }) {
+  const rows = tiers.map(tierRow);
   const body = byId("tiers").tBodies[0];
   if (body.textContent !== rows.map((row) => row.textContent).join("")) {
     body.replaceChildren(...rows);
   }
-  setText(byId("tiers-window"), `over ${plural(ended.length, "request")}`);
+  const ended = tiers.length && tiers.at(-1).ok + tiers.at(-1).failed;
+  setText(byId("tiers-window"), `over all ${plural(ended, "ended request")} that match`);
 }
 
 // Rows are changed in place: a row that was replaced would lose a click, or the focus.
 let rowsByKey = new Map();
+let page = { skip: 0, page_rows: 0 };
 
 function newRow(record) {
-  const link = element("a", "", clock(record.started_at));
-  link.href = `#${keyOf(record)}`;
+  const at = record.started_at;
+  const link = linkToRequest(record, element("span", "day", day(at)), " ", clock(at));
   const row = element(
     "tr",
     "",
     element("td", "", link),
     element("td", "text", element("span")),
-    ...["text muted wide", "wide", "wide", "", "", ""].map((classes) => element("td", classes)),
+    ...["text muted whose", "wide", "wide", "", "", ""].map((classes) => element("td", classes)),
   );
-  row.title = `${record.id}, ${day(record.started_at)}`;
-  row.addEventListener("click", ({ target }) => target !== link && link.click());
+  row.title = visible(record.id);
+  row.addEventListener("click", ({ target }) => link.contains(target) || link.click());
   return row;
 }
 
-function fillRow(row, record) {
+function fillRow(row, record, hasTenants) {
   const badge = row.cells[1].firstChild;
   badge.className = `outcome ${outcomeOf(record)}`;
   setText(badge, outcomeOf(record));
-  badge.title = reasonOf(record) ?? "";
+  badge.title = visible(reasonOf(record) ?? "");
   const figures = [
-    byId("tenant").hidden ? record.endpoint.replace(/^\/v1\//, "") : (record.tenant ?? NONE),
+    hasTenants ? (record.tenant ?? NONE) : record.endpoint.replace(/^\/v1\//, ""),
     count(record.prompt_tokens),
     count(record.output_tokens),
     duration(record.ttft_s),
-    duration(worstTpot(record)),
+    duration(record.tpot_s),
     duration(record.duration_s),
   ];
   figures.forEach((text, position) => setText(row.cells[2 + position], text));
+  row.cells[2].title = row.cells[2].textContent;
 }
 
-const unixOf = (id) => (byId(id).value ? new Date(byId(id).value).getTime() / 1000 : null);
-
-/** The filters that are set, by the names that the server knows. */
-export function filters() {
-  const chosen = ["outcome", "tenant", "order"].map((id) => [id, byId(id).value]);
-  const all = [...chosen, ["since", unixOf("since")], ["until", unixOf("until")]];
-  return Object.fromEntries(all.filter(([, value]) => value));
+export function markSelected(key) {
+  for (const [its, row] of rowsByKey) row.classList.toggle("selected", its === key);
 }
 
-function matches(record, words, { outcome, tenant, since, until }) {
-  const { id, tier, endpoint, model, session, error } = record;
-  const text = [id, outcomeOf(record), tier, endpoint, model, record.tenant, session, error];
-  const hasFailed = record.outcome && record.outcome !== "ok";
-  return (
-    words.every((word) => text.join(" ").toLowerCase().includes(word)) &&
-    (!outcome || (outcome === "not ok" ? hasFailed : outcome === outcomeOf(record))) &&
-    (!tenant || tenant === record.tenant) &&
-    (!since || record.started_at >= since) &&
-    (!until || record.started_at < until)
-  );
-}
-
-export function showTenants(tenants) {
-  const select = byId("tenant");
-  const chosen = select.value;
-  const names = ["", ...[...new Set([...tenants, chosen])].filter(Boolean).sort()];
-  if (names.join("\n") !== [...select.options].map((option) => option.value).join("\n")) {
-    select.replaceChildren(...names.map((name) => new Option(name || "Any tenant", name)));
-    select.value = chosen;
-  }
-  select.hidden = names.length < 2;
-  setText(byId("whose"), select.hidden ? "Route" : "Tenant");
-}
-
-/** `unsent` is how many more pass the filters, of saved traces. */
-export function showRequests(records, selectedKey, unsent) {
-  const words = byId("filter").value.toLowerCase().split(" ");
-  const chosen = filters();
-  const found = records.filter((record) => matches(record, words, chosen));
+/** `unlisted` is how many open requests the proxy leaves out. */
+export function showRequests(reply, unlisted) {
+  const { matching, skip, elsewhere, tenants } = reply;
   const rows = new Map();
-  for (const record of found.sort(ORDERS[chosen.order]).slice(0, MAX_ROWS)) {
-    const key = keyOf(record);
-    const row = rowsByKey.get(key) ?? newRow(record);
-    fillRow(row, record);
-    row.classList.toggle("selected", key === selectedKey);
-    rows.set(key, row);
+  for (const record of reply.rows) {
+    const row = rowsByKey.get(keyOf(record)) ?? newRow(record);
+    fillRow(row, record, tenants.length > 0);
+    rows.set(keyOf(record), row);
   }
   const body = byId("requests").tBodies[0];
   keepingFocus(body, () => {
@@ -130,15 +78,28 @@ export function showRequests(records, selectedKey, unsent) {
       if (body.rows[position] !== row) body.insertBefore(row, body.rows[position] ?? null);
     });
   });
-  rowsByKey = rows;
+  if (skip !== page.skip) body.closest(".scroll").scrollTop = 0;
+  [rowsByKey, page] = [rows, reply];
 
-  const isNarrowed = words.some(Boolean) || Object.keys(chosen).length > 1;
+  setText(byId("whose"), tenants.length ? "Tenant" : "Route");
+  const isPaged = matching > reply.page_rows;
+  const range = `${count(skip + 1)} to ${count(skip + reply.rows.length)} of `;
+  setText(byId("list-range"), isPaged ? range + count(matching) : plural(matching, "request"));
+  byId("previous").hidden = byId("next").hidden = !isPaged;
+  // Unlike a disabled button, these keep the focus.
+  byId("previous").ariaDisabled = !skip;
+  byId("next").ariaDisabled = skip + reply.page_rows >= matching;
   const notes = [
-    found.length > MAX_ROWS && `Showing ${MAX_ROWS} of ${count(found.length)}.`,
-    !found.length && isNarrowed && "No request matches the filter.",
-    unsent > 0 && `${count(unsent)} more are not loaded: narrow the time range or the tenant.`,
+    !matching && reply.held_count > 0 && "No request matches.",
+    elsewhere > 0 && `Without the other filters, the search finds ${count(elsewhere)}.`,
+    unlisted > 0 && `${count(unlisted)} more are open, and are left out until they end.`,
   ];
   setText(byId("list-note"), notes.filter(Boolean).join(" "));
 }
 
+for (const [id, way] of [["previous", -1], ["next", 1]]) {
+  byId(id).addEventListener("click", ({ target }) => {
+    if (target.ariaDisabled !== "true") go({ skip: page.skip + way * page.page_rows });
+  });
+}
 arrowsMoveWithin(byId("requests").tBodies[0]);

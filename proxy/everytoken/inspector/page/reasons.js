@@ -37,7 +37,18 @@ const BY_OUTCOME = {
   rejected: "The proxy turned the request away.",
 };
 
-export function reasonOf({ outcome, error }) {
-  const sentence = BY_ERROR[error] ?? BY_OUTCOME[outcome];
+// What vLLM means by the status of a refusal. Its message may quote the prompt, and is not kept.
+const BY_REFUSAL = {
+  400: "The engine found the request invalid: most often, its prompt is too long for the context.",
+  401: "The engine did not accept the API key.",
+  403: "The engine did not accept the API key.",
+  404: "The engine does not know the model that was asked for, or the route.",
+  422: "The engine could not read the request's fields.",
+  429: "The engine asked the client to slow down.",
+};
+
+export function reasonOf({ outcome, error, status }) {
+  const refusal = outcome === "client_error" ? BY_REFUSAL[status] : undefined;
+  const sentence = refusal ?? BY_ERROR[error] ?? BY_OUTCOME[outcome];
   return error ? `${sentence} (${error})` : sentence;
 }

@@ -1,25 +1,22 @@
 // Turns one choice of a record into its chunks and its tokens.
 
 const KINDS = { c: "content", r: "reasoning", t: "tool", s: "silent" };
-const STALL_MEDIANS = 4;
-const STALL_FLOOR_S = 0.1;
-const LONE_STALL_S = 0.5;
-const BURST_S = 0.002;
 
-/** Chunks sent at once count as one. The longest wait is left out, as it may be the stall. */
-function usualGap(gaps) {
-  const apart = Float64Array.from(gaps.filter((gap) => gap >= BURST_S)).sort().slice(0, -1);
-  return apart[Math.floor((apart.length - 1) / 2)];
-}
-
-export function timelineOf(record, position) {
+/** What a stall is, `explain` alone decides: there is none until its story has come. */
+export function timelineOf(record, position, story) {
   const choice = record.choices[position];
   const times = (choice?.chunk_at_us ?? []).map((us) => us / 1e6);
   const gaps = times.slice(1).map((at, before) => at - times[before]);
-  const medianGap = usualGap(gaps) ?? 0;
-  let stallFrom = medianGap ? Math.max(STALL_MEDIANS * medianGap, STALL_FLOOR_S) : LONE_STALL_S;
-  if (!medianGap && gaps.length === 1) stallFrom *= 4; // it may be the engine's usual pace
-  if (choice?.gaps_observed === false) stallFrom = Infinity;
+  const isKnown = story && choice?.gaps_observed !== false;
+  const stallFrom = isKnown ? story.stall_from_s : Infinity;
+  const pace = story?.pace_s ?? (gaps.length ? (times.at(-1) - times[0]) / gaps.length : 0);
+
+  // These slow gaps, in order, are only a slower pace.
+  const paced = [...(story?.paced ?? [])].reverse();
+  const isPaced = (middle) => {
+    while (paced.at(-1)?.[1] < middle) paced.pop();
+    return paced.at(-1)?.[0] < middle;
+  };
 
   const tokens = [];
   const chunks = times.map((at, position) => {
@@ -27,7 +24,7 @@ export function timelineOf(record, position) {
     const chunk = {
       at,
       gap,
-      stall: gap >= stallFrom,
+      stall: gap >= stallFrom && !isPaced(at - gap / 2),
       kind: KINDS[choice.chunk_kinds[position]],
       first: tokens.length,
       size: choice.chunk_tokens[position],
@@ -52,5 +49,5 @@ export function timelineOf(record, position) {
   const answer = chunks.find((chunk) => chunk.kind === "content" || chunk.kind === "tool");
   const reasoned = reasoning && (!answer || reasoning.at <= answer.at);
   const phases = { answer, reasoning: reasoned ? reasoning : undefined };
-  return { chunks, tokens, hasIds, medianGap, stalls, tail, ...phases };
+  return { chunks, tokens, hasIds, pace, stalls, tail, ...phases };
 }

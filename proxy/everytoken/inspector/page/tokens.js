@@ -10,12 +10,6 @@ const NEAR_END_PX = 8;
 let chips = new Map();
 let tailMark = null;
 
-/** Characters that would be invisible, or would reorder their neighbours, are spelled out. */
-export function visible(text) {
-  const spell = (character) => `\\u{${character.codePointAt(0).toString(16)}}`;
-  return text.replaceAll("\n", "↵").replaceAll("\t", "⇥").replace(/[\p{Cc}\p{Cf}]/gu, spell);
-}
-
 const shown = () => (box.hidden ? plain : box);
 export const chipAt = (position) => chips.get(position);
 
@@ -28,6 +22,11 @@ function onScroll({ target: { scrollHeight, scrollTop, clientHeight } }) {
   if (scrollHeight - scrollTop - clientHeight < NEAR_END_PX) hasScrolledUp = false;
   else if (scrollTop < lastTop) hasScrolledUp = true;
   lastTop = scrollTop;
+}
+
+function showChosenBox() {
+  box.hidden = byId("as-text").checked && !byId("as-text").disabled;
+  plain.hidden = !box.hidden;
 }
 
 export function clearTokens() {
@@ -58,7 +57,7 @@ function addChip({ position, chunk }, timeline) {
   return chip;
 }
 
-/** Whether a wait is a stall can change as later tokens show the stream's pace. */
+/** Whether a wait is a stall is known once the story has come, and may change with it. */
 function markStall(chip, { position, chunk }) {
   const mark = chip.previousSibling?.className === "pause" ? chip.previousSibling : null;
   const isStall = position === chunk?.first && chunk.stall;
@@ -74,13 +73,18 @@ function drawPlain(tokens) {
   else if (text !== old) plain.append(text.slice(old.length));
 }
 
-export function drawTokens(tokens, timeline, { follow, tailText }) {
+/** `noText` says why no token has text, if that is so. */
+export function drawTokens(tokens, timeline, { follow, tailText, noText }) {
+  byId("as-text").disabled = Boolean(noText);
+  byId("as-text").parentElement.title = noText || "";
+  showChosenBox();
+  byId("answer").hidden = !timeline.tokens.length;
   tailMark?.remove();
   for (const token of tokens) {
     const chip = chips.get(token.position) ?? addChip(token, timeline);
     const { text } = token;
     markStall(chip, token);
-    setText(chip, text === undefined ? String(token.id ?? "·") : visible(text));
+    setText(chip, text ?? String(token.id ?? "·"));
     chip.classList.toggle("unnamed", text === undefined);
     if (text?.endsWith("\n") && chip.nextSibling?.nodeName !== "BR") chip.after(element("br"));
   }
@@ -93,7 +97,4 @@ export function drawTokens(tokens, timeline, { follow, tailText }) {
 }
 
 for (const each of [box, plain]) each.addEventListener("scroll", onScroll);
-byId("as-text").addEventListener("change", ({ target }) => {
-  box.hidden = target.checked;
-  plain.hidden = !target.checked;
-});
+byId("as-text").addEventListener("change", showChosenBox);

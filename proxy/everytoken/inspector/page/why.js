@@ -1,31 +1,57 @@
-// Where a request's time went, and the requests that overlapped it: what `explain` says.
+// Where a request's time went, what it cost others, and the requests that overlapped it.
 
 import {
-  arrowsMoveWithin, byId, count, duration, element, keepingFocus, keyOf, setText,
+  arrowsMoveWithin, byId, count, duration, element, keepingFocus, keyOf, nameOf, partyOf, plural,
+  setText, visible,
 } from "./common.js";
+import { linkToRequest } from "./view.js";
 
 const LEAST_PART_S = 0.0005;
+const MOST_NAMED = 5;
+const NO_OTHERS = "No other request overlapped it.";
 
-function linkTo(request, ...children) {
-  const link = element("a", "", ...children);
-  link.href = `#${keyOf(request)}`;
-  return link;
+const sum = (values) => values.reduce((total, value) => total + value, 0);
+
+function redraw(node, parts) {
+  const fresh = element("p", "", ...parts);
+  if (fresh.textContent === node.textContent) return;
+  keepingFocus(node, () => node.replaceChildren(...fresh.childNodes));
 }
 
 /** The sentence, with the culprit that it names as a link. */
-function drawVerdict({ summary, culprits }) {
-  const verdict = byId("verdict");
-  if (verdict.textContent === summary) return;
+function verdictOf({ request, ongoing }) {
+  const { summary, culprits } = request;
+  if (ongoing) {
+    const { seconds, suspect, more } = ongoing;
+    return [
+      `It has waited ${duration(seconds)} so far, probably for the prefill of `,
+      linkToRequest(suspect, suspect.id),
+      suspect.tenant === null ? "" : ` (${suspect.tenant})`,
+      ", which has no first token yet",
+      more ? `, like ${count(more)} more` : "",
+    ];
+  }
   const named = culprits.find(({ id }) => summary.includes(` behind ${id}`));
-  const at = named ? summary.indexOf(` behind ${named.id}`) + " behind ".length : 0;
-  const parts = named
-    ? [summary.slice(0, at), linkTo(named, named.id), summary.slice(at + named.id.length)]
-    : [summary];
-  keepingFocus(verdict, () => verdict.replaceChildren(...parts));
+  if (!named) return [summary];
+  const at = summary.indexOf(` behind ${named.id}`) + " behind ".length;
+  const rest = summary.slice(at + named.id.length);
+  return [summary.slice(0, at), linkToRequest(named, named.id), rest];
 }
 
-function drawParts({ parts, inferred }) {
-  const spent = Object.entries(parts).filter(([, seconds]) => seconds >= LEAST_PART_S);
+function costOf({ cost }) {
+  if (!cost.length) return [];
+  const total = `It cost other requests ${duration(sum(cost.map(({ seconds }) => seconds)))}`;
+  if (cost.every(({ victim }) => victim.label === "no tenant")) return [`${total}.`];
+  const share = (each, n) => [n ? ", " : ": ", partyOf(each.victim), ` ${duration(each.seconds)}`];
+  const shares = cost.slice(0, MOST_NAMED).flatMap(share);
+  const more = cost.length - MOST_NAMED;
+  return [total, ...shares, more > 0 ? `, and ${plural(more, "more tenant")}.` : "."];
+}
+
+function drawParts({ request: { parts, inferred }, ongoing }) {
+  const waitingS = ongoing?.seconds ?? 0;
+  const all = { ...parts, unexplained: parts.unexplained - waitingS, waiting: waitingS };
+  const spent = Object.entries(all).filter(([, seconds]) => seconds >= LEAST_PART_S);
   const bars = spent.map(([name, seconds]) => {
     const bar = element("span", name);
     bar.style.flexGrow = seconds / LEAST_PART_S;
@@ -55,34 +81,38 @@ function drawLane(lane, { request, sentences }) {
   const waits = (isSubject ? request.culprits : own).flatMap(({ part, spans }) =>
     spans.map(([from, to]) => bar(part, from, to)),
   );
-  const life = [bar("waiting", arrived, first), bar("decode", first, arrived + lane.duration_s)];
+  const losses = lane.losses.map(([from, to, , part]) => bar(part, from, to));
+  const life = [bar("before", arrived, first), bar("decode", first, arrived + lane.duration_s)];
   const track = element("span", "track", ...life);
-  for (const wait of waits) track.append(wait);
-  const costS = own.reduce((sum, culprit) => sum + culprit.seconds, 0);
-  const link = linkTo(
-    lane,
-    element("span", "name", lane.tenant === null ? lane.id : `${lane.id} (${lane.tenant})`),
-    track,
-    element("span", "cost", own.length ? duration(costS) : ""),
-  );
-  link.title = own.map((each) => sentences[request.culprits.indexOf(each)]).join("\n") || lane.id;
-  return element("li", isSubject ? "selected" : own.length ? "culprit" : "", link);
+  for (const wait of [...losses, ...waits]) track.append(wait);
+  const causedS = sum(own.map(({ seconds }) => seconds));
+  const lostS = sum(lane.losses.map((loss) => loss[2]));
+  const role = causedS > lostS ? "culprit" : lostS ? "victim" : "";
+  const figure = { culprit: `caused ${duration(causedS)}`, victim: `lost ${duration(lostS)}` };
+  const cost = element("span", "cost", figure[role] ?? "");
+  const link = linkToRequest(lane, nameOf(lane), track, cost);
+  const said = own.map((each) => sentences[request.culprits.indexOf(each)]);
+  link.title = (said.length ? said : [lane.id]).map(visible).join("\n");
+  return element("li", isSubject ? "selected" : role, link);
 }
 
 export function showStory(story) {
   const { request, lanes, overlapping } = story;
-  drawVerdict(request);
-  drawParts(request);
+  redraw(byId("verdict"), verdictOf(story));
+  redraw(byId("cost"), costOf(story));
+  drawParts(story);
   const drawn = overlapping ? lanes.map((lane) => drawLane(lane, story)) : [];
   keepingFocus(byId("lanes"), () => byId("lanes").replaceChildren(...drawn));
   const listed = lanes.length > overlapping ? "" : `, ${count(lanes.length - 1)} of them shown`;
-  const others = `${count(overlapping)} overlapped it${listed}; a figure is the wait caused.`;
-  const note = overlapping ? others : "No other request overlapped it.";
-  setText(byId("lanes-note"), `${note} ~ is inferred from token times, as is every culprit.`);
+  const others = overlapping ? `${count(overlapping)} overlapped it${listed}.` : NO_OTHERS;
+  const method = request.is_told
+    ? "Its parts and culprits are from the engine's own steps."
+    : "~ is inferred from token times, as is every culprit.";
+  setText(byId("lanes-note"), `${others} ${method}`);
 }
 
 export function showNoStory(text) {
-  for (const id of ["verdict", "parts", "part-list", "lanes"]) byId(id).replaceChildren();
+  for (const id of ["verdict", "cost", "parts", "part-list", "lanes"]) byId(id).replaceChildren();
   setText(byId("lanes-note"), text);
 }
 
