@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 from pytest import approx
@@ -30,6 +31,7 @@ def test_percentiles_are_numpys(report, count):
 
 def test_a_chunk_of_k_tokens_gives_k_gaps(report, monkeypatch):
     monkeypatch.setattr(gaps, "_PENDING_BYTES", 500)
+    monkeypatch.setattr(gaps, "_UNSORTED", 100)
     random = np.random.default_rng(0)
     rows, expected = [], []
     for number in range(40):
@@ -40,6 +42,17 @@ def test_a_chunk_of_k_tokens_gives_k_gaps(report, monkeypatch):
         rows[-1]["choices"][0] |= chunks
         expected += np.repeat(gaps_us[1:] / 1e6 / tokens[1:], tokens[1:]).tolist()
     assert_exact(report(rows)["total"]["itl_s"], expected)
+
+
+def test_gaps_are_the_same_however_the_counts_are_spelled(tmp_path, report):
+    rows = [trace(0), trace(1)]
+    rows[1]["choices"][0]["chunk_tokens"][5] = 2
+    (compact := tmp_path / "compact.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(rows))
+    itl_s = everytoken("report", compact, "--json").json["total"]["itl_s"]
+    assert itl_s == report(rows)["total"]["itl_s"] and itl_s["count"] == 21
+    rows[0]["choices"][0]["chunk_tokens"].pop()
+    compact.write_bytes(msgspec.json.Encoder().encode_lines(rows))
+    everytoken("report", compact).refused("line 1", "differ in length")
 
 
 def test_a_tier_holds_its_lower_edge(report):

@@ -64,35 +64,35 @@ def meets_slo(
         return None
     waited_s = duration_s if ttft_s is None else ttft_s
     late = streamed and ttft_limit_s is not None and waited_s > ttft_limit_s
-
-    def is_in_time(tokens: int) -> bool | None:
-        limit_s = allowed_duration_s(tokens, ttft_limit_s=ttft_limit_s, tpot_limit_s=tpot_limit_s)
-        return None if limit_s is None else duration_s - held_back_s <= limit_s
-
-    if outcome == "cancelled":
-        overdue = not streamed and is_in_time(max_tokens or 0) is False
-        return False if late or overdue else None
-    if outcome != "ok":
+    if outcome not in ("ok", "cancelled"):
         return False
-    if ttft_s is None:
-        return is_in_time(tokens)
-    slow = tpot_limit_s is not None and any(t is not None and t > tpot_limit_s for t in tpots_s)
-    return not (late or (slow and not held_back_s))
+    if outcome == "ok" and ttft_s is not None:
+        slow = tpot_limit_s is not None and max(filter(None, tpots_s), default=0) > tpot_limit_s
+        return not (late or (slow and not held_back_s))
+    tokens = tokens if outcome == "ok" else max_tokens or 0
+    limit_s = allowed_duration_s(tokens, ttft_limit_s=ttft_limit_s, tpot_limit_s=tpot_limit_s)
+    in_time = None if limit_s is None else duration_s - held_back_s <= limit_s
+    if outcome == "ok":
+        return in_time
+    return False if late or (not streamed and in_time is False) else None
 
 
 def record_meets_slo(
     record: Record, *, ttft_limit_s: float | None, tpot_limit_s: float | None
 ) -> bool | None:
+    tokens = 0  # which only an answer that came whole needs
+    if record.ttft_s is None:
+        tokens = longest_answer(record.output_tokens, [c.output_tokens for c in record.choices])
     return meets_slo(
         record.outcome,
         record.duration_s,
         record.ttft_s,
-        (choice.tpot_s for choice in record.choices),
+        [choice.tpot_s for choice in record.choices],
         streamed=record.stream,
         ttft_limit_s=ttft_limit_s,
         tpot_limit_s=tpot_limit_s,
         status=record.status,
         held_back_s=record.held_back_s,
-        tokens=longest_answer(record.output_tokens, [c.output_tokens for c in record.choices]),
+        tokens=tokens,
         max_tokens=record.max_tokens,
     )

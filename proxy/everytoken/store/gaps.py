@@ -1,21 +1,31 @@
 """Tallies inter-token latencies exactly, in bounded memory, at hundreds of millions a run."""
 
 import struct
+from collections.abc import Callable
+from functools import lru_cache
 
 import numpy as np
 
-from everytoken.store.stats import Tally
+from everytoken.store.stats import Floats, Ints, Tally
 
-_PENDING_BYTES = 8 << 20
+_PENDING_BYTES = 1 << 19  # so that a batch stays in the processor's cache
 _COUNTED_US = 1 << 21  # shorter gaps have a counter each, which spares sorting them
+_UNSORTED = 1 << 20
+
+
+@lru_cache(maxsize=1 << 14)  # struct's own cache holds 100 formats, and answers have more lengths
+def _packer(count: int) -> Callable[..., bytes]:
+    return struct.Struct(f"{count}q").pack
 
 
 class Gaps:
     """One tier's gaps. Chunk times wait in a buffer, and are tallied in bulk."""
 
     def __init__(self) -> None:
-        self._counts = np.zeros(_COUNTED_US, np.int64)
+        self._counts = np.zeros(_COUNTED_US + 1, np.int64)  # the last is for what is not counted
         self._others = Tally()
+        self._unsorted: list[tuple[Floats, Ints]] = []
+        self._unsorted_count = 0
         self._clear()
 
     def _clear(self) -> None:
@@ -23,37 +33,49 @@ class Gaps:
         self._firsts: list[int] = []
         self._bundles: list[tuple[int, bytes]] = []  # choices with several tokens in a chunk
 
-    def add(self, times_us: list[int], tokens: list[int]) -> None:
+    def add(self, times_us: list[int], tokens: list[int] | None) -> None:
+        """Without `tokens`, each chunk has one."""
         count = len(times_us)
-        if count != len(tokens):
+        if tokens is not None and count != len(tokens):
             raise ValueError("chunk_at_us and chunk_tokens differ in length")
         if count < 2:
             return
-        first = len(self._times) // 8
-        self._firsts.append(first)
-        self._times += struct.pack(f"{count}q", *times_us)
-        if tokens != [1] * count:
+        first, times = len(self._times) // 8, _packer(count)(*times_us)
+        if tokens and tokens.count(1) != count:
             self._bundles.append((first, struct.pack(f"{count}I", *tokens)))
+        self._firsts.append(first)
+        self._times += times
         if len(self._times) > _PENDING_BYTES:
             self._flush()
 
     def _flush(self) -> None:
-        times_us = np.frombuffer(self._times, np.int64)
-        tokens = np.ones(len(times_us), np.uint32)
+        gaps_us = np.ediff1d(np.frombuffer(self._times, np.int64), to_begin=0)
+        is_other = gaps_us.view(np.uint64) >= np.uint64(_COUNTED_US)  # or negative
+        tokens = np.ones(len(gaps_us), np.uint32)
         for first, packed in self._bundles:
             tokens[first : first + len(packed) // 4] = np.frombuffer(packed, np.uint32)
         tokens[self._firsts] = 0  # a choice's first chunk follows no gap
-        gaps_us = np.diff(times_us, prepend=0)
-        counted = (tokens == 1) & (gaps_us >= 0) & (gaps_us < _COUNTED_US)
-        np.add.at(self._counts, gaps_us[counted], 1)
-        others = ~counted & (tokens > 0)
-        shares = tokens[others].astype(np.int64)
-        self._others.add(gaps_us[others] / 1e6 / shares, shares)
+        others = np.flatnonzero(is_other | (tokens != 1))
+        shared = others[tokens[others] > 0]
+        shares = tokens[shared].astype(np.int64)
+        self._unsorted.append((gaps_us[shared] / 1e6 / shares, shares))
+        self._unsorted_count += len(shares) + 16  # which stands for the arrays themselves
+        gaps_us[others] = _COUNTED_US
+        np.add.at(self._counts, gaps_us, np.int64(1))  # three times as quick as with an int
         self._clear()
+        if self._unsorted_count > _UNSORTED:
+            self._sort()
+
+    def _sort(self) -> None:
+        if self._unsorted:
+            self._others.add(*map(np.concatenate, zip(*self._unsorted, strict=True)))
+        self._unsorted, self._unsorted_count = [], 0
 
     def tally(self) -> Tally:
-        self._flush()
-        gaps_us = np.flatnonzero(self._counts)
+        if self._times:
+            self._flush()
+        self._sort()
+        gaps_us = np.flatnonzero(self._counts[:-1])
         tally = Tally()
         tally.add(gaps_us / 1e6, self._counts[gaps_us])
         tally.add(self._others.values, self._others.counts)

@@ -22,6 +22,8 @@ from everytoken.store.schema import read_records
 CHUNKS = ("chunk_at_us", "chunk_tokens", "chunk_kinds", "token_ids")  # most of a line
 
 _DAMAGE = (ValueError, OverflowError, struct.error)
+_NONE = msgspec.Raw(b"[]")
+_decode_counts = msgspec.json.Decoder(list[int], strict=False).decode
 _CLOCK_STEP_S = 1.0
 _MOST_TOKENS = 1 << 36  # so that no sum overflows
 
@@ -40,7 +42,9 @@ class Table:
 def _decoder(unread: Iterable[str]) -> Callable[[str], Record]:
     """These keys of a choice are passed over, which is far quicker than parsing them."""
     empty = {name: None if name == "token_ids" else () for name in unread}
-    fields = [(name, Any, msgspec.field(default=empty[name], name=f"-{name}")) for name in empty]
+    fields: list[Any] = [(name, Any, msgspec.field(default=empty[name], name=f"-{name}")) for name in empty]
+    if "chunk_tokens" in empty:
+        fields.append(("spelled", msgspec.Raw, msgspec.field(default=_NONE, name="chunk_tokens")))
     choice: Any = msgspec.defstruct("Choice", fields, bases=(Choice,), kw_only=True)
     choices: Any = ("choices", list[choice], [])
     record: Any = msgspec.defstruct("Record", [choices], bases=(Record,), kw_only=True)
@@ -48,14 +52,29 @@ def _decoder(unread: Iterable[str]) -> Callable[[str], Record]:
     return msgspec.json.Decoder(record, strict=False).decode
 
 
+def bundles_of(choice: Choice) -> list[int] | None:
+    """Its `chunk_tokens`, even if they are `unread`. None may stand for a token in each chunk."""
+    spelled: msgspec.Raw | None = getattr(choice, "spelled", None)
+    if spelled is None:
+        return choice.chunk_tokens
+    count = len(choice.chunk_at_us)
+    if not count or bytes(spelled) == b"[%b1]" % (b"1," * (count - 1)):
+        return None
+    try:
+        return _decode_counts(spelled)
+    except msgspec.DecodeError as error:
+        raise ValueError(f"chunk_tokens: {error}") from None
+
+
 def _check(record: Record) -> None:
-    times_s = record.duration_s, record.ttft_s or 0, record.held_back_s, record.queue_s or 0
-    counts = record.output_tokens, record.prompt_tokens or 0, record.cached_tokens or 0
-    if not isfinite(record.started_at + sum(times_s)):
+    took_s, held_s = record.duration_s, record.held_back_s
+    ttft_s, queue_s, engine_s = record.ttft_s or 0.0, record.queue_s or 0.0, record.engine_s or 0.0
+    if not isfinite(record.started_at + took_s + held_s + ttft_s + queue_s + engine_s):
         raise ValueError("a time is not a finite number")
-    if min(times_s + counts) < 0:
+    made, read, cached = record.output_tokens, record.prompt_tokens or 0, record.cached_tokens or 0
+    if took_s < 0 or held_s < 0 or ttft_s < 0 or queue_s < 0 or made | read | cached < 0:
         raise ValueError("a time or a count is negative")
-    if sum(counts) > _MOST_TOKENS:
+    if made + read + cached > _MOST_TOKENS:
         raise ValueError("a count is too large")
 
 

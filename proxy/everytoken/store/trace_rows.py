@@ -28,7 +28,7 @@ from everytoken.store.run import (
     Tiers,
     tier_column,
 )
-from everytoken.store.table import CHUNKS, read_table
+from everytoken.store.table import CHUNKS, bundles_of, read_table
 from everytoken.wire.request import ENDPOINTS
 
 # What a run's figures are made from.
@@ -71,7 +71,7 @@ class _Load:
         if record.outcome == "ok":
             for choice in record.choices:
                 if choice.gaps_observed:
-                    self.gaps[tier_of(size)].add(choice.chunk_at_us, choice.chunk_tokens)
+                    self.gaps[tier_of(size)].add(choice.chunk_at_us, bundles_of(choice))
         self.is_capture |= record.capture is not None
         if record.replay_of is not None and self.replay is None:
             labels = record.labels or {}
@@ -132,7 +132,7 @@ def read_traces(
             selection,
             keys=(*_KEYS, *keys),
             derive=[BILLED, *[answers.derive] * outputs, *derive, load.derive],
-            unread=() if outputs else ("token_ids",),
+            unread=() if outputs else ("token_ids", *["chunk_tokens"] * (not derive)),
         )
         if not table.vanished:
             break
