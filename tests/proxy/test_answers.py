@@ -82,6 +82,13 @@ def test_one_answer_has_one_digest_however_it_is_sent():
     assert digests == {choice_of(plain).digest, choice_of(plain, COMPLETIONS, shortcut=True).digest}
 
 
+def test_a_long_answer_has_the_same_digest_by_the_shortcut():
+    words = [f" word{n}" if n % 97 else '\n"' for n in range(1500)]
+    reply = Reply(reasoning=words[:700], text=words)
+    quick, whole = choice_of(reply, shortcut=True), choice_of(reply, stream=False)
+    assert quick.digest and (quick.digest, quick.sketch) == (whole.digest, whole.sketch)
+
+
 @pytest.mark.parametrize(("route", "stream"), WAYS)
 def test_any_change_that_a_client_sees_changes_the_digest(route, stream):
     replies = [

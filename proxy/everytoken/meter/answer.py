@@ -30,8 +30,10 @@ _decode_string = json.JSONDecoder(strict=False).decode
 
 # A script without spaces counts by the character.
 _find_words = re.compile(r"[\u0e00-\u0eff\u3000-\ud7ff]|[^\W\u0e00-\u0eff\u3000-\ud7ff]+").findall
+_WORDS_ALONE = re.sub(rb"\W", b" ", bytes(range(256)))
 _SKETCHED_BYTES, _SKETCHED_WORDS, _OPENING_WORDS = 4096, 256, 2
 _BINS = 30
+PENDING_BYTES = _SKETCHED_BYTES  # of text that waits to be hashed
 _BLANK_BYTES = 1024  # more white space than this at its end is part of a text
 
 
@@ -52,18 +54,21 @@ def key_in(digest: str) -> str:
 
 def _sketch(text: bytes, key: bytes) -> str:
     """Two bytes for its opening, and then a MinHash of its pairs of words, with a byte a bin."""
-    words = _find_words(text.decode(errors="ignore"))[:_SKETCHED_WORDS]
-    keyed = hashlib.blake2b(key=key, digest_size=8)
-
-    def hashed(*some: str) -> bytes:
-        own = keyed.copy()
-        own.update(" ".join(some).encode())
-        return own.digest()
-
+    # Splitting is several times as fast as searching, and for ASCII gives the same words.
+    if text.isascii():
+        words = text.translate(_WORDS_ALONE).split(maxsplit=_SKETCHED_WORDS)[:_SKETCHED_WORDS]
+    else:
+        words = list(map(str.encode, _find_words(text.decode(errors="ignore"))[:_SKETCHED_WORDS]))
+    opening = hashlib.blake2b(key=key, digest_size=8)
+    copy, values = opening.copy, []
+    for pair in set(map(b" ".join, pairwise(words))):
+        (own := copy()).update(pair)
+        values.append(own.digest())
+    opening.update(b" ".join([b"", *words[:_OPENING_WORDS]]))
     bins = bytearray(_BINS)  # 0 is an empty one
-    for value in sorted((hashed(*pair) for pair in set(pairwise(words))), reverse=True):
+    for value in sorted(values, reverse=True):
         bins[value[-1] % _BINS] = value[-2] or 1
-    return (hashed("", *words[:_OPENING_WORDS])[:2] + bins).hex()
+    return (opening.digest()[:2] + bins).hex()
 
 
 def likeness(one: str, other: str) -> tuple[bool, float]:
@@ -79,24 +84,24 @@ def likeness(one: str, other: str) -> tuple[bool, float]:
 class _Text:
     """Its start and its hash, less the white space around it, in which parsers differ."""
 
-    __slots__ = ("_hash", "_pending", "start")
+    __slots__ = ("_hash", "pending", "start")
 
     def __init__(self) -> None:
         self.start = b""
-        self._pending = bytearray()
+        self.pending = bytearray()  # always this one, since a shortcut appends to it
         self._hash = hashlib.sha256()
 
     def add(self, text: bytes) -> None:
-        self._pending += text
-        if len(self._pending) > _SKETCHED_BYTES:
+        self.pending += text
+        if len(self.pending) > PENDING_BYTES:
             self._fold()
 
     def _fold(self) -> None:
-        pending = self._pending if self.start else self._pending.lstrip()
+        pending = self.pending if self.start else self.pending.lstrip()
         body = pending.rstrip() if len(pending.rstrip()) + _BLANK_BYTES >= len(pending) else pending
         self._hash.update(body)
         self.start += body[: _SKETCHED_BYTES - len(self.start)]
-        self._pending = pending[len(body) :]
+        self.pending[:] = pending[len(body) :]
 
     def finish(self) -> bytes:
         self._fold()
@@ -181,6 +186,11 @@ class Words:
             except ValueError:
                 return self.add(None)
         self._add_text(choice, kind, text)
+
+    def pending(self, choice: int, kind: int) -> bytearray:
+        """Appending to it adds text with no call, while it holds less than `PENDING_BYTES`."""
+        self._add_text(choice, kind, b"")
+        return own.pending if (own := self._texts.get((choice, kind))) else bytearray()
 
     def _add_text(self, choice: int, kind: int, text: bytes) -> None:
         if own := self._texts.get((choice, kind)):

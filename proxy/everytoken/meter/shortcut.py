@@ -7,7 +7,7 @@ chunk of one plain event of vLLM. It gives what they would give.
 
 from collections.abc import Callable
 
-from everytoken.meter.answer import Words
+from everytoken.meter.answer import PENDING_BYTES, Words
 from everytoken.meter.track import Track
 from everytoken.wire.dialects.vllm import match_event, match_ids
 from everytoken.wire.reading import CONTENT, REASONING, SILENT
@@ -34,14 +34,24 @@ class Shortcut:
         "_hides_ids",
         "_kind",
         "_middle",
+        "_said",
         "_tail",
         "_track",
+        "_words",
         "_write",
     )
 
     def __init__(
-        self, track: Track, write: Callable[[bytes], None], *, arrived_ns: int, hides_ids: bool
+        self,
+        track: Track,
+        write: Callable[[bytes], None],
+        *,
+        arrived_ns: int,
+        hides_ids: bool,
+        words: Words | None = None,
     ) -> None:
+        self._words = words
+        self._said = bytearray()  # where `words` takes plain text of this kind
         self._track = track
         self._write = write
         self._arrived_ns = arrived_ns
@@ -63,7 +73,7 @@ class Shortcut:
         if not (is_one or (is_plain and match_ids(ids))):
             if (parts := self._match(chunk, line)) is None:
                 return False
-            text, ids = parts
+            (text, ids), is_plain = parts, False
         if self._hides_ids:
             head, hidden = self._head, self._hidden
             size = len(head) + len(text) + len(hidden) - 2
@@ -80,6 +90,11 @@ class Shortcut:
             track.ids.append(int(ids))
         else:
             track.add_ids(ids, is_silent=not text)
+        if self._words is not None:
+            if is_plain and len(said := self._said) < PENDING_BYTES:
+                said += text
+            else:
+                self._words.add_spelled(0, self._kind, text)
         return True
 
     def _match(self, chunk: bytes, line: bytes) -> tuple[bytes, bytes] | None:
@@ -93,29 +108,6 @@ class Shortcut:
         self._middle, self._tail = chunk[text_end:ids_start], chunk[ids_end:]
         self._hidden = self._middle[:-1] + b"null" + self._tail[1:]
         self._kind = REASONING if found[3] else CONTENT
+        if self._words is not None:
+            self._said = self._words.pending(0, self._kind)
         return found[4], found[5]
-
-
-class WordyShortcut(Shortcut):
-    """For a request that is traced. It is a class apart so that the others pay nothing for it."""
-
-    __slots__ = ("_words",)
-
-    def __init__(
-        self,
-        words: Words,
-        track: Track,
-        write: Callable[[bytes], None],
-        *,
-        arrived_ns: int,
-        hides_ids: bool,
-    ) -> None:
-        super().__init__(track, write, arrived_ns=arrived_ns, hides_ids=hides_ids)
-        self._words = words
-
-    def take(self, chunk: bytes, now_ns: int) -> bool:
-        if not super().take(chunk, now_ns):
-            return False
-        text = chunk[len(_LINE_OF_LENGTH[len(chunk)]) + len(self._head) : chunk.rfind(self._middle)]
-        self._words.add_spelled(0, self._kind, text)
-        return True

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from everytoken.meter.answer import Words
-from everytoken.meter.shortcut import Shortcut, WordyShortcut
+from everytoken.meter.shortcut import Shortcut
 from everytoken.meter.timeline import Timeline
 from everytoken.wire import added_usage, effort, sse
 from everytoken.wire.dialects.vllm import match_event
@@ -192,8 +192,11 @@ class Tap:
         if self._shortcut is None and self._is_plain:
             timeline, hides_ids = self._timeline, self.reader.hide_ids
             if (track := timeline.tracks.get(0)) and track.at_us:
-                kind = partial(WordyShortcut, timeline.words) if timeline.words else Shortcut
-                self._shortcut = kind(
-                    track, write, arrived_ns=timeline.arrived_ns, hides_ids=hides_ids
+                self._shortcut = Shortcut(
+                    track,
+                    write,
+                    arrived_ns=timeline.arrived_ns,
+                    hides_ids=hides_ids,
+                    words=timeline.words,
                 ).take
         return self._shortcut

@@ -42,7 +42,9 @@ class Table:
 def _decoder(unread: Iterable[str]) -> Callable[[str], Record]:
     """These keys of a choice are passed over, which is far quicker than parsing them."""
     empty = {name: None if name == "token_ids" else () for name in unread}
-    fields: list[Any] = [(name, Any, msgspec.field(default=empty[name], name=f"-{name}")) for name in empty]
+    fields: list[Any] = [
+        (name, Any, msgspec.field(default=empty[name], name=f"-{name}")) for name in empty
+    ]
     if "chunk_tokens" in empty:
         fields.append(("spelled", msgspec.Raw, msgspec.field(default=_NONE, name="chunk_tokens")))
     choice: Any = msgspec.defstruct("Choice", fields, bases=(Choice,), kw_only=True)
