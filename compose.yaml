@@ -16,9 +16,11 @@ services:
       HF_HOME: /models
       TRITON_CACHE_DIR: /root/.cache/triton
       VLLM_NO_USAGE_STATS: "1"
-      # Lets the proxy read the engine's steps. Only the proxy can reach the engine, so any word does.
+      # Lets the proxy read the engine's steps, and sign tenants' shares for pacing. Clients reach the
+      # engine only through the proxy, which passes on neither, so any word does.
       EVERYTOKEN_STEPS_KEY: &steps-key ${EVERYTOKEN_STEPS_KEY:-compose}
       # A name without a value is passed on if it is set.
+      EVERYTOKEN_MAX_GAP:
       HF_ENDPOINT:
       HF_TOKEN:
       VLLM_API_KEY:
@@ -66,8 +68,10 @@ services:
       EVERYTOKEN_CAPTURE_MAX_BYTES:
       EVERYTOKEN_INSPECTOR:
       EVERYTOKEN_LABEL:
+      EVERYTOKEN_MAX_GAP:
       EVERYTOKEN_SECRET:
       EVERYTOKEN_TENANT:
+      EVERYTOKEN_TENANT_WEIGHT:
       EVERYTOKEN_TOKEN_IDS:
       EVERYTOKEN_TRACE_IDS:
       EVERYTOKEN_TRACE_MAX_BYTES:

@@ -168,7 +168,7 @@ def verdict() -> list[stat.Panel]:
     over_limit = steps("green", (0.8, "orange"), (1, "red"))
     return [
         figure(
-            "Within the SLA",
+            "Within the SLO",
             "Share of judged requests in the time range that met both limits, from exact counts. "
             "An unstreamed one is judged by its duration, and a failure is a miss. "
             "Needs --slo-ttft or --slo-tpot. The objective is 99%.",
@@ -361,7 +361,7 @@ def tenants() -> list[timeseries.Panel]:
             top(f"{of('output_tokens')} > 0"),
         ),
         graph(
-            "Missed the SLA, by tenant",
+            "Missed the SLO, by tenant",
             "Share of each tenant's judged requests that missed a limit or failed.",
             "percentunit",
             top(f"{missed} / ({of('slo_requests')} > 0)"),
@@ -375,7 +375,7 @@ def details() -> list[timeseries.Panel]:
     judged = rate("everytoken_slo_requests_total", by="instance")
     return [
         graph(
-            "Missed the SLA, by instance",
+            "Missed the SLO, by instance",
             "Share of each replica's judged requests, streamed or not, that missed or failed.",
             "percentunit",
             {"{{instance}}": f"{missed} / ({judged} > 0)"},
@@ -446,7 +446,7 @@ def choice(name: str, series: str) -> dashboard.QueryVariable:
 
 def build() -> dict[str, Any]:
     board = dashboard.Dashboard("everytoken").uid("everytoken").tags(["everytoken", "vllm"])
-    board.description("Is the service within its SLA, and if not, why?")
+    board.description("Is the service within its SLO, and if not, why?")
     board.time("now-30m", "now").refresh("10s").tooltip(model.DashboardCursorSync.CROSSHAIR)
     board.with_variable(
         dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus")

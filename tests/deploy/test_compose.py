@@ -58,6 +58,13 @@ def test_both_sides_have_one_key_for_steps_but_not_under_locked_flags(services):
     assert (key == "off") == services["engine"]["image"].endswith("dcu")
 
 
+def test_both_sides_get_one_gap():
+    services = compose_services(EVERYTOKEN_MAX_GAP="0.06", EVERYTOKEN_TENANT_WEIGHT="a=2")
+    engine, proxy = (services[name]["environment"] for name in ("engine", "proxy"))
+    assert engine["EVERYTOKEN_MAX_GAP"] == proxy["EVERYTOKEN_MAX_GAP"] == "0.06"
+    assert proxy["EVERYTOKEN_TENANT_WEIGHT"] == "a=2"
+
+
 def test_builds_name_real_stages(services):
     build = services["engine"]["build"]
     assert f" AS {build['target']}\n" in (ROOT / build["dockerfile"]).read_text()

@@ -41,6 +41,8 @@ class Project:
             "VLLM_API_KEY": KEY,
             "EVERYTOKEN_TENANT": "key",
             "EVERYTOKEN_CAPTURE": "shape",
+            "EVERYTOKEN_MAX_GAP": "2",
+            "EVERYTOKEN_TENANT_WEIGHT": "search=3 batch=0.5",
             "EVERYTOKEN_SLO_TTFT": "300",
             "EVERYTOKEN_SLO_TPOT": "30",
         }
@@ -113,6 +115,21 @@ def test_prometheus_has_the_tenants_and_the_engine_and_clients_see_no_tenant(pro
         both = {"everytoken": 1, "everytoken-engine": 1}
         eventually(lambda: values('up{instance="proxy:8000"}', "job") == both, "both jobs")
         assert values("everytoken_trace_dir_info", "path") == {"/traces": 1}
+
+
+def test_the_engine_paces(project):
+    with project.client("PROMETHEUS_PORT") as client:
+        values = Prometheus(client).values
+        eventually(lambda: values("everytoken_paced_steps_total > 0"), "a paced step")
+        assert values("everytoken_max_gap_seconds") == {None: 2}
+
+
+def test_an_index_of_captures_has_room_to_outgrow_its_memory(project):
+    fill = (
+        "from everytoken.store.captures.index import Index;"
+        "Index().database.execute('INSERT INTO requests (entry) VALUES (randomblob(50000000))')"
+    )
+    project.run("exec", "proxy", "python3", "-c", fill)
 
 
 def test_the_manuals_commands_work_as_written(project):

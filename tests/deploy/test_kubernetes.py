@@ -86,6 +86,14 @@ def test_both_containers_have_one_key_for_steps_but_not_under_locked_flags(varia
     assert engines == proxys and bool(engines) == (variant != "dcu")
 
 
+def test_both_containers_read_the_config_map_in_which_the_manual_sets_the_gap(containers):
+    manual = (ROOT / "docs/scaling.md").read_text()
+    (name,) = re.findall(r"create configmap (\S+) .*EVERYTOKEN_MAX_GAP", manual)
+    for container in containers.values():
+        assert {"configMapRef": {"name": name, "optional": True}} in container["envFrom"]
+        assert "EVERYTOKEN_MAX_GAP" not in variables(container)
+
+
 def test_no_client_in_the_cluster_reaches_the_metrics_port(resources, template):
     (policy,) = (each["spec"] for each in resources if each["kind"] == "NetworkPolicy")
     assert policy["podSelector"]["matchLabels"] == template["metadata"]["labels"]
@@ -148,6 +156,7 @@ def test_the_sidecar_is_alive_before_its_engine_and_ready_with_it(containers, tm
             "EVERYTOKEN_METRICS_HOST": "127.0.0.1",
             "EVERYTOKEN_METRICS_PORT": "0",
             "EVERYTOKEN_STEPS_KEY": "the pod's uid",
+            "EVERYTOKEN_MAX_GAP": "0.06",
             "XDG_STATE_HOME": str(tmp_path / "state"),
         }
         with server([VENV_BIN / "everytoken", *sidecar["args"]], live, tmp_path / "log", env=env):

@@ -230,7 +230,7 @@ class TestUnderTraffic:
             for record in story.records[slow]
         )
         assert met[False]
-        shown = story.panel("Within the SLA", instance=slow)
+        shown = story.panel("Within the SLO", instance=slow)
         assert shown == {None: pytest.approx(met[True] / met.total())}
         assert story.panel("Failed") == {None: 0}
         shown = story.panel("Failed", instance=slow, at=story.failed_at)

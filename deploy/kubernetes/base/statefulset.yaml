@@ -46,6 +46,10 @@ spec:
                 fieldRef:
                   fieldPath: metadata.uid
           envFrom:
+            # Both containers read it, since they must agree on EVERYTOKEN_MAX_GAP.
+            - configMapRef:
+                name: everytoken
+                optional: true
             - secretRef:
                 name: everytoken-engine
                 optional: true
@@ -90,6 +94,9 @@ spec:
             - name: EVERYTOKEN_SLO_TPOT
               value: "0.5"
           envFrom:
+            - configMapRef:
+                name: everytoken
+                optional: true
             - secretRef:
                 name: everytoken-proxy
                 optional: true
