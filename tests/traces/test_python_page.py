@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from tests.explain.scheduler import Sent, serve, streams, write
 
 PAGE = (Path(__file__).parents[2] / "docs/python.md").read_text()
-FIRST, PANDAS, DUCKDB = re.findall(r"```python\n(.*?)```", PAGE, re.S)
+FIRST, DUCKDB = re.findall(r"```python\n(.*?)```", PAGE, re.S)
 
 
 @pytest.fixture(autouse=True)
@@ -23,12 +23,6 @@ def run(tmp_path, monkeypatch):
 def test_the_first_example(capsys):
     exec(FIRST, {})
     assert capsys.readouterr().out == "gone a None\n"
-
-
-def test_a_day_in_pandas():
-    pytest.importorskip("pandas")
-    exec(PANDAS, names := {})
-    assert names["by_tenant"]["output_tokens"].to_dict() == {"a": 5, "b": 60}
 
 
 def test_a_day_in_duckdb(run):

@@ -3,7 +3,8 @@
 A frame has two parts, an `Entry` and its `Content`, each MessagePack in zstd. A frame may name an
 earlier one of the same file and tenant as its base. Each part is then compressed with the base's
 as the dictionary, so a turn costs what it adds to its history. No frame needs another file, or
-another tenant's frames, so deleting either orphans nothing.
+another tenant's frames, so deleting either orphans nothing. Each zstd frame has a checksum, and a
+purged frame's parts are zeros. A reader leaves out a damaged frame and those built on it.
 """
 
 import struct
