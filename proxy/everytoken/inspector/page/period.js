@@ -103,7 +103,7 @@ function method({ ran, told, untimed, lanes, more_lanes: moreLanes, marks, incid
     told > 0 &&
       told < ran &&
       `Blame is from the engine's steps for ${count(told)}, and ${inferred} for the rest.`,
-    !told && `Blame is ${inferred}${lanes.length ? "" : ": the engine told no steps here"}.`,
+    !told && `Blame is ${inferred}${lanes.length ? "" : ", for want of the engine's steps"}.`,
     untimed > 0 && `The token times of ${count(untimed)} are gone, and their stalls with them.`,
     marks.length < all && `The chart marks ${count(marks.length)} of the worst incidents.`,
     moreLanes > 0 && `It leaves out the steps of ${plural(moreLanes, "more engine")}.`,
@@ -133,12 +133,14 @@ function showColours({ marks, lanes }) {
     item.style.setProperty("--kind", `var(--${colour})`);
     return item;
   };
+  const readers = lanes.flatMap(({ blocks }) => blocks.map(({ reader }) => reader?.tenant));
+  const seen = [...colours].filter(([name]) => tenants.includes(name) || readers.includes(name));
   const hasFreezes = lanes.length || marks.length > causing.length;
   const entries = [
-    ...[...colours].map(([tenant, colour]) => entry(colour, partyOf({ tenant }))),
-    (lanes.length || causing.length) && entry("tool", colours.size ? "others' prompts" : "prompts"),
+    ...seen.map(([tenant, colour]) => entry(colour, partyOf({ tenant }))),
+    (lanes.length || causing.length) && entry("tool", seen.length ? "others' prompts" : "prompts"),
     lanes.length && element("li", "content pale", "decoding"),
-    hasFreezes && entry("muted", "no one's doing"),
+    hasFreezes && entry("muted", "no known culprit"),
   ];
   byId("steps-legend").replaceChildren(...entries.filter(Boolean));
 }

@@ -229,7 +229,7 @@ export class TimeChart extends TimeCanvas {
       const all = Math.max(1, (height * (bin.ok + bin.failed + bin.open)) / most);
       const failed = bin.failed && Math.max(2, (height * bin.failed) / most);
       this.ink("muted", 0.4).fillRect(x, bottom - all, width, all);
-      this.ink("stall").fillRect(x, bottom - failed, width, failed);
+      this.ink("text").fillRect(x, bottom - failed, width, failed);
     }
   }
 
