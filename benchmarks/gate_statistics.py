@@ -1,56 +1,57 @@
 """How often `compare` finds a change between equal services, and how often it finds a real one.
 
-    python -m benchmarks.gate_statistics [--trials N] [--requests N] [--seed N]
+    python -m benchmarks.gate_statistics [--trials N] [--seed N] [--only days | loads]
 
-The services are the seeded model in tests/gate/services.py: prompts of 200 to 12,000 tokens, which
-are three tiers, and 15% of noise on each request's prefill and decode.
+`days` are 1,000 requests of chat or of agents' sessions, from tests/gate/days.py. `loads` are 300
+requests under each load of tests/gate/services.py, with the same prompts or with others.
 """
 
 import argparse
 from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import product
 
 import numpy as np
 
-from tests.gate.services import LOADS, finding_of, judge, two_runs
+from everytoken.store.run import Run
+from tests.gate.days import two_days
+from tests.gate.services import LOADS, Load, judge, two_runs
 
-_FIGURES = ("tokens_per_s", "ttft_p50_s", "tpot_p50_s", "ttft_p99_s", "tpot_p99_s")
+_VERDICTS = ("pass", "unknown", "fail")
+_SLOWDOWNS = (1.0, 1.1, 1.3)
+
+_Make = Callable[..., tuple[Run, Run]]
+
+
+def _under(random: np.random.Generator, *, load: Load, slowdown: float) -> tuple[Run, Run]:
+    same = random.choice(["prompts", "nothing", *(() if load.clients else ("arrivals",))])
+    return two_runs(random, load, same=same, most_tokens=12_000, slowdown=slowdown)
+
+
+def _cases(only: str | None) -> Iterator[tuple[str, _Make]]:
+    if only != "loads":
+        for traffic, is_paired in product(("chat", "agents"), (True, False)):
+            name = f"{traffic}, {'replayed' if is_paired else 'another day'}"
+            yield name, partial(two_days, traffic=traffic, is_paired=is_paired)
+    if only != "days":
+        yield from ((name, partial(_under, load=load)) for name, load in LOADS.items())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--trials", type=int, default=200, help="for each way of pairing")
-    parser.add_argument("--requests", type=int, default=300)
+    parser.add_argument("--trials", type=int, default=100, help="a fifth as many when slower")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", choices=("days", "loads"))
     options = parser.parse_args()
-    random = np.random.default_rng(options.seed)
-    cases = [
-        (
-            name,
-            load,
-            1.0,
-            ("prompts", "nothing") if load.clients else ("arrivals", "prompts", "nothing"),
-        )
-        for name, load in LOADS.items()
-    ]
-    cases.append(("serial, 10% slower", LOADS["serial"], 1.1, ("prompts",)))
-    columns = (*_FIGURES, "fail", "unknown")
-    print(f"{'in 100':32}", *(f"{column:>12}" for column in columns))
-    for name, load, slowdown, ways in cases:
-        counts: Counter[str] = Counter()
-        for same in ways * options.trials:
-            runs = two_runs(
-                random,
-                load,
-                same=same,
-                count=options.requests,
-                most_tokens=12_000,
-                slowdown=slowdown,
-            )
-            verdict, whole = judge(*runs)
-            counts[verdict] += 1
-            counts.update(key for key in _FIGURES if finding_of(whole, key) in ("better", "worse"))
-        rates = (100 * counts[column] / options.trials / len(ways) for column in columns)
-        print(f"{name:32}", *(f"{rate:12.1f}" for rate in rates), flush=True)
+    print(f"{'pass, unknown and fail':32}", *(f"{f'{x:g} times as slow':>20}" for x in _SLOWDOWNS))
+    for name, make in _cases(options.only):
+        random, cells = np.random.default_rng(options.seed), []
+        for slowdown in _SLOWDOWNS:
+            trials = options.trials if slowdown == 1 else options.trials // 5
+            counts = Counter(judge(*make(random, slowdown=slowdown))[0] for _ in range(trials))
+            cells.append(", ".join(str(counts[verdict]) for verdict in _VERDICTS))
+        print(f"{name:32}", *(f"{cell:>20}" for cell in cells), flush=True)
 
 
 if __name__ == "__main__":

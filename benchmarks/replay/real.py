@@ -118,7 +118,8 @@ def _everytoken(*arguments: object) -> dict[str, Any]:
 
 def _judge(folder: Path, mode: str, url: str, *, case: str) -> bool:
     out = Path(tempfile.mkdtemp(prefix=f"{mode}-{case}-", dir=folder))
-    fidelity = _everytoken("replay", folder / mode, url, "--out", out)["fidelity"]
+    summary = _everytoken("replay", folder / mode, url, "--out", out)
+    fidelity = summary["fidelity"]
     verdict = _everytoken("compare", folder / mode, out)
     changes = {
         name: (fidelity[name]["replayed"] or 0) / fidelity[name]["recorded"] - 1
@@ -130,6 +131,8 @@ def _judge(folder: Path, mode: str, url: str, *, case: str) -> bool:
     print("".join(f"  {reason}\n" for reason in verdict["reasons"]), end="", flush=True)
     if case != "same":
         return bool(verdict["verdict"] == "fail")
+    if verdict["verdict"] == "unknown" and mode == "shape" and summary["unlike"]:
+        return True
     return bool(verdict["verdict"] == "pass") and max(map(abs, changes.values())) <= 0.10
 
 

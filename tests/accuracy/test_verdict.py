@@ -34,7 +34,7 @@ def run(tmp_path):
 
 
 def compare(*arguments):
-    return everytoken("compare", *arguments, "--json").json
+    return everytoken("compare", "--gate=contest", *arguments, "--json").json
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_results_can_be_named_or_judged_alone(run, tmp_path):
 
 @pytest.mark.parametrize(("value", "verdict"), [(10.05, "pass"), (10.06, "fail"), (None, "fail")])
 def test_a_gate_can_limit_perplexity(run, tmp_path, value, verdict):
-    (tmp_path / "gate.toml").write_text("accuracy.perplexity_rise = 0.005")
+    (tmp_path / "gate.toml").write_text('base = "contest"\naccuracy.perplexity_rise = 0.005')
     runs = run("a", perplexity=10.0), run("b", perplexity=value, tops="abcx")
     result = compare(*runs, "--gate", tmp_path / "gate.toml")
     assert result["verdict"] == verdict

@@ -31,3 +31,8 @@ def compare(tmp_path):
         return ran.json
 
     return run
+
+
+@pytest.fixture
+def contest(compare):
+    return lambda *arguments: compare(*arguments, "--gate", "contest")

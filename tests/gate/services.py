@@ -8,8 +8,9 @@ import numpy as np
 import polars as pl
 
 from everytoken.gate.gate import service_gate
+from everytoken.gate.likeness import Pairing
 from everytoken.gate.matching import match
-from everytoken.gate.service.judge import ServiceJudgement
+from everytoken.gate.service.judge import Service
 from everytoken.store.answers import ANSWER_COLUMNS
 from everytoken.store.columns import CHOICES, COLUMNS
 from everytoken.store.run import BENCH_COLUMNS, RUN_COLUMNS, Run
@@ -98,6 +99,10 @@ def run_of(served):
             **{name: getattr(served, name) for name in ("ttft_s", "tpot_s", "duration_s")},
         }
     ).with_columns(outcome=pl.lit("ok"), model=pl.lit(""), stream=True)
+    return with_rows(given)
+
+
+def with_rows(given):
     rows = pl.concat([_NO_ROWS, given], how="diagonal_relaxed")
     return Run(name="run", source="traces", rows=rows)
 
@@ -114,9 +119,14 @@ def two_runs(random, load, *, same, count=300, most_tokens=4000, slowdown=1.0, n
     return run_of(baseline), run_of(serve(random, again, load, noise=noise, slowdown=slowdown))
 
 
+def judgement_of(baseline, candidate):
+    runs = match(baseline, candidate)
+    return Service(runs, _GATE, Pairing(runs))
+
+
 def judge(baseline, candidate):
     """The verdict of `service`, and the runs as a whole. It spares the intervals of every tier."""
-    judged = ServiceJudgement(match(baseline, candidate), _GATE, outputs=None)
+    judged = judgement_of(baseline, candidate)
     return "fail" if judged.failures else "unknown" if judged.doubts else "pass", judged.whole
 
 

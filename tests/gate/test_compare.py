@@ -15,31 +15,31 @@ def warned(result, words):
     return any(words in warning for warning in result["warnings"])
 
 
-def test_no_change_scores_60(compare):
-    result = compare(tiered(100), tiered(100))
+def test_no_change_scores_60(contest):
+    result = contest(tiered(100), tiered(100))
     assert (result["verdict"], result["score"], result["warnings"]) == ("pass", approx(60), [])
     scores = {name: tier["score"] for name, tier in result["tiers"].items()}
     assert scores == approx({"4-8K": 12, "8-16K": 30, "16-32K": 18})
 
 
-def test_a_gain_scores_by_the_formula(compare):
-    result = compare(tiered(), tiered(changes={"8-16K": {"ttft_s": 0.5, "tpot_s": 0.05}}))
+def test_a_gain_scores_by_the_formula(contest):
+    result = contest(tiered(), tiered(changes={"8-16K": {"ttft_s": 0.5, "tpot_s": 0.05}}))
     assert result["score"] == approx(12 + 50 * (0.6 + 0.4 * (1 - math.exp(-1.3))) + 18)
     assert result["tiers"]["8-16K"]["changes"]["tokens_per_s"]["finding"] == "better"
 
 
-def test_the_official_check_value(compare, tmp_path):
+def test_the_official_check_value(contest, tmp_path):
     def run(name, *rates):
         changes = {t: {"output_throughput": r} for t, r in zip(PROMPT_TOKENS, rates, strict=True)}
         return write_bench(tmp_path / name, changes, detailed=False)
 
-    result = compare(run("official", 12.966, 10.037, 5.771), run("ours", 12.95, 10.03, 5.75))
+    result = contest(run("official", 12.966, 10.037, 5.771), run("ours", 12.95, 10.03, 5.75))
     assert result["score"] == approx(59.9119, abs=0.001)
 
 
 @pytest.mark.parametrize(("ttft_s", "verdict"), [(0.45, "pass"), (0.451, "fail")])
-def test_ttft_over_the_limit_zeroes_its_tier_alone(compare, ttft_s, verdict):
-    result = compare(tiered(ttft_s=0.3), tiered(ttft_s=0.3, changes={"8-16K": {"ttft_s": ttft_s}}))
+def test_ttft_over_the_limit_zeroes_its_tier_alone(contest, ttft_s, verdict):
+    result = contest(tiered(ttft_s=0.3), tiered(ttft_s=0.3, changes={"8-16K": {"ttft_s": ttft_s}}))
     assert verdicts(result) == ["pass", verdict, "pass"]
     if verdict == "fail":
         assert result["score"] == approx(30)
@@ -49,71 +49,71 @@ def test_ttft_over_the_limit_zeroes_its_tier_alone(compare, ttft_s, verdict):
         ]
 
 
-def test_tpot_over_the_limit_zeroes_every_tier(compare):
-    result = compare(tiered(), tiered(changes={"16-32K": {"tpot_s": 0.151}}))
+def test_tpot_over_the_limit_zeroes_every_tier(contest):
+    result = contest(tiered(), tiered(changes={"16-32K": {"tpot_s": 0.151}}))
     assert (verdicts(result), result["score"]) == (["fail"] * 3, 0)
     assert "TPOT P99 is 151.0 ms" in result["reasons"][0]
 
 
-def test_tpot_is_pooled_and_not_judged_by_tier(compare):
+def test_tpot_is_pooled_and_not_judged_by_tier(contest):
     baseline = tiered(changes={"4-8K": {"tpot_s": 0.02}})
-    assert compare(baseline, tiered())["verdict"] == "pass"
+    assert contest(baseline, tiered())["verdict"] == "pass"
 
 
 @pytest.mark.parametrize(("failures", "verdict"), [(1, "pass"), (2, "fail")])
-def test_completion_may_drop_by_one_percent(compare, failures, verdict):
+def test_completion_may_drop_by_one_percent(contest, failures, verdict):
     # The failures have no length of their own, and take that of the baseline's same prompt.
     candidate = tiered(100)
     candidate[100 : 100 + failures] = [failure(100 + n, started_at=0) for n in range(failures)]
-    assert verdicts(compare(tiered(100), candidate)) == ["pass", verdict, "pass"]
+    assert verdicts(contest(tiered(100), candidate)) == ["pass", verdict, "pass"]
 
 
-def test_a_failure_of_an_unknown_prompt_counts_against_its_neighbours_tier(compare):
-    result = compare(tiered(), [*tiered(), failure(99)])
+def test_a_failure_of_an_unknown_prompt_counts_against_its_neighbours_tier(contest):
+    result = contest(tiered(), [*tiered(), failure(99)])
     assert verdicts(result) == ["pass", "pass", "fail"]
     assert warned(result, "nearest in time")
 
 
-def test_a_missing_tier_fails(compare):
-    result = compare(tiered(), tiered()[:20])
+def test_a_missing_tier_fails(contest):
+    result = contest(tiered(), tiered()[:20])
     assert (result["reasons"], result["score"]) == (
         ["16-32K: missing from the candidate"],
         approx(42),
     )
 
 
-def test_requests_outside_the_gate_cannot_pass_it(compare):
-    result = compare(tiered(prompt_tokens=100), tiered(prompt_tokens=100), "--gate", "contest")
+def test_requests_outside_the_gate_cannot_pass_it(contest):
+    result = contest(tiered(prompt_tokens=100), tiered(prompt_tokens=100))
     assert verdicts(result) == ["fail"] * 3
     assert warned(result, "30 of the candidate's requests are in no tier")
 
 
-def test_all_failed_traces_fail(compare):
-    result = compare(tiered(), [failure(n) for n in range(30)])
+def test_all_failed_traces_fail(contest):
+    result = contest(tiered(), [failure(n) for n in range(30)])
     assert (verdicts(result), result["score"]) == (["fail"] * 3, 0)
 
 
 @pytest.mark.parametrize("detailed", [True, False])
-def test_all_failed_bench_results_fail_and_are_no_baseline(compare, tmp_path, detailed):
+def test_all_failed_bench_results_fail_and_are_no_baseline(contest, tmp_path, detailed):
     good = write_bench(tmp_path / "good", detailed=detailed)
     bad = write_bench(tmp_path / "bad", failed=10, detailed=detailed)
-    result = compare(good, bad)
+    result = contest(good, bad)
     assert (verdicts(result), result["score"]) == (["fail"] * 3, 0)
     everytoken("compare", bad, good).refused("no request completed")
     everytoken("compare", bad, bad).refused("no request completed")
 
 
-def test_a_candidate_without_timings_cannot_pass_a_latency_limit(compare):
+def test_a_candidate_without_timings_cannot_pass_a_latency_limit(contest):
     whole = [row | {"ttft_s": None} for row in tiered(stream=False, choices=[])]
-    assert "needs streamed requests" in compare(tiered(), whole)["reasons"][0]
+    assert "needs streamed requests" in contest(tiered(), whole)["reasons"][0]
 
 
 @pytest.mark.parametrize("detailed", [(True, False), (False, True), (False, False)])
-def test_summaries_give_the_verdict_of_detailed_results(compare, tmp_path, detailed):
+def test_summaries_give_the_verdict_of_detailed_results(contest, tmp_path, detailed):
     def judged(before, after):
         changes = {"4-8K": {"ttft_s": 0.5}, "8-16K": {"ttft_s": 2}}
         baseline = write_bench(tmp_path / "a", detailed=before)
-        return compare(baseline, write_bench(tmp_path / "b", changes, detailed=after))
+        return contest(baseline, write_bench(tmp_path / "b", changes, detailed=after))
 
     exact, summary = judged(True, True), judged(*detailed)
     assert verdicts(summary) == verdicts(exact) == ["pass", "fail", "pass"]
@@ -121,8 +121,8 @@ def test_summaries_give_the_verdict_of_detailed_results(compare, tmp_path, detai
     assert summary["score_interval"] is None and warned(summary, "--save-detailed")
 
 
-def test_traces_compare_with_bench_results(compare, tmp_path):
-    result = compare(write_bench(tmp_path / "bench"), tiered())
+def test_traces_compare_with_bench_results(contest, tmp_path):
+    result = contest(write_bench(tmp_path / "bench"), tiered())
     assert result["score"] == approx(60, abs=0.2)
     assert result["outputs"] is None and warned(result, "one run is traces")
 
@@ -182,7 +182,9 @@ def test_bench_outputs_pair_as_far_as_the_prompt_lengths_agree(compare, tmp_path
 
 def test_the_terminal_ends_with_the_verdict_and_its_reasons(tmp_path):
     baseline = write(tmp_path / "a.jsonl", tiered())
-    ran = everytoken("compare", baseline, write(tmp_path / "b.jsonl", tiered()[10:]))
+    ran = everytoken(
+        "compare", baseline, write(tmp_path / "b.jsonl", tiered()[10:]), "--gate=contest"
+    )
     verdict, reason = ran.out.splitlines()[-2:]
     assert ran.code == 1 and verdict.startswith("FAIL score 48.00 (before accuracy")
     assert reason == "  4-8K: missing from the candidate"

@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 from pytest import approx
 
 from everytoken.gate.gate import load_gate
@@ -22,7 +23,7 @@ weight = 1
 
 def test_a_gate_without_tiers_weighs_the_baselines_equally(compare):
     run = tiered(changes={"4-8K": {"prompt_tokens": 10}})[:20]
-    result = compare(run, run, gate="")
+    result = compare(run, run, gate='base = "contest"')
     weights = {name: tier["weight"] for name, tier in result["tiers"].items()}
     assert (result["gate"], result["score"]) == ("own", approx(60))
     assert weights == {"0-4K": 50, "8-16K": 50}
@@ -60,8 +61,24 @@ def test_skip_follows_the_gates_tiers(compare):
         ("accuracy.required = true", {}, "fail"),
     ],
 )
-def test_limits(compare, gate, candidate, verdict):
+def test_the_contests_limits(compare, gate, candidate, verdict):
+    gate = f'base = "contest"\n{gate}'
     assert compare(tiered(), tiered(**candidate), gate=gate)["verdict"] == verdict
+
+
+@pytest.mark.parametrize(
+    ("text", "base"),
+    [
+        ("", "service"),
+        ("limits.ttft_p99_s = 2", "service"),
+        ("tiers.a.prompt_tokens = [0, 9]", "service"),
+        ("tiers.4-8K.weight = 1", "contest"),
+        ("score.parity = 0.5", "contest"),
+    ],
+)
+def test_a_file_starts_from_service_unless_it_has_what_only_contest_has(tmp_path, text, base):
+    (gate := tmp_path / "gate.toml").write_text(text)
+    assert load_gate(gate).base == base
 
 
 @pytest.mark.parametrize(
@@ -81,7 +98,10 @@ def test_limits(compare, gate, candidate, verdict):
         ("tiers.4-8K.weight = 1\ntiers.a = {weight = 1, prompt_tokens = [0, 5000]}", "overlap"),
         ("accuracy.tasks = ['mmlu']", "mmlu"),
         ("base = 'services'", 'base must be "service" or "contest"'),
-        ("limits.ttft_p50_ratio = 1.2", 'it needs base = "service"'),
+        ("limits.ttft_p50_ratio = 1.2\nscore.parity = 1", 'it needs base = "service"'),
+        ("tenants.a = 3", "tenants must be tables"),
+        ("tenants.a.ttft_ratio = 3", "tenant a: Object contains unknown field `ttft_ratio`"),
+        ("limits.slo_share = 0.9", "slo_share needs"),
         ("base = 'service'\nscore.parity = 1", "unknown field `score`"),
         ("base = 'service'\nbehaviour.length_ratio = 0.5", "length_ratio"),
         pytest.param("name = " + "[" * 2000 + "]" * 2000, "limit of 100 levels", id="deep"),
@@ -107,4 +127,4 @@ def test_the_gates_in_the_manual_load(tmp_path):
     assert texts
     for text in texts:
         (gate := tmp_path / "gate.toml").write_text(text)
-        assert load_gate(gate).limits != load_gate().limits or load_gate(gate).tiers
+        assert load_gate(gate) != replace(load_gate(), name="gate")

@@ -58,10 +58,12 @@ def test_two_runs_of_real_vllm_reach_a_verdict(real_engine, compare, tmp_path):
             for words, length in zip(prompts, lengths, strict=True):
                 chat(proxy, words, temperature=0, max_tokens=length).raise_for_status()
     runs = tmp_path / "a", tmp_path / "b"
-    result = compare(*runs, gate="limits = {ttft_p99_ratio = inf, tpot_p99_ratio = inf}")
+    result = compare(
+        *runs, gate='base = "contest"\nlimits = {ttft_p99_ratio = inf, tpot_p99_ratio = inf}'
+    )
     assert result["verdict"] == "pass" and list(result["tiers"]) == ["0-4K"]
     # Another max_tokens makes another request, whose shorter answer is no change.
     outputs = result["outputs"]
     assert (result["paired_by"], outputs["paired"], outputs["changed"]) == ("fingerprint", 2, 0)
-    assert compare(*runs, "--gate", "service")["verdict"] == "unknown"
+    assert compare(*runs)["verdict"] == "unknown"
     assert compare(*runs, gate="limits.ttft_p99_s = 1e-6")["verdict"] == "fail"

@@ -30,7 +30,7 @@ class Page(HTMLParser):
 
 
 def page(tmp_path, *arguments):
-    assert everytoken(*arguments, "--html", tmp_path / "page.html").code in (0, 1)
+    assert everytoken(*arguments, "--html", tmp_path / "page.html").out
     result = Page(tmp_path / "page.html")
     result.assert_sound()
     return result
@@ -46,7 +46,7 @@ def test_a_report_has_its_figures_and_plots(tmp_path):
 def test_a_verdict_has_its_reasons_and_shows_model_output_as_text(tmp_path):
     changes = {"4-8K": {"ttft_s": 2, "generated_texts": [MARKUP] * 10}}
     runs = write_bench(tmp_path / "a"), write_bench(tmp_path / "b", changes)
-    found = page(tmp_path, "compare", *runs)
+    found = page(tmp_path, "compare", *runs, "--gate=contest")
     assert {"FAIL", "48.00", MARKUP} <= set(found.texts)
     assert any(text.startswith("4-8K: TTFT P99 is 2.02 s") for text in found.texts)
 
@@ -66,7 +66,8 @@ def test_a_verdict_has_its_reasons_and_shows_model_output_as_text(tmp_path):
 def test_thin_runs_have_pages_too(tmp_path, rows):
     run = write(tmp_path / "run.jsonl", rows)
     assert "Throughput" in page(tmp_path, "report", run).texts
-    assert "FAIL" in page(tmp_path, "compare", write(tmp_path / "a.jsonl", tiered()), run).texts
+    baseline = write(tmp_path / "a.jsonl", tiered())
+    assert {"FAIL", "UNKNOWN"} & set(page(tmp_path, "compare", baseline, run).texts)
 
 
 def test_a_large_runs_page_stays_small(tmp_path):

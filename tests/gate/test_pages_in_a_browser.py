@@ -41,7 +41,7 @@ def show(browser, tmp_path):
             for place, word in enumerate(arguments)
         ]
         ran = everytoken(*words, "--html", tmp_path / "page.html")
-        assert ran.code in (0, 1), ran.err
+        assert ran.out, ran.err
         tab.goto((tmp_path / "page.html").as_uri())
         return tab
 
@@ -62,9 +62,10 @@ def test_the_sentence_comes_first_and_a_doubtful_pass_is_not_green(show):
         return tab.locator(".verdict strong").evaluate("e => getComputedStyle(e).backgroundColor")
 
     green = tone(show("compare", tiered(), tiered()))
-    tab = show("compare", tiered(), tiered(ttft_s=1.28, tpot_s=0.128))
+    tab = show("compare", tiered(), tiered(ttft_s=1.28, tpot_s=0.128), "--gate=contest")
     assert tab.inner_text("main").startswith(
-        "Within the limits of `contest`, but `service` would fail it; 28% slower; "
+        "Within the limits of `contest`, but `service` would fail it; "
+        "all 30 requests sent, answered and compared; 28% slower; "
         "all 30 answers match; accuracy not measured."
     )
     assert tone(tab) != green
@@ -75,6 +76,9 @@ def test_every_changed_answer_can_be_read(show, tmp_path):
     runs = traffic(ids=[1, 2, 3, 4]), traffic(each=drift)
     tab = show("compare", *runs, "--tokenizer", write_tokenizer(tmp_path))
     assert tab.locator(".answer:visible").count() == 5
+    tab.emulate_media(media="print")
+    assert tab.locator(".answer:visible").count() == 53
+    tab.emulate_media(media="screen")
     tab.locator("summary").press("Enter")
     assert tab.locator(".answer:visible").count() == 53
     first = tab.locator(".answer").first
@@ -85,11 +89,13 @@ def test_every_changed_answer_can_be_read(show, tmp_path):
 
 def test_runs_without_ids_say_so(show):
     tab = show("compare", traffic(), traffic(ids_complete=False))
-    assert "Outputs were not compared" in tab.inner_text("#outputs")
+    assert "120 of 120 answers' words: a run has neither" in tab.inner_text("#not-judged")
 
 
 def test_the_broken_figure_and_the_tier_that_rose_are_marked(show):
-    tab = show("compare", tiered(), tiered(changes={"8-16K": {"tpot_s": 0.15001}}))
+    tab = show(
+        "compare", tiered(), tiered(changes={"8-16K": {"tpot_s": 0.15001}}), "--gate=contest"
+    )
     assert "150.01 ms, over the limit of 150.00 ms" in tab.inner_text(".verdict")
     marked = tab.locator("section:has(h2:text-is('SLA')) tr:has(td.bad:not(.left))")
     assert marked.locator("td").first.inner_text() == "8-16K" and marked.count() == 1

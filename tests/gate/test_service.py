@@ -9,7 +9,7 @@ from tests.support.command import everytoken
 from tests.support.runs import bench, noise, tiered, traffic, words, write, write_tokenizer
 
 REFUSED = {"outcome": "engine_error"}
-SERVICE = ("--gate", "service")
+CONTEST = ("--gate", "contest")
 
 
 def some(every, **settings):
@@ -62,7 +62,7 @@ BROKEN = {
         "repeats unrelated",
     ),
     "the tool parser stops": ({"each": some(6, finish="tool_calls")}, {}, "end in a tool call"),
-    "tool calls come as text": ({"each": some(6, kinds="t")}, {}, "stream a tool call"),
+    "tool calls come as text": ({"each": some(6, kinds="t")}, {}, "answers that call a tool"),
     "the reasoning parser stops": ({"kinds": "rc"}, {}, "show reasoning"),
     "slow unstreamed answers": (
         {"stream": False},
@@ -115,7 +115,7 @@ def test_a_sound_candidate_passes(compare, name):
 THIN = {
     "three requests": ({}, {"count": 3}, "3 completed request(s), and a verdict needs 20"),
     "a thin baseline": ({"count": 10}, {"count": 10}, "the baseline has 10"),
-    "killed halfway": ({}, {"count": 60}, "60 of the baseline's 120 prompts"),
+    "killed halfway": ({}, {"count": 60}, "sent 60 of the baseline's 120"),
     "a model is missing": ({"each": two_models(1)}, {"first": 500, "model": "a"}, "b, 0-4K: the"),
     "a few of everything": (
         {"count": 24, "each": lambda n: {"model": "abcdef"[n % 4]}},
@@ -142,9 +142,12 @@ def test_one_sentence_comes_first(tmp_path):
         slowdown=1 / 1.12, each=lambda n: {"ids": [*words(n)[:29], 77]} if n < 53 else {}
     )
     runs = write(tmp_path / "a.jsonl", traffic()), write(tmp_path / "b.jsonl", changed)
-    sentence = "Within every limit; 12% faster; 53 of 120 answers drift; accuracy not measured"
+    sentence = (
+        "Within every limit; all 120 requests sent, answered and compared; 12% faster; "
+        "53 of 120 answers drift; accuracy not measured"
+    )
     lines = everytoken("compare", *runs).out.splitlines()
-    assert lines[0] == f"{sentence}." and "gate service, because the baseline lacks" in lines[2]
+    assert lines[0] == f"{sentence}." and "gate service, because no other was named" in lines[2]
     assert next(iter(everytoken("compare", *runs, "--json").json.items())) == ("summary", sentence)
 
 
@@ -155,7 +158,7 @@ def test_twice_as_fast_at_a_fixed_rate_shows_as_faster(compare):
 
 
 def test_throughput_is_judged_where_clients_wait_for_answers(compare):
-    gate = 'base = "service"\nlimits = {ttft_p50_ratio = inf, tpot_p50_ratio = inf}'
+    gate = "limits = {ttft_p50_ratio = inf, tpot_p50_ratio = inf}"
     (reason,) = compare(traffic(), traffic(slowdown=1.25), gate=gate)["reasons"]
     assert reason.startswith("0-4K: throughput fell by 20.0%")
     paced = traffic(gap_s=0.1), traffic(gap_s=0.1, slowdown=1.25)
@@ -163,7 +166,7 @@ def test_throughput_is_judged_where_clients_wait_for_answers(compare):
 
 
 def test_the_json_keeps_every_key_of_the_contests(compare):
-    contest, service = compare(tiered(), tiered()), compare(tiered(), tiered(), *SERVICE)
+    contest, service = compare(tiered(), tiered(), *CONTEST), compare(tiered(), tiered())
     assert (contest["gate"], contest.keys()) == ("contest", service.keys())
     assert contest["tiers"]["4-8K"].keys() == service["tiers"]["4-8K"].keys()
     assert service["score"] is service["tiers"]["4-8K"]["weight"] is None
@@ -177,7 +180,7 @@ def test_each_model_has_its_own_verdict(compare):
     assert result["tiers"]["0-4K"]["verdict"] == result["tpot"]["verdict"] == "fail"
 
 
-@pytest.mark.parametrize("gate", [None, "tiers.4-8K.weight = 1", "", 'base = "service"'])
+@pytest.mark.parametrize("gate", [None, "tiers.4-8K.weight = 1", 'base = "contest"'])
 def test_an_outage_of_short_prompts_fails_under_every_gate(compare, gate):
     short = {"count": 100, "first": 1000}
     result = compare(tiered() + traffic(**short), tiered() + traffic(**short, **REFUSED), gate=gate)
@@ -187,23 +190,21 @@ def test_an_outage_of_short_prompts_fails_under_every_gate(compare, gate):
 
 def test_the_contest_forgives_a_stray_failure_outside_its_tiers(compare):
     stray = traffic(30, first=1000, each=some(1000, **REFUSED))
-    assert compare(tiered() + traffic(30, first=1000), tiered() + stray)["verdict"] == "pass"
+    assert (
+        compare(tiered() + traffic(30, first=1000), tiered() + stray, *CONTEST)["verdict"] == "pass"
+    )
 
 
 def test_the_contest_does_not_pass_a_run_that_was_killed(compare):
-    result = compare(tiered(100), tiered(100)[::100])
+    result = compare(tiered(100), tiered(100)[::100], *CONTEST)
     assert result["verdict"] == "fail" and "cut short" in result["reasons"][0]
 
 
 def test_the_contest_warns_of_what_service_would_fail(compare):
-    result = compare(tiered(), tiered(ids=[0] * 11))
+    result = compare(tiered(), tiered(ids=[0] * 11), *CONTEST)
     assert (result["gate"], result["verdict"], result["score"]) == ("contest", "pass", approx(60))
     assert result["warnings"][0].startswith("`service` would fail this: 4-8K: answers that loop")
     assert result["summary"].startswith("Within the limits of `contest`, but `service` would fail")
-
-
-def test_a_capture_is_judged_by_service(compare):
-    assert compare(tiered(capture="shape"), tiered())["gate"] == "service"
 
 
 def test_prompts_that_differ_in_their_tools_are_told_apart(compare):
@@ -246,12 +247,11 @@ def replay(count=120, *, capture="full", own=lambda number: {}, **more):
     return traffic(count, seed=1, capture=capture, each=each, **more)
 
 
-def test_a_replay_is_judged_against_the_requests_that_it_replayed(compare):
+def test_a_part_of_a_replay_can_fail_but_cannot_pass(compare):
     recording = traffic(each=lambda n: {"ttft_s": 0.01} if n >= 40 else {})
     result = compare(recording, replay(40))
-    assert (result["verdict"], result["paired_by"]) == ("pass", "replay_of")
-    assert result["tiers"]["0-4K"]["baseline"]["requests"] == result["outputs"]["paired"] == 40
-    assert "80 of the baseline's 120 requests were not replayed" in result["warnings"][0]
+    assert (result["verdict"], result["paired_by"]) == ("unknown", "replay_of")
+    assert "of 120 requests, 40 sent, 40 answered and 40 compared" in result["summary"]
     assert compare(recording, replay(40, slowdown=1.3))["verdict"] == "fail"
 
 
@@ -315,12 +315,12 @@ def test_changed_answers_show_as_text(compare, tmp_path):
 )
 def test_each_limit_is_a_key(compare, name, loosened):
     before, after, _ = BROKEN[name]
-    result = compare(traffic(**before), traffic(**after), gate=f'base = "service"\n{loosened}')
+    result = compare(traffic(**before), traffic(**after), gate=loosened)
     assert (result["verdict"], result["reasons"]) == ("pass", [])
 
 
 def test_a_limit_in_seconds_and_tiers_of_ones_own(compare):
-    gate = 'base = "service"\ntiers.tiny = {prompt_tokens = [0, 50], ttft_p99_s = 0.1}'
+    gate = "tiers.tiny = {prompt_tokens = [0, 50], ttft_p99_s = 0.1}"
     run = traffic(each=some(2, prompt_tokens=10))
     result = compare(run, run, gate=gate)
     assert {name: tier["verdict"] for name, tier in result["tiers"].items()} == {
@@ -330,7 +330,7 @@ def test_a_limit_in_seconds_and_tiers_of_ones_own(compare):
 
 
 def test_fewer_requests_may_be_asked_for(compare):
-    gate = 'base = "service"\nevidence.min_requests = 5'
+    gate = "evidence.min_requests = 5"
     assert compare(traffic(5), traffic(5), gate=gate)["verdict"] == "pass"
 
 
@@ -359,8 +359,9 @@ def test_perplexity_is_judged_if_it_was_measured(compare, tmp_path, value, verdi
         files.append(tmp_path / f"{name}.json")
         files[-1].write_text(json.dumps(content))
     assert compare(traffic(), traffic(), "--accuracy", *files)["verdict"] == verdict
-    assert compare(*files, *SERVICE)["verdict"] == verdict
-    for contest in (compare(tiered(), tiered(), "--accuracy", *files), compare(*files)):
+    assert compare(*files)["verdict"] == verdict
+    for runs in ((tiered(), tiered(), "--accuracy", *files), files):
+        contest = compare(*runs, *CONTEST)
         is_said = any("perplexity rose by 900.0%" in warning for warning in contest["warnings"])
         assert (contest["verdict"], is_said) == ("pass", verdict == "fail")
 
@@ -368,8 +369,8 @@ def test_perplexity_is_judged_if_it_was_measured(compare, tmp_path, value, verdi
 def test_what_a_replay_says_of_itself_is_repeated(compare, tmp_path):
     folder = write(tmp_path / "replay" / "traces.jsonl", replay()).parent
     write(folder / "replay.json", [{"interrupted": True, "kept_up": False}])
-    warnings = " ".join(compare(traffic(), folder)["warnings"])
-    assert "was interrupted" in warnings and "could not keep up" in warnings
+    reasons = " ".join(compare(traffic(), folder)["reasons"])
+    assert "was interrupted" in reasons and "could not keep up" in reasons
     scaled = write(tmp_path / "scaled.jsonl", replay(labels={"replay_scale": "0.1"}))
     everytoken("compare", tmp_path / "baseline.jsonl", scaled).refused("the same --scale")
 

@@ -28,9 +28,13 @@ def test_the_tuned_run_scores_69_57_and_the_stock_run_fails_against_it(tmp_path)
         for number, figures in enumerate(tiers):
             result = dict(zip(KEYS, figures, strict=True), completed=50, num_prompts=50)
             (tmp_path / name / f"{number}.json").write_text(json.dumps(result))
-    forward = everytoken("compare", tmp_path / "stock", tmp_path / "tuned", "--json")
+    forward = everytoken(
+        "compare", tmp_path / "stock", tmp_path / "tuned", "--json", "--gate=contest"
+    )
     assert (forward.code, forward.json["score"]) == (0, approx(69.57, abs=0.005))
-    backward = everytoken("compare", tmp_path / "tuned", tmp_path / "stock", "--json")
+    backward = everytoken(
+        "compare", tmp_path / "tuned", tmp_path / "stock", "--json", "--gate=contest"
+    )
     assert backward.code == 1
     assert [each.split(" P99")[0] for each in backward.json["reasons"]] == [
         "8-16K: TTFT",

@@ -148,7 +148,7 @@ def traffic(
         else:
             kept = settings.keys() - {"ids", "ttft_s", "tpot_s", "prompt_tokens"}
             row = failure(number, **{key: settings[key] for key in kept})
-        if not row["stream"]:
+        if not row["stream"] and row["choices"]:
             row |= {"ttft_s": None, "first_answer_s": None}
             row["choices"][0] |= {
                 "tpot_s": None,

@@ -9,13 +9,15 @@ import typer
 from everytoken.cli.report import AsJson, Html, Skip
 from everytoken.cli.selecting import Since, Tenants, TokenizerSource, Until
 from everytoken.errors import UserError, printable
-from everytoken.gate.compare import Measured, compare, compare_accuracy_alone, default_gate
-from everytoken.gate.gate import contest_gate, load_gate
+from everytoken.gate.compare import Measured, compare, compare_accuracy_alone
+from everytoken.gate.gate import SERVICE, load_gate
 from everytoken.gate.matching import match
 from everytoken.gate.outputs import LISTED
 from everytoken.gate.verdict import EXIT_CODES
-from everytoken.render.html import comparison_page, write_page
-from everytoken.render.terminal import print_comparison, print_json
+from everytoken.render.html import write_page
+from everytoken.render.terminal import print_json
+from everytoken.render.verdict_page import comparison_page
+from everytoken.render.verdict_terminal import print_comparison
 from everytoken.selection import select
 from everytoken.store.accuracy import find_accuracy, is_accuracy_file, load_accuracy
 from everytoken.store.load import load_run
@@ -37,7 +39,7 @@ def command(
         str | None,
         typer.Option(
             metavar="service|contest|FILE",
-            help="The limits. Default: service, or contest if the baseline has its three tiers.",
+            help="The limits. Default: service.",
         ),
     ] = None,
     since: Since = None,
@@ -64,15 +66,13 @@ def command(
     --since, --until and --tenant choose from the baseline.
     Given two accuracy.json files in place of runs, it judges accuracy alone.
     """
-    rules = None if gate is None else load_gate(gate)
+    rules = load_gate(gate or SERVICE)
     selection = select(since=since, until=until, tenants=tenants)
     inputs = [baseline, candidate, *(accuracy or ()), *map(Path, filter(None, (gate, tokenizer)))]
-    runs = reason = None
+    runs = None
     if is_accuracy_file(baseline) or is_accuracy_file(candidate):
         if selection:
             raise UserError("--since, --until and --tenant need traces, not accuracy results")
-        if rules is None:
-            rules, reason = contest_gate(), "these are two accuracy results"
         results = Measured(baseline=load_accuracy(baseline), candidate=load_accuracy(candidate))
         result = compare_accuracy_alone(results, rules, names=(str(baseline), str(candidate)))
     else:
@@ -81,11 +81,9 @@ def command(
         measured = None
         if before and after:
             measured = Measured(baseline=load_accuracy(before), candidate=load_accuracy(after))
-        tiers = rules.named_ranges if rules else TIER_RANGES
+        tiers = rules.named_ranges or TIER_RANGES
         new = load_run(candidate, skip=skip, tiers=tiers)
         old = load_run(baseline, skip=skip, tiers=tiers, selection=selection)
-        if rules is None:
-            rules, reason = default_gate(baseline=old, candidate=new)
         inputs += old.files + new.files
         runs = match(baseline=old, candidate=new)
         del old, new  # `runs` has copies
@@ -93,7 +91,7 @@ def command(
         result = compare(runs, rules, measured, decode=decode, listed=listed)
         if not measured and (before or after):
             result.warnings.append(f"accuracy is not judged: only {before or after} was found")
-    result.chosen_because = reason
+    result.chosen_because = None if gate else "no other was named"
     if html:
         write_page(html, comparison_page(result, rules, runs), inputs=inputs)
     if as_json:

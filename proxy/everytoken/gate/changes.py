@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from everytoken.gate.noise import FEWEST, Timeline, chance_of_counts, pair_rows
+from everytoken.gate.noise import FEWEST, FEWEST_BLOCKS, Blocks, chance_of_counts
 from everytoken.store.stats import ENOUGH_FOR_P99, Floats, Ints
 
 Finding = Literal["better", "worse", "noise", "unknown"]
@@ -36,15 +36,15 @@ def _finding(low: float, high: float, *, rising: Finding) -> Finding:
 class Rate:
     """One sum over another, such as tokens over seconds, in each of two runs.
 
-    Every array is in order of arrival, with FEWEST entries or more. `keys` pair the requests.
-    `kinds` number the kinds of request, if both runs were sent the same mix of them: that one kind
-    gained more than another is then no noise.
+    Every array is in order of arrival, with FEWEST entries or more. `kinds` number the kinds of
+    request, if both runs were sent the same mix of them: that one kind gained more than another is
+    then no noise.
     """
 
     def __init__(
         self,
+        blocks: Blocks,
         *,
-        keys: tuple[Ints, Ints],
         amounts: tuple[Floats, Floats],
         costs: tuple[Floats, Floats],
         kinds: tuple[Ints, Ints] | None = None,
@@ -55,24 +55,19 @@ class Rate:
             own -= np.where(counts >= FEWEST, np.bincount(kind, own) / np.maximum(counts, 1), 0)[
                 kind
             ]
-        self._noise = Timeline(keys, (terms[0], terms[1])).noise(terms[0], terms[1])
+        self._noise = blocks.noise(terms[0], terms[1])
 
     def chance_of(self, ratio: float) -> float:
         """How often equal services are this far apart, in this direction."""
         return self._noise.chance_of(math.log(ratio))
 
     def change(self, before: float, after: float) -> Change:
+        if self._noise.blocks < FEWEST_BLOCKS:
+            return untested(before, after)
         change, reach = untested(before, after), math.exp(min(self._noise.margin(), _FARTHEST))
         change.interval = after / before / reach - 1, after / before * reach - 1
         change.finding = _finding(*change.interval, rising="better")
         return change
-
-
-def chance_of_shift(*, keys: tuple[Ints, Ints], values: tuple[Floats, Floats]) -> float:
-    """How often equal services' means lie this far apart, in this direction."""
-    before, after = ((side - side.mean()) / len(side) for side in values)
-    shift = float(values[1].mean() - values[0].mean())
-    return Timeline(keys, values).noise(before, after).chance_of(shift)
 
 
 class Latencies:
@@ -83,12 +78,11 @@ class Latencies:
     interval holds the ratios for which that cannot be told.
     """
 
-    def __init__(self, *, keys: tuple[Ints, Ints], values: tuple[Floats, Floats]) -> None:
+    def __init__(self, blocks: Blocks, values: tuple[Floats, Floats]) -> None:
         self.values = values
-        self._keys = keys
         self.count = min(map(len, values))
         self._logs = [np.log(np.maximum(side, 1e-9)) for side in values]
-        self._timeline = Timeline(keys, values)
+        self.blocks = blocks
 
     def _band(self, percent: int) -> tuple[float, float]:
         """The middle 300 samples of each side, or the slowest 15, as far as that is a band."""
@@ -107,10 +101,7 @@ class Latencies:
             sides = [np.minimum(np.maximum(side, low), high) for side in sides]
         else:  # the band is one value, many times over
             sides = [np.sign(np.round(side - low, 9)) for side in sides]
-        means = [side.sum() / len(side) for side in sides]
-        before, after = ((side - mean) / len(side) for side, mean in zip(sides, means, strict=True))
-        lead = float(means[1] - means[0])
-        return lead, self._timeline.noise(before, after).chance_of(lead)
+        return self.blocks.shift(sides[0], sides[1])
 
     def chance_of_rise(self, percent: int) -> float:
         """How often an equal candidate looks this much slower."""
@@ -123,18 +114,12 @@ class Latencies:
         Slow requests close together are one event. It is 1 for a baseline that wanders, where
         even those far apart may share a cause.
         """
-        if not self._timeline.is_baseline_steady:
+        if not self.blocks.is_steady(self.values[0]):
             return 1.0
         places = [np.flatnonzero(side > limit) for side in self.values]
         events = [int(np.sum(np.diff(own, prepend=-math.inf) > _NEIGHBOURS)) for own in places]
         before, after = zip(events, map(len, self.values), strict=True)
         return chance_of_counts(before, after)
-
-    def paired_ratios(self) -> Floats:
-        """The candidate's sample over the baseline's, for each pair."""
-        left, right = pair_rows(*self._keys)
-        ratios: Floats = np.exp(self._logs[1][right] - self._logs[0][left])
-        return ratios
 
     def rose_past(self, percent: int, ratio: float) -> bool:
         """Whether the band as a whole, and not the percentile alone, rose by this ratio."""
@@ -174,7 +159,7 @@ class Latencies:
 
     def change(self, percent: int) -> Change:
         change = untested(*(float(np.percentile(side, percent)) for side in self.values))
-        if change.change is None:
+        if change.change is None or self.blocks.count < FEWEST_BLOCKS:
             return change
         low, high = (self._edge(percent, math.log1p(change.change), way) for way in (-1, 1))
         change.interval = math.expm1(low), math.expm1(high)

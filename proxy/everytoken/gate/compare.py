@@ -1,22 +1,27 @@
-"""Judges a candidate against a baseline, under either kind of gate."""
+"""Judges a candidate against a baseline: the runs by their gate, and then their accuracy."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from everytoken.gate import workload
 from everytoken.gate.accuracy import AccuracyVerdict, judge_accuracy
-from everytoken.gate.contest import ContestJudgement, with_tiers
-from everytoken.gate.gate import ContestGate, Gate, ServiceGate, contest_gate, service_gate
+from everytoken.gate.contest import judge_contest
+from everytoken.gate.gate import CONTEST, SERVICE, Gate, service_gate
+from everytoken.gate.likeness import Pairing
 from everytoken.gate.matching import Runs
 from everytoken.gate.outputs import LISTED, Decode, compare_outputs
-from everytoken.gate.service.judge import ServiceJudgement
+from everytoken.gate.service.judge import judge_service
 from everytoken.gate.summary import summarize
-from everytoken.gate.verdict import WOULD_FAIL, Comparison
-from everytoken.report.figures import by_tier
+from everytoken.gate.verdict import WOULD_FAIL, Comparison, Judgement
 from everytoken.store.accuracy import AccuracyResult
-from everytoken.store.run import TIER_RANGES, Run
+from everytoken.store.run import TIER_RANGES
 
 _CAUSES = 20
+_JUDGES: dict[str, Callable[[Runs, Any, Pairing], Judgement]] = {
+    SERVICE: judge_service,
+    CONTEST: judge_contest,
+}
 
 
 class Measured(NamedTuple):
@@ -26,129 +31,95 @@ class Measured(NamedTuple):
     candidate: AccuracyResult
 
 
-def default_gate(baseline: Run, candidate: Run) -> tuple[ContestGate | ServiceGate, str]:
-    """The gate for runs that were given none, and why."""
-    if any(run.is_capture or run.replay for run in (baseline, candidate)):
-        return service_gate(), "a run is a capture or a replay"
-    contest = contest_gate()
-    if by_tier(baseline).keys() >= contest.tiers.keys():
-        return contest, "the baseline has the contest's three tiers"
-    return service_gate(), "the baseline lacks some of the contest's three tiers"
+def _add_accuracy(
+    judgement: Judgement, measured: Measured | None, gate: Gate
+) -> AccuracyVerdict | None:
+    if measured is None:
+        required = "accuracy: the gate requires it, and it was not measured for both runs"
+        judgement.failures += [required] * gate.accuracy.required
+        return None
+    judged = judge_accuracy(measured.baseline, measured.candidate, gate, judgement.warnings)
+    judgement.failures += judged.reasons
+    before, after = (side.perplexity for side in measured)
+    if math.isinf(gate.accuracy.perplexity_rise):
+        if (
+            change := judged.perplexity
+        ) and change.change > service_gate().accuracy.perplexity_rise:
+            values = f"from {change.baseline:.4g} to {change.candidate:.4g}"
+            judgement.advice.append(f"perplexity rose by {change.change:.1%}, {values}")
+        if judged.coefficient is None:
+            judgement.warnings.append(
+                "perplexity is shown but not judged: the gate has no perplexity_rise"
+            )
+    elif before and before.value and after and after.value is None:  # its logprobs are no numbers
+        cause = next(iter(after.errors), "no answer")
+        judgement.doubts.append(
+            f"the candidate's perplexity is missing ({cause}): measure it again"
+        )
+    return judged
 
 
-def _accuracy(
-    measured: Measured | None, gate: Gate, warnings: list[str]
-) -> tuple[AccuracyVerdict | None, list[str]]:
-    """Also returns why it fails."""
-    if measured:
-        judged = judge_accuracy(measured.baseline, measured.candidate, gate, warnings)
-        return judged, judged.reasons
-    required = "accuracy: the gate requires it, and it was not measured for both runs"
-    return None, [required] * gate.accuracy.required
-
-
-def _perplexity_warnings(judged: AccuracyVerdict | None, gate: Gate) -> list[str]:
-    """What `service` would fail, of a perplexity that this gate does not limit."""
-    most = service_gate().accuracy.perplexity_rise
-    perplexity = judged.perplexity if judged else None
-    if not perplexity or perplexity.change <= most or math.isfinite(gate.accuracy.perplexity_rise):
-        return []
-    values = f"from {perplexity.baseline:.4g} to {perplexity.candidate:.4g}"
-    return [f"{WOULD_FAIL}: perplexity rose by {perplexity.change:.1%}, {values}"]
-
-
-def _lost_perplexity(measured: Measured | None) -> list[str]:
-    """A candidate whose logprobs are not numbers has no perplexity, which is no pass."""
-    before, after = (side.perplexity for side in measured) if measured else (None, None)
-    if before and before.value and after and after.value is None:
-        return [f"the candidate's perplexity is missing: {next(iter(after.errors), 'no answer')}"]
-    return []
+def _conclude(
+    judgement: Judgement, gate: Gate, measured: Measured | None, **facts: Any
+) -> Comparison:
+    """`facts` are the keys that describe the runs."""
+    accuracy = _add_accuracy(judgement, measured, gate)
+    failures, doubts = judgement.failures, judgement.doubts
+    result = Comparison(
+        verdict="fail" if failures else "unknown" if doubts else "pass",
+        reasons=failures or doubts,
+        coverage=judgement.coverage,
+        gate=gate.name,
+        base=gate.base,
+        speed=judgement.speed,
+        tiers=judgement.tiers,
+        models=judgement.models,
+        groups=judgement.groups,
+        tpot=judgement.tpot,
+        accuracy=accuracy,
+        warnings=[
+            *(f"{WOULD_FAIL}: {line}" for line in judgement.advice),
+            *judgement.warnings,
+            *(f"too little evidence: {doubt}" for doubt in doubts if failures),
+        ],
+        **facts,
+    )
+    if score := judgement.score:
+        coefficient = 1.0 if not accuracy or accuracy.coefficient is None else accuracy.coefficient
+        result.score, result.speed_score = score.speed * coefficient, score.speed
+        result.parity_score = score.parity
+        if edges := score.interval:
+            result.score_interval = edges[0] * coefficient, edges[1] * coefficient
+    result.summary = summarize(result, judgement)
+    return result
 
 
 def compare(
     runs: Runs,
-    gate: ContestGate | ServiceGate,
+    gate: Gate,
     measured: Measured | None = None,
     *,
     decode: Decode | None = None,
     listed: int = LISTED,
 ) -> Comparison:
     """`decode` gives changed answers as text, and `listed` is how many to show at most."""
-    if isinstance(gate, ContestGate):
-        gate = with_tiers(gate, runs)
-    outputs = compare_outputs(runs, gate.named_ranges or TIER_RANGES, decode=decode, listed=listed)
-    accuracy_warnings: list[str] = []
-    accuracy, inaccurate = _accuracy(measured, gate, accuracy_warnings)
-    result = Comparison(
-        verdict="pass",
-        reasons=[],
-        gate=gate.name,
-        base="contest" if isinstance(gate, ContestGate) else "service",
+    pairing = Pairing(runs, decode)
+    judgement = _JUDGES[gate.base](runs, gate, pairing)
+    judgement.warnings[:0] = runs.warnings + workload.run_differences(*runs.both)
+    tiers = gate.named_ranges or TIER_RANGES
+    return _conclude(
+        judgement,
+        gate,
+        measured,
         baseline=runs.baseline.name,
         candidate=runs.candidate.name,
         selection=runs.baseline.selection,
         paired_by=runs.paired_by,
-        accuracy=accuracy,
-        outputs=outputs,
+        outputs=compare_outputs(runs, pairing, tiers, decode=decode, listed=listed),
         causes=dict(runs.candidate.causes.most_common(_CAUSES)),
-        warnings=runs.warnings + workload.run_differences(*runs.both),
     )
-    service = ServiceJudgement(
-        runs, gate if isinstance(gate, ServiceGate) else service_gate(), outputs
-    )
-    result.speed = service.speed()
-    doubts, advice = [], []
-    if isinstance(gate, ServiceGate):
-        result.reasons = service.failures + inaccurate
-        doubts = service.doubts + _lost_perplexity(measured)
-        result.tiers, result.models, result.tpot = service.tiers(), service.models(), service.tpot()
-        result.warnings += service.warnings()
-    else:
-        contest = ContestJudgement(runs, gate)
-        coefficient = 1.0 if not accuracy or accuracy.coefficient is None else accuracy.coefficient
-        result.reasons = contest.reasons + inaccurate
-        result.tiers, result.tpot = contest.tiers, contest.tpot
-        result.speed_score, result.parity_score = contest.speed_score, contest.parity_score
-        result.score = contest.speed_score * coefficient
-        result.score_interval = contest.score_interval(coefficient)
-        advice = [f"{WOULD_FAIL}: {failure}" for failure in service.failures]
-        advice += _perplexity_warnings(accuracy, gate)
-        result.warnings += contest.warnings
-    result.warnings = advice + result.warnings + accuracy_warnings
-    if result.reasons:
-        result.verdict = "fail"
-        result.warnings += [f"too little evidence: {doubt}" for doubt in doubts]
-    elif doubts:
-        result.verdict, result.reasons = "unknown", doubts
-    result.summary = summarize(
-        result,
-        service_would_fail=bool(advice),
-        is_noisy=isinstance(gate, ServiceGate) and bool(service.noise),
-        has_changed_behaviour=service.has_changed_behaviour,
-    )
-    return result
 
 
-def compare_accuracy_alone(
-    measured: Measured, gate: ContestGate | ServiceGate, *, names: tuple[str, str]
-) -> Comparison:
-    warnings: list[str] = []
-    judged = judge_accuracy(measured.baseline, measured.candidate, gate, warnings)
-    is_service = isinstance(gate, ServiceGate)
-    advice = [] if is_service else _perplexity_warnings(judged, gate)
-    if judged.coefficient is None and math.isinf(gate.accuracy.perplexity_rise):
-        warnings.append("perplexity is shown but not judged: the gate has no perplexity_rise")
-    doubts = _lost_perplexity(measured) if is_service and not judged.reasons else []
-    result = Comparison(
-        verdict="unknown" if doubts else judged.verdict,
-        reasons=doubts or judged.reasons,
-        gate=gate.name,
-        base="service" if is_service else "contest",
-        baseline=names[0],
-        candidate=names[1],
-        models={} if is_service else None,
-        accuracy=judged,
-        warnings=advice + warnings,
-    )
-    result.summary = summarize(result, service_would_fail=bool(advice))
-    return result
+def compare_accuracy_alone(measured: Measured, gate: Gate, *, names: tuple[str, str]) -> Comparison:
+    nothing = Judgement(models={} if gate.base == SERVICE else None)
+    return _conclude(nothing, gate, measured, baseline=names[0], candidate=names[1])

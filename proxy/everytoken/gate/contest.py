@@ -9,11 +9,13 @@ import polars as pl
 from everytoken.errors import UserError
 from everytoken.gate import workload
 from everytoken.gate.changes import Change
-from everytoken.gate.gate import TOLERANCE, ContestGate, Tier
+from everytoken.gate.gate import TOLERANCE, ContestGate, Tier, service_gate
+from everytoken.gate.likeness import Pairing
 from everytoken.gate.matching import Runs
 from everytoken.gate.part import Part
-from everytoken.gate.service.speed import completion_check
-from everytoken.gate.verdict import Counts, PooledTpot, TierVerdict, Verdict
+from everytoken.gate.service.completion import by_rates
+from everytoken.gate.service.judge import Service
+from everytoken.gate.verdict import Counts, Judgement, PooledTpot, Score, TierVerdict, Verdict
 from everytoken.meter.formulas import UNKNOWN
 from everytoken.report.figures import Figures, by_tier, few_for_p99, outcomes_of
 from everytoken.store.run import TIER_RANGES
@@ -138,7 +140,7 @@ def _outside(whole: Part, judged: Part, gate: ContestGate, warnings: list[str]) 
     for name, (start, end) in TIER_RANGES.items():
         gaps = zip(edges[::2], edges[1::2], strict=True)
         part = whole.within(*((max(low, start), min(high, end)) for low, high in gaps))
-        check = completion_check(part.before, part.after, most_drop=gate.limits.completion_drop)
+        check = by_rates(*part.rows, most_drop=gate.limits.completion_drop)
         if check.breach and check.chance < _OUTAGE:
             reasons.append(f"{name}, outside the gate's tiers: {check.breach}")
     return reasons
@@ -155,7 +157,7 @@ def _score_draws(tier: TierVerdict, gate: ContestGate, seed: int) -> Floats | No
     return scores
 
 
-def with_tiers(gate: ContestGate, runs: Runs) -> ContestGate:
+def _with_tiers(gate: ContestGate, runs: Runs) -> ContestGate:
     """A gate that names no tier takes those of the baseline."""
     if gate.tiers:
         return gate
@@ -164,7 +166,7 @@ def with_tiers(gate: ContestGate, runs: Runs) -> ContestGate:
     return gate.only(names)
 
 
-class ContestJudgement:
+class _Contest:
     """The gate must have its tiers."""
 
     def __init__(self, runs: Runs, gate: ContestGate) -> None:
@@ -172,7 +174,7 @@ class ContestJudgement:
         self.warnings: list[str] = []
         self.tiers: dict[str, TierVerdict] = {}
         whole = Part(*runs.both)
-        samples, offered, same_prompts = {}, [], runs.coverage() is not None
+        samples, offered, same_prompts = {}, [], runs.is_same_traffic
         for name, tier in gate.tiers.items():
             part = whole.within(tier.prompt_tokens)
             self.tiers[name] = _judge_tier(part, tier, gate, same_prompts=same_prompts)
@@ -209,11 +211,26 @@ class ContestJudgement:
             tier.reasons.append(reason)
             tier.broken += ["tpot_p99_s"] * (name in risen)
 
-    def score_interval(self, coefficient: float) -> tuple[float, float] | None:
+    def score_interval(self) -> tuple[float, float] | None:
         passed = (tier for tier in self.tiers.values() if tier.verdict == "pass")
         scores = [_score_draws(tier, self._gate, seed) for seed, tier in enumerate(passed)]
         drawn = [draws for draws in scores if draws is not None]
         if not drawn or len(drawn) < len(scores):
             return None
-        low, high = np.percentile(np.sum(drawn, axis=0) * coefficient, [2.5, 97.5])
+        low, high = np.percentile(np.sum(drawn, axis=0), [2.5, 97.5])
         return float(low), float(high)
+
+
+def judge_contest(runs: Runs, gate: ContestGate, pairing: Pairing) -> Judgement:
+    contest = _Contest(runs, _with_tiers(gate, runs))
+    judgement = Service(runs, service_gate(), pairing).overview()
+    judgement.advice, judgement.failures = judgement.failures, contest.reasons
+    judgement.warnings, judgement.tiers, judgement.tpot = (
+        contest.warnings,
+        contest.tiers,
+        contest.tpot,
+    )
+    judgement.score = Score(
+        speed=contest.speed_score, parity=contest.parity_score, interval=contest.score_interval()
+    )
+    return judgement

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from importlib import resources
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -54,6 +54,19 @@ class ServiceLimits(Limits, frozen=True, kw_only=True):
     throughput_drop: _Share
     negligible_s: _Amount
     negligible_tpot_s: _Amount
+    gap_p50_ratio: _Positive
+    gap_p99_ratio: _Positive
+    gap_p99_s: _Positive = math.inf
+    negligible_gap_s: _Amount
+    slowed_share: _Share
+    slo_ttft_s: _Positive | None = None
+    slo_tpot_s: _Positive | None = None
+    slo_gap_s: _Positive | None = None
+    slo_share: _Share = 0.0
+
+    def __post_init__(self) -> None:
+        if self.slo_share and not (self.slo_ttft_s or self.slo_tpot_s or self.slo_gap_s):
+            raise ValueError("slo_share needs slo_ttft_s, slo_tpot_s or slo_gap_s")
 
 
 class Behaviour(_Table, frozen=True):
@@ -64,6 +77,12 @@ class Behaviour(_Table, frozen=True):
     degenerate_rise: _Share
     repeat_rise: _Share
     unrelated_share: _Share
+    changed_share: _Share
+    broken_share: _Share
+    tool_shift: _Share
+    invalid_call_rise: _Share
+    length_shift: _Share
+    prompt_ratio: _Ratio
 
 
 class Evidence(_Table, frozen=True):
@@ -100,6 +119,7 @@ class Accuracy(_Table, frozen=True):
 
 
 class Gate(_Table, frozen=True):
+    base: ClassVar[Literal["contest", "service"]]
     name: str
     limits: Limits
     accuracy: Accuracy
@@ -127,15 +147,18 @@ _Gate = TypeVar("_Gate", bound=Gate)
 
 
 class ContestGate(Gate, frozen=True):
+    base = "contest"
     score: Score
 
 
 class ServiceGate(Gate, frozen=True):
     """Its tiers only divide the requests: those outside them are judged too."""
 
+    base = "service"
     limits: ServiceLimits
     behaviour: Behaviour
     evidence: Evidence
+    tenants: dict[str, ServiceLimits] = {}  # in place of `limits`
 
 
 def _read_tiers(tables: Any, defaults: dict[str, float]) -> dict[str, Tier]:
@@ -200,21 +223,45 @@ def service_gate() -> ServiceGate:
     return _convert(_built_in(SERVICE), ServiceGate, weighs=False)
 
 
-def load_gate(source: str | Path = CONTEST) -> ContestGate | ServiceGate:
+def _base_of(own: dict[str, Any]) -> str:
+    """`service`, unless the file names a base or has what only `contest` has."""
+    if "base" in own:
+        if own["base"] not in (CONTEST, SERVICE):
+            raise ValueError(f'base must be "{SERVICE}" or "{CONTEST}"')
+        return str(own["base"])
+    tiers = own["tiers"].values() if isinstance(own["tiers"], dict) else ()
+    is_weighed = any(isinstance(tier, dict) and "weight" in tier for tier in tiers)
+    return CONTEST if "score" in own or is_weighed else SERVICE
+
+
+def _read_tenants(tables: Any, limits: ServiceLimits) -> dict[str, ServiceLimits]:
+    if not isinstance(tables, dict) or not all(isinstance(one, dict) for one in tables.values()):
+        raise ValueError("tenants must be tables, such as [tenants.batch] ttft_p99_ratio = 3")
+    tenants = {}
+    for name, table in tables.items():
+        try:
+            tenants[name] = msgspec.convert(msgspec.structs.asdict(limits) | table, ServiceLimits)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"tenant {name}: {error}") from None
+    return tenants
+
+
+def load_gate(source: str | Path = SERVICE) -> ContestGate | ServiceGate:
     """A built-in gate by its name, or the one in a TOML file."""
     if source in (CONTEST, SERVICE):
         return contest_gate() if source == CONTEST else service_gate()
     path, hint = Path(source), ""
     try:
         own = {"name": path.stem, "tiers": {}, **_read_toml(path)}
-        if (base := own.pop("base", CONTEST)) not in (CONTEST, SERVICE):
-            raise ValueError(f'base must be "{SERVICE}" or "{CONTEST}"')
-        settings = _built_in(base)
+        settings = _built_in(base := _base_of(own))
+        own.pop("base", None)
         for key, value in own.items():
             merges = key != "tiers" and all(isinstance(v, dict) for v in (value, settings.get(key)))
             settings[key] = {**settings[key], **value} if merges else value
         if base == SERVICE:
-            return _convert(settings, ServiceGate, weighs=False)
+            tenants = settings.pop("tenants", {})
+            gate = _convert(settings, ServiceGate, weighs=False)
+            return msgspec.structs.replace(gate, tenants=_read_tenants(tenants, gate.limits))
         limits = settings["limits"] if isinstance(settings["limits"], dict) else {}
         service_only = {*ServiceGate.__struct_fields__, *ServiceLimits.__struct_fields__}
         service_only -= {*ContestGate.__struct_fields__, *Limits.__struct_fields__}

@@ -1,49 +1,68 @@
-"""Lines two runs up: which requests stand for each other, and where each failure belongs."""
+"""Lines two runs up: which requests stand for each other, and what became of each of the rest."""
 
 from dataclasses import dataclass, replace
 
+import msgspec
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
 from everytoken.errors import UserError
-from everytoken.gate.noise import pair_rows
+from everytoken.store.replayed import Absence, Replayed, read_replayed
 from everytoken.store.run import IS_OK, Run
 from everytoken.store.stats import Ints
 
-Rows = NDArray[np.void]
-
 _SAME_PROMPTS = 0.95  # of the candidate's, that the baseline has too
+# What a request takes from the one that it stands for, so that both are in the same groups.
+_INHERITED = ("model", "route", "tenant", "session", "prompt")
+_UNSAID = Absence(
+    "not_reached",
+    "are not in the candidate, as if its run was cut short: run it to the end, or choose the same "
+    "part of the baseline with --since, --until or --tenant",
+)
 
 
-def numbers(rows: pl.DataFrame) -> Rows:
-    """Matched rows for NumPy. An unknown time is NaN, an unknown mark -1, and no name 0."""
-    return rows.select(
-        *("request", "prompt", "pair", "size", "started_at", "duration_s", "ttft_s", "tpot_s"),
-        *("stream", "output_tokens"),
-        pl.col("answer").fill_null(0),
-        pl.col("degenerate", "called_tool", "reasoned", "blank").cast(pl.Int8).fill_null(-1),
-        ok=IS_OK,
-        group=_key("model"),
-    ).to_numpy(structured=True)
-
-
-def _key(column: str) -> pl.Expr:
-    hashed = pl.col(column).hash().reinterpret(signed=True)
-    return pl.when(pl.col(column) != "").then(hashed).otherwise(0)
+def key_of(column: str | pl.Expr) -> pl.Expr:
+    """A number for a text, which is the same within this process, and 0 for none."""
+    text = pl.col(column) if isinstance(column, str) else column
+    return pl.when(text != "").then(text.hash().reinterpret(signed=True)).otherwise(0)
 
 
 def _keys(rows: pl.DataFrame, column: str) -> Ints:
-    return rows.select(_key(column)).to_series().to_numpy()
+    return rows.select(key_of(column)).to_series().to_numpy()
+
+
+def pair_rows(before: Ints, after: Ints) -> tuple[Ints, Ints]:
+    """The places, in the order of `before`, of the same occurrence of the same key. 0 is no key."""
+    numbers = np.unique(np.concatenate([before, after]), return_inverse=True)[1]
+    keys = []
+    for own in (numbers[: len(before)], numbers[len(before) :]):
+        order = np.argsort(own, kind="stable")
+        occurrence = np.empty(len(own), np.int64)
+        occurrence[order] = np.arange(len(own)) - np.searchsorted(own[order], own[order])
+        keys.append(own * len(numbers) + occurrence)
+    _, left, right = np.intersect1d(keys[0], keys[1], assume_unique=True, return_indices=True)
+    order = np.argsort(left)
+    order = order[before[left[order]] != 0]
+    return left[order], right[order]
 
 
 @dataclass(frozen=True)
 class Runs:
-    """Both in order of arrival, with `prompt` and `pair` meaning the same in each."""
+    """Both in order of arrival. Their rows gain these columns, which mean the same in each.
+
+    `prompt` is equal for requests that should get the same answer, and `pair` for the two that
+    stand for each other. Either is 0 for none. `route` also says whether it was streamed. `unit` is
+    the request's session, or else itself.
+    """
 
     baseline: Run
     candidate: Run
     paired_by: str | None  # replay_of, fingerprint, prompt_hash or position
+    # Whether the candidate was meant to get the baseline's requests, and not other traffic.
+    is_same_traffic: bool
+    # The baseline's requests that it then did not get, each with an `absence` and its `why`.
+    unsent: pl.DataFrame
+    replayed: tuple[Replayed | None, Replayed | None]
     warnings: list[str]
 
     @property
@@ -55,20 +74,13 @@ class Runs:
         """False if a run's prompts were made up, so that its answers say nothing."""
         return not any(run.replay and run.replay.is_of_shapes for run in self.both)
 
-    def coverage(self) -> tuple[int, int] | None:
-        """How many of the baseline's prompts the candidate has, and of how many.
-
-        None if the candidate had other prompts, as live traffic does, or replayed a chosen part.
-        """
-        before, after = (np.setdiff1d(run.rows["prompt"], [0]) for run in self.both)
-        shared = len(np.intersect1d(before, after, assume_unique=True))
-        return (shared, len(before)) if shared and shared >= _SAME_PROMPTS * len(after) else None
-
 
 def _in_order(run: Run) -> Run:
-    rows = run.rows.sort("started_at", maintain_order=True, nulls_last=True)
-    prompt = _key("prompt_hash")
-    rows = rows.with_columns(request=pl.int_range(pl.len()), prompt=prompt, pair=prompt)
+    kind = pl.when("stream").then(pl.lit("streamed")).otherwise(pl.lit("not streamed"))
+    rows = run.rows.sort("started_at", maintain_order=True, nulls_last=True).with_columns(
+        prompt=key_of("prompt_hash"),
+        route=pl.concat_str("endpoint", kind, separator=", ", ignore_nulls=True),
+    )
     return replace(run, rows=rows)
 
 
@@ -87,12 +99,12 @@ def _by_fingerprints(baseline: Run, candidate: Run) -> tuple[Run, Run] | None:
     is_shared = np.isin(after, np.setdiff1d(before, [0])).any()
     if not is_shared and candidate.models and _is_renamed(baseline, candidate):
         return None
-    key = pl.when(pl.col("fingerprint") != "").then(_key("fingerprint")).otherwise("prompt")
-    old, new = (run.rows.with_columns(prompt=key, pair=key) for run in (baseline, candidate))
+    key = pl.when(pl.col("fingerprint") != "").then(key_of("fingerprint")).otherwise("prompt")
+    old, new = (run.rows.with_columns(prompt=key) for run in (baseline, candidate))
     return replace(baseline, rows=old), replace(candidate, rows=new)
 
 
-def _replayed(baseline: Run, candidate: Run) -> tuple[Ints, Ints]:
+def _replay_pairs(baseline: Run, candidate: Run) -> tuple[Ints, Ints]:
     """The places of the requests of which one replays the other, or both replay a third."""
     ids = [_keys(run.rows, "id") for run in (baseline, candidate)]
     replays = [_keys(run.rows, "replay_of") for run in (baseline, candidate)]
@@ -100,37 +112,53 @@ def _replayed(baseline: Run, candidate: Run) -> tuple[Ints, Ints]:
     return max((pair_rows(*way) for way in ways), key=lambda places: len(places[0]))
 
 
-def _keep(run: Run, own: Ints, originals: pl.DataFrame) -> Run:
-    """The run's rows at these places, each in the model, tier and prompt of its original."""
-    pair = originals["request"] + 1
-    rows = run.rows[own].with_columns(
-        pair=pair,
-        prompt=originals["prompt"].zip_with(originals["prompt"] != 0, -pair),
-        model=originals["model"],
-        size=pl.coalesce(originals["size"], "size"),
+def _has_same_prompts(baseline: Run, candidate: Run) -> bool:
+    before, after = (np.setdiff1d(run.rows["prompt"], [0]) for run in (baseline, candidate))
+    shared = len(np.intersect1d(before, after, assume_unique=True))
+    return shared > 0 and shared >= _SAME_PROMPTS * len(after)
+
+
+def _numbered(run: Run, places: Ints) -> Run:
+    pairs = np.zeros(len(run.rows), np.int64)
+    pairs[places] = np.arange(1, len(places) + 1)
+    return replace(run, rows=run.rows.with_columns(pair=pl.Series(pairs)))
+
+
+def _as_its_original(candidate: Run, baseline: Run) -> Run:
+    originals = baseline.rows.filter(pl.col("pair") > 0).select("pair", "size", *_INHERITED)
+    rows = candidate.rows.join(originals, "pair", "left", suffix="_was", maintain_order="left")
+    rows = rows.with_columns(
+        *(pl.when(pl.col("pair") > 0).then(f"{n}_was").otherwise(n).alias(n) for n in _INHERITED),
+        size=pl.coalesce("size_was", "size"),
     )
-    rows = rows.sort("request").with_columns(request=pl.int_range(pl.len()))
+    return replace(candidate, rows=rows.select(candidate.rows.columns))
+
+
+def _paired_part(run: Run) -> Run:
+    rows = run.rows.filter(pl.col("pair") > 0)
+    rows = rows.with_columns(
+        pl.when(pl.col("prompt") == 0).then(-pl.col("pair")).otherwise("prompt").alias("prompt")
+    )
     # Gaps were tallied over the whole run.
     return replace(run, rows=rows, gaps=run.gaps if len(rows) == len(run.rows) else {})
 
 
-def _pair_replay(baseline: Run, candidate: Run, warnings: list[str]) -> tuple[Run, Run] | None:
-    before, after = _replayed(baseline, candidate)
-    if not len(before):
-        warnings.append("no request of one run replays one of the other, so they pair by prompt")
-        return None
-    if left_out := len(baseline.rows) - len(before):
-        warnings.append(
-            f"{left_out:,} of the baseline's {len(baseline.rows):,} requests were not "
-            "replayed, and are left out"
-        )
-    if left_out := len(candidate.rows) - len(after):
-        warnings.append(
-            f"{left_out:,} of the candidate's {len(candidate.rows):,} requests stand for none "
-            "of the baseline's, and are left out"
-        )
-    originals = baseline.rows[before]
-    return _keep(baseline, before, originals), _keep(candidate, after, originals)
+def _unsent(rows: pl.DataFrame, replayed: Replayed | None) -> pl.DataFrame:
+    """One that only the sample left out is `unsampled`, since a group may go unseen by it."""
+    absences = [_UNSAID] * len(rows)
+    kinds: list[str] = [_UNSAID.kind] * len(rows)
+    if replayed and replayed.plan:
+        unsampled = replace(replayed, plan=msgspec.structs.replace(replayed.plan, sample=None))
+        facts = rows.select("id", "started_at", "duration_s", "tenant", "session", "replay_of")
+        for at, row in enumerate(facts.iter_rows(named=True)):
+            known = {"id": original} if (original := row.pop("replay_of")) else row
+            absences[at] = replayed.absence(**known)
+            is_unsampled = absences[at].kind == "outside" != unsampled.absence(**known).kind
+            kinds[at] = "unsampled" if is_unsampled else absences[at].kind
+    return rows.with_columns(
+        absence=pl.Series(kinds, dtype=pl.String),
+        why=pl.Series([absence.why for absence in absences], dtype=pl.String),
+    )
 
 
 def _of_same_prompt(column: str, known: pl.DataFrame) -> pl.Expr:
@@ -175,29 +203,84 @@ def _under_baselines_name(baseline: Run, candidate: Run) -> Run:
     return replace(candidate, rows=candidate.rows.with_columns(pl.col("model").replace(own, model)))
 
 
-def match(baseline: Run, candidate: Run) -> Runs:
-    warnings = list(dict.fromkeys([*baseline.warnings, *candidate.warnings]))
-    baseline, candidate = _in_order(baseline), _in_order(candidate)
+def _with_units(baseline: Run, candidate: Run) -> tuple[Run, Run]:
+    session = key_of(pl.concat_str(pl.col("tenant").fill_null(""), "session", separator="\0"))
+    sides, first = [], 1
+    for run in (baseline, candidate):
+        alone = pl.when(pl.col("pair") > 0).then("pair").otherwise(-first - pl.int_range(pl.len()))
+        sides.append(
+            run.rows.with_columns(unit=pl.when(session != 0).then(session).otherwise(alone))
+        )
+        first += len(run.rows)
+    return replace(baseline, rows=sides[0]), replace(candidate, rows=sides[1])
+
+
+def _check_scales(baseline: Run, candidate: Run) -> None:
     scales = [run.replay.scale if run.replay else "1" for run in (baseline, candidate)]
     if scales[0] != scales[1]:
         raise UserError(
             f"the baseline's lengths are at scale {scales[0]} and the candidate's at {scales[1]}: "
             "replay at both engines with the same --scale, and compare those"
         )
-    paired_by = None
+
+
+def _replayed(run: Run) -> Replayed | None:
+    return read_replayed(run.files[0].parent) if run.replay and run.files else None
+
+
+def match(baseline: Run, candidate: Run) -> Runs:
+    warnings = list(dict.fromkeys([*baseline.warnings, *candidate.warnings]))
+    baseline, candidate = _in_order(baseline), _in_order(candidate)
+    _check_scales(baseline, candidate)
+    paired_by, left, right = None, np.zeros(0, np.int64), np.zeros(0, np.int64)
     if baseline.source == candidate.source:
         paired_by = "prompt_hash" if baseline.source == "traces" else "position"
-        if paired := _by_fingerprints(baseline, candidate):
-            (baseline, candidate), paired_by = paired, "fingerprint"
-        is_replay = baseline.replay or candidate.replay
-        if is_replay and (paired := _pair_replay(baseline, candidate, warnings)):
-            (baseline, candidate), paired_by = paired, "replay_of"
+        if keyed := _by_fingerprints(baseline, candidate):
+            (baseline, candidate), paired_by = keyed, "fingerprint"
+        if baseline.replay or candidate.replay:
+            left, right = _replay_pairs(baseline, candidate)
+            if not len(left):
+                warnings.append(
+                    "no request of one run replays one of the other, so they pair by prompt"
+                )
+        if len(left):
+            paired_by = "replay_of"
+        else:
+            left, right = pair_rows(
+                *(run.rows["prompt"].to_numpy() for run in (baseline, candidate))
+            )
+    is_same_traffic = paired_by == "replay_of" or (
+        paired_by is not None and _has_same_prompts(baseline, candidate)
+    )
+    baseline, candidate = _numbered(baseline, left), _numbered(candidate, right)
+    replayed = _replayed(baseline), _replayed(candidate)
+    unsent = _unsent(
+        baseline.rows.filter((pl.col("pair") == 0) & is_same_traffic),
+        replayed[1] if paired_by == "replay_of" else None,
+    )
+    if paired_by == "replay_of":
+        if strays := len(candidate.rows) - len(right):
+            warnings.append(
+                f"{strays:,} of the candidate's {len(candidate.rows):,} requests stand for none "
+                "of the baseline's, and are left out"
+            )
+        baseline, candidate = _paired_part(baseline), _paired_part(candidate)
     if baseline.completed.is_empty():
         raise UserError(f"{baseline.name}: no request completed, so it cannot be a baseline")
+    if is_same_traffic and baseline.source == "traces":
+        candidate = _as_its_original(candidate, baseline)
     if _is_renamed(baseline, candidate):
         candidate = _under_baselines_name(baseline, candidate)
-    baseline, candidate = (
+    baseline, candidate = _with_units(
         _place_failures(baseline, candidate, warnings),
         _place_failures(candidate, baseline, warnings),
     )
-    return Runs(baseline=baseline, candidate=candidate, paired_by=paired_by, warnings=warnings)
+    return Runs(
+        baseline=baseline,
+        candidate=candidate,
+        paired_by=paired_by,
+        is_same_traffic=is_same_traffic,
+        unsent=unsent,
+        replayed=replayed,
+        warnings=warnings,
+    )

@@ -1,144 +1,137 @@
 """How far a difference between two runs can stray by chance.
 
-A difference of means is a sum with a term for each request. Requests that are neighbours in time
-share a batch, a queue or a slow spell, so their terms are not independent. The sum's variance is
-therefore read from the slowest cosine waves of the terms, in order of arrival: they vary as the sum
-itself would from run to run. Nobody knows how long the service's memory is, so each of a range of
-memories is weighed by how well it explains those waves.
+Requests are not independent: a session's turns share a history, and neighbours in time share a
+queue. So the requests of each figure are cut into blocks of whole sessions, in order of arrival,
+with each pair in one block. The noise in a time or a mean is that of drawing those blocks again,
+which is a block bootstrap. Every such figure is a sum, whose variance then has a closed form.
+
+Rare events, such as failures, are too few for that. They get exact tests, and count by sessions.
 """
 
 import math
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from everytoken.store.stats import Floats, Ints
 
 FEWEST = 8  # samples on each side, for any statement about noise
+FEWEST_BLOCKS = 2.5  # of equal size
 
-_SLOTS, _WAVES = 512, 100
-_SHUFFLED = 0.02  # how far paired requests lie apart, as a share of the run, if orders differ
-# A run's slowest waves, over what independent requests would give: up to this it is steady...
-_SLOW_WAVES, _STEADY, _ERRATIC = 12, 2.0, 6.0  # ...and past that it changed as it went.
+_BLOCKS = (6, 40)  # and between these, the cube root of the requests
+_NORMAL_95 = 1.96
+_STEADY = 2.0  # the variance among blocks, over that of independent samples
 
-# A memory multiplies the variance of wave j by 1 + gain / (1 + (j / knee)^2). The first is none.
-_GAINS = (-0.99, -0.95, -0.8, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1e3, 1e4, 1e5)
-_KNEES = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0)
-_MEMORIES = np.array([(0.0, 1.0), *((gain, knee) for gain in _GAINS for knee in _KNEES)])
-_LOG_PRIOR = np.log([len(_MEMORIES) - 1.0] + [1.0] * (len(_MEMORIES) - 1))
+Mask = NDArray[np.bool_]
 
 
-@lru_cache(maxsize=8)
-def _cosines(slots: int) -> Floats:
-    waves = np.arange(1, min(slots, _WAVES + 1))[:, None]
-    cosines: Floats = math.sqrt(2) * np.cos(np.pi * waves * (np.arange(slots) + 0.5) / slots)
-    return cosines
+def _cut(sessions: Ints, count: int) -> Ints:
+    _, firsts, of_row, sizes = np.unique(
+        sessions, return_index=True, return_inverse=True, return_counts=True
+    )
+    order = np.argsort(firsts)
+    blocks = np.empty(len(order), np.int64)
+    blocks[order] = (np.cumsum(sizes[order]) - sizes[order] / 2) * count // max(len(sessions), 1)
+    return blocks[of_row]
 
 
-@lru_cache(maxsize=_WAVES)
-def _memories(waves: int) -> tuple[Floats, Floats]:
-    """By memory: what turns each wave's power into the sum's variance, and its log weight."""
-    gains, knees = _MEMORIES[:, :1], _MEMORIES[:, 1:]
-    factors = (1 + gains) / (1 + gains / (1 + (np.arange(1, waves + 1) / knees) ** 2))
-    return factors / waves, _LOG_PRIOR + np.log(factors).sum(axis=1) / 2
+def _blocks_of(before: Ints, after: Ints) -> tuple[Ints, Ints]:
+    """Each request's block, given its session. A session that both runs have is in one block."""
+    count = int(np.clip(round(min(len(before), len(after)) ** (1 / 3)), *_BLOCKS))
+    own, other = _cut(before, count), _cut(after, count)
+    known, firsts = np.unique(before, return_index=True)
+    is_shared = np.isin(after, known)
+    other[is_shared] = own[firsts[np.searchsorted(known, after[is_shared])]]
+    return own, other
+
+
+def _worth_in_blocks(blocks: Ints) -> float:
+    """As many blocks of equal size as would tell as much."""
+    sizes = np.bincount(blocks).astype(float)
+    return len(blocks) ** 2 / float(sizes @ sizes) if len(blocks) else 0.0
 
 
 class Noise(NamedTuple):
-    """The distribution of a sum's error: a mixture of Student's t."""
+    """The error of a difference between the runs. It follows Student's t."""
 
-    scales: Floats
-    weights: Floats
-    freedom: int
+    scale: float
+    blocks: float
+
+    @property
+    def _freedom(self) -> float:
+        return max(self.blocks - 1, 1.0)
+
+    @property
+    def _shrink(self) -> float:
+        """Of Wallace's mapping of Student's t to the normal distribution."""
+        return (8 * self._freedom + 1) / (8 * self._freedom + 3)
 
     def chance_of(self, difference: float) -> float:
         """How often equal services differ by this much or more, in this direction."""
-        if abs(difference) < 1e-12:
+        if abs(difference) < 1e-12 or self.blocks < FEWEST_BLOCKS:
             return 0.5
-        squares = (difference / self.scales) ** 2
-        # Wallace's mapping of Student's t to the normal distribution.
-        shrink = (8 * self.freedom + 1) / (8 * self.freedom + 3)
-        normal = shrink * np.sqrt(self.freedom * np.log1p(squares / self.freedom) / 2)
-        return float(self.weights @ [math.erfc(z) for z in normal.tolist()]) / 2
+        square = (difference / max(self.scale, 1e-12)) ** 2
+        normal = self._shrink * math.sqrt(self._freedom * math.log1p(square / self._freedom) / 2)
+        # Even if they agree to the last digit, a few blocks can all lie on one side by chance.
+        return max(math.erfc(normal) / 2, 4.0**-self.blocks)
 
     def margin(self) -> float:
         """Half of the 95% interval."""
-        low, high = float(self.scales.min()), 5 * float(self.scales.max())
-        for _ in range(14):
-            middle = math.sqrt(low * high)
-            low, high = (middle, high) if self.chance_of(middle) > 0.025 else (low, middle)
-        return high
+        if self.blocks < FEWEST_BLOCKS:
+            return math.inf
+        square = math.expm1((_NORMAL_95 / self._shrink) ** 2 / self._freedom)
+        return self.scale * math.sqrt(self._freedom * square)
 
 
-def pair_rows(before: Ints, after: Ints) -> tuple[Ints, Ints]:
-    """The places, in the order of `before`, of the same occurrence of the same key. 0 is no key."""
-    numbers = np.unique(np.concatenate([before, after]), return_inverse=True)[1]
-    keys = []
-    for own in (numbers[: len(before)], numbers[len(before) :]):
-        order = np.argsort(own, kind="stable")
-        occurrence = np.empty(len(own), np.int64)
-        occurrence[order] = np.arange(len(own)) - np.searchsorted(own[order], own[order])
-        keys.append(own * len(numbers) + occurrence)
-    _, left, right = np.intersect1d(keys[0], keys[1], assume_unique=True, return_indices=True)
-    order = np.argsort(left)
-    order = order[before[left[order]] != 0]
-    return left[order], right[order]
+class Blocks:
+    """The blocks of two runs' samples, given the session of each in order of arrival."""
 
+    def __init__(self, before: Ints, after: Ints) -> None:
+        self._sides = _blocks_of(before, after)
+        self.count = min(map(_worth_in_blocks, self._sides))
 
-def _slots_of(count: int, slots: int) -> Ints:
-    places: Ints = ((np.arange(count) + 0.5) * slots / count).astype(np.int64)
-    return places
-
-
-def _unrest(values: Floats) -> float:
-    """About 1 for independent values, and more for ones that wander."""
-    ordered = np.sort(values)
-    ranks = np.searchsorted(ordered, values) + np.searchsorted(ordered, values, side="right")
-    terms = ranks - ranks.mean()
-    slots = min(len(terms), _SLOTS)
-    waves = _cosines(slots)[:_SLOW_WAVES] @ np.bincount(_slots_of(len(terms), slots), terms, slots)
-    return float(np.mean(waves**2) / (terms @ terms)) if terms.any() else 0.0
-
-
-class Timeline:
-    """Two runs' samples side by side in order of arrival, with each pair in one place.
-
-    What a pair shares, such as a long prompt, then cancels and is not taken for noise.
-    """
-
-    def __init__(self, keys: tuple[Ints, Ints], values: tuple[Floats, Floats]) -> None:
-        counts = len(keys[0]), len(keys[1])
-        self._slots = min(*counts, _SLOTS)
-        own = _slots_of(counts[0], self._slots), _slots_of(counts[1], self._slots)
-        left, right = pair_rows(*keys)
-        moved = own[0].copy(), own[1].copy()
-        moved[0][left], moved[1][right] = own[1][right], own[0][left]
-        self._orders = [(own[0], moved[1])]
-        if np.abs(moved[1] - own[1]).mean() > _SHUFFLED * self._slots:
-            self._orders.append((moved[0], own[1]))
-        self.is_baseline_steady = _unrest(values[0]) <= _STEADY
-        # If the baseline never wanders, a candidate that does has changed: that is not noise.
-        self._has_memory = not self.is_baseline_steady or _unrest(values[1]) < _ERRATIC
+    def holding(self, marks: Mask) -> int:
+        """How many blocks have any of these samples of the candidate."""
+        return len(np.unique(self._sides[1][marks]))
 
     def noise(self, before: Floats, after: Floats) -> Noise:
         """Of `after.sum() - before.sum()`, given each side's terms less their mean."""
-        powers = []
-        for slots in self._orders:
-            terms = np.bincount(slots[1], after, self._slots)
-            terms -= np.bincount(slots[0], before, self._slots)
-            powers.append((_cosines(self._slots) @ terms) ** 2)
-        power = powers[0]
-        if powers[1:]:
-            # Each order shows one run's memory, and both show what is independent.
-            flat = min(float(one[len(one) // 2 :].mean()) for one in powers)
-            power = np.maximum(powers[0] + powers[1] - flat, (powers[0] + powers[1]) / 2)
-        factors, log_weights = _memories(len(power))
-        if not self._has_memory:
-            factors, log_weights = factors[:1], log_weights[:1]
-        variances = np.maximum(factors @ power, 1e-30)
-        log_weights = log_weights - len(power) / 2 * np.log(variances)
-        weights = np.exp(log_weights - log_weights.max())
-        return Noise(scales=np.sqrt(variances), weights=weights / weights.sum(), freedom=len(power))
+        sums = np.bincount(self._sides[1], after, _BLOCKS[1])
+        sums -= np.bincount(self._sides[0], before, _BLOCKS[1])
+        variance = sums @ sums * self.count / max(self.count - 1, 1)
+        return Noise(scale=math.sqrt(variance), blocks=self.count)
+
+    def shift(self, before: Floats, after: Floats) -> tuple[float, float]:
+        """The difference of the means, and how often equal services give one so far that way."""
+        means = before.sum() / len(before), after.sum() / len(after)
+        noise = self.noise((before - means[0]) / len(before), (after - means[1]) / len(after))
+        return float(means[1] - means[0]), noise.chance_of(means[1] - means[0])
+
+    def is_steady(self, values: Floats) -> bool:
+        """Whether the baseline's blocks differ no more than independent samples would make them."""
+        ordered = np.sort(values)
+        ranks = np.searchsorted(ordered, values) + np.searchsorted(ordered, values, side="right")
+        terms = ranks - ranks.mean()
+        sums = np.bincount(self._sides[0], terms)
+        return self.count >= FEWEST_BLOCKS and bool(sums @ sums <= _STEADY * (terms @ terms))
+
+
+def _log_ways(count: int, chosen: int) -> float:
+    return math.lgamma(count + 1) - math.lgamma(chosen + 1) - math.lgamma(count - chosen + 1)
+
+
+def chance_of_at_least(marked: int, count: int, rate: float) -> float:
+    """Of so many marks among independent draws. It is 1 for no more than their mean."""
+    if marked <= rate * count:
+        return 1.0
+    chance = 0.0
+    for more in range(marked, count + 1) if rate else ():
+        log = _log_ways(count, more) + more * math.log(rate) + (count - more) * math.log1p(-rate)
+        chance += (term := math.exp(log))
+        if term <= chance * 1e-9:
+            break
+    return chance
 
 
 def chance_of_counts(before: tuple[int, int], after: tuple[int, int]) -> float:
@@ -149,15 +142,35 @@ def chance_of_counts(before: tuple[int, int], after: tuple[int, int]) -> float:
     marked, total, drawn = before[0] + after[0], before[1] + after[1], after[1]
     if after[0] * before[1] <= before[0] * after[1]:
         return 1.0
-
-    def log_ways(n: int, k: int) -> float:
-        return math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1)
-
     chance = 0.0
     for count in range(after[0], min(marked, drawn) + 1):
-        ways = log_ways(marked, count) + log_ways(total - marked, drawn - count)
-        term = math.exp(ways - log_ways(total, drawn))
-        chance += term
+        ways = _log_ways(marked, count) + _log_ways(total - marked, drawn - count)
+        chance += (term := math.exp(ways - _log_ways(total, drawn)))
         if term <= chance * 1e-9:
             break
     return chance
+
+
+def _by_session(values: NDArray[np.generic], sessions: Ints) -> Floats:
+    places = np.unique(sessions, return_inverse=True)[1]
+    means: Floats = np.bincount(places, values.astype(float)) / np.bincount(places)
+    return means
+
+
+def chance_of_signs(worse: Mask, better: Mask, sessions: Ints) -> float:
+    """How often so many more sessions get worse than better: the sign test."""
+    leads = _by_session(worse.astype(int) - better, sessions)
+    return chance_of_at_least(int(np.sum(leads > 0)), int(np.sum(leads != 0)), 0.5)
+
+
+def chance_of_excess(marks: Mask, sessions: Ints, allowed: float) -> float:
+    """How often, at most, sessions have so large a share if its mean is `allowed`.
+
+    It is Hoeffding's bound, which holds however alike a session's turns are.
+    """
+    shares = _by_session(marks, sessions)
+    if (share := float(shares.mean())) <= allowed:
+        return 1.0
+    apart = share * math.log(share / max(allowed, 1e-9))
+    apart += (1 - share) * math.log(max(1 - share, 1e-9) / (1 - allowed))
+    return math.exp(-len(shares) * apart)

@@ -1,35 +1,19 @@
-"""The same part of two runs, such as one tier of one model, and how its figures changed."""
+"""A part of two runs whose figures are shown, such as one tier of one model."""
 
 from functools import cached_property
-from typing import Literal
 
 import numpy as np
-import polars as pl
 
-from everytoken.gate.changes import Change, Latencies, Rate, untested
-from everytoken.gate.matching import Rows, numbers
-from everytoken.gate.noise import FEWEST, pair_rows
+from everytoken.gate.changes import Change, Rate, untested
+from everytoken.gate.noise import FEWEST, Blocks
+from everytoken.gate.sides import LATENCIES, Latency, Rows, Sides, numbers
 from everytoken.gate.workload import is_speed_bound
 from everytoken.report.figures import figures_of
-from everytoken.store.run import TIER_RANGES, Run
+from everytoken.store.run import Run
 from everytoken.store.stats import Floats, Ints, time_shares
 
-Latency = Literal["ttft", "tpot", "duration"]  # the last is that of answers that are not streamed
-LATENCIES: dict[Latency, str] = {"ttft": "TTFT", "tpot": "TPOT", "duration": "Unstreamed duration"}
-
-_PAIRED = 0.9
 _LONGEST_PAUSE = 20  # in typical gaps between arrivals; a longer one lies between two benchmarks
-
-
-def samples_of(run: Run, name: Latency) -> Rows:
-    """The rows that have this latency."""
-    rows = run.completed
-    if name == "tpot" and rows["more_tpots_s"].count():
-        rows = rows.with_columns(pl.concat_list("tpot_s", pl.col("more_tpots_s").fill_null([])))
-        rows = rows.explode("tpot_s")
-    return numbers(
-        rows.filter(~pl.col("stream") if name == "duration" else pl.col(f"{name}_s") >= 0)
-    )
+_SAME_LENGTH = 1.1  # the ratio of mean answers' lengths
 
 
 def _time_taken(run: Run, rows: Rows) -> Floats:
@@ -46,66 +30,45 @@ def _time_taken(run: Run, rows: Rows) -> Floats:
 
 def _kinds(rows: Rows) -> Ints:
     """A number for each tier of each model."""
-    tiers = np.searchsorted([low for low, _ in TIER_RANGES.values()], rows["size"], side="right")
-    models = np.unique(rows["group"], return_inverse=True)[1]
-    kinds: Ints = models * (len(TIER_RANGES) + 1) + tiers
-    return kinds
+    return np.unique(rows["model"] ^ rows["tier"], return_inverse=True)[1]
 
 
-def _rate(sides: tuple[Rows, Rows], costs: tuple[Floats, Floats]) -> Rate | None:
-    before, after = (np.where(rows["ok"], rows["output_tokens"], 0.0) for rows in sides)
-    if not all(amounts.any() for amounts in (before, after, *costs)):
-        return None
-    keys = sides[0]["pair"], sides[1]["pair"]
-    is_paired = len(pair_rows(*keys)[0]) >= _PAIRED * max(map(len, keys))
-    kinds = (_kinds(sides[0]), _kinds(sides[1])) if is_paired else None
-    return Rate(keys=keys, amounts=(before, after), costs=costs, kinds=kinds)
+def _tokens(rows: Rows) -> Floats:
+    return np.where(rows["ok"], rows["output_tokens"], 0.0)
 
 
-class Part:
+class Part(Sides):
     def __init__(self, baseline: Run, candidate: Run) -> None:
+        detailed = baseline.detailed and candidate.detailed
+        super().__init__(numbers(baseline.rows), numbers(candidate.rows), detailed=detailed)
         self.runs = baseline, candidate
         self.before, self.after = figures_of(baseline), figures_of(candidate)
-        self.detailed = baseline.detailed and candidate.detailed
-        self._latencies: dict[Latency, Latencies | None] = {}
-        self._changes: dict[tuple[Latency, int], Change] = {}
 
     def within(self, *ranges: tuple[float, float]) -> "Part":
         return Part(self.runs[0].within(*ranges), self.runs[1].within(*ranges))
 
-    def samples(self, name: Latency) -> tuple[Floats, Floats]:
-        before, after = (samples_of(run, name)[f"{name}_s"] for run in self.runs)
-        return before, after
-
-    def latencies(self, name: Latency) -> Latencies | None:
-        """None if there are too few samples to tell noise."""
-        if name not in self._latencies:
-            before, after = (samples_of(run, name) for run in self.runs)
-            self._latencies[name] = None
-            if self.detailed and min(len(before), len(after)) >= FEWEST:
-                values = before[f"{name}_s"].copy(), after[f"{name}_s"].copy()
-                keys = before["pair"], after["pair"]
-                self._latencies[name] = Latencies(keys=keys, values=values)
-        return self._latencies[name]
-
     def percentiles(self, name: Latency, percent: int) -> tuple[float | None, float | None]:
-        if name == "duration":
-            sides = self.samples(name)
-            old, new = (float(np.percentile(s, percent)) if len(s) else None for s in sides)
-        else:
-            spreads = (getattr(side, f"{name}_s") for side in (self.before, self.after))
-            old, new = (getattr(spread, f"p{percent}") for spread in spreads)
+        """As the report has them: over every choice, and for a benchmark's sums too."""
+        if name not in ("ttft", "tpot") or any(
+            (rows["ok"] != rows["is_timed"]).any() for rows in self.rows
+        ):
+            return super().percentiles(name, percent)
+        spreads = (getattr(side, f"{name}_s") for side in (self.before, self.after))
+        old, new = (getattr(spread, f"p{percent}") for spread in spreads)
         return old, new
 
-    def latency_change(self, name: Latency, percent: int) -> Change:
-        if (name, percent) not in self._changes:
-            latencies = self.latencies(name)
-            self._changes[name, percent] = (
-                latencies.change(percent)
-                if latencies
-                else untested(*self.percentiles(name, percent))
-            )
-        return self._changes[name, percent]
+    def _rate(
+        self, sides: tuple[Rows, Rows], amounts: tuple[Floats, Floats], costs: tuple[Floats, Floats]
+    ) -> Rate | None:
+        if min(map(len, sides)) < FEWEST or not all(one.any() for one in (*amounts, *costs)):
+            return None
+        is_same_mix = self.is_paired and len(self.pairs[0]) == len(self.rows[0])
+        return Rate(
+            Blocks(sides[0]["unit"], sides[1]["unit"]),
+            amounts=amounts,
+            costs=costs,
+            kinds=(_kinds(sides[0]), _kinds(sides[1])) if is_same_mix else None,
+        )
 
     @cached_property
     def is_speed_bound(self) -> bool:
@@ -114,12 +77,11 @@ class Part:
 
     @cached_property
     def throughput(self) -> Rate | None:
-        sides = numbers(self.runs[0].rows), numbers(self.runs[1].rows)
-        if not self.detailed or min(map(len, sides)) < FEWEST:
+        before, after = self.rows
+        if not self.detailed or min(len(before), len(after)) < FEWEST:
             return None
-        return _rate(
-            sides, (_time_taken(self.runs[0], sides[0]), _time_taken(self.runs[1], sides[1]))
-        )
+        costs = _time_taken(self.runs[0], before), _time_taken(self.runs[1], after)
+        return self._rate(self.rows, (_tokens(before), _tokens(after)), costs)
 
     def throughput_change(self) -> Change:
         before, after = self.before.tokens_per_s, self.after.tokens_per_s
@@ -127,24 +89,39 @@ class Part:
             return untested(before, after)
         return self.throughput.change(before, after)
 
-    def pace_change(self) -> Change:
-        """In the tokens that a completed request gets for each second that it is open."""
-        before, after = (numbers(run.completed) for run in self.runs)
-        paces = []
-        for side in (self.before, self.after):
-            open_s = (side.duration_s.mean or 0) * side.completed
-            paces.append(side.output_tokens / open_s if open_s else None)
-        if not self.detailed or min(len(before), len(after)) < FEWEST:
-            return untested(paces[0], paces[1])
-        rate = _rate((before, after), (before["duration_s"], after["duration_s"]))
-        if rate is None or not paces[0] or not paces[1]:
-            return untested(paces[0], paces[1])
-        return rate.change(paces[0], paces[1])
+    @property
+    def has_like_lengths(self) -> bool:
+        """If not, tokens a second say more of the answers' lengths than of the speed."""
+        old, new = (s.output_tokens / max(s.completed, 1) for s in (self.before, self.after))
+        return max(old, new) <= _SAME_LENGTH * min(old, new)
 
-    def speed_change(self) -> Change:
+    def _pace_change(self) -> Change | None:
+        """In the tokens that a completed request gets for each second that it is open."""
+        sides = self.completed_rows
+        if not self.detailed:
+            open_s = [(s.duration_s.mean or 0) * s.completed for s in (self.before, self.after)]
+            tokens = self.before.output_tokens, self.after.output_tokens
+            return untested(*(n / s if s else None for n, s in zip(tokens, open_s, strict=True)))
+        amounts, costs = [_tokens(rows) for rows in sides], [rows["duration_s"] for rows in sides]
+        if not self.has_like_lengths:  # so time each as if it had the baseline's mean length
+            if not all(len(rows) and np.mean(rows["tpot_s"] >= 0) > 0.5 for rows in sides):
+                return None
+            length = self.before.output_tokens / self.before.completed
+            sides = self.timed("tpot")
+            amounts = [np.full(len(rows), length) for rows in sides]
+            costs = [rows["ttft_s"] + (length - 1) * rows["tpot_s"] for rows in sides]
+        old, new = (
+            float(amount.sum() / cost.sum()) if cost.sum() else None
+            for amount, cost in zip(amounts, costs, strict=True)
+        )
+        rate = self._rate(sides, (amounts[0], amounts[1]), (costs[0], costs[1]))
+        return rate.change(old, new) if rate and old and new else untested(old, new)
+
+    def speed_change(self) -> Change | None:
         """The one figure that says faster or slower."""
         is_whole = self.is_speed_bound and self.after.completion == self.before.completion
-        return self.throughput_change() if is_whole else self.pace_change()
+        is_fair = is_whole and (self.has_like_lengths or not self.detailed)
+        return self.throughput_change() if is_fair else self._pace_change()
 
     def changes(self) -> dict[str, Change]:
         changes = {"tokens_per_s": self.throughput_change()}

@@ -1,20 +1,42 @@
-"""A verdict in one sentence: the limits, the speed, the answers and the accuracy."""
+"""A verdict in one sentence: the limits, the coverage, the speed, the answers and the accuracy."""
+
+import re
 
 from everytoken.gate.accuracy import AccuracyVerdict
 from everytoken.gate.changes import Change
 from everytoken.gate.outputs import Outputs
-from everytoken.gate.verdict import Comparison
+from everytoken.gate.verdict import IN_DOUBT, Comparison, Coverage, Judgement
 
 
-def _limits(result: Comparison, *, service_would_fail: bool, is_noisy: bool) -> str:
+def _without_asides(reason: str, *, is_doubt: bool) -> str:
+    """A reason ends in its figures, and a doubt in its next step. A name may hold anything."""
+    if reason.endswith(IN_DOUBT):
+        breach = _without_asides(reason.removesuffix(IN_DOUBT), is_doubt=False)
+        return f"{breach}, perhaps by chance"
+    return reason.rsplit(": ", 1)[0] if is_doubt else re.sub(r" \([^()]*\)$", "", reason)
+
+
+def _limits(result: Comparison, judgement: Judgement) -> str:
     if result.verdict == "pass":
-        if service_would_fail:
+        if judgement.advice:
             return f"Within the limits of `{result.gate}`, but `service` would fail it"
-        return "Within every limit, allowing for noise" if is_noisy else "Within every limit"
+        if any(group.breaches for group in result.groups):
+            return "Within every limit, allowing for noise"
+        return "Within every limit"
     first, *rest = result.reasons
     lead = "Fails" if result.verdict == "fail" else "Too little evidence"
-    first = first.partition(" (")[0].partition("; ")[0]
+    first = _without_asides(first, is_doubt=result.verdict == "unknown")
     return f"{lead} ({first}{f'; first of {1 + len(rest)} reasons' if rest else ''})"
+
+
+def _coverage(coverage: Coverage) -> str:
+    requests = f"{coverage.requests:,} requests"
+    if not coverage.is_same_traffic:
+        return f"other traffic, with {coverage.compared:,} of the baseline's {requests} compared"
+    if coverage.compared == coverage.requests:
+        return f"all {requests} sent, answered and compared"
+    counts = f"{coverage.sent:,} sent, {coverage.answered:,} answered and {coverage.compared:,}"
+    return f"of {requests}, {counts} compared"
 
 
 def _speed(change: Change | None) -> str:
@@ -40,11 +62,22 @@ def _answers(outputs: Outputs | None, *, has_changed_behaviour: bool) -> str:
         return "answers behave otherwise" if has_changed_behaviour else "answers not compared"
     if not outputs.changed_answers:
         same = f"all {outputs.answers:,} answers"
-        return f"{same} keep their tokens" if has_changed_behaviour else f"{same} match"
+        return (
+            f"{outputs.answers:,} answers keep their tokens"
+            if has_changed_behaviour
+            else f"{same} match"
+        )
     some = f"{outputs.changed_answers:,} of {outputs.answers:,} answers"
-    if outputs.unrelated_answers > outputs.changed_answers / 2:
-        return f"{some} differ from the start"
-    return f"{some} changed" if has_changed_behaviour else f"{some} drift"
+    unrelated = outputs.unrelated_answers
+    if unrelated == outputs.changed_answers:
+        return f"{some} differ from the start, and are unrelated"
+    if unrelated:
+        return f"{some} changed, and {unrelated:,} {'is' if unrelated == 1 else 'are'} unrelated"
+    return (
+        f"{some} changed"
+        if has_changed_behaviour or outputs.unmeasured_answers
+        else f"{some} drift"
+    )
 
 
 def _accuracy(accuracy: AccuracyVerdict | None) -> str:
@@ -61,17 +94,9 @@ def _accuracy(accuracy: AccuracyVerdict | None) -> str:
     return ", ".join(words) or "accuracy not measured"
 
 
-def summarize(
-    result: Comparison,
-    *,
-    service_would_fail: bool,
-    is_noisy: bool = False,
-    has_changed_behaviour: bool = False,
-) -> str:
-    parts = [_limits(result, service_would_fail=service_would_fail, is_noisy=is_noisy)]
-    if result.tiers:
-        parts.append(_speed(result.speed))
-        parts.append(_answers(result.outputs, has_changed_behaviour=has_changed_behaviour))
-    else:
-        parts.append("speed not measured")
-    return "; ".join([*parts, _accuracy(result.accuracy)])
+def summarize(result: Comparison, judgement: Judgement) -> str:
+    parts = ["speed not measured"]
+    if result.coverage:
+        answers = _answers(result.outputs, has_changed_behaviour=judgement.has_changed_behaviour)
+        parts = [_coverage(result.coverage), _speed(result.speed), answers]
+    return "; ".join([_limits(result, judgement), *parts, _accuracy(result.accuracy)])

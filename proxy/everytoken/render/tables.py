@@ -10,7 +10,7 @@ from everytoken.report.result import Report
 from everytoken.store.accuracy import AccuracyResult
 from everytoken.units import MISSING, number, seconds, share
 
-Tone = Literal["", "good", "bad", "quiet"]
+Tone = Literal["", "good", "bad", "quiet", "warn", "key"]
 
 LATENCIES = {
     "ttft_s": "TTFT",

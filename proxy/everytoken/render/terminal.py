@@ -1,4 +1,4 @@
-"""Prints reports, verdicts and accuracy results."""
+"""Prints tables, JSON and accuracy results."""
 
 import sys
 from collections.abc import Iterable
@@ -11,13 +11,11 @@ from rich.text import Text
 
 from everytoken.errors import printable
 from everytoken.files import indented_json
-from everytoken.gate.outputs import Outputs
-from everytoken.gate.verdict import Comparison
-from everytoken.render import tables, verdict_tables
+from everytoken.render import tables
 from everytoken.store.accuracy import AccuracyResult
 
-_STYLES = {"": "", "good": "green", "bad": "red", "quiet": "dim"}
-_DIFFERENCES_SHOWN, _ROWS_NAMED = 5, 10
+_STYLES = {"": "", "good": "green", "bad": "red", "quiet": "dim", "warn": "yellow", "key": ""}
+_ROWS_NAMED = 10
 
 
 def _text(words: str, style: str = "") -> Text:
@@ -63,66 +61,6 @@ class Page:
 
 def print_json(result: msgspec.Struct) -> None:
     sys.stdout.buffer.write(indented_json(result))
-
-
-def _print_outputs(page: Page, outputs: Outputs, most: int) -> None:
-    page.say(verdict_tables.output_title(outputs), "bold")
-    for difference in outputs.differences[:most]:
-        choice = f", choice {difference.choice}" if difference.choice else ""
-        page.say(
-            f"{difference.candidate_request}{choice} parts from {difference.baseline_request} "
-            f"after {difference.position:,} {outputs.unit}(s)"
-        )
-        text = verdict_tables.excerpt_of(difference)
-        for side, own in (("baseline ", text.baseline), ("candidate", text.candidate)):
-            rest = _text(own, "bold") if own else _text("(ended)", "dim")
-            page.line(_text(f"  {side}"), _text(text.lead_in, "dim") + rest)
-    shown = len(outputs.differences[:most])
-    if note := verdict_tables.output_note(
-        outputs, shown=shown, way_to_all="--answers N shows more"
-    ):
-        page.say(note, "dim")
-    page.line()
-
-
-def print_comparison(comparison: Comparison, *, answers: int | None = None) -> None:
-    """`answers` is how many changed ones to show."""
-    page = Page()
-    tone = tables.TONES.get(comparison.verdict)
-    style = f"bold {_STYLES[tone] if tone else 'yellow'}"
-    page.say(f"{comparison.summary}.", style)
-    page.line()
-    names = f"{comparison.candidate} against {comparison.baseline}"
-    why = f", because {comparison.chosen_because}" if comparison.chosen_because else ""
-    page.line(_text(f"{names},", "bold"), _text(f"gate {comparison.gate}{why}"))
-    if comparison.selection:
-        page.say(f"Of the baseline, only {comparison.selection}.")
-    page.line()
-    for table in (
-        verdict_tables.change_table(comparison),
-        verdict_tables.sla_table(comparison),
-        tables.cause_table(comparison.causes, "Why the candidate's requests failed"),
-        verdict_tables.behaviour_table(comparison),
-    ):
-        if table.rows:
-            page.table(table)
-    if comparison.outputs:
-        _print_outputs(page, comparison.outputs, _DIFFERENCES_SHOWN if answers is None else answers)
-    elif comparison.tiers:
-        page.say(verdict_tables.NOT_COMPARED, "dim")
-        page.line()
-    if comparison.accuracy:
-        page.table(verdict_tables.coefficient_table(comparison.accuracy))
-    if comparison.warnings:
-        page.warnings(comparison.warnings)
-        page.line()
-    words = f"under {comparison.gate}"
-    if headline := verdict_tables.headline(comparison):
-        name, figure, details = headline
-        words = f"{name} {figure}" + (f" ({'; '.join(details)})" if details else "")
-    page.line(_text(comparison.verdict.upper(), style), _text(words))
-    for reason in comparison.reasons:
-        page.say(f"  {reason}")
 
 
 def print_accuracy(result: AccuracyResult) -> None:

@@ -2,12 +2,14 @@
 
 from array import array
 from collections.abc import Sequence
+from operator import sub
 from typing import Any
 
 import polars as pl
 
-from everytoken.meter.record import CONTENT, REASONING, TOOL_CALL, Record
+from everytoken.meter.record import CONTENT, REASONING, SILENT, TOOL_CALL, Choice, Record
 from everytoken.store.columns import Derive
+from everytoken.store.replayed import STOPPED, UNLIKE
 
 Answer = tuple[Sequence[int] | str, ...]  # each choice's token ids, or a bench result's text
 
@@ -18,6 +20,14 @@ ANSWER_COLUMNS: dict[str, pl.DataType] = {
     "called_tool": pl.Boolean(),
     "reasoned": pl.Boolean(),
     "blank": pl.Boolean(),  # none of its tokens reached the client as text or as a tool call
+    "gap_s": pl.Float64(),  # the longest wait between two chunks that showed something
+    "calls": pl.Int32(),
+    "tools": pl.String(),  # the names of those called, in order; null for none
+    "invalid": pl.Boolean(),  # any of the calls
+    "digest": pl.String(),  # of all its choices
+    "sketch": pl.String(),
+    "unlike": pl.String(),  # as a replay labelled it
+    "is_stopped": pl.Boolean(),
 }
 
 _KEPT_BYTES = 128 << 20
@@ -49,6 +59,42 @@ def _answer_of(record: Record) -> Answer | None:
     return answer if answer and len(answer) == len(listed) else None
 
 
+def _kinds(choices: list[Choice]) -> tuple[bool | None, ...]:
+    """Only the chunks tell in a trace of release 0.2.0 or before."""
+    is_told = all(choice.showed is not None for choice in choices)
+    kinds = "".join((c.showed if is_told else c.chunk_kinds) or "" for c in choices).encode()
+    if not (choices and (is_told or kinds)):
+        return None, None, None
+    return TOOL_CALL in kinds, REASONING in kinds, CONTENT not in kinds and TOOL_CALL not in kinds
+
+
+def _longest_gap_s(record: Record) -> float | None:
+    gaps_us = []
+    for choice in () if record.held_back_s else record.choices:
+        times_us, kinds = choice.chunk_at_us, choice.chunk_kinds.encode()
+        if SILENT in kinds[:-1]:
+            times_us = [at for at, kind in zip(times_us, kinds, strict=False) if kind != SILENT]
+        gaps_us += [max(map(sub, times_us[1:], times_us))] if times_us[1:] else []
+    return max(gaps_us) / 1e6 if gaps_us else None
+
+
+def _calls(choices: list[Choice]) -> tuple[Any, ...]:
+    if not choices or any(choice.tool_calls is None for choice in choices):
+        return None, None, None
+    calls = [call for choice in choices for call in choice.tool_calls or ()]
+    names = " + ".join(call.name or "?" for call in calls)
+    return len(calls), names or None, any(call.valid is False for call in calls)
+
+
+def _hashes(choices: list[Choice]) -> tuple[str | None, str | None]:
+    digests = [choice.digest or "" for choice in choices]
+    if not (digests and all(digests)):
+        return None, None
+    if sketch := choices[0].sketch:
+        bytes.fromhex(sketch)  # raises for a damaged one
+    return " ".join(digests), sketch
+
+
 class Answers:
     """A run's distinct answers by their hashes, in bounded memory."""
 
@@ -61,10 +107,16 @@ class Answers:
     def _of(self, record: Record) -> tuple[Any, ...]:
         answer = _answer_of(record)
         known = (self.add(answer), is_degenerate(answer)) if answer else (None, None)
-        if not (kinds := "".join(choice.chunk_kinds for choice in record.choices).encode()):
-            return *known, None, None, None
-        is_blank = CONTENT not in kinds and TOOL_CALL not in kinds
-        return *known, TOOL_CALL in kinds, REASONING in kinds, is_blank
+        choices, labels = record.choices, record.labels or {}
+        return (
+            *known,
+            *_kinds(choices),
+            _longest_gap_s(record),
+            *_calls(choices),
+            *_hashes(choices),
+            labels.get(UNLIKE) if record.replay_of else None,
+            bool(record.replay_of) and STOPPED in labels,
+        )
 
     def add(self, answer: Answer) -> int:
         """Returns its hash, which is the same for the same answer within this process."""

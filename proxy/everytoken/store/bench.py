@@ -148,6 +148,7 @@ def _details(result: _Result, *, slo: Slo, answers: Answers) -> Iterator[dict[st
             "duration_s": duration_s,
             "ttft_s": ttft_s or None,
             "tpot_s": tpot_s or None,
+            "gap_s": max(result.itls[index], default=None),
             "prompt_tokens": prompt_tokens,
             "output_tokens": tokens,
             "prompt_hash": str(prompt),

@@ -1,270 +1,319 @@
-"""Runs every check on each model and tier, and on their sums, and gathers the verdict."""
+"""The gate `service`. It starts from every request of the baseline, and a pass has to be earned.
 
-import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+Each group gets the checks that its evidence allows. A check that is broken beyond noise fails the
+candidate. Otherwise it passes only if the evidence covers every group, and no breach is in doubt.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 import msgspec
 import numpy as np
+import polars as pl
 
 from everytoken.gate import workload
 from everytoken.gate.changes import Change
-from everytoken.gate.gate import ServiceGate, Tier
-from everytoken.gate.matching import Runs
-from everytoken.gate.noise import FEWEST
-from everytoken.gate.outputs import Outputs
+from everytoken.gate.gate import ServiceGate
+from everytoken.gate.likeness import Pairing
+from everytoken.gate.matching import Runs, key_of
 from everytoken.gate.part import Part
-from everytoken.gate.service import behaviour, evidence, speed
-from everytoken.gate.service.checks import Check, decide
-from everytoken.gate.service.traits import Traits, traits_of
-from everytoken.gate.verdict import Counts, ModelVerdict, PooledTpot, TierVerdict, Trait, Verdict
-from everytoken.meter.formulas import UNKNOWN
+from everytoken.gate.service import speed
+from everytoken.gate.service.behaviour import Conduct
+from everytoken.gate.service.checks import Check, Status, decide
+from everytoken.gate.service.completion import completion_check
+from everytoken.gate.service.coverage import Account
+from everytoken.gate.service.groups import Group, Groups, Places
+from everytoken.gate.service.pairs import PairChecks
+from everytoken.gate.service.traits import with_marks
+from everytoken.gate.verdict import (
+    IN_DOUBT,
+    Breach,
+    Counts,
+    GroupVerdict,
+    Judgement,
+    ModelVerdict,
+    PooledTpot,
+    TierVerdict,
+    Trait,
+    Verdict,
+)
 from everytoken.report.figures import few_for_p99
-from everytoken.store.run import TIER_RANGES, Run
 
-_OTHER = "other"
-_SAME_MIX = 0.15  # the share of requests that may lie in other tiers, for a sum to be compared
-
-
-def ranges_of(gate: ServiceGate) -> dict[str, list[tuple[float, float]]]:
-    """Tiers that hold every request between them. No range stands for an unknown length."""
-    named = {name: [edges] for name, edges in (gate.named_ranges or TIER_RANGES).items()}
-    edges = [0, *(edge for (pair,) in named.values() for edge in pair), math.inf]
-    if gaps := [
-        (low, high) for low, high in zip(edges[::2], edges[1::2], strict=True) if low < high
-    ]:
-        named[f"{_OTHER} sizes" if _OTHER in named else _OTHER] = gaps
-    return {**named, f"{UNKNOWN} size" if UNKNOWN in named else UNKNOWN: []}
-
-
-@dataclass
-class _Node:
-    """A tier of a model, a model, or the whole run. One with a single child is that child."""
-
-    name: str
-    part: Part
-    tier: Tier | None = None
-    children: dict[str, "_Node"] = field(default_factory=dict)
-    checks: list[Check] = field(default_factory=list)
-    lacks: list[str] = field(default_factory=list)
-    behaviour: dict[str, Trait] = field(default_factory=dict)
-
-    @property
-    def judged(self) -> "_Node":
-        return next(iter(self.children.values())).judged if len(self.children) == 1 else self
-
-    def walk(self) -> list["_Node"]:
-        """The distinct nodes, each after its children."""
-        own = self.judged
-        return [*(node for child in own.children.values() for node in child.walk()), own]
-
-    @property
-    def has_same_mix(self) -> bool:
-        counts = np.array([[n.part.before.completed, n.part.after.completed] for n in self.leaves])
-        shares = counts / np.maximum(counts.sum(axis=0), 1)
-        return bool(np.abs(shares[:, 0] - shares[:, 1]).sum() / 2 <= _SAME_MIX)
-
-    @property
-    def tested(self) -> int:
-        """How many of the candidate's completed requests had their speed set against enough."""
-        own = self.judged
-        counts = own.part.before.completed, own.part.after.completed
-        if min(counts) >= FEWEST and own.has_same_mix:
-            return counts[1]
-        return sum(child.tested for child in own.children.values())
-
-    @property
-    def leaves(self) -> list["_Node"]:
-        return [node for node in self.walk() if not node.children]
-
-    def said(self, status: str) -> list[str]:
-        """The breaches with this status, but for a sum's that one of its parts has too."""
-        lines = []
-        for node in self.walk():
-            below = {c.figure for n in node.walk()[:-1] for c in n.checks if c.status == status}
-            for check in node.checks:
-                is_said = status != "noise" or check.is_worth_a_word
-                if check.status == status and check.figure not in below and is_said:
-                    lines.append(f"{node.name}: {check.breach}")
-        return lines
-
-    @property
-    def failures(self) -> list[str]:
-        return self.said("fail")
-
-    @property
-    def doubts(self) -> list[str]:
-        lacks = [f"{node.name}: {lack}" for node in self.walk() for lack in node.lacks]
-        unsure = [f"{line}, but so few requests could be noise" for line in self.said("unknown")]
-        return lacks + unsure
-
-
-def _is_forced(run: Run) -> bool:
-    return bool(run.replay and run.replay.is_greedy)
-
-
-def _tiers(part: Part, gate: ServiceGate, prefix: str) -> dict[str, _Node]:
-    nodes = {}
-    for name, ranges in ranges_of(gate).items():
-        before, after = (run.within(*ranges) for run in part.runs)
-        if any(len(run.rows) for run in (before, after)):
-            nodes[name] = _Node(prefix + name, Part(before, after), tier=gate.tiers.get(name))
-    return nodes
-
-
-def _tree(runs: Runs, gate: ServiceGate) -> _Node:
-    root = _Node("all requests", Part(*runs.both))
-    models = sorted({model for run in runs.both for model in run.rows["model"].unique()})
-    for model in models:
-        name = model or UNKNOWN
-        if len(models) == 1:
-            node = _Node(root.name, root.part, children=_tiers(root.part, gate, ""))
-        else:
-            part = Part(runs.baseline.of_models(model), runs.candidate.of_models(model))
-            node = _Node(name, part, children=_tiers(part, gate, f"{name}, "))
-        root.children[name] = node
-    return root
-
-
-def _check(node: _Node, gate: ServiceGate, traits: tuple[Traits, Traits] | None) -> None:
-    part, limits = node.part, gate.limits
-    node.checks.append(
-        speed.completion_check(part.before, part.after, most_drop=limits.completion_drop)
-    )
-    # A tier's own limit would be undone if the sum were held to the common one.
-    has_own_limit = any(leaf.tier and leaf.tier.ttft_p99_ratio for leaf in node.leaves)
-    if not node.children:
-        node.checks += speed.fixed_checks(part, limits, node.tier)
-    if not node.children or (node.has_same_mix and part.detailed):
-        node.checks += [
-            check
-            for check in speed.latency_checks(part, limits, node.tier)
-            if not (node.children and has_own_limit and check.figure == "ttft_p99_s")
-        ]
-        node.checks += speed.throughput_checks(part, limits)
-        if traits:
-            checks, node.behaviour = behaviour.conduct_of(part, traits, gate.behaviour)
-            node.checks += checks
+_NAMED = 10  # groups, for one figure
 
 
 def _verdict(failures: Iterable[str], doubts: Iterable[str]) -> Verdict:
     return "fail" if any(failures) else "unknown" if any(doubts) else "pass"
 
 
-def _changes(part: Part) -> dict[str, Change]:
-    changes = part.changes()
-    if not part.is_speed_bound:  # it is the offered load
-        changes["tokens_per_s"] = msgspec.structs.replace(
-            changes["tokens_per_s"], change=None, interval=None, finding="unknown"
+def _names(runs: Runs) -> dict[int, str]:
+    texts = pl.concat(run.rows[name] for run in runs.both for name in ("finish_reason", "tools"))
+    known = pl.DataFrame({"text": texts.unique().drop_nulls()})
+    return dict(known.select(key=key_of("text"), text="text").iter_rows())
+
+
+def _line(group: Group, check: Check) -> str:
+    return f"{group.name}: {check.breach}{IN_DOUBT * (check.status == 'unknown')}"
+
+
+def _telling(found: list[tuple[Group, str]], touched: Iterable[Group]) -> list[str]:
+    """The lines of the split that narrows the trouble down furthest. Each request is in several."""
+    sizes: dict[str, int] = defaultdict(int)
+    for group in touched:
+        sizes[group.split] += sum(map(len, group.places))
+    split = min(dict.fromkeys(group.split for group, _ in found), key=sizes.__getitem__)
+    lines = [line for group, line in found if group.split == split]
+    more = (
+        [f"{len(lines) - _NAMED:,} more groups likewise"] if lines[_NAMED + 1 :] else lines[_NAMED:]
+    )
+    return lines[:_NAMED] + more
+
+
+class Service:
+    def __init__(self, runs: Runs, gate: ServiceGate, pairing: Pairing) -> None:
+        self._runs = runs = with_marks(runs, pairing)
+        self._gate, self._pairing, self._names = gate, pairing, _names(runs)
+        self._groups = groups = Groups(runs, gate)
+        self.whole = groups.whole
+        self._account = account = Account(runs, groups, gate.evidence)
+        self._unlike = account.unlike_load()
+        self._lacks = [*account.lacks_in_run(), *self._unlike]
+        splits: dict[str, list[Check]] = defaultdict(list)
+        for group in groups:
+            group.checks += self._checks(group)
+            group.lacks += account.lacks_in(group, is_speed_judged=not self._unlike)
+            splits[group.split] += group.checks
+        decide(splits, gate.evidence.false_alarms)
+        self._excuse_overload()
+        self._lacks += (
+            f"the gate has limits for the tenant {name}, which the candidate has no request of: "
+            "check its name, and serve with --tenant"
+            for name in gate.tenants
+            if not (name in runs.candidate.rows["tenant"] or runs.baseline.selection)
         )
-    return changes
+        self.failures = self._said("fail")
+        lacking = [(group, f"{group.name}: {lack}") for group in groups for lack in group.lacks]
+        self.doubts = [
+            *self._lacks,
+            *(_telling(lacking, (group for group, _ in lacking)) if lacking else ()),
+            *self._said("unknown"),
+        ]
+        if not self.doubts:
+            self.doubts = self._lacks = list(account.too_thin())
 
-
-class ServiceJudgement:
-    def __init__(self, runs: Runs, gate: ServiceGate, outputs: Outputs | None) -> None:
-        self._gate = gate
-        self._root = root = _tree(runs, gate)
-        self.whole = root.part
-        traits = traits_of(runs) if runs.has_answers else None
-        scale = self.whole.after.requests / self.whole.before.requests
-        for node in root.walk():
-            _check(node, gate, traits)
-            if not node.children:
-                node.lacks += evidence.lacks_in_part(node.part, scale=scale)
-        if traits:
-            # Against a greedy replay, the candidate must have been sent greedy requests too.
-            is_greedy = traits[0].is_greedy and _is_forced(runs.baseline) <= _is_forced(
-                runs.candidate
+    def _speed_checks(self, group: Group) -> Iterator[Check]:
+        sides, limits = group.sides, group.limits
+        if group.split == "tier":
+            yield from speed.fixed_checks(sides, limits)
+        if group.has_same_mix:
+            yield from speed.latency_checks(sides, limits)
+            if isinstance(sides, Part) and not self._gate.tenants:  # a trade moves each one's
+                yield from speed.throughput_checks(sides, limits)
+        yield from speed.slowed_checks(sides, limits)
+        if limits.slo_share and group in self._groups.by_limits.values():
+            assert isinstance(sides, Part)
+            old, new = (
+                speed.share_within_slo(run, limits) if run.detailed else None for run in sides.runs
             )
-            root.judged.checks += behaviour.unrelated_checks(
-                outputs, is_greedy=is_greedy, limits=gate.behaviour
-            )
-        decide((c for node in root.walk() for c in node.checks), gate.evidence.false_alarms)
-        self.failures = root.failures
-        self.doubts = [*evidence.lacks_in_run(runs, self.whole, gate.evidence), *root.doubts]
-        completed = self.whole.after.completed
-        if not self.doubts and gate.evidence.min_requests >= FEWEST and root.tested < completed / 2:
-            self.doubts.append(
-                f"only {root.tested:,} of the candidate's {completed:,} requests are of a model "
-                f"and tier that has {FEWEST} or more in both runs"
-            )
-        self.noise = [f"{line}, but that could be noise" for line in root.said("noise")]
+            if new is None:
+                group.lacks.append(
+                    "no request can be held to the SLO: set both slo_ttft_s and slo_tpot_s"
+                )
+            else:
+                group.behaviour["within_slo"] = Trait(baseline=old, candidate=new)
+                yield speed.slo_check(old, new, limits.slo_share)
 
-    @property
-    def has_changed_behaviour(self) -> bool:
-        checks = (check for node in self._root.walk() for check in node.checks)
-        return any(check.family == "behaviour" and check.status == "fail" for check in checks)
+    def _checks(self, group: Group) -> Iterator[Check]:
+        runs, sides, limits = self._runs, group.sides, self._gate.behaviour
+        yield completion_check(sides, self.whole, most_drop=group.limits.completion_drop)
+        if sides.detailed:
+            pairs = PairChecks(sides, self.whole, limits)
+            if runs.paired_by in ("replay_of", "fingerprint"):
+                yield from pairs.of_prompts()
+            if runs.has_answers:
+                conduct = Conduct(sides, self.whole, limits)
+                yield from conduct.checks(self._names, has_same_mix=group.has_same_mix)
+                group.behaviour |= conduct.figures
+                yield from pairs.of_answers(self._names)
+            else:
+                yield from pairs.of_shapes()
+        if not self._unlike:
+            yield from self._speed_checks(group)
 
-    def _verdict_of(self, node: _Node, parts: Iterable[_Node] = ()) -> TierVerdict:
-        """`parts` are those that it sums up, if they are not its children."""
-        nodes = list(parts) or [node.judged]
-        failures = [line for one in nodes for line in one.failures]
-        doubts = [line for one in nodes for line in one.doubts]
-        broken = (c.figure for one in nodes for c in one.checks if c.status == "fail")
-        part = node.part
+    def _excuse_overload(self) -> None:
+        """Under another load, a request that was shed or timed out says nothing of the engine."""
+        outcomes = set(self._runs.candidate.rows["outcome"])
+        if self._unlike and outcomes <= {"ok", "timeout", "rejected", "cancelled"}:
+            for check in (check for group in self._groups for check in group.checks):
+                if check.family == "completion" and check.status == "fail":
+                    check.status = "unknown"
+
+    def _breaches(self, groups: Iterable[Group]) -> list[tuple[Group, Check]]:
+        return [(group, check) for group in groups for check in group.checks if check.breach]
+
+    def _said(self, status: Status) -> list[str]:
+        by_figure: dict[str, list[tuple[Group, Check]]] = defaultdict(list)
+        for group, check in self._breaches(self._groups):
+            by_figure[check.figure].append((group, check))
+        lines = []
+        for breaches in sorted(
+            by_figure.values(), key=lambda own: own[0][1].family != "completion"
+        ):
+            found = [(g, _line(g, check)) for g, check in breaches if check.status == status]
+            is_said = status != "fail" and any(check.status == "fail" for _, check in breaches)
+            if found and not is_said:
+                lines += _telling(found, (group for group, _ in breaches))
+        return lines
+
+    def _verdict_of(self, groups: list[Group]) -> tuple[Verdict, list[str]]:
+        """What keeps the whole run from a verdict keeps each of its groups from one."""
+        breaches = self._breaches(dict.fromkeys(groups))
+        failures = [_line(group, check) for group, check in breaches if check.status == "fail"]
+        doubts = [
+            f"{group.name}: {lack}" for group in dict.fromkeys(groups) for lack in group.lacks
+        ]
+        doubts += [_line(group, check) for group, check in breaches if check.status == "unknown"]
+        doubts = doubts or self._lacks
+        return _verdict(failures, doubts), failures or doubts
+
+    def _within(self, places: Places) -> list[Group]:
+        """The groups whose requests are all among these."""
+        inside = np.zeros(len(self.whole.rows[1]), bool)
+        inside[places[1]] = True
+        return [g for g in self._groups if len(g.places[1]) and inside[g.places[1]].all()]
+
+    def _tier_verdict(self, places: Places, own: list[Group]) -> TierVerdict:
+        """`own` are the groups that it is made of."""
+        part = own[0].sides if len(own) == 1 else self._groups.part_at(places)
+        assert isinstance(part, Part)
+        verdict, reasons = self._verdict_of([*own, *self._within(places)])
+        breaches, changes = self._breaches(own), part.changes()
+        if not part.is_speed_bound:  # it is the offered load
+            changes["tokens_per_s"] = msgspec.structs.replace(
+                changes["tokens_per_s"], change=None, interval=None, finding="unknown"
+            )
+        broken = [check.figure for _, check in breaches if check.status == "fail"]
         return TierVerdict(
-            verdict=_verdict(failures, doubts),
-            reasons=failures or doubts,
+            verdict=verdict,
+            reasons=reasons,
             broken=list(dict.fromkeys(broken)),
+            unsure=list({c.figure: None for _, c in breaches if c.figure not in broken}),
             baseline=Counts(part.before.requests, part.before.completed),
             candidate=Counts(part.after.requests, part.after.completed),
-            ttft_p99_limit_s=speed.p99_limit_s(part, "ttft", self._gate.limits, node.judged.tier),
-            changes=_changes(node.judged.part),
-            behaviour=node.judged.behaviour,
+            ttft_p99_limit_s=speed.p99_limit_s(part, "ttft", own[0].limits)
+            if all(group.limits == own[0].limits for group in own)
+            else None,
+            changes=changes,
+            behaviour={name: trait for group in own[:1] for name, trait in group.behaviour.items()},
         )
 
-    def models(self) -> dict[str, ModelVerdict]:
-        return {
-            name: ModelVerdict(
-                **msgspec.structs.asdict(self._verdict_of(model)),
-                tiers={tier: self._verdict_of(node) for tier, node in model.children.items()},
-            )
-            for name, model in self._root.children.items()
-        }
+    def _models_and_tiers(self) -> tuple[dict[str, ModelVerdict], dict[str, TierVerdict]]:
+        groups, cells = self._groups, self._groups.by_model_and_tier
+        made: dict[tuple[Group, ...], TierVerdict] = {}
 
-    def tiers(self) -> dict[str, TierVerdict]:
-        """Each over all models."""
-        models = list(self._root.children.values())
-        if len(models) == 1:
-            return {name: self._verdict_of(node) for name, node in models[0].children.items()}
-        return {
-            name: self._verdict_of(node, (m.children[name] for m in models if name in m.children))
-            for name, node in _tiers(self.whole, self._gate, "").items()
-        }
+        def verdict(places: Places, own: list[Group]) -> TierVerdict:
+            if tuple(own) not in made:
+                made[tuple(own)] = self._tier_verdict(places, own)
+            return made[tuple(own)]
 
-    def tpot(self) -> PooledTpot:
-        checks = (c for node in self._root.walk() for c in node.checks if c.figure == "tpot_p99_s")
+        models = {}
+        for (model,), places in groups.split("model").items():
+            whole = verdict(places, [g for key, g in groups.by_model.items() if key[1] == model])
+            models[str(model)] = ModelVerdict(**msgspec.structs.asdict(whole), tiers={})
+        for (model, tier), places in groups.split("model", "tier").items():
+            own = [group for key, group in cells.items() if key[1:] == (model, tier)]
+            models[str(model)].tiers[str(tier)] = verdict(places, own)
+        tiers = {
+            str(tier): verdict(places, [group for key, group in cells.items() if key[2] == tier])
+            for (tier,), places in groups.split("tier").items()
+        }
+        return models, tiers
+
+    def _group_verdict(self, group: Group) -> GroupVerdict:
+        verdict, reasons = self._verdict_of([group])
+        after = group.sides.rows[1]
+        return GroupVerdict(
+            name=group.name,
+            verdict=verdict,
+            reasons=reasons,
+            coverage=self._account.reach(group.sides, group.places),
+            candidate=Counts(len(after), int(after["ok"].sum())),
+            lacks=group.lacks,
+            breaches=[
+                Breach(figure=c.figure, status=c.status, words=c.breach, key=c.key)
+                for c in group.checks
+                if c.breach and c.status != "pass"
+            ],
+            within_slo=group.behaviour.get("within_slo"),
+        )
+
+    def _tpot(self) -> PooledTpot:
+        checks = (c for group in self._groups for c in group.checks if c.figure == "tpot_p99_s")
         statuses = {check.status for check in checks}
         verdict: Verdict = "unknown" if "unknown" in statuses else "pass"
         return PooledTpot(
             verdict="fail" if "fail" in statuses else verdict if statuses else None,
-            limit_s=speed.p99_limit_s(self.whole, "tpot", self._gate.limits, None),
-            p99_s=self._root.judged.part.latency_change("tpot", 99),
+            limit_s=speed.p99_limit_s(self.whole, "tpot", self._gate.limits),
+            p99_s=self.whole.latency_change("tpot", 99),
         )
 
     def speed(self) -> Change | None:
-        """None if the runs' mixes of requests are too unlike for one figure."""
-        return self.whole.speed_change() if self._root.has_same_mix else None
+        """None if the runs' loads or mixes of requests are too unlike for one figure."""
+        is_alike = all(group.has_same_mix for group in self._groups.by_limits.values())
+        return self.whole.speed_change() if is_alike and not self._unlike else None
 
-    def warnings(self) -> list[str]:
-        warnings = list(self.noise)
-        leaves = self._root.leaves
-        for node in leaves:
-            before, after = node.part.before, node.part.after
+    def _warnings(self) -> list[str]:
+        warnings = [f"{line}, but that could be noise" for line in self._said("noise")]
+        timed = {}
+        for group in self._groups.by_model_and_tier.values():
+            part = group.sides
+            assert isinstance(part, Part)
+            before, after = part.before, part.after
+            timed[group.name] = min(before.timed, after.timed)
             if after.completed and not before.completed:
                 warnings.append(
-                    f"{node.name}: the baseline has nothing to set {after.completed:,} request(s) "
+                    f"{group.name}: the baseline has nothing to set {after.completed:,} request(s) "
                     "against, so only their completion is judged"
                 )
-            elif not after.requests and not node.lacks:
-                warnings.append(f"{node.name}: the candidate has no request, so it is not judged")
-            elif differences := workload.tier_differences(node.part.runs, (before, after)):
-                warnings.append(f"the workloads differ in {node.name}: {'; '.join(differences)}")
-        warnings += few_for_p99(
-            {n.name: min(n.part.before.timed, n.part.after.timed) for n in leaves}
-        )
+            elif differences := workload.tier_differences(part.runs, (before, after)):
+                warnings.append(f"the workloads differ in {group.name}: {'; '.join(differences)}")
+        unseen = [
+            (group, f"{group.name}: the candidate has no request, so it is not judged")
+            for group in self._groups
+            if not len(group.places[1]) and not group.lacks and not self._runs.is_same_traffic
+        ]
+        warnings += _telling(unseen, ()) if unseen else ()
+        warnings += few_for_p99(timed)
         if not self.whole.detailed:
             warnings.append(
                 "a bench result without --save-detailed shows neither its noise nor its answers"
             )
         return warnings
+
+    def overview(self) -> Judgement:
+        """What holds under any gate."""
+        return Judgement(
+            failures=self.failures,
+            speed=self.speed(),
+            coverage=self._account.coverage(self._pairing),
+            has_changed_behaviour=any(
+                check.family == "behaviour" and check.status in ("fail", "unknown")
+                for _, check in self._breaches(self._groups)
+            ),
+        )
+
+    def judgement(self) -> Judgement:
+        models, tiers = self._models_and_tiers()
+        return msgspec.structs.replace(
+            self.overview(),
+            doubts=self.doubts,
+            warnings=self._warnings(),
+            models=models,
+            tiers=tiers,
+            groups=[self._group_verdict(group) for group in self._groups],
+            tpot=self._tpot(),
+        )
+
+
+def judge_service(runs: Runs, gate: ServiceGate, pairing: Pairing) -> Judgement:
+    return Service(runs, gate, pairing).judgement()
