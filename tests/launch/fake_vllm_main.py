@@ -115,6 +115,7 @@ def bench():
     is_first = Path(os.environ["FAKE_EVENTS"]).read_text().count('"kind": "bench"') == 1
     slowdown *= 2 if is_first and "FAKE_BUSY" in engine else 1
     ttft_s, gap_s, tokens = 0.5 * slowdown, 0.02 * min(slowdown, 1), 11
+    ttft_s, gap_s = float(engine.get("FAKE_TTFT_S", ttft_s)), float(engine.get("FAKE_GAP_S", gap_s))
     result = {
         "duration": requests * (ttft_s + gap_s * (tokens - 1)),
         "completed": requests,

@@ -229,6 +229,16 @@ def test_under_service_variants_rank_by_speed_and_no_rule_applies(sweeper, vllm)
     assert status == 0 and "+100.0%" in table and "PASS fast is the best variant" in table
 
 
+def test_the_best_variant_is_within_a_limit_that_the_baseline_breaks(sweeper, vllm):
+    limits = "gap_p99_s = 0.015\nttft_p50_ratio = inf\nthroughput_drop = 1"
+    (sweeper.folder / "gate.toml").write_text(f"[limits]\n{limits}")
+    line = f"{BASE} --tier 0-4K --requests 20 {variant('paced', gap_s='0.01', ttft_s='0.7')}"
+    status, table, _ = sweeper.run(line, vllm.environment())
+    assert [entry["longest_gap_s"] for entry in sweeper.entries().values()] == [0.02, 0.01]
+    assert status == 0 and "baseline: 0-4K: Longest gap P99 is 20" in table
+    assert "PASS paced is the fastest variant within the gate" in table
+
+
 def test_a_recording_is_the_load(sweeper, vllm):
     tenants = ["a"] * 20 + ["b"] * 5
     whole = {"stream": False, "messages": [{"content": "Capital?"}]}

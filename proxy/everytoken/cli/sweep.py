@@ -50,7 +50,7 @@ def command(
         str | None,
         typer.Option(
             metavar="service|contest|FILE",
-            help="The limits and tiers. Default: contest, or service with --replay.",
+            help="The limits and tiers. Default: service, or contest for --profile bench's tiers.",
         ),
     ] = None,
     rules: Annotated[
@@ -141,7 +141,8 @@ def command(
     elif selection:
         raise UserError("--since, --until and --tenant choose from a recording: give --replay RUN")
     else:
-        limits = gate_with_tiers(gate or CONTEST, tier or (), has_prompts=bool(prompts))
+        default = CONTEST if profile == "bench" else SERVICE
+        limits = gate_with_tiers(gate or default, tier or (), has_prompts=bool(prompts))
     plan = Plan(
         model=engine[0],
         flags=engine[1:],

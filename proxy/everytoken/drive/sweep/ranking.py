@@ -25,13 +25,14 @@ class Entry(msgspec.Struct, kw_only=True):
     reasons: list[str] = []
     configuration: Configuration | None = None
     tokens_per_s: dict[str, float | None] = {}
+    longest_gap_s: float | None = None  # the P99 over streams, in the worst tier
     comparison: Comparison | None = None
 
 
 class Ranking(msgspec.Struct, kw_only=True):
     schema: int = 1
     verdict: Verdict  # pass: some variant does, or all are the baseline
-    best: str  # the baseline, unless a variant's gain is more than noise
+    best: str  # the baseline, unless it breaks a limit or a variant's gain is more than noise
     model: str
     gate: str
     tiers: list[str]
@@ -44,6 +45,8 @@ def judged(name: str, comparison: Comparison, status: Status) -> Entry:
     entry = Entry(name=name, status=status, reasons=comparison.reasons, comparison=comparison)
     for tier, verdict in comparison.tiers.items():
         entry.tokens_per_s[tier] = verdict.changes["tokens_per_s"].candidate
+    gaps_s = (tier.changes["gap_p99_s"].candidate for tier in comparison.tiers.values())
+    entry.longest_gap_s = max(filter(None, gaps_s), default=None)
     if status != "dropped":
         entry.score = comparison.score
     return entry
@@ -67,9 +70,18 @@ def _is_gain(comparison: Comparison, gate: Gate, drift: float) -> bool:
 
 
 def rank(
-    entries: list[Entry], *, model: str, gate: Gate, drift: float | None, warnings: list[str]
+    entries: list[Entry],
+    *,
+    model: str,
+    gate: Gate,
+    drift: float | None,
+    warnings: list[str],
+    is_baseline_out: bool = False,
 ) -> Ranking:
-    """The first entry is the baseline's, so it wins a tie."""
+    """The first entry is the baseline's, so it wins a tie.
+
+    `is_baseline_out` of the gate if it breaks a limit in seconds, or an SLO.
+    """
     baseline, *variants = entries
     ranked = [entry for entry in entries if entry.status in ("baseline", "pass")]
     ranked.sort(key=_merit, reverse=True)
@@ -77,6 +89,9 @@ def rank(
         entry.rank = place
         if entry.comparison:
             entry.is_gain = _is_gain(entry.comparison, gate, drift=abs(drift or 0))
+    best = next((entry for entry in ranked if entry.is_gain), baseline)
+    if is_baseline_out and not isinstance(gate, ContestGate):
+        best = next((entry for entry in ranked if entry is not baseline), baseline)
     verdict: Verdict = "fail"
     if len(ranked) > 1 or all(entry.status == "identical" for entry in variants):
         verdict = "pass"
@@ -84,7 +99,7 @@ def rank(
         verdict = "unknown"
     return Ranking(
         verdict=verdict,
-        best=next((entry for entry in ranked if entry.is_gain), baseline).name,
+        best=best.name,
         model=model,
         gate=gate.name,
         tiers=list(baseline.tokens_per_s),

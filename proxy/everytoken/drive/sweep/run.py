@@ -101,6 +101,7 @@ class _Sweep:
             for variant in (plan.baseline, replace(plan.baseline, name=CONTROL), *plan.variants)
         )
         self._workload = Workload()
+        self._is_baseline_out = False
         self._measured: dict[
             tuple[str, str], str
         ] = {}  # variants' names by their engines' identity
@@ -130,7 +131,14 @@ class _Sweep:
         drift, warnings = None, self._warnings()
         if plan.has_control and any(entry.comparison for entry in entries):
             drift = await self._measure_drift(warnings)
-        return rank(entries, model=plan.model, gate=plan.gate, drift=drift, warnings=warnings)
+        return rank(
+            entries,
+            model=plan.model,
+            gate=plan.gate,
+            drift=drift,
+            warnings=warnings,
+            is_baseline_out=self._is_baseline_out,
+        )
 
     def _gate_for(self, tiers: list[str]) -> ContestGate | ServiceGate:
         return self._plan.gate if self._plan.recording else self._plan.gate.only(tiers)
@@ -185,6 +193,7 @@ class _Sweep:
         itself = self._compare(trial, list(workload.tiers), is_final=True)
         entry = judged(trial.variant.name, itself, "baseline")
         # A gate's absolute limits can fail the baseline too. It still sets the score to beat.
+        self._is_baseline_out = itself.verdict == "fail"
         return msgspec.structs.replace(
             entry,
             score=itself.parity_score,

@@ -32,6 +32,8 @@ def _judgement(entry: Entry) -> dict[str, str]:
         if comparison.base == "service" and (speed := comparison.speed):
             cells["Speed"] = units.change(speed.change)
             cells["95% interval"] = units.interval(speed.interval)
+    if entry.score is None and entry.longest_gap_s:
+        cells["Longest gap"] = units.seconds(entry.longest_gap_s)
     if entry.score is not None:
         cells["Score"] = f"{entry.score:.2f}"
         if comparison and (edges := comparison.score_interval):
@@ -41,7 +43,15 @@ def _judgement(entry: Entry) -> dict[str, str]:
 
 def _table(ranking: Ranking) -> Table:
     judgements = [_judgement(entry) for entry in ranking.variants]
-    possible = ("Outputs changed", "Perplexity", "Accuracy", "Score", "Speed", "95% interval")
+    possible = (
+        "Longest gap",
+        "Outputs changed",
+        "Perplexity",
+        "Accuracy",
+        "Score",
+        "Speed",
+        "95% interval",
+    )
     columns = [name for name in possible if any(name in cells for cells in judgements)]
     note = "Block is the size that vLLM used. Tiers show tokens/s, then the change from that."
     if ranking.drift is not None:
@@ -66,8 +76,11 @@ def _conclusion(ranking: Ranking) -> str:
         return "no variant passes the gate"
     if ranking.verdict == "unknown":
         return "too little evidence for any variant to pass: give it more requests"
-    if any(entry.is_gain for entry in ranking.variants):
-        return f"{ranking.best} is the best variant, and its gain is more than noise"
+    best = next(entry for entry in ranking.variants if entry.name == ranking.best)
+    if best.is_gain:
+        return f"{best.name} is the best variant, and its gain is more than noise"
+    if best.status != "baseline":
+        return f"{best.name} is the fastest variant within the gate, which the baseline is not"
     if first.comparison is None:
         is_alone = all(entry.rank is None for entry in rest)
         return "keep the baseline: " + (
