@@ -49,7 +49,7 @@ class Reply:
     token_s: float = 0.0  # for each later one
     pauses_s: dict[int, float] = field(default_factory=dict)  # before the chunk with this number
     is_buffered: bool = False  # a stream's chunks are all held until the last is made
-    _ids: list[int] | None = None
+    _ids: list[int] | None = field(default=None, compare=False)
 
     def pieces(self) -> list[tuple[str, int, str]]:
         """Each token's kind (reasoning, text, name or arguments), call's number and text."""
