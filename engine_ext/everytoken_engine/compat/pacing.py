@@ -14,6 +14,7 @@ import itertools
 import logging
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import Any
 
 from everytoken_engine import compat
@@ -79,6 +80,14 @@ def _graph_tokens(config: Any) -> int:
     if config.model_config.enforce_eager or not compilation.cudagraph_mode:
         return 0
     return int(compilation.max_cudagraph_capture_size or 0)
+
+
+def _is_ready(request: Any) -> bool:
+    """Whether it waits for its turn alone, and not for its grammar or for more of its input."""
+    grammar = getattr(request.structured_output_request, "_grammar", None)
+    if isinstance(grammar, Future) and not grammar.done():
+        return False
+    return not (request.resumable and request.status.name == "WAITING_FOR_STREAMING_REQ")
 
 
 class Paced:
@@ -215,11 +224,8 @@ class Paced:
         prompts = [self._prompt_of(request, is_admitted=True) for request in readers]
         if batch.places > 0:
             waiting = itertools.chain(*(getattr(scheduler, name, ()) for name in _QUEUES))
-            prompts += [
-                self._prompt_of(request, is_admitted=False)
-                for request in waiting
-                if request.status.name != "WAITING_FOR_STREAMING_REQ"
-            ]
+            ready = filter(_is_ready, waiting)
+            prompts += [self._prompt_of(request, is_admitted=False) for request in ready]
         self._plan, self._offered = self.pacer.plan(batch, prompts), []
         for prompt in reversed(self._plan):
             if not prompt.is_admitted:
@@ -243,7 +249,7 @@ class Paced:
         return prompt
 
     def _grant(self, request: Any, tokens: int, *cached: int) -> int:
-        """Nothing makes the scheduler pass over a running request, and stop at a waiting one."""
+        """Given 0, the scheduler passes over a running request, and stops at a waiting one."""
         if self._has_traffic and (cached or request.num_tokens - request.num_computed_tokens > 1):
             granted: int | None = self._guarded(self._planned_tokens, request, tokens, cached)
             if granted is not None:

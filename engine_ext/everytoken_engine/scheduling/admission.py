@@ -8,8 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 from everytoken_engine.scheduling.shares import Prompt
 
-_STEPS_AFTER_A_REFUSAL = 8
-
 
 class Door:
     """For one step."""
@@ -40,8 +38,7 @@ class Door:
 
     def has_room_for(self, prompt: Prompt) -> bool:
         """With no prompt half read, the engine is the judge, since this count errs upwards."""
-        refused_at = prompt.refused_at
-        if refused_at is not None and self._step - refused_at < _STEPS_AFTER_A_REFUSAL:
+        if self._step < prompt.retry_at:
             return False
         fits = not self.readers or self._blocks_for(prompt.length) <= self._free_blocks
         return fits and self._places > 0

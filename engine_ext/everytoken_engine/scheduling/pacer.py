@@ -6,7 +6,7 @@ engine's scheduler still runs the step: it may give a prompt less than was plann
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from everytoken_engine.scheduling.admission import Door
@@ -18,6 +18,7 @@ from everytoken_engine.scheduling.shares import Prompt, Share, Shares, Turn
 _SHORT_GAPS, _CREDIT_GAPS = 2, 4  # what a short prompt takes, and how far it may go before its turn
 _MOST_IDLE_TURNS = 16  # in a step, of prompts that cannot take theirs
 _STEPS_BETWEEN_PAUSES = 8
+_MOST_DOUBLINGS = 4  # of the steps after which a refused prompt is tried again
 _JUDGED_STEPS = 16
 _SAY_EVERY_S = 600.0
 
@@ -81,9 +82,8 @@ class Pacer:
         able = [*door.readers, *door.hopeful] or door.kept_out[:1]
         if not able:
             return {}
-        self._shares.line_up(able)
-        plan = self._fill(batch, door)
-        self._shares.settle({prompt.share.tenant for prompt in able})
+        plan = self._fill(batch, door, self._shares.turns(able))
+        self._shares.settle(able)
         return plan
 
     def planned(
@@ -102,10 +102,13 @@ class Pacer:
             if self._door and not prompt.is_admitted:
                 for other in self._door.kept_out:
                     other.overtaken += prompt.length * (other.number < prompt.number)
-        for prompt in self._turns.keys() - reads.keys():
-            turn, seconds = self._turns[prompt]
+        unread = [prompt for prompt in self._turns if prompt not in reads]
+        for turn, seconds in map(self._turns.__getitem__, unread):
             self._shares.charge(turn, -seconds)
-            prompt.refused_at = None if prompt.is_admitted else self._step
+        # The engine stops at the first that it refuses. Asking again costs the others a turn.
+        if refused := next((prompt for prompt in unread if not prompt.is_admitted), None):
+            refused.retry_at = self._step + 2 ** min(refused.refusals, _MOST_DOUBLINGS)
+            refused.refusals += 1
         self._has_first_token = any(p.is_stream and n >= p.unread for p, n in reads.items())
         if shape.tokens:
             is_paced = batch.streams > 0
@@ -142,11 +145,11 @@ class Pacer:
         self._paused_at = self._step
         return True
 
-    def _fill(self, batch: Batch, door: Door) -> dict[Prompt, int]:
+    def _fill(self, batch: Batch, door: Door, turns: Iterator[Turn]) -> dict[Prompt, int]:
         plan: dict[Prompt, int] = {}
         shape, has_first_token, idle_turns = batch.decodes, False, 0
         limits = self._allowance.limits(shape) if batch.streams else None
-        while idle_turns < _MOST_IDLE_TURNS and (turn := self._shares.next()):
+        while idle_turns < _MOST_IDLE_TURNS and (turn := next(turns, None)):
             prompt = self._reader_for(turn.prompt, door, plan)
             if prompt is None or prompt in plan:
                 idle_turns += 1
@@ -172,9 +175,10 @@ class Pacer:
         """A prompt gives its turn to one that is reading their common prefix, and later hits it."""
         if prompt.is_admitted:
             return prompt
-        prompt.offset = self._engine.cached_tokens(prompt)
-        if leader := door.leader_of(prompt, planned=plan, hash_tokens=self._engine.hash_tokens):
+        hash_tokens = self._engine.hash_tokens
+        if leader := door.leader_of(prompt, planned=plan, hash_tokens=hash_tokens):
             return leader
+        prompt.offset = self._engine.cached_tokens(prompt)
         return prompt if not door.readers or door.has_room_for(prompt) else None
 
     def _most(

@@ -5,7 +5,8 @@ Within a tenant the prompt with least left goes first, and the oldest keeps a qu
 A short prompt may go before its turn in both, and the time is paid back afterwards.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import heapq
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
@@ -34,7 +35,8 @@ class Prompt:
     is_admitted: bool = False
     was_preempted: bool = False
     overtaken: int = 0  # by the tokens of later prompts, while the cache had no room for it
-    refused_at: int | None = None  # the step in which the engine last did not admit it
+    refusals: int = 0  # by the engine, to admit it
+    retry_at: int = 0  # the step in which to ask again
 
     @property
     def unread(self) -> int:
@@ -52,8 +54,24 @@ class Turn(NamedTuple):
     debt: float  # what each second of it adds to that owed to the tenant's oldest
 
 
-def _urgency(prompt: Prompt) -> tuple[bool, int]:
-    return not prompt.was_preempted, prompt.length - prompt.offset
+class _Line:
+    """A tenant's prompts that have had no turn in this step."""
+
+    def __init__(self, by_age: list[Prompt]) -> None:
+        self._by_age = by_age[::-1]
+        self._by_urgency = sorted(self._by_age, key=lambda p: (p.was_preempted, -p.unread))
+        self.taken: set[Prompt] = set()
+
+    def oldest(self) -> Prompt | None:
+        return self._last_of(self._by_age)
+
+    def most_urgent(self) -> Prompt | None:
+        return self._last_of(self._by_urgency)
+
+    def _last_of(self, prompts: list[Prompt]) -> Prompt | None:
+        while prompts and prompts[-1] in self.taken:
+            prompts.pop()
+        return prompts[-1] if prompts else None
 
 
 class Shares:
@@ -61,63 +79,64 @@ class Shares:
         self._credit_s, self._is_short = credit_s, is_short
         self._accounts: dict[str, _Account] = {}
         self._level_s = 0.0  # what the tenant that has had least has had
-        self._lines: dict[str, list[Prompt]] = {}
-        self._oldest: Prompt | None = None
-        self._neglect = 0
+        self._neglect = 0  # of the oldest prompt of all
 
-    def line_up(self, prompts: Iterable[Prompt]) -> None:
-        """Begin a step. A tenant saves up nothing while it has no prompt to read."""
-        self._lines = {}
+    def turns(self, prompts: Iterable[Prompt]) -> Iterator[Turn]:
+        """For one step. Each prompt comes once, and should be charged before the next is taken."""
         by_age = sorted(prompts, key=attrgetter("number"))
-        for prompt in by_age:
-            self._lines.setdefault(prompt.share.tenant, []).append(prompt)
-        self._oldest = by_age[0] if by_age else None
+        lines = self._open_accounts(by_age)
         self._neglect += 1
-        if len(self._accounts) > len(self._lines) + _MOST_IDLE_TENANTS:
-            self._accounts = {t: a for t, a in self._accounts.items() if t in self._lines}
-        for tenant in self._lines:
-            account = self._accounts.setdefault(tenant, _Account(self._level_s))
-            account.had_s = max(account.had_s, self._level_s)
-
-    def next(self) -> Turn | None:
-        """Each prompt comes once in a step."""
-        if not self._lines:
-            return None
-        if self._oldest and self._neglect > _LONGEST_NEGLECT:
-            turn = Turn(self._oldest, 0.0)
-        else:
-            turn = min(map(self._turn_of, self._lines), key=self._place)
-        if turn.prompt is self._oldest:
-            self._oldest, self._neglect = None, 0
-        tenant = turn.prompt.share.tenant
-        self._lines[tenant].remove(turn.prompt)
-        if not self._lines[tenant]:
-            del self._lines[tenant]
-        return turn
+        if by_age and self._neglect > _LONGEST_NEGLECT:
+            self._neglect = 0
+            lines[by_age[0].share.tenant].taken.add(by_age[0])
+            yield Turn(by_age[0], 0.0)
+        heads = list(filter(None, map(self._head_of, lines.values())))
+        heapq.heapify(heads)
+        while heads:
+            turn = heapq.heappop(heads)[-1]
+            self._neglect *= turn.prompt is not by_age[0]
+            (line := lines[turn.prompt.share.tenant]).taken.add(turn.prompt)
+            yield turn
+            if head := self._head_of(line):
+                heapq.heappush(heads, head)
 
     def charge(self, turn: Turn, seconds: float) -> None:
         account = self._accounts[turn.prompt.share.tenant]
         account.had_s += seconds / turn.prompt.share.weight
         account.owed_s += seconds * turn.debt
 
-    def settle(self, tenants: Iterable[str]) -> None:
+    def settle(self, prompts: Iterable[Prompt]) -> None:
         """End a step, in which these could have been read."""
-        had_s = [self._accounts[tenant].had_s for tenant in tenants]
+        had_s = [self._accounts[prompt.share.tenant].had_s for prompt in prompts]
         self._level_s = min(had_s, default=self._level_s)
 
-    def _turn_of(self, tenant: str) -> Turn:
-        line = self._lines[tenant]
-        oldest, quickest = line[0], min(line, key=_urgency)
-        if quickest is oldest:
-            return Turn(oldest, 0.0)
-        if self._accounts[tenant].owed_s > self._credit_of(quickest):
-            return Turn(oldest, -1.0)
-        return Turn(quickest, _OWED_TO_THE_OLDEST)
+    def _open_accounts(self, by_age: list[Prompt]) -> dict[str, _Line]:
+        """A tenant saves up nothing while it has no prompt to read."""
+        theirs: dict[str, list[Prompt]] = {}
+        for prompt in by_age:
+            theirs.setdefault(prompt.share.tenant, []).append(prompt)
+        if len(self._accounts) > len(theirs) + _MOST_IDLE_TENANTS:
+            self._accounts = {name: each for name, each in self._accounts.items() if name in theirs}
+        for tenant in theirs:
+            account = self._accounts.setdefault(tenant, _Account(self._level_s))
+            account.had_s = max(account.had_s, self._level_s)
+        return {tenant: _Line(prompts) for tenant, prompts in theirs.items()}
 
-    def _place(self, turn: Turn) -> tuple[float, int]:
-        tenant, weight = turn.prompt.share
-        had_s = self._accounts[tenant].had_s
-        return had_s - self._credit_of(turn.prompt) / weight, turn.prompt.unread
+    def _head_of(self, line: _Line) -> tuple[float, int, int, Turn] | None:
+        """A tenant's next turn, after its place among the other tenants'."""
+        oldest, urgent = line.oldest(), line.most_urgent()
+        if not (oldest and urgent):
+            return None
+        account = self._accounts[oldest.share.tenant]
+        if urgent is oldest:
+            turn = Turn(oldest, 0.0)
+        elif account.owed_s > self._credit_of(urgent):
+            turn = Turn(oldest, -1.0)
+        else:
+            turn = Turn(urgent, _OWED_TO_THE_OLDEST)
+        prompt = turn.prompt
+        place_s = account.had_s - self._credit_of(prompt) / prompt.share.weight
+        return place_s, prompt.unread, prompt.number, turn
 
     def _credit_of(self, prompt: Prompt) -> float:
         return self._credit_s if self._is_short(prompt) else 0.0
