@@ -104,10 +104,10 @@ class Paced:
         self._least_tokens = max(1, getattr(scheduler, "prefill_chunk_alignment", 1))
         if self._is_hybrid and compat.part_name() != "v0_35":
             self._least_tokens = scheduler.cache_config.block_size
-        specs = [group.kv_cache_spec for group in scheduler.kv_cache_config.kv_cache_groups]
-        states = [spec for spec in specs if hasattr(spec, "mamba_cache_mode")]
-        self._state_blocks = sum(2 + spec.num_speculative_blocks for spec in states)
-        self._block_sizes = [spec.block_size for spec in specs if spec not in states]
+        groups = self._cache.coordinator.single_type_managers
+        recurrent = [group for group in groups if hasattr(group, "num_speculative_blocks")]
+        self._state_blocks = sum(2 + group.num_speculative_blocks for group in recurrent)
+        self._block_sizes = [group.block_size for group in groups if group not in recurrent]
         self.hash_tokens: int = self._cache.block_pool.hash_block_size
         self.pacer = Pacer(
             max_gap_s,
@@ -239,7 +239,8 @@ class Paced:
         is_new = prompt.length != request.num_tokens or prompt.is_admitted != is_admitted
         prompt.length, prompt.is_admitted = request.num_tokens, is_admitted
         if is_new:
-            uses_cache = self._cache.enable_caching and not request.skip_reading_prefix_cache
+            params = request.sampling_params or request.pooling_params
+            uses_cache = self._cache.enable_caching and not params.skip_reading_prefix_cache
             prompt.hashes = request.block_hashes if uses_cache else ()
             prompt.was_preempted = request.num_output_tokens > 0
         if is_admitted:
