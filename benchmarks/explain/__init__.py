@@ -1,1 +1,1 @@
-"""Checks `everytoken explain` against what vLLM's scheduler really ran."""
+"""Checks `everytoken explain` by intervention on real vLLM, and measures what recording costs."""

@@ -1,133 +1,189 @@
-"""Compares what `everytoken explain --json` says with the scheduler's log."""
+"""Compares what `explain` says of the runs with what their clients measured."""
 
 import json
-import random
-import statistics
-import subprocess
-import sys
-from bisect import bisect_left
-from collections import Counter, defaultdict
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
+from statistics import mean, median, stdev
+from typing import NamedTuple
 
-from benchmarks.explain import truth
-from benchmarks.explain.load import REQUEST_ID
+import msgspec
+import numpy as np
 
-LEAST_STALLS, LEAST_RIGHT, SIZE_TOLERANCE = 100, 0.9, 0.25
-_VERDICTS = {True: "met", False: "MISSED"}
-_ENGINE_FIGURES = ("cached_tokens", "queue_s", "instance")
+from benchmarks.explain.cases import ADVICE, CULPRIT, VICTIM
+from benchmarks.explain.load import Run
+from everytoken.explain.evidence import Evidence
+from everytoken.explain.explanation import explain
+from everytoken.explain.load import load
+from everytoken.explain.result import Explanation
+from everytoken.selection import EVERYTHING
+from everytoken.store.discovery import find
 
-
-@dataclass(frozen=True)
-class Answer:
-    case: str
-    is_named: bool
-    size_error: float
-
-    @property
-    def is_right(self) -> bool:
-        return self.is_named and abs(self.size_error) <= SIZE_TOLERANCE
-
-
-def explained(traces: Path) -> dict[str, dict]:
-    command = [sys.executable, "-m", "everytoken", "explain", str(traces), "--json"]
-    output = subprocess.check_output([*command, "--slowest", "1000000"])
-    return {request["id"]: request for request in json.loads(output)["requests"]}
+MOST_BLAME_ERROR, LEAST_HARM_TO_NOISE = 0.2, 10
+MOST_UNEXPLAINED, MOST_BUSY_ERROR = 0.02, 0.01
+MOST_LEFT_BY_ADVICE = 0.75
+MOST_OF_A_STEP, MOST_OF_THE_PROXY = 0.005, 0.1
 
 
-def without_engine_figures(out: Path) -> Path:
-    """The same traces with token times alone, as the first release wrote them."""
-    bare = out / "bare.jsonl"
-    with bare.open("w") as target:
-        for file in sorted((out / "traces").glob("*.jsonl")):
-            for trace in map(json.loads, file.read_text().splitlines()):
-                kept = {key: value for key, value in trace.items() if key not in _ENGINE_FIGURES}
-                print(json.dumps(kept), file=target)
-    return bare
+class Finding(NamedTuple):
+    text: str
+    is_met: bool
 
 
-def answer(stall: truth.Stall, requests: dict[str, dict]) -> Answer:
-    """What one of its victims, chosen at random, is told of the stall."""
-    victim = requests[random.Random(stall.began_at).choice(stall.victims)]
-    began_s, ended_s = (at - victim["started_at"] for at in (stall.began_at, stall.ended_at))
-    blamed: Counter[str] = Counter()
-    for culprit in victim["culprits"]:
-        for start_s, end_s, seconds in culprit["spans"] if culprit["part"] == "stalled" else ():
-            if began_s <= (start_s + end_s) / 2 <= ended_s:
-                blamed[culprit["id"]] += seconds
-    scene = REQUEST_ID.match(stall.cause)[1]
-    return Answer(
-        case="preemption" if stall.has_preemption else scene,
-        is_named=max(blamed, key=blamed.get, default=None) == stall.cause,
-        size_error=blamed.total() / stall.seconds - 1,
+class Judged(NamedTuple):
+    run: Run
+    told: Explanation
+    inferred: Explanation
+    busy_s: float
+
+
+def _judge(run: Run, evidence: Evidence) -> Judged:
+    ids = {request.id for request in run.requests}
+    chosen = np.array([each in ids for each in evidence.ids])
+    since = evidence.rows["started_at"][chosen].min()
+    until = max(request.sent_at + request.duration_s for request in run.requests)
+    steps = np.concatenate([rank.steps for rank in evidence.ranks])
+    return Judged(
+        run=run,
+        told=explain(evidence, chosen, slowest=len(ids)),
+        inferred=explain(replace(evidence, ranks=[]), chosen, slowest=len(ids)),
+        busy_s=steps["seconds"][(steps["start"] >= since) & (steps["start"] < until)].sum(),
     )
 
 
-def _print_answers(title: str, answers: list[Answer]) -> None:
-    cases = defaultdict(list)
-    for each in answers:
-        cases[each.case].append(each)
-    print(f"\n{title:<26} stalls  named  sized  both  median error of size")
-    for case, group in [*sorted(cases.items()), ("all", answers)]:
-        named = sum(each.is_named for each in group)
-        sized = sum(abs(each.size_error) <= SIZE_TOLERANCE for each in group)
-        both = sum(each.is_right for each in group)
-        error = statistics.median(abs(each.size_error) for each in group)
-        print(f"  {case:<24} {len(group):6} {named:6} {sized:6} {both:5}  {error:.1%}")
+def _victims(run: Run, figure: str) -> list[float]:
+    return [getattr(request, figure) for request in run.requests if request.tenant == VICTIM]
 
 
-def _print_waits(steps: list[truth.Step], requests: dict[str, dict]) -> None:
-    """Queue times, false blame and pauses, which the target does not cover."""
-    close = counted = 0
-    for name, (read_at, own_s) in truth.first_tokens(steps).items():
-        if name in requests and requests[name]["parts"]["decode"]:
-            true_s = read_at - requests[name]["started_at"] - own_s
-            if true_s >= truth.LEAST_STALL_S:
-                counted += 1
-                close += abs(requests[name]["parts"]["queue"] / true_s - 1) <= SIZE_TOLERANCE
-    print(f"  queue times of 0.5 s or more that are sized: {close} of {counted}")
-    ends = [step.ended_at for step in steps]
-    blamed_s = Counter()
-    for request in requests.values():
-        for culprit in request["culprits"]:
-            for start_s, end_s, seconds in culprit["spans"] if culprit["cause"] != "slot" else ():
-                step = bisect_left(ends, request["started_at"] + (start_s + end_s) / 2)
-                blamed_s[step < len(steps) and culprit["id"] in steps[step].reading] += seconds
-    share = blamed_s[True] / blamed_s.total()
-    print(f"  seconds blamed on a prefill that the scheduler was then running: {share:.1%}")
-    decoded: set[str] = set()
-    preempted: set[str] = set()
-    for step in steps:
-        preempted |= decoded.intersection(step.preempted)
-        decoded |= step.decoding
-    paused = {name for name, request in requests.items() if request["paused_s"] > 0}
-    print(
-        f"  streams preempted: {len(preempted)}, of which {len(preempted & paused)} are shown as "
-        f"paused; {len(paused - preempted)} others are"
+def blamed_s(explanation: Explanation) -> float:
+    return sum(
+        culprit.seconds
+        for request in explanation.requests
+        for culprit in request.culprits
+        if (request.tenant, culprit.tenant) == (VICTIM, CULPRIT)
     )
+
+
+def of_blame(*, blamed: list[float], present: list[float], absent: list[float]) -> list[Finding]:
+    """Each has a figure for each run: the blame, and the victims' time with and without it."""
+    saved_s, noise_s = mean(present) - mean(absent), stdev(absent)
+    return [
+        Finding(
+            f"its absence saves {saved_s:.2f} s, and runs without it differ by {noise_s:.2f} s",
+            saved_s >= LEAST_HARM_TO_NOISE * noise_s,
+        ),
+        Finding(
+            f"it is blamed for {mean(blamed):.2f} s: {mean(blamed) / saved_s - 1:+.1%}",
+            abs(mean(blamed) - saved_s) <= MOST_BLAME_ERROR * saved_s,
+        ),
+    ]
+
+
+def _leader(explanation: Explanation) -> str | None:
+    first = explanation.tenants[0]
+    return first.tenant if first.caused_s else None
+
+
+def _of_removal(runs: list[Judged]) -> list[Finding]:
+    present = [each for each in runs if not each.run.is_intervention]
+    absent = [each for each in runs if each.run.is_intervention]
+    if len(absent) < 2:
+        return [Finding("too few runs", False)]
+    all_s = sum(sum(each.told.parts.values()) for each in runs)
+    unexplained = sum(each.told.parts["unexplained"] for each in runs) / all_s
+    priced_s = sum(tenant.engine_s or 0 for each in runs for tenant in each.told.tenants)
+    busy_s = sum(each.busy_s for each in runs)
+    told, count = sum(each.told.told_count for each in runs), sum(len(r.run.requests) for r in runs)
+    leaders = [_leader(each.inferred) for each in present]
+    wrong = sum(
+        leader not in (None, _leader(each.told))
+        for leader, each in zip(leaders, present, strict=True)
+    )
+    return [
+        *of_blame(
+            blamed=[blamed_s(each.told) for each in present],
+            present=[sum(_victims(each.run, "duration_s")) for each in present],
+            absent=[sum(_victims(each.run, "duration_s")) for each in absent],
+        ),
+        Finding(f"the engine told of {told} of {count} requests", told == count),
+        Finding(f"{unexplained:.2%} of their time is unexplained", unexplained < MOST_UNEXPLAINED),
+        Finding(
+            f"engine_s is {priced_s / busy_s:.2%} of the busy time",
+            abs(priced_s / busy_s - 1) <= MOST_BUSY_ERROR,
+        ),
+        Finding(
+            f"without steps it is blamed for {mean(blamed_s(e.inferred) for e in present):.2f} s, "
+            f"the wrong tenant leads in {wrong} of {len(present)} runs, and none in "
+            f"{leaders.count(None)}",
+            not wrong,
+        ),
+    ]
+
+
+def _of_advice(name: str, runs: list[Judged]) -> list[Finding]:
+    if len(runs) < 2:
+        return [Finding("it was not followed", False)]
+    advice = ADVICE[name]
+    before, after = (mean(_victims(each.run, advice.figure)) for each in runs)
+    steps = (runs[0].inferred if advice.is_inferred else runs[0].told).next_steps
+    return [
+        Finding(f"it says {steps}", any(advice.words in step for step in steps)),
+        Finding(
+            f"following that takes {advice.figure} from {before:.2f} to {after:.2f} s",
+            after <= MOST_LEFT_BY_ADVICE * before,
+        ),
+    ]
+
+
+def _of_overhead(measured: dict) -> list[Finding]:
+    findings = []
+    for requests, turns in measured["steps"].items():
+        if not all(turns.values()):
+            findings.append(Finding(f"{requests} requests never ran at once", False))
+            continue
+        (on_s, host_on_s), (off_s, host_off_s) = (
+            map(median, zip(*turns[arm], strict=True)) for arm in ("on", "off")
+        )
+        added_s = host_on_s - host_off_s
+        text = (
+            f"with {requests} at once a step takes {1e3 * on_s:.3f} ms, and {1e3 * off_s:.3f} "
+            f"unrecorded ({on_s / off_s - 1:+.2%}); the scheduler works {1e6 * added_s:.0f} us "
+            f"longer, which is {added_s / off_s:.2%} of a step"
+        )
+        findings.append(Finding(text, on_s / off_s - 1 < MOST_OF_A_STEP))
+    proxy = measured["proxy"]
+    added = proxy["on"] / proxy["off"] - 1
+    text = (
+        f"at {proxy['chunks_a_second']:,.0f} chunks a second the proxy takes {proxy['on']:.3f} s "
+        f"of CPU, and {proxy['off']:.3f} without steps ({added:+.1%})"
+    )
+    return [*findings, Finding(text, added < MOST_OF_THE_PROXY)]
+
+
+def _findings(folder: Path) -> dict[str, list[Finding]]:
+    by_case = defaultdict(list)
+    if (runs := folder / "runs.jsonl").exists():
+        evidence, _ = load(find([folder / "traces"], EVERYTHING), EVERYTHING)
+        for run in msgspec.json.Decoder(Run).decode_lines(runs.read_bytes()):
+            by_case[run.case].append(_judge(run, evidence))
+    findings = {
+        case: _of_advice(case, runs) if case in ADVICE else _of_removal(runs)
+        for case, runs in by_case.items()
+    }
+    if (overhead := folder / "overhead.json").exists():
+        findings["overhead"] = _of_overhead(json.loads(overhead.read_text()))
+    return findings or {"all": [Finding("nothing was measured", False)]}
 
 
 def score(out: Path) -> bool:
-    """Print the figures, and say whether they meet the target."""
-    steps = truth.read_steps(out / "steps.log")
-    stalls = [stall for stall in truth.find_stalls(steps) if stall.counts]
-    preemptions = sum(len(step.preempted) for step in steps)
-    print(f"{len(steps):,} steps, {preemptions} preemptions, {len(stalls)} stalls that count")
-    is_met, is_calm = len(stalls) >= LEAST_STALLS, bool(stalls)
-    sources = {
-        "Token times alone": without_engine_figures(out),
-        "With cached tokens": out / "traces",
-    }
-    for title, traces in sources.items() if stalls else ():
-        requests = explained(traces)
-        answers = [answer(stall, requests) for stall in stalls]
-        _print_answers(title, answers)
-        _print_waits(steps, requests)
-        quiet = [request for name, request in requests.items() if name.startswith("req-quiet")]
-        blaming = sum(bool(request["culprits"]) for request in quiet)
-        print(f"  quiet requests that blame someone: {blaming} of {len(quiet)}")
-        is_met &= sum(each.is_right for each in answers) >= LEAST_RIGHT * len(stalls)
-        is_calm &= not blaming
-    print(f"\n{_VERDICTS[is_met]}: 9 in 10 of at least 100 stalls named and sized")
-    print(f"{_VERDICTS[is_calm]}: no blame in the quiet phase")
-    return is_met and is_calm
+    """Print the figures, and say whether they all meet their targets."""
+    verdicts = []
+    for log in sorted(out.glob("*/engine.log")):
+        for case, findings in _findings(log.parent).items():
+            print(f"{log.parent.name}, {case}")
+            for finding in findings:
+                print(f"  {'met' if finding.is_met else 'MISSED':<8}{finding.text}")
+                verdicts.append(finding.is_met)
+    if not verdicts:
+        print(f"{out} holds no run")
+    return bool(verdicts) and all(verdicts)

@@ -1,116 +1,124 @@
-"""Stock vLLM with the scheduler's log, behind the proxy. Both listen on loopback."""
+"""vLLM with the recorder and the benchmark's levers, and proxies before it, all on loopback."""
 
 import contextlib
+import fcntl
+import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
 
-from benchmarks.explain import scheduler_log
+from benchmarks.explain import levers
+from benchmarks.kernels.engines import DRAFTS, FLAGS, FLASH
+from tests.support.proxy import running_proxy
+from tests.support.real_engine import engine_environment, free_port
 
-_START_LIMIT_S = 900
-SLOTS = 10
-
-
-@dataclass(frozen=True)
-class Setup:
-    """An engine whose batch and KV cache are small enough for the load to fill."""
-
-    model: str
-    flags: str
-    environment: dict[str, str]
-    tokens_a_second: int  # roughly, of prefill: it scales the prompts
-
-
-def cpu_setup() -> Setup:
-    # With 8 layers of 30, a prefill is as many decode steps long as it is for the 27B on a card.
-    flags = """--hf-overrides {"num_hidden_layers":8} --max-model-len 4096
-        --max-num-batched-tokens 512 --num-gpu-blocks-override 48"""
-    environment = {"EVERYTOKEN_CPU": "1", "OMP_NUM_THREADS": "1"}
-    return Setup("HuggingFaceTB/SmolLM2-135M-Instruct", flags, environment, tokens_a_second=900)
-
-
-def card_setup(model: str) -> Setup:
-    flags = """--dtype bfloat16 --max-model-len 32768 --max-num-batched-tokens 4096
-        --num-gpu-blocks-override 110 --max-cudagraph-capture-size 16 --language-model-only
-        --gdn-prefill-backend triton"""
-    return Setup(model, flags, {}, tokens_a_second=10_500)
+_START_LIMIT_S = 1800
+_KEY = {"EVERYTOKEN_STEPS_KEY": "benchmark"}
+# With 8 of SmolLM2-135M's 30 layers, a prefill is about as many steps long as the 27B's on a card.
+_SMALL = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "dtype": "float32",
+    "vocab_size": 8192,
+    "num_hidden_layers": 8,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 8192,
+}
+_CPU_FLAGS = """--host 127.0.0.1 --load-format dummy --max-num-seqs 128
+    --max-num-batched-tokens 2048 --num-gpu-blocks-override 512 --block-size 128"""
+ON_A_CARD = {"27b": FLASH, "27b-drafts": FLASH + DRAFTS + ["--max-num-seqs", "16"]}
+ON_THE_CPU = {"cpu": [], "cpu-ranks": ["--data-parallel-size", "2"]}
 
 
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+def _write_model(folder: Path, *, is_small: bool) -> None:
+    from benchmarks.kernels import model  # scoring needs no transformers
+
+    if is_small:
+        model.write_tokenizer(folder, _SMALL["vocab_size"])
+        (folder / "config.json").write_text(json.dumps(_SMALL))
+    else:
+        model.write_model(folder)
 
 
-@contextlib.contextmanager
-def _server(command: list[str], environment: dict[str, str], log: Path) -> Iterator[str]:
-    port = _free_port()
-    with log.open("wb") as output:
-        process = subprocess.Popen(
-            [sys.executable, "-m", *command, "--host", "127.0.0.1", "--port", str(port)],
-            env={**os.environ, **environment},
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
-    try:
-        url = f"http://127.0.0.1:{port}"
-        deadline = time.monotonic() + _START_LIMIT_S
-        while not _is_up(url):
-            if process.poll() is not None or time.monotonic() > deadline:
-                sys.exit(f"{command[0]} did not start:\n{log.read_text()[-6000:]}")
-            time.sleep(1)
-        yield url
-    finally:
-        process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(20)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-
-
-def _is_up(url: str) -> bool:
-    try:
-        return httpx.get(f"{url}/health", trust_env=False).is_success
-    except httpx.TransportError:
-        return False
-
-
-def _install_plugin(site: Path) -> None:
-    info = site / "scheduler_log-0.dist-info"
+def _install_levers(site: Path) -> None:
+    info = site / "levers-0.dist-info"
     info.mkdir(parents=True)
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: scheduler-log\nVersion: 0\n")
-    (info / "entry_points.txt").write_text(
-        "[vllm.general_plugins]\nscheduler_log = scheduler_log:register\n"
-    )
-    shutil.copy(scheduler_log.__file__, site)
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: levers\nVersion: 0\n")
+    (info / "entry_points.txt").write_text("[vllm.general_plugins]\nlevers = levers:register\n")
+    shutil.copy(levers.__file__, site)
 
 
-@contextlib.contextmanager
-def serving(setup: Setup, out: Path, more_flags: list[str]) -> Iterator[str]:
-    """The proxy's URL. `out` gets `traces/`, `steps.log` and both servers' logs."""
-    _install_plugin(out / "site")
-    paths = [str(out / "site"), os.environ.get("PYTHONPATH")]
-    environment = {
-        **setup.environment,
-        "VLLM_NO_USAGE_STATS": "1",
-        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-        scheduler_log.VARIABLE: str(out / "steps.log"),
-    }
-    engine = ["vllm.entrypoints.cli.main", "serve", setup.model, *setup.flags.split()]
-    engine += ["--served-model-name", "m", "--load-format", "dummy", "--max-num-seqs", str(SLOTS)]
-    engine += ["--enable-prefix-caching", "--enable-prompt-tokens-details", *more_flags]
-    with _server(engine, environment, out / "engine.log") as upstream:
-        proxy = ["everytoken", "serve", "--upstream", upstream, "--trace-dir", str(out / "traces")]
-        proxy += ["--tenant", "header:x-team"]
-        with _server(proxy, {}, out / "proxy.log") as url:
-            yield url
+class Engine:
+    """It starts at once. On a card it only compiles, and takes the card at `wait_until_ready`."""
+
+    def __init__(self, name: str, *, out: Path, scratch: Path, more_flags: list[str]) -> None:
+        self.name, self.out, self.is_on_cpu = name, out / name, name in ON_THE_CPU
+        self.ranks = 2 if name == "cpu-ranks" else 1
+        self.out.mkdir(parents=True)
+        _install_levers(site := scratch / name)
+        _write_model(site / "model", is_small=self.is_on_cpu)
+        self._turn = (site / "turn").open("w")
+        fcntl.flock(self._turn, fcntl.LOCK_EX)
+        paths = [str(site), str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
+        environment = engine_environment(
+            **_KEY,
+            EVERYTOKEN_CPU=str(int(self.is_on_cpu)),
+            PYTHONPATH=os.pathsep.join(filter(None, paths)),
+            BENCHMARK_TURN_FILE=self._turn.name,
+            VLLM_ENGINE_READY_TIMEOUT_S="3600",
+            OMP_NUM_THREADS="1",
+            **({"CUDA_VISIBLE_DEVICES": ""} if self.is_on_cpu else {}),
+        )
+        self.url = f"http://127.0.0.1:{(port := free_port())}"
+        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(site / "model")]
+        command += (_CPU_FLAGS if self.is_on_cpu else FLAGS).split()
+        command += [*(ON_THE_CPU | ON_A_CARD)[name], "--served-model-name", "m"]
+        command += ["--no-enable-prefix-caching", "--port", str(port), *more_flags]
+        with (self.out / "engine.log").open("wb") as log:
+            self._process = subprocess.Popen(
+                command,
+                cwd=site,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def _wait(self, condition) -> None:
+        deadline = time.monotonic() + _START_LIMIT_S
+        while self._process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(httpx.TransportError):
+                if condition():
+                    return
+            time.sleep(0.25)
+        raise RuntimeError(f"vLLM did not start:\n{(self.out / 'engine.log').read_text()[-4000:]}")
+
+    def wait_until_compiled(self) -> None:
+        if self.is_on_cpu:
+            self.wait_until_ready()
+        else:
+            self._wait(Path(self._turn.name).with_suffix(".waiting").exists)
+
+    def wait_until_ready(self) -> None:
+        self._turn.close()
+        with httpx.Client(trust_env=False) as client:
+            self._wait(lambda: client.get(f"{self.url}/health").is_success)
+
+    def proxy(self, traces: Path, *, fetches_steps: bool = True):
+        flags = ["--trace-dir", traces, "--tenant", "header:x-team"]
+        return running_proxy(self.url, *flags, env=_KEY if fetches_steps else {})
+
+    def stop(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()

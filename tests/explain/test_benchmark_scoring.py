@@ -1,59 +1,47 @@
-"""The benchmark's scoring must be able to fail."""
+"""The benchmark's scoring must be able to fail, and its cases must cover the advice."""
 
-import json
-
+import msgspec
 import pytest
 
-from benchmarks.explain import score, truth
-
-VICTIM, LONG, SHORT = "req-steady-00000", "req-mixed-00001", "req-mixed-00002"
-
-
-def stall_of(*reads):
-    """The stall in which these steps, of a length and their prompt tokens, follow plain ones."""
-    steps, now = [], 0.0
-    for seconds, reading in [*[(0.1, {})] * 10, *reads, (0.1, {})]:
-        steps.append(truth.Step(now, now + seconds, reading, decoding={VICTIM}, preempted=[]))
-        now += seconds
-    (stall,) = truth.find_stalls(steps)
-    return stall
-
-
-def test_a_stall_is_what_its_steps_took_beyond_the_pace():
-    stall = stall_of((1.1, {LONG: 500}), (1.1, {LONG: 400, SHORT: 100}))
-    assert (stall.cause, stall.victims, stall.counts) == (LONG, [VICTIM], True)
-    assert (stall.seconds, stall.cause_seconds) == pytest.approx((2, 1.8))
-
-
-@pytest.mark.parametrize("launch_s", [0, 0.15], ids=["in turn", "asynchronous"])
-def test_the_launch_of_a_prefill_is_part_of_its_stall(tmp_path, launch_s):
-    spans = [(0, 0.1, {}), (0.1, 0.2, {}), (0.2, 0.3 + launch_s, {}), (0.3, 1, {LONG: [0, 500]})]
-    rest = {"decoding": [VICTIM], "preempted": []}
-    lines = [{}, *({"began_at": a, "ended_at": b, "reading": c, **rest} for a, b, c in spans)]
-    (log := tmp_path / "steps.log").write_text("".join(f"{json.dumps(each)}\n" for each in lines))
-    (stall,) = truth.find_stalls(truth.read_steps(log))
-    assert (stall.began_at, stall.seconds) == pytest.approx((0.3, 0.6))
+from benchmarks.explain.cases import ADVICE, CULPRIT, VICTIM
+from benchmarks.explain.load import Run, Timed
+from benchmarks.explain.score import of_blame, score
+from everytoken.explain import advice
+from tests.explain.scheduler import Sent, serve, write
 
 
 @pytest.mark.parametrize(
-    "step",
-    [(0.5, {LONG: 400, SHORT: 1}), (2, {LONG: 300, SHORT: 200}), (2, {LONG: 500})],
-    ids=["short", "no main cause", "nothing nearby"],
-)
-def test_a_stall_that_does_not_count(step):
-    assert not stall_of(step).counts
-
-
-@pytest.mark.parametrize(
-    ("culprit", "span", "is_right"),
+    ("blamed_s", "absent", "expected"),
     [
-        (LONG, [1, 3, 1.9], True),
-        (SHORT, [1, 3, 1.9], False),
-        (LONG, [1, 3, 1.4], False),
-        (LONG, [5, 7, 1.9], False),
+        (10, [19.9, 20.1], [True, True]),
+        (12.5, [19.9, 20.1], [True, False]),
+        (7.5, [19.9, 20.1], [True, False]),
+        (10, [19, 21], [False, True]),
     ],
 )
-def test_an_answer_needs_the_culprit_the_size_and_the_time(culprit, span, is_right):
-    said = {"started_at": 0, "culprits": [{"id": culprit, "part": "stalled", "spans": [span]}]}
-    stall = stall_of((2.1, {LONG: 490, SHORT: 10}))
-    assert score.answer(stall, {VICTIM: said}).is_right == is_right
+def test_blame_must_match_a_saving_that_stands_out(blamed_s, absent, expected):
+    found = of_blame(blamed=[blamed_s], present=[30, 30], absent=absent)
+    assert [each.is_met for each in found] == expected
+
+
+@pytest.mark.parametrize("has_steps", [True, False])
+def test_a_folder_is_scored_by_its_steps(tmp_path, has_steps, capsys):
+    loads = [
+        [
+            *(Sent(f"{run}-{n}", 100 * run + n, output=200, tenant=VICTIM) for n in range(5)),
+            *[Sent(f"{run}-long", 100 * run + 2.5, 20_000, tenant=CULPRIT)] * (run % 2),
+        ]
+        for run in range(4)
+    ]
+    traces = serve([sent for load in loads for sent in load])
+    write(tmp_path / "cpu/traces", traces, traces.steps if has_steps else traces.steps[:8])
+    timed = {t.id: Timed(t.id, t.tenant, t.started_at, t.duration_s, 0, 0, 0) for t in traces}
+    runs = [Run("large", len(load) == 5, [timed[sent.id] for sent in load]) for load in loads]
+    (tmp_path / "cpu/runs.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(runs))
+    (tmp_path / "cpu/engine.log").touch()
+    assert score(tmp_path) == has_steps, capsys.readouterr().out
+
+
+def test_every_setting_that_is_advised_has_a_case():
+    # The inferred "full or cache" is those two. A freeze's step only says where to look.
+    assert ADVICE.keys() == advice._STEPS.keys() - {"full or cache", "freeze"}
