@@ -108,6 +108,20 @@ def test_a_stall_on_one_rank_has_its_culprit_and_no_advice_on_preemption(budget)
         assert f"on a{', rank 0' * bool(found.told_count)} lost" in found.incidents[0].summary
 
 
+def test_an_unstreamed_answer_that_a_prompt_stalled_is_not_taken_for_that_prompt():
+    sent = [*streams(), Sent("victim", 2, 353, 79, stream=False), Sent("long", 3.4, LONG)]
+    assert blamed(explained(serve(sent))[1]["stream-0"])["long"] == approx(LONG_S, rel=0.05)
+
+
+def test_a_slow_read_that_ends_just_after_another_request_is_no_full_batch():
+    earlier = [Sent(f"earlier-{n}", 0, 1, 50) for n in range(4)]
+    long, chat = Sent("long", 3, 1400, tenant="batch"), Sent("chat", 3.5, 8, tenant="chat")
+    ending = Sent("ending", 2, 1, 166, tenant="chat")
+    traces = serve([*earlier, *streams(2, prompt=1), ending, long, chat], budget=12)
+    assert 0 < long.times[0] - ending.times[-1] < 0.15
+    assert caused(explained(traces)[0]).keys() == {"batch"}
+
+
 def test_a_pause_without_steps_is_not_explained_away():
     traces = serve([*streams(), Sent("evicted", 1, 5000, output=300, paused=(4, 9))])
     assert "another data-parallel rank" in explained(traces)[0].cannot_tell[0]

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from everytoken.explain.curve import Bools, Curve, Ints
+from everytoken.explain.curve import Bools, Curve, Floats, Ints
 from everytoken.explain.reads import Reads, slack
 from everytoken.explain.scene import Scene
-from everytoken.explain.steps import jitter
+from everytoken.explain.steps import Steps, jitter
 
 _LEAST_TOKENS_A_STEP = 2
 _LEAST_STEPS = 10
@@ -44,6 +44,15 @@ def find_readers_beside(scene: Scene, is_pause: Bools) -> Ints:
     return found
 
 
+def _counted_back(scene: Scene, steps: Steps) -> Floats:
+    """When each answer began, if it got a token in each step. A slow step counts as one."""
+    lost_s = (steps.end - steps.start - steps.pace).clip(0) * ~steps.is_blind
+    times = np.column_stack([steps.start, steps.end]).ravel()
+    so_far_s = np.repeat(np.append(0, np.cumsum(lost_s)), 2)[1:-1]
+    began = scene.ended - np.interp(scene.ended, times, so_far_s) - scene.decodes * scene.pace
+    return np.asarray(began + np.interp(began, times - so_far_s, so_far_s), float)
+
+
 def with_slow_reads(scene: Scene, reads: Reads) -> tuple[Reads, Curve]:
     """Adds the prompts that were read a few tokens a step, and gives the times of those reads.
 
@@ -52,7 +61,7 @@ def with_slow_reads(scene: Scene, reads: Reads) -> tuple[Reads, Curve]:
     """
     rows, steps, pace = scene.rows, reads.steps, scene.pace
     is_counted = ~scene.is_timed & (rows["output_tokens"] > 0)
-    first = np.where(is_counted, scene.ended - scene.decodes * pace, scene.first)
+    first = np.where(is_counted, _counted_back(scene, steps), scene.first)
     error = jitter(pace) + _PACE_ERROR * scene.decodes * pace * is_counted
     is_sure = error < (first - scene.arrived) * _PACE_ERROR
     firsts = np.sort(np.append(-np.inf, first[scene.is_timed | is_sure]))
@@ -69,6 +78,11 @@ def with_slow_reads(scene: Scene, reads: Reads) -> tuple[Reads, Curve]:
     just_before = first - own_s - slack(pace) - error
     is_let_in = np.searchsorted(ends, just_before) < np.searchsorted(ends, first - pace / 2)
     is_passed_over = np.searchsorted(ends, since + pace) < np.searchsorted(ends, just_before)
+    # Nor did it if the batch has been larger, and no slow step shows that it was then read at once.
+    places = Curve.of(scene.first[scene.is_witness], scene.last[scene.is_witness]).levels.max()
+    held_from = np.where(scene.is_timed, scene.first, scene.arrived)[rows["is_served"]]
+    others = Curve.of(held_from, scene.ended[rows["is_served"]]).at(np.nan_to_num(just_before))
+    is_passed_over |= (others - ~scene.is_timed < places) & (own_s < pace)
     is_slow &= (~is_let_in | is_passed_over) & (own_s < at_pace_s / 4)
     is_slow &= ~(rows["queue_s"] > since - scene.arrived + at_pace_s / 2)
 

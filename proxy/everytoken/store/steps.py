@@ -1,6 +1,6 @@
 """The engine's steps, as the plugin tells them and as a `.steps` file keeps them.
 
-docs/traces.md describes the keys. Times are seconds on the clock of the rank's own process.
+Times are seconds on the clock of the rank's own process.
 Nothing here names a request or a tenant: a trace's `steps_tag` is the only link.
 """
 
