@@ -19,10 +19,12 @@ from everytoken.store.captures.index import index_of
 from everytoken.store.discovery import find
 from everytoken.store.folder import new_name
 from everytoken.store.ledger import read_ledger
+from everytoken.store.orders import Warden
 from everytoken.store.schema import decode_trace, read_records
 from everytoken.store.usage import Usage
 from tests.replay.engine import modelled_engine
 from tests.replay.recordings import CHAT, SECRET, post, request, write
+from tests.support.command import everytoken
 from tests.support.fake_engine import FakeEngine
 from tests.support.proxy import proxy_in_a_thread
 from tests.traces.test_trace_writer import Writer, files, lines, record, wait_for
@@ -118,6 +120,24 @@ def test_the_usage_of_dropped_traces_waits_for_the_disk(tmp_path, monkeypatch):
     assert not list(tmp_path.rglob(".*"))
     with pytest.warns(traces.ReadWarning, match=r"2 trace\(s\) .* were dropped"):
         assert not list(traces.read(tmp_path))
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_the_next_start_notes_a_kill(tmp_path, is_killed):
+    with Writer(tmp_path) as writer:
+        writer.write(trace(0), trace(86_400))
+    for start in range(3):
+        (warden := Warden(tmp_path)).start([], on_loop=lambda function: function())
+        [mark] = tmp_path.glob(".everytoken-proxy-*")
+        warden.close()
+        if is_killed and not start:  # which leaves this file, with no lock on it
+            mark.touch()
+            os.utime(mark, (NOON + 60, NOON + 60))
+    report = everytoken("report", tmp_path, "--json").json
+    assert ("1 proxy(s) did not stop cleanly" in str(report["warnings"])) == is_killed
+    assert report["usage_is_whole"] != is_killed
+    later = everytoken("report", tmp_path, "--since", "2026-03-02T00:00Z", "--json").json
+    assert later["usage_is_whole"]
 
 
 def test_a_damaged_book_is_named_and_the_rest_is_read(tmp_path):

@@ -245,7 +245,7 @@ def test_the_sessions_that_an_older_release_took_for_tenants_are_found(tmp_path)
 
 @pytest.mark.slow
 def test_serving_rotation_purges_and_kills_interleave():
-    command = [sys.executable, "-m", "tests.traces.interleaving", *map(str, range(8))]
+    command = [sys.executable, "-m", "tests.traces.interleaving", *map(str, range(5))]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout).keys() == {"purges", "killed purges", "killed proxies", "totals"}

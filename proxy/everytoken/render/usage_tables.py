@@ -48,7 +48,7 @@ def _usage_cells(usage: Usage, *, of_all: Usage) -> dict[str, str]:
     if of_all.engine_s:
         is_known = usage.engine_s or not usage.untimed
         cells["Engine time"] = seconds(usage.engine_s) if is_known else MISSING
-        cells["Share"] = share(min(1, usage.engine_s / of_all.engine_s)) if is_known else MISSING
+        cells["Share"] = share(round(usage.engine_s / of_all.engine_s, 9)) if is_known else MISSING
         if of_all.untimed:
             cells["Untimed"] = f"{usage.untimed:,}"
     return cells
@@ -123,13 +123,13 @@ def engine_table(report: Report) -> Table:
     )
     table = Table("Engines", [*headers, "Queued", "Mostly for"], left=(0, 1, 10), note=note)
     for engine in report.engines:
-        queued = min(1, sum(engine.queued_s.values()) / engine.observed_s)
+        queued = round(sum(engine.queued_s.values()) / engine.observed_s, 5)
         table.add(
             PurePath(engine.folder).name or engine.folder,
             engine.instance or MISSING,
             str(engine.rank),
             seconds(engine.observed_s),
-            share(engine.busy_s / engine.observed_s),
+            share(round(engine.busy_s / engine.observed_s, 5)),
             number(engine.batch_mean),
             f"{engine.batch_max:,} of {engine.places:,}",
             share(engine.cache_mean),

@@ -23,6 +23,7 @@ from everytoken.store.usage import HOUR_S, Total, Totals
 
 FOLDER = "ledger"  # inside the folder of traces
 SUFFIX = ".json"
+KILLED = "killed"  # a loss with this cause counts proxies, since nobody knows what they held
 
 _END_OF_TIME = 2e11  # a name has four digits for the year
 _FULL_ENTRIES = 5000  # a book is written anew for each addition
@@ -33,7 +34,7 @@ class Loss(msgspec.Struct, kw_only=True):
     """Things that are gone, or were never written. It names no tenant."""
 
     kind: str  # traces, captures or steps
-    cause: str  # cap, age, dropped, damaged or purge
+    cause: str  # cap, age, dropped, damaged, purge or killed
     count: int
     first_at: float
     last_at: float

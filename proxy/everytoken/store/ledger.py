@@ -7,7 +7,7 @@ from pathlib import Path
 
 from everytoken.errors import UserError
 from everytoken.selection import EVERYTHING, Selection, local_time
-from everytoken.store.books import Book, Loss, mark_of, merged, read_book
+from everytoken.store.books import KILLED, Book, Loss, mark_of, merged, read_book
 from everytoken.store.discovery import Found
 from everytoken.store.folder import made_at, suffix_of
 from everytoken.store.schema import decode_head, read_records
@@ -25,6 +25,11 @@ _FATES = {
 
 
 def _sentence(loss: Loss) -> str:
+    if loss.cause == KILLED:
+        return (
+            f"{loss.count:,} proxy(s) did not stop cleanly, last at {local_time(loss.last_at)}: "
+            "any requests that were open or had just ended have no trace"
+        )
     fate = _FATES.get(loss.cause, "are gone").format(cap=_CAPS.get(loss.kind, "--trace-max-bytes"))
     period = f"from {local_time(loss.first_at)} to {local_time(loss.last_at)}"
     return f"{loss.count:,} {_NOUNS.get(loss.kind, loss.kind)} {period} {fate}"

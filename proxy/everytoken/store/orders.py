@@ -19,11 +19,13 @@ from pathlib import Path
 
 from everytoken.meter.observer import Headers, Observer, OpenRequest, Purge
 from everytoken.meter.record import Record
+from everytoken.store import books
 from everytoken.store.folder import is_held, lock
 
 _PROXY = re.compile(r"\.everytoken-proxy-[0-9a-f]{16}")
 _LOOK_EVERY_S = 0.5
 _OBEY_S = 20.0
+_OPEN_FOR_S = 600.0  # how long before a kill its lost requests are taken to have arrived
 
 _log = logging.getLogger(__name__)
 
@@ -37,9 +39,15 @@ def _is_among(salt: str, hashes: set[str], tenant: str | None) -> bool:
 
 
 def _clear_away(proxy: Path) -> None:
-    for path in (*proxy.parent.glob(f"{proxy.name}.*"), proxy):
+    """Its file stays until the ledger knows of the kill, whose time is when it was last touched."""
+    for order in proxy.parent.glob(f"{proxy.name}.*"):
         with contextlib.suppress(OSError):
-            path.unlink()
+            order.unlink()
+    with contextlib.suppress(OSError):
+        at, entries = proxy.stat().st_mtime, books.Entries()
+        entries.lose("traces", books.KILLED, 1, period=(at - _OPEN_FOR_S, at + _LOOK_EVERY_S))
+        books.enter(proxy.parent, entries)
+        proxy.unlink()
 
 
 def _running_in(folder: Path) -> list[Path]:
@@ -163,6 +171,8 @@ class Warden(Observer):
             post.close()
         if not any((self._folder / post.name).exists() for post in self._posts):
             self._posts.append(_Post(self._folder))
+        for post in self._posts:
+            os.utime(post.file)
 
     def _run(
         self, observers: Sequence[Observer], on_loop: Callable[[Callable[[], None]], object]

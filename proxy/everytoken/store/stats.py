@@ -24,13 +24,6 @@ class Spread(msgspec.Struct, kw_only=True):
     max: float | None = None
 
 
-def spread_of(samples: Floats) -> Spread:
-    """NaN stands for no sample."""
-    tally = Tally()
-    tally.add(samples[~np.isnan(samples)])
-    return tally.spread()
-
-
 class Tally:
     """Samples as distinct values with counts: gaps in whole microseconds repeat, so it is small."""
 
