@@ -1,7 +1,7 @@
 import pytest
 
 from everytoken.explain import cache_misses
-from everytoken.explain.reuse import Totals
+from everytoken.explain.reuse import Reuse, Totals
 from everytoken.selection import Selection
 from tests.replay.recordings import request, write
 
@@ -129,3 +129,9 @@ def test_a_time_range_is_read_with_the_hour_before_it(tmp_path):
         "before": None,
         "within": "before",
     }
+
+
+def test_with_the_cache_off_nothing_is_said_of_what_could_be_reused():
+    off = Reuse(prompt_tokens=9, cached_tokens=0, reusable_tokens=0, missed_tokens=9, cause="off")
+    (line,) = summary([off])
+    assert line.startswith("9 tokens of 1 request did not use the prefix cache")

@@ -176,7 +176,7 @@ def test_short_prompts_are_not_given_a_threshold_nor_set_its_size():
 
 def test_a_gap_is_advised_for_streams_on_an_engine_that_has_the_plugin_and_no_gap():
     traces = serve([*streams(), Sent("long", 3, LONG)])
-    assert "--max-gap 0.08 limits each freeze" in told(traces)[0].next_steps[0]
+    assert "--max-gap 0.08 cuts each freeze" in told(traces)[0].next_steps[0]
     assert "-threshold 1024 makes each freeze shorter" in explained(traces)[0].next_steps[0]
     paced = (replace(decode_frame(line), pacing=Pacing(max_gap_s=1)) for line in traces.steps)
     traces.steps = list(map(msgspec.json.encode, paced))

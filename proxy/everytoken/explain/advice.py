@@ -30,7 +30,7 @@ _STEPS = {
     ),
     "unpaced": (
         "stalled behind long prompts",
-        "--max-gap {gap_s:g} limits each freeze to that many seconds. Their sum stays.",
+        "--max-gap {gap_s:g} cuts each freeze to about that many seconds, but not their sum.",
     ),
     "starved": (
         "queued because a step takes few tokens",

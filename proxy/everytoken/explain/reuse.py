@@ -169,8 +169,9 @@ class Totals:
 
     def add(self, reuse: Reuse) -> None:
         self.count += 1
-        self._tokens += reuse.prompt_tokens
-        self._reusable += reuse.reusable_tokens
+        if reuse.cause != "off":  # what those could have reused, nobody knows
+            self._tokens += reuse.prompt_tokens
+            self._reusable += reuse.reusable_tokens
         if reuse.cached_tokens is not None:
             self._cached = (self._cached or 0) + reuse.cached_tokens
         misses = self._by_cause[reuse.cause]
@@ -181,14 +182,16 @@ class Totals:
         if reuse.changed_at_token is not None:
             misses.changes[reuse.changed_at_token] += 1
 
-    def lines(self) -> list[str]:
+    def _headline(self) -> list[str]:
         if not self._tokens:
             return []
         could = f"{self._reusable / self._tokens:.0%} of prompt tokens could be reused"
         if self._cached is None:
-            lines = [f"{could}; the engine reported no hits (see --enable-prompt-tokens-details)."]
-        else:
-            lines = [f"{could}, and {self._cached / self._tokens:.0%} were."]
+            return [f"{could}; the engine reported no hits (see --enable-prompt-tokens-details)."]
+        return [f"{could}, and {self._cached / self._tokens:.0%} were."]
+
+    def lines(self) -> list[str]:
+        lines = self._headline()
         for cause, words in _WORDS.items():
             if not (misses := self._by_cause.get(cause)):
                 continue
