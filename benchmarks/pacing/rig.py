@@ -19,7 +19,7 @@ from tests.support.real_engine import running_engine
 
 WEIGHTS = {"light": 1, "heavy": 3}
 _KEY = "pacing-benchmark"
-_CARD_FLAGS = """--max-model-len 131072 --max-num-batched-tokens 8192
+_CARD_FLAGS = """--max-model-len 102400 --max-num-batched-tokens 8192
     --cudagraph-capture-sizes 1 2 4 8 16 32 64 128 192 256 320 352 384 416 448 480 512"""
 _CPU_FLAGS = "--max-model-len 4096 --max-num-batched-tokens 2048 --enable-prefix-caching"
 
