@@ -128,6 +128,7 @@ def test_unknown_and_missing_flags_are_noted(check):
         ("-- --config merges.yaml", "aliases make more than"),
         ("-- --config loop.yaml", "aliases make more than"),
         ("-- --config deep.yaml", "nested too deeply"),
+        ("-- --config brackets.yaml", "nested too deeply"),
         ("--vllm 0.20 -- --seed 1", "--vllm must be 0.18.1 or 0.21.0 or 0.35.0 or 0.36.0"),
         ("-- missing.sh", "cannot read missing.sh"),
         ("-- bench.sh", "no command that starts vLLM"),
@@ -145,7 +146,8 @@ def test_what_cannot_be_read_is_an_error_and_never_a_pass(check, tmp_path, flags
         lines = [f"a{n}: &a{n} " + value.format(f"*a{n - 1}") for n in range(1, 40)]
         (tmp_path / f"{name}.yaml").write_text("\n".join(["a0: &a0 {b: c}", *lines]))
     (tmp_path / "loop.yaml").write_text("a: &a [*a]\n")
-    (tmp_path / "deep.yaml").write_text("a: " + "[" * 2000 + "]" * 2000)
+    (tmp_path / "deep.yaml").write_text("- " * 2000)
+    (tmp_path / "brackets.yaml").write_text("a: " + "[" * 33 + "]" * 33)
     (tmp_path / "bench.sh").write_text("vllm bench serve --model m\n")
     (tmp_path / "deep.sh").write_text("$(" * 5000)
     (tmp_path / "doubling.sh").write_text("A=a\n" + "A=$A$A\n" * 60)

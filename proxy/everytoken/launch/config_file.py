@@ -11,6 +11,16 @@ from everytoken.files import read_text
 from everytoken.launch.vllm_options import Options
 
 _MAX_BYTES = 256 << 10  # of the file, and of its content with every alias written out
+_MAX_BRACKETS = 32
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML looks at every open bracket for each token, so 4 KB of them would take seconds."""
+
+    def fetch_flow_collection_start(self, token_class: Any) -> None:
+        if self.flow_level >= _MAX_BRACKETS:
+            raise RecursionError
+        super().fetch_flow_collection_start(token_class)
 
 
 def config_arguments(path: str, options: Options) -> tuple[list[str], list[str]]:
@@ -45,7 +55,7 @@ def config_arguments(path: str, options: Options) -> tuple[list[str], list[str]]
 def _load(path: str) -> Any:
     text = read_text(Path(path), max_bytes=_MAX_BYTES)
     try:
-        _refuse_if_vast(yaml.compose(text, yaml.SafeLoader), path)
+        _refuse_if_vast(yaml.compose(text, _Loader), path)
         return yaml.safe_load(text)
     except RecursionError:
         raise UserError(f"{path} is nested too deeply") from None
