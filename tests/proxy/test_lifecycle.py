@@ -1,6 +1,7 @@
 """Starting, an engine that comes and goes, and stopping."""
 
-import os
+import asyncio
+import gc
 import signal
 import socket
 import subprocess
@@ -8,9 +9,13 @@ import sys
 import threading
 
 import pytest
+import uvloop
 
+from everytoken.cli import serve, serving
+from everytoken.export.outlet import Outlet
 from tests.proxy.recordings import payloads
 from tests.proxy.rig import Rig, eventually, pair
+from tests.support.command import everytoken
 from tests.support.fake_engine import DONE, FakeEngine, finishing_when
 
 
@@ -115,20 +120,34 @@ UPSTREAM = "--upstream http://127.0.0.1:{busy} --port 0 --admin-port 0"
         ("--upstream http://me:secret@127.0.0.1", {}, "no user or password"),
         (f"{UPSTREAM} --port {{busy}}", {}, "Address already in use"),
         (f"{UPSTREAM} --admin-port {{busy}}", {}, "--admin-port"),
-        (f"{UPSTREAM} --slo-ttft nan", {}, "--slo-ttft"),
-        (f"{UPSTREAM} --max-streams 0", {}, "--max-streams"),
         (f"{UPSTREAM} --forward score", {}, "--forward"),
         (f"{UPSTREAM} --trace-dir /dev/null/traces", {}, "/dev/null/traces"),
+        (f"{UPSTREAM} --slo-ttft nan", {}, "--slo-ttft"),
+        (f"{UPSTREAM} --max-streams 0", {}, "--max-streams"),
         (f"{UPSTREAM} --bogus", {}, "--bogus"),
         (UPSTREAM, {"EVERYTOKEN_SLO_TPOT": "50ms"}, "--slo-tpot"),
         (UPSTREAM, {"EVERYTOKEN_TOKEN_IDS": "yes"}, "'asked', 'always'"),
     ],
 )
-def test_a_bad_setting_gives_one_line(busy_port, arguments, variables, words):
-    command = [sys.executable, "-m", "everytoken", "serve"]
-    command += arguments.format(busy=busy_port).split()
-    done = subprocess.run(
-        command, capture_output=True, text=True, env=os.environ | variables, timeout=120
-    )
+@pytest.mark.filterwarnings("ignore::ResourceWarning")  # a real start leaves its ports to the exit
+def test_a_bad_setting_gives_one_line(busy_port, monkeypatch, arguments, variables, words):
+    def start_and_stop(service):
+        stop, log = asyncio.Event(), Outlet(sys.__stderr__.fileno())
+        stop.set()
+        uvloop.run(serving.serve(service, stdout=log, stderr=log, stops=(stop, stop)))
+
+    monkeypatch.setattr(serve, "run", start_and_stop)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    ran = everytoken("serve", *arguments.format(busy=busy_port).split())
+    gc.collect(1)
+    (line,) = ran.err.splitlines()
+    assert ran.code == 2 and words in line and "secret" not in line
+
+
+def test_a_start_that_fails_late_writes_nothing_but_that_line(busy_port):
+    arguments = f"{UPSTREAM} --trace-dir /dev/null/traces".format(busy=busy_port).split()
+    command = [sys.executable, "-m", "everytoken", "serve", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     (line,) = done.stderr.splitlines()
-    assert done.returncode == 2 and words in line and "secret" not in line
+    assert done.returncode == 2 and "/dev/null/traces" in line
