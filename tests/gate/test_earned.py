@@ -103,8 +103,16 @@ def test_digests_under_two_secrets_are_not_compared(compare):
     assert "EVERYTOKEN_SECRET" in result["coverage"]["not_judged"][0]
 
 
-def test_anothers_answer_at_temperature_0_is_called_unrelated(compare):
-    result = compare(run(), again(lambda n: {"ids": words((n + 1) % 120)}))
+def test_the_same_text_in_other_tokens_is_no_change(compare):
+    def said(*last):
+        return lambda n: {"ids": [*words(n), *last], "choice": {"digest": f"key-{n}"}}
+
+    assert "all 120 answers match" in compare(run(said(7)), again(said(8, 9)))["summary"]
+
+
+@pytest.mark.parametrize("shown", [{}, {"choice": {"digest": "key-the same for all"}}])
+def test_anothers_answer_at_temperature_0_is_called_unrelated(compare, shown):
+    result = compare(run(**shown), again(lambda n: {"ids": words((n + 1) % 120)}, **shown))
     assert_is(result, "fail", "its answers to other prompts")
     assert "are unrelated" in result["summary"] and "drift" not in result["summary"]
 

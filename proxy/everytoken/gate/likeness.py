@@ -98,7 +98,7 @@ class Pairing:
 
     def is_common(self, old: Reply) -> bool:
         """Whether the baseline itself gave this answer to several prompts."""
-        return len(self._askers[old.digest or old.answer or 0]) > 1
+        return len(self._askers[old.answer or old.digest or 0]) > 1
 
     def __iter__(self) -> Iterator[tuple[Reply, Reply, Likeness | None]]:
         return iter(self._pairs)
@@ -108,13 +108,24 @@ class Pairing:
             return False
         return list(map(self._decode, old)) == list(map(self._decode, new))  # type: ignore[arg-type]
 
+    def _text_hides(
+        self, old: Reply, new: Reply, before: Answer | None, after: Answer | None
+    ) -> bool:
+        """Whether equal text would not prove an equal answer, as when most tokens are hidden."""
+        if len(self._askers.get(new.digest or 0, ())) > 1:
+            return True
+        is_long = min(old.output_tokens, new.output_tokens) >= _LONG_ENOUGH
+        return bool(is_long and before and after and is_unrelated(before, after))
+
     def _likeness(self, old: Reply, new: Reply) -> Likeness | None:
         has_text, has_ids = have_one_key(old, new), bool(old.answer and new.answer)
         if not (has_text or has_ids):
             return None
-        askers = self._askers.get((new.digest if has_text else new.answer) or 0, {})
-        has_both = has_text and has_ids
         kept = self._answers[0].get(old.answer or 0), self._answers[1].get(new.answer or 0)
+        has_both = has_text and has_ids
+        if has_both and old.answer != new.answer and self._text_hides(old, new, *kept):
+            has_text = False
+        askers = self._askers.get((new.digest if has_text else new.answer) or 0, {})
         # The baseline may have given it on a repeat, or in other tokens.
         if new.prompt in askers or (not has_text and self._read_alike(*kept)):
             return Likeness(False, False if has_both else None, False, False, False)

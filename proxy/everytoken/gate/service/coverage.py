@@ -200,7 +200,6 @@ class Account:
             is_compared = new[MARK + "changed"] >= 0
             keyed = sum(bool(a.digest and b.digest and not alike) for a, b, alike in pairing)
             unknown = [np.sum(r[MARK + "calls_known"] < 0) for r in self._whole.completed_rows]
-            has_digests = all(run.rows["digest"].count() for run in runs.both)
             is_sampled = (new[MARK + "changed"] > 0) & (new[MARK + "greedy"] <= 0)
             is_unmeasured = (new[MARK + "changed"] > 0) & (new[MARK + "departed"] < 0)
             lines += [
@@ -235,8 +234,10 @@ class Account:
                     "they differ, and the traces do not show how far",
                 ),
                 *_counted(
-                    sum(bool(one and one.changed and one.retold is None) for *_, one in pairing)
-                    * has_digests,
+                    sum(
+                        bool(one and one.changed and not (a.answer and b.answer))
+                        for a, b, one in pairing
+                    ),
                     len(old),
                     "answers' endings and characters",
                     "they differ, and without token ids a late or small fault looks like drift",
