@@ -1,6 +1,7 @@
 """The page of a report."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from everytoken.meter.formulas import TIERS
 from everytoken.render import plots, tables, usage_tables
@@ -13,15 +14,21 @@ from everytoken.report.result import Report
 from everytoken.report.trend import trend_of
 from everytoken.store.run import Run
 
+_PLOTTED = (
+    *("started_at", "outcome", "size", "prompt_tokens", "is_summary"),
+    *("ttft_s", "tpot_s", "more_tpots_s"),
+)
+
 
 def report_page(report: Report, run: Run, by: Sequence[Key]) -> bytes:
     """Without keys, a run that names tenants is shown by tenant."""
     groups = report.groups
     if not by and report.tenants:
         groups = groups_of(run, by := keys_of(["tenant"]))
+    plotted = replace(run, rows=run.rows.select(_PLOTTED))  # each tier gets a copy
     tiers = {
         name: (f"tier{TIERS.index(name)}" if name in TIERS else "baseline", part)
-        for name, part in by_tier(run).items()
+        for name, part in by_tier(plotted).items()
     }
     drawn = [
         plots.distribution("Time to first token", "ttft_s", tiers, report.slo_ttft_s),

@@ -41,4 +41,6 @@ def with_totals(rows: pl.DataFrame, totals: Sequence[Total]) -> pl.DataFrame:
         labels = msgspec.json.encode(total.labels).decode() if total.labels else None
         names = total.tenant, total.model, total.endpoint, total.instance, labels
         values.append((*names, total.first_at, total.last_at, total.traces, *astuple(total.usage)))
-    return pl.concat([rows, pl.DataFrame(values, types, orient="row")], how="diagonal")
+    added = pl.DataFrame(values, types, orient="row")
+    added = added.select(name for name in types if name in (*rows.columns, "last_at", "untraced"))
+    return pl.concat([rows, added], how="diagonal", rechunk=False)

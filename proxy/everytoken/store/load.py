@@ -104,7 +104,7 @@ def load_run(
     `skip` drops each tier's first arrivals from traces; a bench result never holds its warm-ups.
     `tiers` are those of the gate that will judge the run: `Gate.named_ranges`.
     `keys` and `derive` give traces' rows more columns than the figures need, as in `read_table`.
-    Without `outputs`, token ids are not read, and the run cannot be compared.
+    Without `outputs`, token ids are not read, fewer columns are kept, and it cannot be compared.
     """
     paths = [paths] if isinstance(paths, Path) else paths
     name = ", ".join(map(str, paths))

@@ -48,10 +48,9 @@ def write_parquet(runs: Sequence[Path], chosen: Selection, out: Path) -> list[st
     with writing(out) as file, tempfile.TemporaryDirectory(prefix=".", dir=beside) as scratch:
 
         def spill(rows: pl.DataFrame) -> None:
-            if len(rows):
-                parts.append(Path(scratch, str(len(parts))))
-                with parts[-1].open("wb") as part:
-                    _write(rows.lazy().cast({"folder": pl.String}).with_columns(time=_TIME), part)
+            parts.append(Path(scratch, str(len(parts))))
+            with parts[-1].open("wb") as part:
+                _write(rows.lazy().cast({"folder": pl.String}).with_columns(time=_TIME), part)
 
         table = read_table(runs, chosen, derive=[BILLED], unread=CHUNKS, spill=spill)
         if not parts:

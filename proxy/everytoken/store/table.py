@@ -158,19 +158,16 @@ def read_table(
     files = sorted(found.traces, key=lambda file: made_at(file) or 0)
     places = [str(file.resolve().parent) for file in files]
     folders = pl.Enum(list(dict.fromkeys(places)))
-    column = pl.Series("folder", dtype=folders)
+    parts = [builder.take().with_columns(pl.Series("folder", dtype=folders))]
     for file, place in zip(files, places, strict=True):
-        own = pl.Series("folder", [place], folders).new_from_index(0, reader.read(file))
-        if spill:
-            spill(builder.take().with_columns(own))
-        else:
-            column.append(own)
+        if reader.read(file):
+            (spill or parts.append)(builder.take().with_columns(folder=pl.lit(place, folders)))
     if reader.copies:
         reader.doubts.append(f"{reader.copies:,} request(s) appear twice, and are counted once")
     is_lossy = any(loss.kind == "traces" for loss in ledger.untotalled) or ledger.unreadable
     first_at, last_at = reader.passed_over
     return Table(
-        rows=builder.take().rechunk().with_columns(column.rechunk()),
+        rows=pl.concat(parts, rechunk=False),  # joining the parts would double the memory
         files=files,
         ledger=ledger,
         warnings=[*found.warnings, *ledger.warnings("traces"), *reader.losses, *reader.doubts],

@@ -1,6 +1,6 @@
 """Makes a run of the table of traces: which requests are its load, and what each is billed."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -37,6 +37,8 @@ _KEYS = (
     *("first_answer_s", "prompt_tokens", "output_tokens", "held_back_s", "count_source", "misses"),
     "leg",
 )
+# A report needs these only for its doubts.
+_DOUBTED = {"id", "endpoint", "held_back_s", "count_source", "misses", "leg"}
 _READINGS = 3
 _DOUBTS = {
     "were held back by a slow client, which adds to their times": pl.col("held_back_s") > 0,
@@ -112,6 +114,24 @@ def _doubts(rows: pl.DataFrame) -> dict[str, int]:
     return rows.select(**{what: holds.sum() for what, holds in kinds.items()}).row(0, named=True)
 
 
+class _Parts:
+    """Divides each file's rows as they come, so that the whole table is never copied."""
+
+    def __init__(self, keys: Sequence[str], *, is_compared: bool) -> None:
+        self.rows: list[pl.DataFrame] = []
+        self.billed: list[pl.DataFrame] = []
+        self.doubts: Counter[str] = Counter()
+        self._billed = {"started_at", *keys, *BILLED.columns}
+        spare = () if is_compared else _DOUBTED - {*keys}
+        self._unused = {"is_load", *BILLED.columns, *spare}
+
+    def add(self, part: pl.DataFrame) -> None:
+        self.doubts.update(_doubts(part))
+        self.billed.append(part.select(sorted(self._billed)))
+        absent = (pl.lit(None, kind).alias(name) for name, kind in BENCH_COLUMNS.items())
+        self.rows.append(part.filter("is_load").drop(self._unused).with_columns(absent))
+
+
 def read_traces(
     name: str,
     found: Found,
@@ -124,36 +144,40 @@ def read_traces(
     derive: Sequence[Derive],
     outputs: bool,
 ) -> Run:
+    keys = list(keys)
     for _ in range(_READINGS):
         warm_ups = _warm_ups(found, selection, skip=skip, tiers=tiers) if skip else set()
         load, answers = _Load(slo, warm_ups), Answers()
+        parts = _Parts(keys, is_compared=outputs)
         table = read_table(
             found,
             selection,
             keys=(*_KEYS, *keys),
             derive=[BILLED, *[answers.derive] * outputs, *derive, load.derive],
             unread=() if outputs else ("token_ids", *["chunk_tokens"] * (not derive)),
+            spill=parts.add,
         )
         if not table.vanished:
             break
         # The ledger now has what the cap took.
         found = replace(find(found.runs, selection), without_traces=[])
-    if table.rows.is_empty() and not table.ledger.totals and selection:
+    if not parts.rows and not table.ledger.totals and selection:
         first, last = map(local_time, table.passed_over or (0, 0))
         is_known = table.passed_over and not found.pruned
         span = f": its requests arrived from {first} to {last}" if is_known else ""
         raise UserError(
             "; ".join([f"{name} holds no {selection.describe()}{span}", *table.warnings])
         )
-    doubts = _doubts(table.rows)
+    if not parts.rows:
+        parts.add(table.rows)  # which is empty, and has the columns
+    doubts = parts.doubts
     doubts["are not compared token by token, to bound memory"] = answers.dropped
-    rows = table.rows.drop(*BILLED.columns).filter("is_load").drop("is_load")
-    billed = table.rows.select(*{"started_at", *keys, *BILLED.columns})
+    rows, billed = (pl.concat(each, rechunk=False) for each in (parts.rows, parts.billed))
     first_at, last_at = rows.select(a=pl.min("started_at"), b=pl.max("started_at")).row(0)
     return Run(
         name=name,
         source="traces",
-        rows=rows.with_columns(pl.lit(None, kind).alias(n) for n, kind in BENCH_COLUMNS.items()),
+        rows=rows,
         gaps={tier: gaps.tally() for tier, gaps in load.gaps.items()},
         files=table.files,
         answers=answers.kept,
