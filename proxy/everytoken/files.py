@@ -58,7 +58,10 @@ def _open(path: Path, *, max_bytes: int | None = None) -> Iterator[IO[str]]:
             wide = start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
             # Bytes that are not UTF-8 survive as surrogates, so that their line can be named.
             errors = "replace" if wide else "surrogateescape"
-            yield io.TextIOWrapper(stream, "utf-16" if wide else "utf-8-sig", errors)
+            text = io.TextIOWrapper(stream, "utf-16" if wide else "utf-8-sig", errors)
+            # Its default is the length of one trace, and takes twice the time.
+            text._CHUNK_SIZE = 1 << 16  # type: ignore[attr-defined]
+            yield text
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UnreadableError(f"{path}: the gzip data is cut or damaged ({error})") from None
     except OSError as error:
