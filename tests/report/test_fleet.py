@@ -128,6 +128,13 @@ def test_a_table_that_is_cut_still_adds_up(tmp_path):
     assert {"Usage by tenant", "(3 more)", "18,000"} <= set(page(tmp_path, "report", run).texts)
 
 
+def test_tenants_names_stay_text_in_tables_and_legends(tmp_path):
+    names = {"(all)": "'(all)'", "a\u202eb\x9b": r"a\u202eb\x9b", "<script>": "<script>"}
+    rows = [at(n, 3 * n, tenant=name) for n, name in enumerate(names)]
+    texts = page(tmp_path, "report", write(tmp_path / "run.jsonl", rows)).texts
+    assert [texts.count(shown) for shown in names.values()] == [5] * 3  # two tables, three plots
+
+
 def test_unknown_engine_time_is_not_shown_as_none(tmp_path):
     rows = [trace(0, tenant="a", engine_s=2.0), trace(1, tenant="b")]
     out = everytoken("report", write(tmp_path / "run.jsonl", rows), "--by", "tenant").out

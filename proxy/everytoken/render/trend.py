@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from everytoken.render.plots import Plot, Series, over_dates
+from everytoken.render.usage_tables import shown_name
 from everytoken.report.groups import Group
 from everytoken.report.trend import Trend
 
@@ -51,10 +52,10 @@ def trend_plots(trend: Trend) -> list[Plot | None]:
         return over_dates(f"{title} by {trend.unit}", axis, lines, dates=dates, unit=unit)
 
     def usage(count: str) -> Plot | None:
-        whole = line("all", "baseline", lambda period: getattr(period.usage, count))
+        whole = line("(all)", "baseline", lambda period: getattr(period.usage, count))
         leaders = trend.leaders.get(count, {}).items()
         parts = [
-            Series(name or "(none)", f"tier{place}", times, values)
+            Series(shown_name(name), f"tier{place}", times, values)
             for place, (name, values) in enumerate(leaders)
         ]
         whole = whole._replace(y=np.nan_to_num(whole.y), colour="baseline" if parts else "ink")

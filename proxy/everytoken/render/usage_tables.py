@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 
+from everytoken.errors import printable
 from everytoken.render.tables import Cell, Table
 from everytoken.report.groups import Group
 from everytoken.report.result import Report
@@ -54,10 +55,13 @@ def _usage_cells(usage: Usage, *, of_all: Usage) -> dict[str, str]:
     return cells
 
 
+def shown_name(name: str) -> str:
+    """A client's name steers no display, and passes for none of ours, which are in brackets."""
+    return repr(name) if name.lstrip().startswith("(") else printable(name) or "(none)"
+
+
 def _labels(group: Group) -> list[Cell]:
-    """A client's name must not pass for one of ours, which are in brackets."""
-    names = (repr(name) if name.lstrip()[:1] == "(" else name for name in group.names.values())
-    return [Cell(name) if name else Cell("(none)", "quiet") for name in names]
+    return [Cell(shown_name(name), "" if name else "quiet") for name in group.names.values()]
 
 
 def _service_table(keys: list[str], groups: Iterable[Group], *, is_partial: bool) -> Table:
