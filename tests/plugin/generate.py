@@ -78,7 +78,9 @@ class Client:
         batches["mixed"] = self.ask([self.words(length) for length in MIXED])
         if config.cache_config.enable_prefix_caching:
             [first] = batches["alone"]
-            batches["turn"] = self.ask([first["prompt"] + first["tokens"] + self.words(11)])
+            # In a prompt, the reference would take that token for a picture.
+            answer = [token + (token == pictures.PAD) for token in first["tokens"]]
+            batches["turn"] = self.ask([first["prompt"] + answer + self.words(11)])
         if (media := config.model_config.multimodal_config) and not media.language_model_only:
             prompt = [*self.words(9), *pictures.PLACEHOLDER, *self.words(13)]
             batches["image"] = self.ask([prompt], multi_modal_data={"image": pictures.picture()})

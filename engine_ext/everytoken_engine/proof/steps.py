@@ -61,7 +61,7 @@ class _Driver:
         # A runner can take a shorter prompt for a decode.
         self._shortest = 2 + scope.drafts
         # Most prompts are beginnings of this one, so stock need read it only once.
-        self._text = self._words(max(self._shortest, min(_LONGEST, self._room - _LONG_ANSWER)))
+        self._text = self._words(max(self._shortest, min(_LONGEST, self._room - 2 * _LONG_ANSWER)))
 
     def long_prompts(self) -> None:
         """One decodes while others fill whole steps and are cut in two. Then a cache hit."""
@@ -74,10 +74,12 @@ class _Driver:
         ]
         self._finish(names, kind=f"prompts of up to {len(text):,} tokens")
         turn = self.served.texts[names[0]][:-1]
-        self._finish([self._submit(turn, salt="turn")], kind="a prompt that was read before")
+        again = self._submit(turn, new_tokens=_LONG_ANSWER, salt="turn")
+        self._finish([again], kind="a prompt that was read before")
 
     def lone_prompts(self) -> None:
-        for size in self._scope.step_sizes:
+        for whole in self._scope.step_sizes:
+            size = whole - (whole > _LEAST_ROWS)  # which leaves padding in its graph
             if self._shortest <= size <= len(self._text):
                 self._finish([self._submit(self._text[:size])], kind=f"a prompt of {size} tokens")
 
