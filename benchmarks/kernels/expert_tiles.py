@@ -10,7 +10,7 @@ from everytoken_kernels.linear import tiles as linear
 from everytoken_kernels.linear.cases import LinearCase
 
 HEAD = LinearCase(rows=1, n=248320, k=2048)
-FORMATS = (None, "fp8-block", "int8")
+FORMATS = (None, "fp8-block")  # INT8 takes as long as FP8, with the same tiles
 
 
 def layer(rows, weights):
@@ -28,56 +28,28 @@ def _with_first(case, others):
     return [(case, first), *((case, each) for each in others if each != first)]
 
 
-def _by_row(weights):
-    wide = 2 if weights else 1
-    ups = [
-        (2, 1024, 4),
-        (4, 1024, 4),
-        (8, 1024, 4),
-        (4, 512, 2),
-        (2, 256, 1),
-        (8, 2048, 8),
-        (16, 2048, 8),
-    ]
-    downs = [
-        (2, 512, 4),
-        (4, 512, 4),
-        (4, 512, 8),
-        (8, 512, 8),
-        (8, 512, 16),
-        (16, 512, 16),
-        (2, 256, 2),
-    ]
-    return [Tile(n * wide, k, warps) for n, k, warps in ups], [Tile(*each) for each in downs]
-
-
-def _grouped(weights, rows):
-    ups = [
-        (64, 128, 4, 3, 8), (64, 128, 4, 5, 8), (32, 128, 2, 6, 8), (64, 128, 2, 4, 8),
-        (32, 128, 2, 3, 8, 1), (16, 128, 1, 5, 8), (32, 128, 1, 4, 8), (128, 128, 4, 3, 8),
-    ]  # fmt: skip
-    downs = [
-        (64, 128, 4, 3, 8), (64, 128, 4, 2, 8, 1), (64, 128, 2, 2, 8, 1), (32, 128, 2, 4, 8),
-        (128, 128, 4, 3, 8), (32, 128, 1, 3, 8), (64, 128, 2, 4, 8), (128, 128, 4, 2, 8, 1),
-    ]  # fmt: skip
-    if weights != "fp8-block":
-        ups.append((32, 256, 2, 3, 8))
-        downs.append((32, 256, 2, 2, 8, 1))
-    if rows == 64 or (weights == "int8" and rows != 10):
-        ups, downs = ups[:1], downs[:1]
-    return [Tile(*each) for each in ups], [Tile(*each) for each in downs]
+def _others(rows, weights):
+    """Tiles for the gated product, and for the other."""
+    if rows == 1:
+        return [(8 if weights else 4, 512, 2)], [(2, 256, 2), (4, 256, 2), (8, 512, 4), (4, 512, 8)]
+    ups = [(32, 128, 4, 3, 8, 4), (32, 128, 2, 3, 8, 2), (16, 128, 2, 4, 8, 2), (32, 128, 2, 6, 8)]
+    downs = [(32, 128, 4, 0, 8, 4), (32, 128, 2, 0, 8), (32, 128, 2, 0, 8, 2), (16, 128, 1, 0, 8)]
+    if weights and rows < 32:
+        ups += [(16, 128, 4, 0, 8, 4), (64, 128, 4, 3, 8, 4)]
+        downs += [(64, 128, 4, 0, 8, 4), (64, 128, 4, 0, 8)]
+    return ups, downs
 
 
 def experts():
     for weights in FORMATS:
-        for rows in (1, 4, 10, 32, 64):
+        for rows in (1, 4, 10, 32):
             case = layer(rows, weights)[-1]
             first = Tiles.of(case.candidates()[0])
-            ups, downs = _grouped(weights, rows) if first.grouped else _by_row(weights)
-            others = [first._replace(up=each) for each in ups]
-            others += [first._replace(down=each) for each in downs]
-            if rows <= 4:  # the other form
-                others.append(Tiles.of(replace(case, rows=5 - rows).candidates()[0]))
+            ups, downs = _others(rows, weights) if weights or rows < 32 else ((), ())
+            others = [first._replace(up=Tile(*each)) for each in ups]
+            others += [first._replace(down=Tile(*each)) for each in downs]
+            if rows == 4:  # the other form
+                others.append(Tiles.of(replace(case, rows=1).candidates()[0]))
             yield from _with_first(case, [each.settings() for each in others])
 
 
@@ -95,7 +67,7 @@ def _products(case):
 
 def projections():
     for rows in (1, 4, 10, 32):
-        cases = [each for weights in FORMATS[:2] for each in layer(rows, weights)[0:3:2]]
+        cases = [each for weights in FORMATS for each in layer(rows, weights)[0:3:2]]
         for case in (*cases, replace(HEAD, rows=rows)):
             yield from _with_first(case, _products(case))
 

@@ -26,7 +26,7 @@ from everytoken_kernels.norm.reference import rms_norm
 
 LAYERS = 8
 CHECKING_S = 45  # what is not compiled and checked by then is left out
-BATCH = 13
+PROCESSES = min(os.cpu_count(), 16)
 
 
 def check(deadline, batch):
@@ -44,11 +44,12 @@ def check(deadline, batch):
 
 def checked(variants):
     """Every variant's fault, or False. They are left in Triton's cache."""
-    batches = [variants[first : first + BATCH] for first in range(0, len(variants), BATCH)]
+    size = -(-len(variants) // PROCESSES)
+    batches = [variants[first : first + size] for first in range(0, len(variants), size)]
     work = partial(check, time.time() + CHECKING_S)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([expert_tiles.__name__])
-    with context.Pool(min(os.cpu_count(), 16), maxtasksperchild=1) as pool:
+    with context.Pool(PROCESSES, maxtasksperchild=1) as pool:
         return [fault for found in pool.map(work, batches, chunksize=1) for fault in found]
 
 
@@ -61,7 +62,7 @@ def layers_of(case):
     layers = [
         found.layer._replace(
             router=found.layer.router.roll(index * 37, 0),
-            shared=Mlps(*(Stack(values.clone(), scales) for values, scales in found.layer.shared)),
+            shared=Mlps(*(Stack(each.values.clone(), each.scales) for each in found.layer.shared)),
         )
         for index in range(LAYERS)
     ]
@@ -71,7 +72,9 @@ def layers_of(case):
 def bytes_read(case):
     if not isinstance(case, ExpertsCase):
         return case.bytes_read()
-    chosen = (reference.choose(rms_norm(x, norm), layer)[0] for x, norm, layer in layers_of(case))
+    chosen = (
+        reference.choose(rms_norm(x, norm), layer)[0] for x, norm, layer, _ in layers_of(case)
+    )
     return case.bytes_for(statistics.mean(len(each.unique()) for each in chosen))
 
 

@@ -8,6 +8,8 @@ import torch
 from everytoken_kernels.attention.cases import DecodeCase, PrefillCase
 from everytoken_kernels.cache_layout import ORDERS
 from everytoken_kernels.eight_bit.cases import EightBitCase
+from everytoken_kernels.experts.cases import ExpertsCase
+from everytoken_kernels.experts.weights import Order
 from everytoken_kernels.gdn.cases import GdnDecodeCase, GdnPrefillCase, GdnVerifyCase
 from everytoken_kernels.int8_cache.cases import WriteCase
 from everytoken_kernels.linear.cases import LinearCase, SharedNormCase
@@ -117,6 +119,17 @@ def qwen(cards=1, kinds=KINDS):
     yield _shared_norm(residual, side, rows=3)
     yield _shared_norm(residual, gated, rows=33)
     yield from _others(projections, gdn, 1000, attention, kinds)
+    yield from mixtures(cards)
+
+
+def mixtures(cards=1):
+    """The 35B-A3B's in each format, and the 122B-A10B's."""
+    small = ExpertsCase(rows=1, hidden=2048, width=512 // cards, experts=256, top=8)
+    large = replace(small, hidden=3072, width=1024 // cards)
+    yield from (replace(small, rows=rows, order=Order(True, 32)) for rows in (1, 4))
+    for kind, shape, rows in [("int8", small, 10), ("fp8-block", large, 64), (None, large, 32)]:
+        formats = {"weights": kind, "shared_weights": kind}
+        yield from (replace(shape, rows=each, **formats) for each in (1, rows))
 
 
 def hopper_only():

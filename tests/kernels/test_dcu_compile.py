@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 TRITON = "3.4.0"
 SHARED_BYTES = 64 * 1024
-HOPPER_ONLY = {"_expand_cache", "copied_product"}
+HOPPER_ONLY = {"_expand_cache"}
 
 
 @pytest.fixture(scope="module")
@@ -54,5 +54,6 @@ def test_every_kernel_compiles_for_gfx90a_within_64_kb(environment):
 
     sources = Path(everytoken_kernels.__file__).parent.rglob("*.py")
     text = "\n".join(path.read_text() for path in sources)
-    launched = set(re.findall(r"^ +(_[a-z0-9_]+|[a-z]+_product)\[", text, re.MULTILINE))
+    named = re.findall(r"(?:\n +|launch\(\s*)(\w+)[\[,]", text)
+    launched = set(re.findall(r"@triton.jit[^@]*?\ndef (\w+)", text)) & set(named)
     assert {each["kernel"] for each in compiled} == launched - HOPPER_ONLY

@@ -8,6 +8,7 @@ from everytoken_kernels.experts import reference
 from everytoken_kernels.experts.cases import ExpertsCase
 from everytoken_kernels.experts.kernel import experts
 from everytoken_kernels.experts.tiles import Tile, Tiles
+from everytoken_kernels.experts.weights import Order, Stack
 from everytoken_kernels.linear.parts import HEADROOM
 from everytoken_kernels.norm.reference import rms_norm
 from tests.kernels.shapes import DEVICE, DTYPE
@@ -32,10 +33,10 @@ def test_each_format_matches_the_reference(rows, kind):
     assert case.checker(DEVICE)(case.candidates()[0]) < case.tolerance
 
 
-@pytest.mark.parametrize("grouped", [False, True])
-def test_several_tiles_and_steps_with_a_shared_expert_in_another_format(grouped):
+@pytest.mark.parametrize(("grouped", "stages"), [(False, 0), (True, 0), (True, 2)])
+def test_several_tiles_and_steps_with_a_shared_expert_in_another_format(grouped, stages):
     case = replace(SMALL, rows=2, hidden=384, width=256, top=2, weights="fp8-block")
-    tile = Tile(128, 128, 4) if DEVICE == "cpu" or grouped else Tile(4, 128, 4)
+    tile = Tile(128 if DEVICE == "cpu" else 16, 128, 4, stages, splits=2)
     assert_right(case, tiles=Tiles(grouped, up=tile, down=tile))
 
 
@@ -68,27 +69,54 @@ def test_more_rows_on_one_expert_than_a_group_holds():
 @pytest.mark.parametrize("grouped", [False, True])
 def test_padding_rows_of_any_value_leave_the_others_alone(grouped):
     case = replace(SMALL, rows=5, hidden=64, width=32)
-    x, norm, layer = case.inputs(DEVICE)
+    x, norm, layer, padding = case.inputs(DEVICE)
     expected = reference.experts(x, norm, layer, residual=True)[[1, 4]]
     x[0], x[2], x[3] = float("nan"), float("-inf"), 0
-    (out,) = experts(x, norm, layer, tiles_of(replace(case, rows=5 if grouped else 1)))
+    (out,) = experts(x, norm, layer, padding, tiles_of(replace(case, rows=5 if grouped else 1)))
     assert error(out[[1, 4]], expected) < case.tolerance
     assert not out[3].any()
 
 
+def test_rows_that_are_marked_as_padding_read_no_expert():
+    case = replace(SMALL, rows=3, hidden=64, width=32)
+    inputs = x, norm, layer, padding = case.inputs(DEVICE)
+    (expected,) = case.expect(inputs)
+    padding[0] = padding[2] = True
+    unused = torch.ones(case.experts, dtype=torch.bool, device=DEVICE)
+    unused[reference.choose(rms_norm(x, norm), layer)[0][1]] = False
+    layer.routed.down.values[unused] = float("nan")
+    (out,) = experts(*inputs, tiles_of(case))
+    assert error(out[1:2], expected[1:2]) < case.tolerance
+    assert out.isfinite().all()
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_the_gate_can_lie_as_flashinfer_leaves_it(rows):
+    case = replace(SMALL, rows=rows, hidden=32, width=64, top=2)
+    inputs = case.inputs(DEVICE)
+    (expected,) = case.expect(inputs)
+    gate, up = inputs.layer.routed.gate_up.values.chunk(2, 1)
+    in_runs = torch.stack([each.unflatten(1, (-1, 32)) for each in (up, gate)], 2).flatten(1, 3)
+    for values, order in [(torch.cat([up, gate], 1), Order(True)), (in_runs, Order(True, 32))]:
+        routed = inputs.layer.routed._replace(gate_up=Stack(values, order=order))
+        moved = inputs._replace(layer=inputs.layer._replace(routed=routed))
+        for (out,) in (case.run(moved, case.candidates()[0]), case.expect(moved)):
+            assert error(out, expected) < case.tolerance
+
+
 def test_it_begins_the_next_norm():
     case = replace(SMALL, rows=2, hidden=96, width=32)
-    x, norm, layer = case.inputs(DEVICE)
-    out, gained, squares = experts(x, norm, layer, tiles_of(case), next_norm=norm)
+    x, norm, layer, padding = case.inputs(DEVICE)
+    out, gained, squares = experts(x, norm, layer, padding, tiles_of(case), next_norm=norm)
     factors = HEADROOM.value * torch.rsqrt(squares.sum(1, keepdim=True) / case.hidden + norm.eps)
     assert error(gained * factors, rms_norm(out, norm)) < case.tolerance
 
 
 def test_what_it_cannot_serve_is_refused():
-    x, norm, layer = SMALL.inputs(DEVICE)
+    x, norm, layer, padding = SMALL.inputs(DEVICE)
     with pytest.raises(ValueError, match="1 to 64"):
-        experts(x.repeat(65, 1), norm, layer, tiles_of(SMALL))
+        experts(x.repeat(65, 1), norm, layer, padding, tiles_of(SMALL))
     with pytest.raises(ValueError, match="no mixture"):
-        experts(x, norm, layer._replace(shared=layer.routed), tiles_of(SMALL))
+        experts(x, norm, layer._replace(shared=layer.routed), padding, tiles_of(SMALL))
     with pytest.raises(ValueError, match="no runs of 32"):
         experts(*replace(SMALL, width=48).inputs(DEVICE), tiles_of(SMALL))

@@ -74,7 +74,8 @@ def choose_for_rows(
     eps: tl.tensor,
     shared_gate: tl.tensor,
     scores: tl.tensor,
-    chosen: tl.tensor,  # (rows, TOP)
+    padding: tl.tensor,
+    chosen: tl.tensor,  # (rows, TOP), and -1 in a row of padding
     shares: tl.tensor,  # by place
     normed: tl.tensor,
     SIZES: tl.constexpr,
@@ -90,6 +91,7 @@ def choose_for_rows(
     gains = parts.load_gains(norm, column, HIDDEN)
     gate = tl.load(shared_gate + column, column < HIDDEN, 0.0)
     await_previous(OVERLAP)
+    is_padding = tl.load(padding + row)
     sums: tl.tuple = ()
     for first in tl.static_range(0, EXPERTS, choice.PIECE):
         expert = choice.piece_of_experts(first, WARPS)
@@ -107,9 +109,9 @@ def choose_for_rows(
         pieces = pieces + (choice.key_of(sums[index] * factor, expert, SIZES),)  # noqa: RUF005
     experts, own = choice.choose(pieces, SIZES)
     slot = tl.arange(0, SIZES.TOP_LANES)
-    tl.store(chosen + row * SIZES.TOP + slot, experts, slot < SIZES.TOP)
+    tl.store(chosen + row * SIZES.TOP + slot, tl.where(is_padding, -1, experts), slot < SIZES.TOP)
     shares += row * (SIZES.TOP + 1)
-    tl.store(shares + slot, own, slot < SIZES.TOP)
+    tl.store(shares + slot, tl.where(is_padding, 0.0, own), slot < SIZES.TOP)
     tl.store(shares + SIZES.TOP, sigmoid(tl.sum(values * gate.to(tl.float32))))
 
 
@@ -133,19 +135,47 @@ def _find_group(
     if ROWS > GROUP:
         rank = tl.cumsum(alike, 0) - 1 - before
         places = tl.max(tl.where(rank[None, :] == tl.arange(0, GROUP)[:, None], places, -1), 1)
-    return expert, before % GROUP == 0, places
+    return expert, (expert >= 0) & (before % GROUP == 0), places
 
 
 @triton.jit
 def _prefetch(weight: tl.tensor, LAYOUT: tl.constexpr, BLOCK_N: tl.constexpr) -> None:
-    """Ask for this program's tile to be in the L2."""
-    HALVES: tl.constexpr = 1 + LAYOUT.GATED
-    ROWS: tl.constexpr = BLOCK_N // HALVES
+    """Ask for this program's gated tile to be in the L2. It pays only while the memory is idle."""
+    ROWS: tl.constexpr = BLOCK_N // 2
     BYTES: tl.constexpr = weight.dtype.element_ty.primitive_bitwidth // 8
     size = tl.full([], ((ROWS - 1) * LAYOUT.STRIDE + LAYOUT.K) * BYTES, tl.int32)
-    for half in tl.static_range(HALVES):
-        at = weight + (half * LAYOUT.N + tl.program_id(0) * ROWS) * LAYOUT.STRIDE
+    for half in tl.static_range(2):
+        at = weight + parts.gated_row(tl.program_id(0) * ROWS, half, LAYOUT) * LAYOUT.STRIDE
         tl.inline_asm_elementwise(_PREFETCH, "=&r,l,r", [at, size], tl.int32, False, 1)
+
+
+@triton.jit
+def _load_step(
+    weights: tl.tensor,
+    scales: tl.tensor,
+    expert: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    LAYOUT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The weights, and their scales if those go by blocks."""
+    w = tl.load(weights, eviction_policy="evict_first")
+    return w, parts.load_scales(scales, expert, row, column, LAYOUT) if LAYOUT.BLOCK_STRIDE else 1.0
+
+
+@triton.jit
+def _accumulate(
+    acc: tl.tensor, step: tl.tuple, values: tl.tensor, LAYOUT: tl.constexpr, IN_PAIRS: tl.constexpr
+) -> tl.tensor:
+    w, scale = step
+    if w.dtype == tl.int8:
+        if IN_PAIRS:
+            WIDENING: tl.constexpr = _FP8_TO_BF16 if LAYOUT.FP8 else _INT8_TO_BF16
+            w = tl.inline_asm_elementwise(WIDENING, "=r,=r,r", [w], tl.bfloat16, True, 4)
+        else:
+            w = widen(w, LAYOUT).to(values.dtype, fp_downcast_rounding="rtz")  # exact
+    right = tl.permute(values, (0, 2, 1)) if len(values.shape) == 3 else tl.trans(values)
+    return acc + tl.dot(w, right) * scale if LAYOUT.BLOCK_STRIDE else tl.dot(w, right, acc)
 
 
 @triton.jit
@@ -160,39 +190,49 @@ def _tile(
     LAYOUT: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    SPLITS: tl.constexpr,
     STAGES: tl.constexpr,
     PTX: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """In a gated tile, each gate's row is followed by the row that it multiplies."""
-    dtype: tl.constexpr = x.dtype.element_ty
+    K: tl.constexpr = LAYOUT.K
+    STEP: tl.constexpr = SPLITS * BLOCK_K
     GROUP: tl.constexpr = places.shape[0]
-    IN_PAIRS: tl.constexpr = PTX and dtype == tl.bfloat16
-    own = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    IN_PAIRS: tl.constexpr = PTX and x.dtype.element_ty == tl.bfloat16
+    own = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
     source = places
     if LAYOUT.GATED:
-        own = (own >> 1) + (own & 1) * LAYOUT.N
+        own = parts.gated_row(own >> 1, own & 1, LAYOUT)
         source = places // (SIZES.TOP + 1)
-    column, real = tl.arange(0, BLOCK_K)[None, :], places[:, None] >= 0
-    weights = weight + own[:, None] * LAYOUT.STRIDE + column
-    inputs = x + source[:, None] * LAYOUT.K + column
+    if SPLITS > 1:  # each has its own warps
+        start = tl.arange(0, SPLITS)[:, None, None] * BLOCK_K
+        acc = tl.zeros([SPLITS, BLOCK_N, GROUP], tl.float32)
+    else:
+        start = 0
+        acc = tl.zeros([BLOCK_N, GROUP], tl.float32)
+    column, real = start + tl.arange(0, BLOCK_K)[None, :], places[:, None] >= 0
+    weights = weight + expert.to(tl.int64) * LAYOUT.EXPERT_STRIDE + own * LAYOUT.STRIDE + column
+    inputs = x + source[:, None] * K + column
     factor = 1.0
     if scales is not None and not LAYOUT.BLOCK_STRIDE:
-        factor = parts.load_scales(scales, expert, own[:, None], 0, LAYOUT)
-    acc = tl.zeros([BLOCK_N, GROUP], tl.float32)
-    for first in tl.range(0, LAYOUT.K, BLOCK_K, num_stages=STAGES):
-        w = tl.load(weights + first, eviction_policy="evict_first")
-        values = tl.load(inputs + first, real, 0.0)
-        if scales is not None:
-            if IN_PAIRS:
-                WIDENING: tl.constexpr = _FP8_TO_BF16 if LAYOUT.FP8 else _INT8_TO_BF16
-                w = tl.inline_asm_elementwise(WIDENING, "=r,=r,r", [w], tl.bfloat16, True, 4)
-            else:
-                w = widen(w, LAYOUT).to(dtype, fp_downcast_rounding="rtz")  # exact
-        if LAYOUT.BLOCK_STRIDE:
-            scale = parts.load_scales(scales, expert, own, first, LAYOUT)
-            acc += tl.dot(w, tl.trans(values)) * scale[:, None]
-        else:
-            acc = tl.dot(w, tl.trans(values), acc)
+        factor = parts.load_scales(scales, expert, own, 0, LAYOUT)
+    if STAGES:
+        await_previous(OVERLAP)
+        for first in tl.range(0, K, STEP, num_stages=STAGES):
+            step = _load_step(weights + first, scales, expert, own, first + start, LAYOUT)
+            acc = _accumulate(acc, step, tl.load(inputs + first, real, 0.0), LAYOUT, IN_PAIRS)
+    else:
+        held: tl.tuple = ()
+        for first in tl.static_range(0, K, STEP):
+            step = _load_step(weights + first, scales, expert, own, first + start, LAYOUT)
+            held = held + (step,)  # noqa: RUF005 (Triton 3.4 cannot unpack a tuple here)
+        await_previous(OVERLAP)
+        for index in tl.static_range(K // STEP):
+            values = tl.load(inputs + index * STEP, real, 0.0)
+            acc = _accumulate(acc, held[index], values, LAYOUT, IN_PAIRS)
+    if SPLITS > 1:
+        acc = tl.sum(acc, 0)
     if LAYOUT.FP8 and not IN_PAIRS:
         factor *= FP8_SHORTFALL
     sums = tl.trans(acc * factor)
@@ -220,36 +260,32 @@ def grouped_product(
     GROUP: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    SPLITS: tl.constexpr,
     STAGES: tl.constexpr,
-    PREFETCH: tl.constexpr,
     PTX: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """The gated product lets the other start only once `chosen` is whole, which reads it early."""
     pair = tl.program_id(1) - tl.cdiv(rows, GROUP)
-    if pair < 0:
-        if PREFETCH or OVERLAP:
+    if OVERLAP and ROUTED.GATED:
+        if tl.program_id(1) == 0:
             _prefetch(shared_weight, SHARED, BLOCK_N)
         await_previous(OVERLAP)
-        release_next(OVERLAP)
+    release_next(OVERLAP)
+    if pair < 0:
         row = tl.program_id(1) * GROUP + tl.arange(0, GROUP)
         own = tl.where(row < rows, row * (SIZES.TOP + 1) + SIZES.TOP, -1)
         _tile(
-            x, shared_weight, shared_scales, out, 0, own,
-            SIZES, SHARED, BLOCK_N, BLOCK_K, STAGES, PTX,
+            x, shared_weight, shared_scales, out, pair * 0, own,
+            SIZES, SHARED, BLOCK_N, BLOCK_K, SPLITS, STAGES, PTX, OVERLAP,
         )  # fmt: skip
     else:
-        await_previous(OVERLAP and ROUTED.GATED)
-        release_next(OVERLAP)
         expert, leads, places = _find_group(chosen, pair, rows, SIZES, ROWS, GROUP)
         if leads:
-            matrix = weight + expert.to(tl.int64) * ROUTED.EXPERT_STRIDE
-            if PREFETCH:
-                _prefetch(matrix, ROUTED, BLOCK_N)
-            await_previous(OVERLAP and not ROUTED.GATED)
             _tile(
-                x, matrix, scales, out, expert, places, SIZES, ROUTED, BLOCK_N, BLOCK_K, STAGES, PTX
-            )
+                x, weight, scales, out, expert, places,
+                SIZES, ROUTED, BLOCK_N, BLOCK_K, SPLITS, STAGES, PTX, OVERLAP,
+            )  # fmt: skip
 
 
 @triton.jit
@@ -277,7 +313,8 @@ def sum_places(
     total = tl.zeros([BLOCK_N], tl.float32)
     for slot in tl.static_range(SLOTS):
         place = row * SLOTS + slot
-        total += tl.load(sums + place * SIZES.HIDDEN + feature) * tl.load(shares + place)
+        share, own = tl.load(shares + place), tl.load(sums + place * SIZES.HIDDEN + feature)
+        total += tl.where(share == 0, 0.0, own * share)  # nothing has stored a padding row's
     if residual is not None:
         total += tl.load(residual + at)
     rounded = total.to(out.dtype.element_ty)

@@ -64,7 +64,7 @@ def _by_row(
         num_warps=_WARPS,
         **overlap(),
     )
-    block_n = math.gcd(up.n // 2, sizes.WIDTH, SCALE_BLOCK)
+    block_n = math.gcd(up.n // 2, sizes.WIDTH, SCALE_BLOCK, layer.routed.gate_up.order.run)
     up_by_row[sizes.WIDTH // block_n, rows, 1 + sizes.TOP](
         normed=normed,
         keys=keys,
@@ -98,10 +98,10 @@ def _by_row(
 
 
 def _route(
-    x: torch.Tensor, norm: Norm, layer: Experts, sizes: Sizes
+    x: torch.Tensor, norm: Norm, layer: Experts, sizes: Sizes, padding: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The normed rows, their experts, and each place's share."""
-    rows, block_n, block_k = len(x), _router_rows(16), math.gcd(_RUN, sizes.HIDDEN)
+    rows, block_n, block_k = len(x), _router_rows(16), math.gcd(_RUN // 2, sizes.HIDDEN)
     splits = sizes.HIDDEN // block_k
     scores = x.new_empty((rows, splits, sizes.EXPERTS), dtype=torch.float32)
     chosen = x.new_empty((rows, sizes.TOP), dtype=torch.int32)
@@ -125,6 +125,7 @@ def _route(
         eps=norm.eps,
         shared_gate=layer.shared_gate,
         scores=scores,
+        padding=padding,
         chosen=chosen,
         shares=shares,
         normed=normed,
@@ -147,7 +148,8 @@ def _multiply(
         (rows, sizes.TOP + 1, n // 2 if gated else n), dtype=x.dtype if gated else torch.float32
     )
     by_block = any(layout_of(each, gated=gated).BLOCK_STRIDE for each in (routed, shared))
-    block_n = math.gcd(tile.n, n)
+    block_n = math.gcd(tile.n, n, 2 * routed.order.run)
+    block_k = math.gcd(tile.k, SCALE_BLOCK if by_block else k)
     grouped_product[n // block_n, triton.cdiv(rows, tile.group) + rows * sizes.TOP](
         x=x,
         chosen=chosen,
@@ -158,9 +160,9 @@ def _multiply(
         ROWS=max(tile.group, next(limit for limit in ROW_LIMITS if rows <= limit)),
         GROUP=tile.group,
         BLOCK_N=block_n,
-        BLOCK_K=math.gcd(tile.k, SCALE_BLOCK if by_block else k),
+        BLOCK_K=block_k,
+        SPLITS=math.gcd(tile.splits, k // block_k),
         STAGES=tile.stages,
-        PREFETCH=tile.prefetch,
         PTX=family() == "hopper",
         num_warps=tile.warps,
         **overlap(),
@@ -174,10 +176,11 @@ def _grouped(
     layer: Experts,
     tiles: Tiles,
     sizes: Sizes,
+    padding: torch.Tensor,
     residual: bool,
     next_norm: Norm | None,
 ) -> tuple[torch.Tensor, ...]:
-    normed, chosen, shares = _route(x, norm, layer, sizes)
+    normed, chosen, shares = _route(x, norm, layer, sizes, padding)
     inner = _multiply(normed, chosen, layer.routed.gate_up, layer.shared.gate_up, tiles.up, sizes)
     sums = _multiply(inner, chosen, layer.routed.down, layer.shared.down, tiles.down, sizes)
     block_n = math.gcd(_RUN, sizes.HIDDEN)
@@ -205,6 +208,7 @@ def experts(
     x: torch.Tensor,  # (rows, hidden): the residual stream
     norm: Norm,
     layer: Experts,  # which may be read before the previous kernel has ended
+    padding: torch.Tensor,  # bool: the rows whose output is of no use, and which need no expert
     tiles: Tiles,
     *,
     residual: bool = True,  # whether x is added to the output
@@ -214,8 +218,10 @@ def experts(
     sizes = sizes_of(layer)
     if not 0 < len(x) <= MAX_ROWS or x.shape[1:] != (sizes.HIDDEN,) or not x.is_contiguous():
         raise ValueError(f"{x.shape} is not 1 to {MAX_ROWS} contiguous rows of {sizes.HIDDEN}")
+    if len(padding) < len(x) or padding.dtype != torch.bool or not padding.is_contiguous():
+        raise ValueError(f"{padding.shape} of {padding.dtype} does not mark {len(x)} rows")
     if tiles.grouped:
-        return _grouped(x, norm, layer, tiles, sizes, residual, next_norm)
+        return _grouped(x, norm, layer, tiles, sizes, padding, residual, next_norm)
     if next_norm:
         raise ValueError(f"experts with {tiles} cannot share a norm")
     return _by_row(x, norm, layer, tiles, sizes, residual)

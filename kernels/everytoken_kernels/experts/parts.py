@@ -5,6 +5,15 @@ import triton.language as tl
 
 
 @triton.jit
+def gated_row(feature: tl.tensor, half: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    """The row of a feature's gate for half 0, and of what that multiplies for half 1."""
+    row = feature + (half ^ LAYOUT.GATE_LAST) * LAYOUT.RUN
+    if LAYOUT.RUN < LAYOUT.N:
+        row += feature // LAYOUT.RUN * LAYOUT.RUN
+    return row
+
+
+@triton.jit
 def load_scales(
     scales: tl.tensor, expert: tl.tensor, row: tl.tensor, column: tl.tensor, LAYOUT: tl.constexpr
 ) -> tl.tensor:

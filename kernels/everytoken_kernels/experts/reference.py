@@ -2,9 +2,9 @@
 
 import torch
 
-from everytoken_kernels.experts.weights import Experts, Mlps
-from everytoken_kernels.linear.reference import linear
-from everytoken_kernels.norm.reference import Norm, rms_norm
+from everytoken_kernels.experts.weights import Experts, Mlps, Stack
+from everytoken_kernels.linear.weights import dequantise
+from everytoken_kernels.norm.reference import Norm, rms_norm, silu_and_mul
 
 
 def choose(normed: torch.Tensor, layer: Experts) -> tuple[torch.Tensor, torch.Tensor]:
@@ -14,11 +14,18 @@ def choose(normed: torch.Tensor, layer: Experts) -> tuple[torch.Tensor, torch.Te
     return chosen[:, : layer.top], best[:, : layer.top].softmax(1)
 
 
+def _gate_first(stack: Stack, matrix: torch.Tensor) -> torch.Tensor:
+    """From a gated matrix in the stack's order."""
+    runs = matrix.unflatten(0, (-1, 2, stack.order.run or len(matrix) // 2))
+    return torch.cat(tuple(runs.flip(1) if stack.order.gate_last else runs), 1).flatten(0, 1)
+
+
 def _mlp(x: torch.Tensor, mlps: Mlps, expert: int) -> torch.Tensor:
-    for (values, scales), gated in zip(mlps, (True, False), strict=True):
-        own = None if scales is None else scales[expert]
-        x = linear(x, values[expert], gated=gated, scales=own)
-    return x
+    gate_up, down = (
+        dequantise(values[expert], None if scales is None else scales[expert], slice(None))
+        for values, scales, _ in mlps
+    )
+    return torch.mm(silu_and_mul(x @ _gate_first(mlps.gate_up, gate_up).T), down.T)
 
 
 def experts(x: torch.Tensor, norm: Norm, layer: Experts, *, residual: bool) -> torch.Tensor:

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 from everytoken_kernels.card import Settings, family
 
-ROW_LIMITS = (1, 4, 16, 32, 64)  # each range of rows has its own tiles
+ROW_LIMITS = (1, 2, 4, 16, 32, 64)  # each range of rows has its own tiles
 MAX_ROWS = ROW_LIMITS[-1]
+_MOST_BY_ROW = 2  # with more, rows share enough experts to be worth grouping
 
 
 class Tile(NamedTuple):
@@ -14,9 +15,9 @@ class Tile(NamedTuple):
     n: int  # rows of weights, with both halves of a gated matrix
     k: int
     warps: int
-    stages: int = 1
+    stages: int = 0  # of its pipeline. With none, all its weights are asked for before its input
     group: int = 16  # rows of input that a program multiplies at once. Triton 3.4 needs 16
-    prefetch: int = 0  # whether a program first asks for its whole tile. It needs a Hopper
+    splits: int = 1  # runs of k columns that a step shares out among the warps
 
 
 class Tiles(NamedTuple):
@@ -42,24 +43,29 @@ class Tiles(NamedTuple):
 
 def portable(rows: int) -> list[Tiles]:
     """None of these has been timed by us."""
-    if rows == 1:
+    if rows <= _MOST_BY_ROW:
         return [
             Tiles(False, up=Tile(4, 2048, 4), down=Tile(4, 512, 4)),
-            Tiles(False, up=Tile(8, 1024, 2), down=Tile(4, 512, 8)),
+            Tiles(False, up=Tile(8, 1024, 2), down=Tile(2, 512, 4)),
         ]
     return [Tiles(True, up=tile, down=tile) for tile in (Tile(64, 128, 4, 2), Tile(32, 128, 2, 2))]
 
 
-def _hopper(rows: int, eight_bit: bool) -> Tiles:
-    if rows == 1:
-        return Tiles(False, up=Tile(8 << eight_bit, 1024, 4), down=Tile(4, 512, 4))
-    return Tiles(True, up=Tile(32, 128, 2, 4, 8), down=Tile(64, 128, 2, 3, 8))
+def _hopper(rows: int, *, width: int, eight_bit: bool) -> Tiles:
+    """Tuned at Qwen3.5-35B-A3B's shape, as `benchmarks.kernels.experts` runs them."""
+    if rows <= _MOST_BY_ROW:
+        down = Tile(4 if width <= 512 else 2, 512, 4)  # all of it waits in registers
+        return Tiles(False, up=Tile(16 if eight_bit else 8, 1024, 4), down=down)
+    if not eight_bit:
+        return Tiles(True, up=Tile(32, 256, 2, 3, 8), down=Tile(64, 128, 2, 3, 8))
+    up = Tile(32, 128, 1, 4, 8) if rows <= 4 else Tile(16, 128, 1, 5, 8)
+    return Tiles(True, up=up, down=Tile(32, 128, 1, 3, 8))
 
 
-def candidates(rows: int, *, eight_bit: bool) -> list[Tiles]:
+def candidates(rows: int, *, width: int, eight_bit: bool) -> list[Tiles]:
     if family() == "interpreter":  # where a program takes as long whatever its size
         tile = Tile(256, 512, 1)
         return [Tiles(rows > 1, up=tile, down=tile)]
     if family() == "hopper":
-        return [_hopper(rows, eight_bit), portable(rows)[0]]
+        return [_hopper(rows, width=width, eight_bit=eight_bit), portable(rows)[0]]
     return portable(rows)

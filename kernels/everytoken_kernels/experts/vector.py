@@ -140,14 +140,15 @@ def _up_tile(
 ) -> None:
     K: tl.constexpr = LAYOUT.K
     top_row = tl.program_id(0) * BLOCK_N
-    row = top_row + tl.arange(0, BLOCK_N)[None, :, None]
+    lane = tl.arange(0, BLOCK_N)[None, :, None]
+    gate_row, up_row = parts.gated_row(top_row, 0, LAYOUT), parts.gated_row(top_row, 1, LAYOUT)
     held: tl.tuple = ()
     for first in tl.static_range(0, K, BLOCK_K):
         step = (
-            _load_weights(weight, expert, row, first, LAYOUT, BLOCK_K, PACKED),
-            _load_weights(weight, expert, row + LAYOUT.N, first, LAYOUT, BLOCK_K, PACKED),
-            _load_factors(scales, expert, top_row, first, LAYOUT, BLOCK_N, BLOCK_K),
-            _load_factors(scales, expert, top_row + LAYOUT.N, first, LAYOUT, BLOCK_N, BLOCK_K),
+            _load_weights(weight, expert, gate_row + lane, first, LAYOUT, BLOCK_K, PACKED),
+            _load_weights(weight, expert, up_row + lane, first, LAYOUT, BLOCK_K, PACKED),
+            _load_factors(scales, expert, gate_row, first, LAYOUT, BLOCK_N, BLOCK_K),
+            _load_factors(scales, expert, up_row, first, LAYOUT, BLOCK_N, BLOCK_K),
         )
         held = held + (step,)  # noqa: RUF005 (Triton 3.4 cannot unpack a tuple here)
     await_previous(OVERLAP)  # if for the second time, it still keeps all loads before the sums
@@ -251,6 +252,6 @@ def down_by_row(
         own = tl.load(inner + SIZES.TOP * SIZES.WIDTH + index * BLOCK_K + lane * 0)
         routed += _sum_runs(held[index][0], values, held[index][2], ROUTED)
         shared += _sum_runs(held[index][1], own, held[index][3], SHARED)
-    total = tl.sum(tl.sum(routed, 0), 1)
+    total = tl.sum(tl.reshape(tl.permute(routed, (1, 0, 2)), [BLOCK_N, LANES * BLOCK_K // 8]), 1)
     total += tl.sum(tl.reshape(shared, [BLOCK_N, BLOCK_K // 8]), 1) * shared_share
     tl.store(out + row * SIZES.HIDDEN + feature, (total + added).to(out.dtype.element_ty))

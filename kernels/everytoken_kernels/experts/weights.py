@@ -9,15 +9,23 @@ from everytoken_kernels.linear.weights import SCALE_BLOCK, shape_of
 UNIT = 32  # both widths are multiples of it, so that no tile has a ragged edge
 
 
+class Order(NamedTuple):
+    """Of a gated matrix's rows: runs of the gate's take turns with those that they multiply."""
+
+    gate_last: bool = False
+    run: int = 0  # or else all the gate's rows are one run
+
+
 class Stack(NamedTuple):
     """One matrix of each expert."""
 
     values: torch.Tensor  # (experts, n, k)
     scales: torch.Tensor | None = None  # each expert's are as `linear` takes them
+    order: Order = Order()
 
 
 class Mlps(NamedTuple):
-    gate_up: Stack  # all the gate's rows, then all those that it multiplies
+    gate_up: Stack
     down: Stack
 
 
@@ -44,6 +52,8 @@ class Layout(NamedTuple):
     N: int  # outputs. A gated matrix has twice as many rows
     K: int
     GATED: int
+    GATE_LAST: int
+    RUN: int
     STRIDE: int
     EXPERT_STRIDE: int
     FP8: bool
@@ -55,15 +65,19 @@ class Layout(NamedTuple):
 
 
 def layout_of(stack: Stack, *, gated: bool) -> Layout:
-    values, scales = stack
+    values, scales, order = stack
     shape = shape_of(values[0], None if scales is None else scales[0], gated)
     unit = SCALE_BLOCK if shape.BLOCK_STRIDE else UNIT
     if shape.N % unit or shape.K % unit or shape.STRIDE % 16 or values.stride(0) % 16:
         raise ValueError(f"experts of {values.shape} by {values.stride()} have no runs of {unit}")
+    if order.run and (scales is not None or order.run % UNIT or shape.N % order.run):
+        raise ValueError(f"experts of {values.shape} in {values.dtype} cannot lie in {order}")
     return Layout(
         N=shape.N,
         K=shape.K,
         GATED=shape.GATED,
+        GATE_LAST=int(order.gate_last),
+        RUN=order.run or shape.N,
         STRIDE=shape.STRIDE,
         EXPERT_STRIDE=values.stride(0),
         FP8=shape.FP8,
@@ -99,5 +113,5 @@ def sizes_of(layer: Experts) -> Sizes:
 
 def as_read(stack: Stack) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Triton refuses an FP8 pointer on a card without FP8."""
-    values, scales = stack
+    values, scales, _ = stack
     return values.view(torch.int8) if values.element_size() == 1 else values, scales
