@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import httpx
@@ -57,6 +58,8 @@ class Engine:
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
         command += [*FLAGS.split(), *more_flags]
         command += [*flags, "--port", str(port), "--profiler-config", json.dumps(profiler)]
+        limits = [after for flag, after in pairwise(command) if flag == "--max-num-seqs"]
+        self.most_requests = int(limits[-1])
         paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
         env = {key: value for key, value in os.environ.items() if not key.startswith("EVERYTOKEN_")}
         env |= {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "VLLM_NO_USAGE_STATS": "1"}
@@ -101,6 +104,14 @@ class Engine:
         tokens = re.findall(r"KV cache size: ([\d,]+)", log)[-1]
         kernels = re.search(r"kernels in use: (.*)", log)
         return {"cache_tokens": int(tokens.replace(",", "")), "kernels": kernels and kernels[1]}
+
+    def steps(self, work):
+        """Of each step during `work`: its rows, whether its logits are finite, and its experts."""
+        (path := Path(self.turn.name).with_suffix(".steps")).touch()
+        work()
+        lines = path.read_text().splitlines()
+        path.unlink()
+        return [json.loads(line) for line in lines]
 
     def kernels(self, work):
         """The card's kernels during `work`, in order."""

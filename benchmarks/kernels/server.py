@@ -1,4 +1,4 @@
-"""The whole-server table: real vLLM with Qwen3.5-27B's shape and dummy weights, through the proxy.
+"""The whole-server table: real vLLM with a Qwen3.5's shape and dummy weights, through the proxy.
 
 Variants compile side by side, then each runs alone, under the contest's scheduler flags. It takes
 0.8 of the card's memory, and leaves the rest to those that wait. With --pairs, two start at once
@@ -23,7 +23,7 @@ from pathlib import Path
 import httpx
 
 from benchmarks.kernels.engines import VARIANTS, Engine, client
-from benchmarks.kernels.model import QWEN_27B, write_checkpoint
+from benchmarks.kernels.model import SHAPES, write_checkpoint
 from tests.plugin import quantised
 from tests.support.proxy import running_proxy
 
@@ -108,7 +108,7 @@ def ten(engine, url):
 def crowds(engine, url, counts=CROWDS):
     """A step while all the requests decode: after the last prompt, and before the first end."""
     steps = []
-    for count in counts:
+    for count in (each for each in counts if each <= engine.most_requests):
         with ThreadPoolExecutor(count) as pool:
             output = 70 + count // 2
             sent = [pool.submit(stream, url, CROWD_PROMPT, output) for _ in range(count)]
@@ -119,6 +119,17 @@ def crowds(engine, url, counts=CROWDS):
 
 def crowd(engine, url):
     return crowds(engine, url, [10])
+
+
+def routing(engine, url, counts=(1, 10, 32)):
+    """The same steps again, untimed: the distinct experts of each, and whether all is finite."""
+    found = collections.defaultdict(list)
+    for count in counts:
+        steps = engine.steps(lambda count=count: crowds(engine, url, [count]))
+        most = max(rows for rows, _, _ in steps)
+        found["experts"].append(statistics.mean(each for rows, _, each in steps if rows == most))
+        found["share_finite"].append(statistics.mean(finite for _, finite, _ in steps))
+    return found
 
 
 def profile(engine, url):
@@ -147,7 +158,8 @@ def time_by_kernel(kernels, steps):
 
 
 PARTS = {
-    part.__name__: part for part in (tiers, longest, short, turns, ten, crowds, crowd, profile)
+    part.__name__: part
+    for part in (tiers, longest, short, turns, ten, crowds, crowd, routing, profile)
 }
 
 
@@ -170,7 +182,9 @@ def describe(name, result):
 
 def measure_in_turn(plan, arguments):
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        write_checkpoint(model := Path(folder, "model"), QWEN_27B, kind=arguments.checkpoint)
+        shape = SHAPES[arguments.shape]
+        shape = shape | {"num_hidden_layers": arguments.layers or shape["num_hidden_layers"]}
+        write_checkpoint(model := Path(folder, "model"), shape, kind=arguments.checkpoint)
         flags = ["--quantization", "fp8"] if arguments.checkpoint == "fp8-tensor" else []
         flags += PAIR_FLAGS.split() if arguments.pairs else []
         engines = {}
@@ -204,8 +218,10 @@ def main():
     parser.add_argument("variants", nargs="*", metavar="VARIANT[:PART,...]", help=choices)
     parser.add_argument("--out", type=Path, default=Path("server-results"), help="logs and JSON")
     parser.add_argument("--after", type=Path, help="measure only once this file exists")
-    parser.add_argument("--pairs", action="store_true", help="start two at a time; not for crowds")
+    parser.add_argument("--pairs", action="store_true", help="start two at a time")
     parser.add_argument("--checkpoint", choices=["bf16", *quantised.FORMATS], default="bf16")
+    parser.add_argument("--shape", choices=SHAPES, default="27b")
+    parser.add_argument("--layers", type=int, help="a few show what the host needs for a step")
     arguments = parser.parse_args()
     asked = (each.partition(":") for each in arguments.variants or ["ours", "flash"])
     plan = [(name, (parts or "tiers").split(",")) for name, _, parts in asked]

@@ -4,6 +4,7 @@ Compiling is most of a start. While it compiles, a worker's layers share one wei
 """
 
 import fcntl
+import json
 import os
 import time
 from pathlib import Path
@@ -31,7 +32,7 @@ class WaitingWorker(gpu_worker.Worker):
 
         def share(module, name, registered):
             """The weight before it too, which vLLM may have quantised since."""
-            if name == "weight":
+            if name in ("weight", "w13_weight", "w2_weight"):
                 latest[:] = [*latest[-1:], registered]
                 for weight in latest:
                     if weight.numel() >= LARGE and weight.is_cuda:
@@ -64,7 +65,31 @@ class WaitingWorker(gpu_worker.Worker):
             initialize_single_dummy_weight(values := weight.data.new_empty(shape.numel()))
             weight.data = values.as_strided(shape, stride)
             runner.model_memory_usage += weight.nbytes
+        watch_steps(self.get_model(), Path(os.environ["BENCHMARK_TURN_FILE"]).with_suffix(".steps"))
         return super().determine_available_memory()
+
+
+def watch_steps(model, path):
+    """While that file exists, it gets each step's rows, finiteness and count of distinct experts.
+
+    NaN would send every row to the same experts, and look like a gain. Graphs hide the real choice,
+    so the last layer's router chooses again, from the states that the head is given.
+    """
+    compute = model.compute_logits
+    mixtures = [each for each in model.modules() if hasattr(each, "shared_expert_gate")]
+    routers = [each.gate.weight for each in mixtures if getattr(each, "gate", None) is not None]
+
+    def watching(states, *args, **kwargs):
+        logits = compute(states, *args, **kwargs)
+        if path.exists():
+            scores = (states.float() @ router.float().T for router in routers[-1:])
+            top = getattr(model.config.get_text_config(), "num_experts_per_tok", 0)
+            distinct = sum(len(each.topk(top).indices.unique()) for each in scores)
+            with path.open("a") as file:
+                print(json.dumps([len(states), bool(logits.isfinite().all()), distinct]), file=file)
+        return logits
+
+    model.compute_logits = watching
 
 
 def wait_for_turn(path):
