@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 # The kernels that give up no precision.
-EXACT = ("prefill_attention", "decode_attention", "linear", "gdn_prefill", "fusions")
+EXACT = ("prefill_attention", "decode_attention", "linear", "gdn_prefill", "experts", "fusions")
 ATTENTION = EXACT[:2]
 EIGHT_BIT = "low_precision_prefill"
 

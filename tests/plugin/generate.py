@@ -112,6 +112,7 @@ def main(model, result_file, options="{}"):
     warm_up = options.pop("warm_up", False)
     if INTERPRETED:
         stand_ins.run_as_on_a_card(warm_up=warm_up)
+        stand_ins.run_experts_in_pytorch()
         round_as_a_card_does()
         watcher.note_interpreted_launches()
     if transposed := options.pop("transposed", None):

@@ -31,11 +31,11 @@ FOR_A_CARD = QWEN_27B | {
     "intermediate_size": 2560,
     "max_position_embeddings": 8192,
 }
-# The 35B's widths wherever our kernels run, so that they take its tiles. Its experts are stock's.
+# The 35B's widths, so that our kernels take its tiles.
 WITH_EXPERTS = QWEN_35B_A3B | {
     "vocab_size": 1024,
     "num_hidden_layers": 4,
-    "moe_intermediate_size": 128,
+    "num_experts": 64,
     "max_position_embeddings": 8192,
 }
 FOR_THE_INTERPRETER = FOR_A_CARD | {
@@ -51,6 +51,12 @@ FOR_THE_INTERPRETER = FOR_A_CARD | {
     "linear_num_value_heads": 2,
     "linear_key_head_dim": 32,
     "linear_value_head_dim": 32,
+}
+FEW_EXPERTS = FOR_THE_INTERPRETER | {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
 }
 
 
@@ -229,12 +235,13 @@ def format_of(kind):
 
 
 def make(kind, folder):
-    """`llama`, or a Qwen3.5: its kind may begin `drafting` or `experts`, and end in a format."""
+    """`llama`, or a Qwen3.5: its kind may begin `drafting`, have `experts`, and end in a format."""
     on_card = torch.cuda.is_available()
     dtype, device = ("bfloat16", "cuda") if on_card else ("float16", "cpu")
     if kind == "llama":
         return SmallLlama(folder, dtype, device)
     shape = FOR_A_CARD if on_card else FOR_THE_INTERPRETER
-    shape = WITH_EXPERTS if kind.startswith("experts") else shape
+    if "experts" in kind:
+        shape = WITH_EXPERTS if on_card else FEW_EXPERTS
     special = {"kind": format_of(kind), "drafting": kind.startswith("drafting")}
     return SmallQwen(folder, shape, dtype, device, **special)

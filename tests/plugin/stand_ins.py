@@ -54,6 +54,26 @@ def run_as_on_a_card(*, warm_up):
         )
 
 
+def run_experts_in_pytorch():
+    """The CPU engine has no kernel for them. Their weights lie as stock's Triton kernels want."""
+    import torch
+    from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
+        UnquantizedFusedMoEMethod as Method,
+    )
+
+    def apply(layer, x, router_logits, **_):
+        best, chosen = router_logits.float().topk(layer.top_k)
+        gate, up = torch.einsum("rsnk,rk->rsn", layer.w13_weight[chosen], x).chunk(2, dim=2)
+        outs = torch.einsum("rsnk,rsk->rsn", layer.w2_weight[chosen], gate.sigmoid() * gate * up)
+        return (outs * best.softmax(1)[:, :, None]).sum(1).to(x.dtype)
+
+    def prepare(method, layer):
+        method.unquantized_backend = type(method.unquantized_backend).TRITON
+        method.apply_monolithic = apply
+
+    Method.is_monolithic, Method.process_weights_after_loading = True, prepare
+
+
 def store_weights_transposed(*, only_squares):
     """As Hygon's build does under VLLM_USE_NN: (in, out), and a convolution's (taps, channels).
 

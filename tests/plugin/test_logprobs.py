@@ -34,6 +34,8 @@ ATTENTION = {"_prepare", "prefill_attention", "_decode_attention", "_merge_split
 UNFUSED = ATTENTION | {"vector_product", "_gdn_convolve", "_gdn_chunks", "_gdn_recur"}
 FUSIONS = {"_gdn_decode", "_rotate_and_cache", "_gated_norm", "_rms_norm", "_silu_and_mul"}
 EVERY = UNFUSED | FUSIONS
+DENSE = {"_silu_and_mul"}
+EXPERTS = {"up_by_row", "down_by_row", "grouped_product"}
 EIGHT_BIT = {"_quantise_rows", "_multiply_8bit"}
 # A launch that only this kernel makes.
 LAUNCHES = {"prefill_attention": "prefill_attention", "decode_attention": "_decode_attention"}
@@ -100,10 +102,21 @@ VARIANTS = {
     ),
     "llama": Variant(ALL, ATTENTION | {"vector_product"}, model="llama"),
 }
-for kind in ("experts", "experts-fp8-block", PARTLY_INT8):
-    launches = EVERY if kind == PARTLY_INT8 else UNFUSED
+WITH_EXPERTS = ("experts", "experts-fp8-block", "experts-int8")
+for kind in (*WITH_EXPERTS, PARTLY_INT8):
+    launches = EVERY if kind == PARTLY_INT8 else EVERY - DENSE | EXPERTS
     VARIANTS[f"stock-{kind}"] = Variant({}, set(), model=kind)
     VARIANTS[kind] = Variant(ALL, launches, model=kind, stock=f"stock-{kind}")
+VARIANTS["experts-two-ranks"] = VARIANTS["experts"]._replace(options=TWO_RANKS)
+VARIANTS["experts-in-parallel"] = VARIANTS["experts"]._replace(
+    launches=EVERY - DENSE, options=TWO_RANKS | {"enable_expert_parallel": True}
+)
+for kind in WITH_EXPERTS[:2]:
+    drafting = {"options": DRAFTS, "model": f"drafting-{kind}"}
+    VARIANTS[f"stock-drafts-{kind}"] = Variant({}, set(), **drafting)
+    VARIANTS[f"drafts-{kind}"] = Variant(
+        ALL, VERIFYING - DENSE | EXPERTS, **drafting, stock=f"stock-drafts-{kind}"
+    )
 for kind in FORMATS:
     options = {"quantization": "fp8"} if kind == "fp8-tensor" else {}
     VARIANTS[f"stock-{kind}"] = Variant({}, set(), options, model=kind)
@@ -167,7 +180,7 @@ class Engines:
         if variant.launches:
             print(*re.findall("proved the whole model.*", result["log"]))
             assert "proved the whole model" in result["log"]
-        if variant.launches >= EVERY & VERIFYING and result["warmed_up"]:
+        if variant.launches >= EVERY & VERIFYING - DENSE and result["warmed_up"]:
             assert result["compiled"] == [CANARY]
         return errors
 
@@ -233,6 +246,7 @@ def test_so_are_a_second_turn_from_the_prefix_cache_and_a_picture(engines, name)
         pytest.param("drafts-int8", 4, marks=on_card),
         pytest.param("drafts-fp8-head", 1.25, marks=[*on_card, latest]),
         *(pytest.param(f"drafts-{kind}-weights", 1.25, marks=on_card) for kind in FORMATS),
+        *(pytest.param(f"drafts-{kind}", 1.25, marks=on_card) for kind in WITH_EXPERTS[:2]),
     ],
 )
 def test_drafts_are_verified_however_many_are_accepted(engines, name, times):
@@ -258,11 +272,18 @@ def test_8_bit_checkpoints_are_as_close_to_their_dequantised_weights_as_stock(en
     assert engines.in_use(name)[2:] == ["linear", "gdn_prefill", "fusions"]
 
 
-@pytest.mark.parametrize("name", card_only("experts", "experts-fp8-block"))
-def test_a_model_with_experts_has_our_products_beside_vllms_second_stream(engines, name):
+@pytest.mark.both_vllms
+@pytest.mark.parametrize("name", ["experts", *card_only(*WITH_EXPERTS[1:], "experts-two-ranks")])
+def test_a_mixture_of_experts_is_as_close_to_fp32_as_stock(engines, name):
     engines.assert_near_stock(name, times=1.25)
-    assert engines.in_use(name)[2:] == ["linear", "gdn_prefill"]
-    assert any("copied_product" in each for each in engines.result(name)["launched"])
+    assert engines.in_use(name)[2:] == ["linear", "gdn_prefill", "experts", "fusions"]
+
+
+@pytest.mark.parametrize("name", card_only("experts-in-parallel"))
+def test_expert_parallelism_keeps_stocks_experts_within_our_fusions(engines, name):
+    engines.assert_near_stock(name, times=1.25)
+    assert engines.in_use(name)[2:] == ["linear", "gdn_prefill", "fusions"]
+    assert "experts: stock, because expert parallelism" in engines.result(name)["log"]
 
 
 @pytest.mark.parametrize("name", card_only("auto"))

@@ -78,6 +78,12 @@ class Engine:
     def stock_gdn(self) -> str:
         return str(self._config.additional_config.get("gdn_prefill_backend", "auto"))
 
+    @property
+    def returns_routed_experts(self) -> bool:
+        """Whether answers name the experts, which vLLM learns from its own router."""
+        configs = vars(self._config).values()
+        return any(getattr(each, "enable_return_routed_experts", False) for each in configs)
+
     def features(self) -> dict[str, object]:
         """Ways of running vLLM under which nothing of ours is used, and whether each is on."""
         config = self._config

@@ -65,7 +65,7 @@ def gdn_layers(model: torch.nn.Module) -> list[Layer]:
     return [module for module in model.modules() if type(module).__name__ in names]
 
 
-def linear_layers(model: torch.nn.Module) -> list[Layer]:
+def linear_layers(model: Any) -> list[Layer]:
     return [
         module
         for name, module in model.named_modules()

@@ -9,5 +9,5 @@ from everytoken_engine.models.block import Block
 # By the type in a model's config: the decoder layers that can be fused, or else why none can.
 FAMILIES: dict[str, Callable[[Any], list[Block] | str]] = {
     "qwen3_5_text": qwen3_5.blocks,
-    "qwen3_5_moe_text": lambda _: "a mixture of experts is not supported",
+    "qwen3_5_moe_text": qwen3_5.blocks,
 }

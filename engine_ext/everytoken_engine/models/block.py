@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from everytoken_engine.compat.layers import Layer
+from everytoken_engine.compat.layers import Layer, features, name_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,8 +23,23 @@ class GatedDeltaNet:
 
 
 @dataclass(frozen=True, kw_only=True)
+class GatedMlp:
+    """down(gated(gate_up(x)))."""
+
+    gate_up: Layer
+    down: Layer
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixtureOfExperts:
+    """A router's best few gated MLPs by their softmax, and a shared one by a gate's sigmoid."""
+
+    layer: Layer
+
+
+@dataclass(frozen=True, kw_only=True)
 class Block:
-    """x += project_out(mixer(project_in(norm(x)))), then x += down(gated(gate_up(norm(x))))."""
+    """x += project_out(mixer(project_in(norm(x)))), then x += mlp(norm(x))."""
 
     layer: Layer
     is_last: bool
@@ -34,9 +49,20 @@ class Block:
     mixer: GatedAttention | GatedDeltaNet
     project_out: Layer
     second_norm: Layer
-    gate_up: Layer
-    down: Layer
+    mlp: GatedMlp | MixtureOfExperts
+
+    @property
+    def name(self) -> str:
+        return name_of(self.project_out).rsplit(".", 2)[0]
+
+    @property
+    def width(self) -> int:
+        """Of the residual stream."""
+        return features(self.project_out)[0]
 
     def projections(self) -> list[Layer]:
-        layers = (self.project_in, self.project_side, self.project_out, self.gate_up, self.down)
+        """Those that become our products."""
+        layers = [self.project_in, self.project_side, self.project_out]
+        if isinstance(self.mlp, GatedMlp):
+            layers += [self.mlp.gate_up, self.mlp.down]
         return [each for each in layers if each is not None]

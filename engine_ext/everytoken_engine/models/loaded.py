@@ -2,20 +2,21 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any, TypeVar
 
 import torch
 
-from everytoken_engine.compat import layers, part
+from everytoken_engine.compat import experts, layers, part
 from everytoken_engine.compat.engine import Engine
 from everytoken_engine.compat.layers import Layer
 from everytoken_engine.compat.weights import first_transposed, rotary_of, weight_of
 from everytoken_engine.models import FAMILIES
-from everytoken_engine.models.block import Block, GatedAttention
+from everytoken_engine.models.block import Block, GatedAttention, GatedMlp, MixtureOfExperts
 from everytoken_engine.models.shapes import Projection, Shapes
+from everytoken_engine.settings import first_unsupported
 from everytoken_kernels.cache_layout import SCALE_BYTES
 from everytoken_kernels.eight_bit.reference import fits
+from everytoken_kernels.experts.cases import ExpertsCase
 from everytoken_kernels.linear.cases import LinearCase
 
 T = TypeVar("T")
@@ -59,13 +60,16 @@ def _format(layer: Layer) -> str | None:
     return weight.format if weight else None
 
 
-def sites_of(block: Block) -> tuple[Site, Site, Site, Site]:
-    return (
+def sites_of(block: Block) -> list[Site]:
+    """In the order that they run."""
+    sites = [
         Site(layer=block.project_in, side=block.project_side, norm=block.first_norm),
         Site(layer=block.project_out, residual=True),
-        Site(layer=block.gate_up, norm=block.second_norm, gated=True),
-        Site(layer=block.down, residual=True),
-    )
+    ]
+    if isinstance(block.mlp, GatedMlp):
+        sites.append(Site(layer=block.mlp.gate_up, norm=block.second_norm, gated=True))
+        sites.append(Site(layer=block.mlp.down, residual=True))
+    return sites
 
 
 def _unique(items: Iterable[T]) -> tuple[T, ...]:
@@ -87,6 +91,9 @@ class Model:
         found = [family(each) for each in models]
         self.unfusable = next((each for each in found if isinstance(each, str)), None)
         self.blocks = [block for each in found if not isinstance(each, str) for block in each]
+        cases = self._mixtures()
+        self.mixture_obstacle = cases if isinstance(cases, str) else None
+        self.mixtures = {} if isinstance(cases, str) else cases
         self.shapes = Shapes(
             limits=engine.limits,
             stock_gdn=engine.stock_gdn,
@@ -96,6 +103,7 @@ class Model:
                 (first.projection(engine.limits.dtype), second.projection(engine.limits.dtype))
                 for first, second in self.chained_sites()
             ),
+            mixtures=_unique(self.mixtures.values()),
             **self._attention_shape(int8_cache),
             **self._gdn_shape(),
         )
@@ -103,18 +111,43 @@ class Model:
     def lone_sites(self, *, fused: bool) -> list[Site]:
         """The projections that our products can serve, less those that the fusions take."""
         taken = {layer for block in self.blocks for layer in block.projections() if fused}
+        for block in self.blocks if fused else ():
+            if isinstance(block.mlp, MixtureOfExperts):  # ours as a whole, or else all stock's
+                taken.update(layers.linear_layers(block.mlp.layer))
         sites = [Site(layer=layer) for layer in self._linear if layer not in taken]
         sites += [Site(layer=head, is_head=True) for head in self._heads]
         return [site for site in sites if weight_of(site.layer)]
 
     def chained_sites(self) -> list[tuple[Site, Site]]:
         """Fused projections with just a norm between them. Several ranks add theirs up there."""
-        sites = [sites_of(block) for block in self.blocks if self.engine.is_only_rank]
-        pairs = [(project_out, gate_up) for _, project_out, gate_up, _ in sites]
-        neighbours = zip(self.blocks, pairwise(sites), strict=False)
-        return pairs + [
-            (one[-1], other[0]) for block, (one, other) in neighbours if not block.is_last
-        ]
+        pairs = []
+        for block in self.blocks if self.engine.is_only_rank else ():
+            if isinstance(block.mlp, GatedMlp):
+                _, project_out, gate_up, down = sites_of(block)
+                following = self.site_after(block)
+                pairs += [(project_out, gate_up), *([(down, following)] if following else [])]
+        return pairs
+
+    def site_after(self, block: Block) -> Site | None:
+        """The projection whose norm takes a block's output as it is."""
+        if block.is_last or not self.engine.is_only_rank:
+            return None
+        return sites_of(self.blocks[self.blocks.index(block) + 1])[0]
+
+    def _mixtures(self) -> dict[Block, ExpertsCase] | str:
+        """Each mixture's case, or else why our kernels serve none."""
+        cases = {}
+        for block in self.blocks:
+            if isinstance(block.mlp, MixtureOfExperts):
+                features = experts.features(block.mlp.layer)
+                features["returning the routed experts"] = self.engine.returns_routed_experts
+                if obstacle := self.transposed() or first_unsupported(features):
+                    return obstacle
+                try:
+                    cases[block] = ExpertsCase.like(experts.weights_of(block.mlp.layer))
+                except ValueError as reason:
+                    return f"this layout is not supported ({reason})"
+        return cases
 
     @property
     def is_quantised(self) -> bool:

@@ -1,8 +1,14 @@
-"""Dense Qwen3.5, and its draft layers: where their parts are."""
+"""Qwen3.5, dense or with experts, and its draft layers: where their parts are."""
 
 from typing import Any
 
-from everytoken_engine.models.block import Block, GatedAttention, GatedDeltaNet
+from everytoken_engine.models.block import (
+    Block,
+    GatedAttention,
+    GatedDeltaNet,
+    GatedMlp,
+    MixtureOfExperts,
+)
 from everytoken_engine.settings import first_unsupported
 
 
@@ -17,6 +23,8 @@ def blocks(model: Any) -> list[Block] | str:
 
 
 def _features(layer: Any) -> dict[str, object]:
+    if getattr(layer.mlp, "is_sequence_parallel", False):
+        return {"sequence parallelism": True}
     if layer.layer_type == "linear_attention":
         gate = getattr(layer.linear_attn.norm, "activation", "silu")
         return {"this variant of the layer": layer.layer_scale or gate not in ("silu", "swish")}
@@ -51,6 +59,11 @@ def _block(layer: Any, *, is_last: bool) -> Block:
         mixer=mixer,
         project_out=project_out,
         second_norm=layer.post_attention_layernorm,
-        gate_up=layer.mlp.gate_up_proj,
-        down=layer.mlp.down_proj,
+        mlp=_mlp(layer.mlp),
     )
+
+
+def _mlp(mlp: Any) -> GatedMlp | MixtureOfExperts:
+    if hasattr(mlp, "experts"):
+        return MixtureOfExperts(layer=mlp)
+    return GatedMlp(gate_up=mlp.gate_up_proj, down=mlp.down_proj)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from everytoken_engine.compat.steps import Limits
+from everytoken_kernels.experts.cases import ExpertsCase
 from everytoken_kernels.linear.cases import LinearCase
 
 LEAST_EIGHT_BIT_TOKENS = 2048  # below this, quantising the weights can cost more than it saves
@@ -27,6 +28,7 @@ class Shapes:
     plain: tuple[Projection, ...] = ()  # without fusions
     fused: tuple[Projection, ...] = ()  # with them
     chained: tuple[tuple[Projection, Projection], ...] = ()  # fused ones with just a norm between
+    mixtures: tuple[ExpertsCase, ...] = ()  # of one row
 
     @property
     def eight_bit_tokens(self) -> int:

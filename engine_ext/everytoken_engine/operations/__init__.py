@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 from everytoken_engine.models.shapes import Shapes
 from everytoken_engine.operations.attention import Attention
+from everytoken_engine.operations.experts import Experts
 from everytoken_engine.operations.fusions import Fusions
 from everytoken_engine.operations.gdn import GdnPrefill
 from everytoken_engine.operations.operation import Operation
@@ -14,8 +15,9 @@ from everytoken_engine.tuning.trial import Result, Trial
 
 
 def operations(shapes: Shapes, request: Request) -> list[Operation]:
-    """Fusions build on the first two, and decide which projections there are."""
-    return [kind(shapes, request) for kind in (Attention, GdnPrefill, Fusions, Projections)]
+    """Fusions build on the first three, and decide which projections there are."""
+    kinds = (Attention, GdnPrefill, Experts, Fusions, Projections)
+    return [kind(shapes, request) for kind in kinds]
 
 
 def choose(

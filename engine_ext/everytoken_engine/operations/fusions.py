@@ -12,14 +12,22 @@ import torch
 
 from everytoken_engine.compat import layers, peers, running
 from everytoken_engine.compat.engine import Engine
+from everytoken_engine.compat.experts import found_by_name
 from everytoken_engine.compat.opaque import RowsCall, StepCall
 from everytoken_engine.compat.weights import weight_of
-from everytoken_engine.models.block import Block, GatedAttention
+from everytoken_engine.models.block import Block, GatedAttention, GatedMlp
 from everytoken_engine.models.loaded import Model, sites_of
+from everytoken_engine.operations import experts
 from everytoken_engine.operations.attention import cache_obstacle
 from everytoken_engine.operations.gdn import GdnPrefill, gdn_obstacle
 from everytoken_engine.operations.mixers import GdnMixer, mix_attention
-from everytoken_engine.operations.operation import SAMPLE_TOKENS, Operation, Sample, sample_input
+from everytoken_engine.operations.operation import (
+    SAMPLE_STREAM,
+    SAMPLE_TOKENS,
+    Operation,
+    Sample,
+    sample_input,
+)
 from everytoken_engine.operations.projections import Product
 from everytoken_engine.settings import ATTENTION
 from everytoken_engine.tuning.choice import Choice
@@ -32,7 +40,7 @@ from everytoken_kernels.rotary.cases import RotaryCase
 
 KERNEL = "fusions"
 _TIMED_ROWS = 16
-_SAMPLE_STREAM = 0.02  # so small that the layer's own work is most of its output
+Mlp = Callable[[torch.Tensor], torch.Tensor]  # from the residual stream to the next
 
 
 class FusedLayer(torch.nn.Module):
@@ -60,17 +68,20 @@ class FusedLayer(torch.nn.Module):
         return (torch.zeros_like(x), x) if self.is_last else (x, None)
 
 
-def _finish(
-    engine: Engine, products: list[Product], x: torch.Tensor, mixed: torch.Tensor
-) -> list[torch.Tensor]:
-    def add(product: Product, given: torch.Tensor, stream: torch.Tensor) -> torch.Tensor:
-        """The ranks' products are summed, so only the first adds the stream."""
-        (out,) = product(given, stream.contiguous() if engine.is_first_rank else None)
-        return engine.sum_over_ranks(out)
+def _add(engine: Engine, product: Product, given: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """The ranks' products are summed, so only the first adds the stream."""
+    (out,) = product(given, x.contiguous() if engine.is_first_rank else None)
+    return engine.sum_over_ranks(out)
 
-    project_out, gate_up, down = products
-    x = add(project_out, mixed.flatten(1), x)
-    return [add(down, gate_up(x)[0], x)]
+
+def _gated_mlp(engine: Engine, gate_up: Product, down: Product, x: torch.Tensor) -> torch.Tensor:
+    return _add(engine, down, gate_up(x)[0], x)
+
+
+def _finish(
+    engine: Engine, project_out: Product, mlp: Mlp, x: torch.Tensor, mixed: torch.Tensor
+) -> list[torch.Tensor]:
+    return [mlp(_add(engine, project_out, mixed.flatten(1), x))]
 
 
 class Fusions(Operation):
@@ -115,38 +126,41 @@ class Fusions(Operation):
         )
         cache = {**shapes.attention, "dtype": dtype, "int8": self.request.int8_cache}
         yield Trial(KERNEL, "rotary", RotaryCase(**cache, tokens=9, sections=shapes.sections))
-        mlp = next(each.case for each in shapes.fused if each.case.gated)
-        yield Trial(KERNEL, "norm and silu", replace(mlp, rows=MAX_ROWS + 1, weights=None))
+        normed = [each.case for each in shapes.fused if each.case.normed]
+        large = replace(max(normed, key=lambda case: case.gated), rows=MAX_ROWS + 1)
+        yield Trial(KERNEL, "norm and silu", replace(large, weights=None, side_weights=None))
 
     def settle(self, choice: Choice) -> None:
         choice.win_as_one(KERNEL)
         stock = self.shapes.stock_attention
         if not any(map(choice.uses, ATTENTION)) and stock not in running.READ_ONLY_BACKENDS:
             choice.switch_off(KERNEL, f"the backend {stock} is not supported")
+        if not choice.uses(KERNEL):
+            choice.switch_off(experts.KERNEL, f"it needs {KERNEL}")
 
     def samples(self, model: Model, choice: Choice) -> Iterator[Sample]:
         if not choice.uses(KERNEL):
             return
-        in_8_bits = model.is_quantised
         last_of_kind = {type(block.mixer): block for block in model.blocks}  # a draft layer, if any
         for block in last_of_kind.values():
-            name = layers.name_of(block.down).rsplit(".", 2)[0]
-            yield Sample(KERNEL, name, partial(self._run_sample, model, block), in_8_bits)
+            coarse = model.is_quantised or not isinstance(block.mlp, GatedMlp)
+            yield Sample(KERNEL, block.name, partial(self._run_sample, model, block), coarse)
 
     def _run_sample(self, model: Model, block: Block, steps: tuple[int, ...]) -> torch.Tensor:
-        width = layers.features(block.down)[0]
-        x = sample_input(model, SAMPLE_TOKENS, width, scale=_SAMPLE_STREAM)
+        width = block.width
+        x = sample_input(model, SAMPLE_TOKENS, width, scale=SAMPLE_STREAM)
         # The axes differ, as they do in an image.
         places = torch.arange(SAMPLE_TOKENS, device=x.device)
         positions = torch.stack([places, places // 3, places % 3]).clamp_max(
             self.shapes.limits.context - 1
         )
-        return model.engine.rehearse(
-            block.layer,
-            lambda new: model.engine.run_layer(block.layer, x[new], positions[:, new].clone()),
-            steps=steps,
-            page=self.shapes.attention["page"],
-        )
+
+        def run(new: slice) -> torch.Tensor:
+            with found_by_name():
+                return model.engine.run_layer(block.layer, x[new], positions[:, new].clone())
+
+        page = self.shapes.attention["page"]
+        return model.engine.rehearse(block.layer, run, steps=steps, page=page)
 
     def attach(self, model: Model, choice: Choice) -> None:
         if not choice.uses(KERNEL):
@@ -159,7 +173,15 @@ class Fusions(Operation):
         for before, after in model.chained_sites():
             products[before].share_norm(products[after], shapes=self.shapes, choice=choice)
         for block in model.blocks:
-            begin, *rest = (products[site] for site in sites_of(block))
+            begin, project_out, *rest = (products[site] for site in sites_of(block))
+            mlp: Mlp
+            if isinstance(block.mlp, GatedMlp):
+                mlp = partial(_gated_mlp, model.engine, rest[0], rest[1])
+            else:
+                site = model.site_after(block)
+                mlp = experts.Mixture(
+                    model, block, choice, following=products[site] if site else None
+                )
             for layer in block.projections():
                 model.engine.call_outside_compile(layer)
             first = [each for each in (block.project_in, block.project_side) if each is not None]
@@ -170,7 +192,7 @@ class Fusions(Operation):
                 begin=RowsCall(begin, widths=[layers.features(each)[0] for each in first]),
                 mix=StepCall(mix),
                 finish=RowsCall(
-                    partial(_finish, model.engine, rest), widths=layers.features(block.down)[:1]
+                    partial(_finish, model.engine, project_out, mlp), widths=[block.width]
                 ),
                 mixed_shape=mixed_shape,
                 is_last=block.is_last,

@@ -16,6 +16,7 @@ from everytoken_engine.tuning.trial import Trial
 # minutes to tune. Ours takes a prompt, a second chunk and two decodes. It fits the least page.
 SAMPLE_STEPS = (7, 7, 1, 1)
 SAMPLE_TOKENS = sum(SAMPLE_STEPS)
+SAMPLE_STREAM = 0.02  # so small that a layer's own work is most of its output
 
 
 class Sample(NamedTuple):
@@ -24,12 +25,12 @@ class Sample(NamedTuple):
     kernel: str
     layer: str  # for the log
     run: Callable[[tuple[int, ...]], torch.Tensor]  # takes the tokens in each step
-    in_8_bits: bool = False  # whether either side rounds its activations so
+    coarse: bool = False  # whether a side may round to 8 bits, or choose another expert
 
     @property
     def tolerance(self) -> float:
         """Several times what rounding gives. A misread weight gives over 1."""
-        return 0.2 if self.in_8_bits else 0.05
+        return 0.2 if self.coarse else 0.05
 
 
 def sample_input(model: Model, *shape: int, scale: float = 1.0) -> torch.Tensor:

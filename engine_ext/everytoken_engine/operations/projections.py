@@ -18,6 +18,7 @@ from everytoken_engine.operations.operation import Operation, Sample, sample_inp
 from everytoken_engine.settings import EIGHT_BIT, Request
 from everytoken_engine.tuning.choice import Choice
 from everytoken_engine.tuning.trial import Trial
+from everytoken_kernels.card import Settings
 from everytoken_kernels.eight_bit import reference
 from everytoken_kernels.eight_bit.cases import EightBitCase
 from everytoken_kernels.eight_bit.kernel import linear_8bit
@@ -131,6 +132,17 @@ class Product:
     def _norm(self) -> Norm | None:
         return None if self._site.norm is None else norm_of(self._site.norm)
 
+    def _tiles_for(self, rows: int) -> tuple[int, Settings]:
+        return next((each for each in self._tiles if 0 < rows <= each[0]), (0, LIBRARY))
+
+    def norm_to_begin(self, rows: int) -> Norm | None:
+        """Our norm, if whatever makes so many rows of our input may do its first half."""
+        return self._norm() if can_share_norm(self._tiles_for(rows)[1]) else None
+
+    def hand(self, outs: tuple[torch.Tensor, ...]) -> None:
+        """Our next input, with the x and squares of a norm that has begun."""
+        self._handed = outs
+
     def _take_over(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The input and its squares, if the product that made x has begun our norm."""
         handed, self._handed = self._handed, ()
@@ -170,7 +182,7 @@ class Product:
                 residual=residual,
             )
             return out, *beside
-        limit, tiles = next((each for each in self._tiles if 0 < rows <= each[0]), (0, LIBRARY))
+        limit, tiles = self._tiles_for(rows)
         following = self._following.get(limit)
         outs = linear(
             x=x,
@@ -188,8 +200,8 @@ class Product:
             library=library,
         )
         if following:
-            following._handed, outs = outs, outs[:1]
-        return outs
+            following.hand(outs)
+        return outs[:1] if following else outs
 
 
 def eight_bit_obstacle(shapes: Shapes) -> str | None:
