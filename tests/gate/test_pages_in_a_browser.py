@@ -114,7 +114,7 @@ def test_an_outage_shows_in_the_plots_with_its_cause(show):
 
 
 def test_a_report_has_its_p99s_and_terms_at_hand(show):
-    tab = show("report", tiered())
+    tab = show("report", tiered(4))  # too short for a trend, which would come first
     assert tab.locator("th:text-is('P99')").bounding_box()["y"] < 800
     assert "m · 2023-11-1" in tab.inner_text("header")
     assert "inter-token latency: each gap" in tab.inner_text("footer")

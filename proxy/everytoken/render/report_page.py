@@ -45,9 +45,10 @@ def report_page(report: Report, run: Run, by: Sequence[Key]) -> bytes:
         *usage_tables.usage_tables(report, groups),
         usage_tables.engine_table(report),
         tables.throughput_table(report),
-        tables.latency_table(report),
         tables.outcome_table(report),
     ]
+    # It leads, unless the trend does.
+    shown.insert(-1 if trend else 1, tables.latency_table(report))
     return render(
         "report.html",
         report=report,

@@ -8,7 +8,7 @@ import numpy as np
 
 from everytoken.store.stats import Floats, Ints, Tally
 
-_PENDING_BYTES = 1 << 19  # so that a batch stays in the processor's cache
+_PENDING_BYTES = 1 << 18  # so that a batch stays in the processor's cache
 _COUNTED_US = 1 << 21  # shorter gaps have a counter each, which spares sorting them
 _UNSORTED = 1 << 20
 
@@ -50,16 +50,16 @@ class Gaps:
 
     def _flush(self) -> None:
         gaps_us = np.ediff1d(np.frombuffer(self._times, np.int64), to_begin=0)
-        is_other = gaps_us.view(np.uint64) >= np.uint64(_COUNTED_US)  # or negative
         tokens = np.ones(len(gaps_us), np.uint32)
         for first, packed in self._bundles:
             tokens[first : first + len(packed) // 4] = np.frombuffer(packed, np.uint32)
         tokens[self._firsts] = 0  # a choice's first chunk follows no gap
-        others = np.flatnonzero(is_other | (tokens != 1))
-        shared = others[tokens[others] > 0]
-        shares = tokens[shared].astype(np.int64)
-        self._unsorted.append((gaps_us[shared] / 1e6 / shares, shares))
-        self._unsorted_count += len(shares) + 16  # which stands for the arrays themselves
+        is_long = gaps_us.view(np.uint64) >= np.uint64(_COUNTED_US)  # or negative
+        others = np.flatnonzero(is_long | (tokens != 1))
+        if len(shared := others[tokens[others] > 0]):
+            shares = tokens[shared].astype(np.int64)
+            self._unsorted.append((gaps_us[shared] / 1e6 / shares, shares))
+            self._unsorted_count += len(shares) + 16  # which stands for the arrays themselves
         gaps_us[others] = _COUNTED_US
         np.add.at(self._counts, gaps_us, np.int64(1))  # three times as quick as with an int
         self._clear()
