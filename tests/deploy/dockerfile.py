@@ -25,7 +25,7 @@ class Image:
 
     def inside(self, text):
         """`text` with the image's absolute paths moved under its folder."""
-        return re.sub(r"(?<![\w/.:-])/(?=src|opt|wheels|traces|state)", f"{self.root}/", text)
+        return re.sub(r"(?<![\w/.:-])/(?=src|opt|wheels)", f"{self.root}/", text)
 
     @property
     def entrypoint(self):
@@ -33,8 +33,6 @@ class Image:
 
     def run(self, command):
         pip = {name: value for name, value in os.environ.items() if _PIP_SETTING.fullmatch(name)}
-        if os.geteuid() != 0:
-            command = re.sub(r" -o \d+ -g \d+", "", command)
         return output("/bin/sh", "-c", self.inside(command), env=pip | self.env, cwd=self.root)
 
 

@@ -23,6 +23,7 @@ from tests.support.real_engine import MODEL, free_port, model_folder
 pytestmark = [pytest.mark.containers, pytest.mark.slow, pytest.mark.timeout(3600)]
 
 KEY = "the-clients-key"
+STEPS = "cat /traces/*.steps"
 HAS_GRAFANA = not os.environ.get("WITHOUT_GRAFANA")
 
 
@@ -117,6 +118,17 @@ def test_prometheus_has_the_tenants_and_the_engine_and_clients_see_no_tenant(pro
         assert values("everytoken_trace_dir_info", "path") == {"/traces": 1}
 
 
+def test_the_proxys_image_is_small_has_spans_and_no_torch_and_is_not_root(project):
+    def ask(command):
+        return project.run("exec", "proxy", "sh", "-c", command).split()
+
+    packages = set(ask("ls /opt/everytoken/lib/*/site-packages"))
+    assert {"everytoken", "opentelemetry"} <= packages
+    assert not {"torch", "triton", "vllm"} & packages
+    assert int(ask("du -sm /opt/everytoken")[0]) < 500  # half of it is Polars
+    assert ask("id -u") == ["10001"]
+
+
 def test_the_engine_paces(project):
     with project.client("PROMETHEUS_PORT") as client:
         values = Prometheus(client).values
@@ -141,7 +153,8 @@ def test_the_manuals_commands_work_as_written(project):
     told = {each["id"]: each for each in story["requests"]}
     for request_id in project.ids:
         assert told[request_id]["inferred"] == [], "the engine's steps did not arrive"
-        assert project.trace(request_id)["engine_s"] > 0
+        trace = project.trace(request_id)
+        assert trace["engine_s"], (trace, project.run("exec", "proxy", "sh", "-c", STEPS))
 
 
 def test_both_inspectors_list_the_requests(project):

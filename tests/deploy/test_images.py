@@ -6,22 +6,6 @@ from tests.deploy.programs import compose_services, output
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module")
-def proxy_image(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("proxy-image")
-    build = compose_services()["proxy"]["build"]
-    return dockerfile.build(build["dockerfile"], folder, dockerfile.base_image(folder / "base"))
-
-
-def test_the_proxys_image_is_small_has_no_torch_and_is_not_root(proxy_image):
-    packages = {path.name for path in proxy_image.root.glob("opt/*/lib/*/site-packages/*")}
-    assert {"everytoken", "opentelemetry"} <= packages
-    assert not {"torch", "triton", "vllm"} & packages
-    assert int(output("du", "-sm", proxy_image.root).split()[0]) < 250
-    # Kubernetes can check `runAsNonRoot` only for a number.
-    assert int(proxy_image.settings["USER"].split(":")[0]) > 0
-
-
 def test_the_accelerator_image_adds_the_plugin_and_replaces_nothing(tmp_path):
     engine = compose_services("dcu", DCU_IMAGE="vendor")["engine"]
     python_bin = dockerfile.base_image(tmp_path / "base")
