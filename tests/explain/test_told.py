@@ -105,6 +105,7 @@ def test_a_stall_on_one_rank_has_its_culprit_and_no_advice_on_preemption(budget)
         assert blamed(by_id["stream-0"]) == {"long": approx(LONG_S, rel=0.03)}
         assert blamed(by_id["other-0"]) == {}
         assert "cache" not in str(found.next_steps)
+        assert ("mostly on a, rank 0." in found.next_steps[0]) == bool(found.told_count)
         assert f"on a{', rank 0' * bool(found.told_count)} lost" in found.incidents[0].summary
 
 

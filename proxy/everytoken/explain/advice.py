@@ -82,9 +82,11 @@ class Findings:
     def __init__(self) -> None:
         self._lost_s: defaultdict[str, Counter[str | None]] = defaultdict(Counter)  # by replica
         self._long_steps: LongSteps | None = None  # those that did most harm
+        self._replicas: set[str | None] = set()
         self._caused_s = 0.0
 
     def add(self, account: Account, blame: dict[Kind, Blame], *, replica: str | None) -> None:
+        self._replicas.add(replica)
         found = account.symptoms()
         lost_s: defaultdict[str, float] = defaultdict(float)
         lost_s |= {kind: float(each.delay_s.sum()) for kind, each in account.waits().items()}
@@ -111,7 +113,7 @@ class Findings:
 
     def _where(self, name: str) -> str:
         ((replica, lost_s),) = self._lost_s[name].most_common(1)
-        if replica is None or len(self._lost_s[name]) < 2 or lost_s < _MOST * self._total_s(name):
+        if replica is None or len(self._replicas) < 2 or lost_s < _MOST * self._total_s(name):
             return ""
         return f", mostly on {replica}"
 
