@@ -87,7 +87,7 @@ def project(request, tmp_path_factory):
     try:
         project.run("up", "--wait", "proxy", "prometheus", *["grafana"] * HAS_GRAFANA)
         with ThreadPoolExecutor() as pool:
-            asked = [pool.submit(project.ask), pool.submit(project.ask, "Go on. " * 100, False)]
+            asked = [pool.submit(project.ask), pool.submit(project.ask, "Go on. " * 10, False)]
         project.ids = [each.result() for each in asked]
         project.tenant = project.trace(project.ids[0])["tenant"]
         yield project
