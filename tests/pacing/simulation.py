@@ -28,6 +28,8 @@ class Machine:
     card_noise: float = 0.01
     hiccups: float = 0.0  # the share of launches that take up to twice as long
     is_asynchronous: bool = True
+    has_own_worker: bool = False  # as with two cards, where the core does not wait for a launch
+    experts_s: float = 0.0  # to read them all, which a few dozen tokens do
     block: int = 0  # of a hybrid model's prefix cache
     goes_below_a_block: bool = True
     drafts: int = 0
@@ -38,6 +40,7 @@ class Machine:
     def card_s(self, shape):
         products_s = (self.weights_s**3 + (shape.tokens * self.token_s) ** 3) ** (1 / 3)
         decodes_s = shape.decoding * self.decode_s + shape.context * self.context_s
+        products_s += self.experts_s * (1 - 0.97**shape.tokens)
         return products_s + decodes_s + shape.pairs * self.pair_s
 
     def launch_s(self, shape):
@@ -84,7 +87,7 @@ class Simulation:
         self._is_paced, self._cap = max_gap_s is not None, cap or machine.budget
         self._random = random.Random(seed)
         self._coming, self._requests, self._cache = [], {}, set()
-        self._under_way, self._card_free_at = deque(), 0.0
+        self._under_way, self._launched_at, self._card_free_at = deque(), 0.0, 0.0
 
     def send(self, length, output=1, *, after_s=0.0, **more):
         self._coming.append(request := Request(self.now + after_s, length, output, **more))
@@ -184,8 +187,10 @@ class Simulation:
         launch_s *= 1 + self._random.random() * (self._random.random() < machine.hiccups)
         launch_s += self.freezes_s.popleft() if self.freezes_s and reads else 0.0
         card_s = machine.card_s(shape) * self._random.lognormvariate(0, machine.card_noise)
-        began, self.now = self.now, self.now + launch_s
-        self._card_free_at = max(self.now, max(self._card_free_at, began) + card_s)
+        began = max(self.now, self._launched_at)
+        self._launched_at = began + launch_s
+        self._card_free_at = max(self._launched_at, max(self._card_free_at, began) + card_s)
+        self.now = self.now + 1e-4 if machine.has_own_worker else self._launched_at
         self._under_way.append((key, self._card_free_at, decoders))
         self.steps.append(shape)
         return True

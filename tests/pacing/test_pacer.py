@@ -32,6 +32,10 @@ MACHINES = {
     "captured": CAPTURED,
     "quick host": replace(HOST_BOUND, launch_mixed_s=0.034, launch_uncaptured_s=0.04, block=832),
     "synchronous": replace(HOST_BOUND, is_asynchronous=False),
+    "two cards": replace(HOST_BOUND, has_own_worker=True),
+    "experts": replace(
+        CAPTURED, weights_s=0.002, experts_s=0.014, token_s=25e-6, block=0, launch_uncaptured_s=0.04
+    ),
     "drafts": replace(CAPTURED, drafts=3),
     "cpu": CPU,
 }
