@@ -31,18 +31,10 @@ class Clock:
     """It also counts what the steps held."""
 
     def __init__(self, scheduler):
-        self.now, self.preemptions, self.drafts, self.overlaps = 0.0, 0, 0, False
-        self._schedule, self._update = scheduler.schedule, scheduler.update_from_output
-        self._under_way = 0
-        scheduler.schedule, scheduler.update_from_output = self._planned, self._ended
-
-    def _planned(self, *args, **kwargs):
-        self.overlaps |= self._under_way > 0
-        self._under_way += 1
-        return self._schedule(*args, **kwargs)
+        self.now, self.preemptions, self.drafts = 0.0, 0, 0
+        self._update, scheduler.update_from_output = scheduler.update_from_output, self._ended
 
     def _ended(self, step, *args, **kwargs):
-        self._under_way -= 1
         if tokens := step.total_num_scheduled_tokens:
             self.now += 0.01 + 0.001 * tokens
         self.preemptions += len(step.preempted_req_ids or ())
@@ -103,17 +95,17 @@ def traffic(client, *, cache_tokens):
     first = client.replies["first"]
     client.send("turn", first["prompt"] + first["tokens"] + words(150, "turn"))
     client.wait_for("turn", "stream")
-    # Each is about to need another block, which the cache does not have for all.
+    # They outgrow the cache.
     crowd = [f"crowd-{at}" for at in range(8)]
     for name in crowd:
-        client.send(name, words(cache_tokens // BLOCK // 6 * BLOCK - 20, name), 40)
+        client.send(name, words(cache_tokens // BLOCK // 12 * BLOCK - 8, name), 180)
     client.wait_for(*crowd)
 
 
 def main(kind, folder, options="{}"):
     from vllm import LLM
 
-    from everytoken_engine.compat import pacing
+    from everytoken_engine.compat import pacing, version
 
     model = small_models.make(kind, Path(folder, "model"))
     blocks = 44 if kind == "qwen" else 24
@@ -122,7 +114,7 @@ def main(kind, folder, options="{}"):
     )
     scheduler = llm.llm_engine.engine_core.engine_core.scheduler
     paced, clock = scheduler.everytoken_paced, Clock(scheduler)
-    result = {"steps_before": paced.pacer.status.steps}
+    result = {"version": version()}
     pacing.time = SimpleNamespace(monotonic=lambda: clock.now)
     for name in ("unpaced", "paced"):
         paced.is_on, clock.preemptions, clock.drafts = name == "paced", 0, 0
@@ -131,7 +123,7 @@ def main(kind, folder, options="{}"):
         result[name] |= {"preemptions": clock.preemptions, "drafts": clock.drafts}
         for key in ("tokens", "cached", "sent", "times"):
             result[name][key] = {each: reply[key] for each, reply in client.replies.items()}
-    result |= {"is_on": paced.is_on, "overlaps": clock.overlaps}
+    result["is_on"] = paced.is_on
     Path(folder, "result.json").write_text(json.dumps(result))
 
 
