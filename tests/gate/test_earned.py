@@ -86,6 +86,17 @@ def test_tools_are_judged_without_token_ids(compare):
     assert_is(compare(baseline, again(calls(valid=False))), "fail", "with an invalid call")
 
 
+def test_sampled_calls_may_differ_but_not_more_than_chance_makes_them(compare):
+    sampled = {"temperature": 1}
+
+    def calls(tool_of):
+        return lambda n: call("abc"[tool_of(n) % 3], digest=f"{n}.{tool_of(n)}") | sampled
+
+    baseline = run(calls(lambda n: n))
+    assert compare(baseline, again(calls(lambda n: n + (n % 5 < 2))))["verdict"] == "pass"
+    assert_is(compare(baseline, again(calls(lambda n: n + 1))), "fail", "answers call other tools")
+
+
 def test_older_traces_pass_and_say_what_was_not_judged(compare):
     old = {**MESSAGES, "ids_complete": False, "choice": {"token_ids": None}}
     result = compare(run(lambda n: old), again(lambda n: old))

@@ -64,7 +64,7 @@ def test_the_sentence_comes_first_and_a_doubtful_pass_is_not_green(show):
     green = tone(show("compare", tiered(), tiered()))
     tab = show("compare", tiered(), tiered(ttft_s=1.28, tpot_s=0.128), "--gate=contest")
     assert tab.inner_text("main").startswith(
-        "Within the limits of `contest`, but `service` would fail it; "
+        "Within the limits of contest, but service would fail it; "
         "all 30 requests sent, answered and compared; 28% slower; "
         "all 30 answers match; accuracy not measured."
     )

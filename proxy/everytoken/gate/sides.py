@@ -35,6 +35,7 @@ def numbers(rows: pl.DataFrame) -> Rows:
         pl.col("prompt_tokens").cast(pl.Float64),
         pl.selectors.starts_with(MARK).cast(pl.Int8).fill_null(-1),
         *(key_of(name).alias(name) for name in ("model", "route", "finish_reason", "tools")),
+        first_tool=key_of(pl.col("tools").str.split(" + ").list.first()),
         ok=IS_OK,
         is_timed=IS_OK & pl.col("unlike").is_null(),
         status=pl.col("status").fill_null(0),

@@ -61,7 +61,7 @@ class PairChecks:
         if not among.any():
             return
         rows, marks = self._old[among], marks[among]
-        allowed = min(getattr(self._limits, key) + by_chance, 1.0)
+        allowed = by_chance + getattr(self._limits, key) * (1 - by_chance)
         check = Check("behaviour", figure, key=f"behaviour.{key}")
         if (share := float(marks.mean())) > allowed + TOLERANCE:
             check.breach = (
@@ -151,18 +151,19 @@ class PairChecks:
         known = _knows(old, "several_calls") | _knows(new, "several_calls")
         known &= _knows(old, "calls_known") & _knows(new, "calls_known")
         sampled = ~self._is_settled & calls[0] & calls[1]
-        counts = np.unique(old["tools"][sampled], return_counts=True)[1]
-        for figure, among, by_chance in (
-            ("other_tool", self._is_settled & known, 0.0),
+        counts = np.unique(old["first_tool"][sampled], return_counts=True)[1]
+        for figure, among, marks, by_chance in (
+            ("other_tool", self._is_settled & known, differs, 0.0),
             # Two samples differ at most as often as calls that were drawn for other prompts do.
             (
                 "other_sampled_tool",
                 sampled,
+                old["first_tool"] != new["first_tool"],
                 1 - float(counts @ counts) / max(sampled.sum(), 1) ** 2,
             ),
         ):
             moves = Counter(
-                zip(*(s["tools"][among & differs].tolist() for s in (old, new)), strict=True)
+                zip(*(s["tools"][among & marks].tolist() for s in (old, new)), strict=True)
             )
             example = ""
             for move, _ in moves.most_common(1):
@@ -170,7 +171,7 @@ class PairChecks:
                 example = f", most often {now} in place of {was}"
             words = f"answers call other tools{example}"
             yield from self._at_most(
-                figure, "tool_shift", words, marks=differs, among=among, by_chance=by_chance
+                figure, "tool_shift", words, marks=marks, among=among, by_chance=by_chance
             )
         is_as_long = old["output_tokens"] == new["output_tokens"]
         yield from self._at_most(

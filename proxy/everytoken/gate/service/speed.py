@@ -21,12 +21,13 @@ from everytoken.gate.service.checks import Check, Family
 from everytoken.gate.sides import LATENCIES, Latency, Rows, Sides, paired
 from everytoken.meter.formulas import meets_slo
 from everytoken.store.run import Run
+from everytoken.store.stats import ENOUGH_FOR_P99
 
 _FEW = 3  # requests: fewer than this can be anything
 _FAR, _VERY_FAR = 2, 10  # times the limit of a P99, over the baseline's slowest request
 _GROSS_PAIRS, _NEARLY_ALL, _GROSS_TIMES, _CLEAR_TIMES = 20, 0.9, 2.5, 1.35
 _APART_TIMES = 4  # a median of other traffic, over its limit
-_TELLING = 0.0125
+_TELLING, _BOLDER = 0.0125, 25  # a chance, and how much smaller it is taken to be for an alarm
 _WELL_OVER, _MUCH_SLOWER = 1.1, 1.5  # a median, to its limit and to the baseline's
 _SLOWED = 4 / 3  # a pair's ratio, over that allowed to a P99
 _STEADY = 0.01  # the share of pairs that got so much faster, in a service with little noise
@@ -54,6 +55,11 @@ def p99_limit_s(sides: Sides, name: Latency, limits: ServiceLimits) -> float | N
     return limit_s if math.isfinite(limit_s) else None
 
 
+def _knows_its_range(sides: Sides, name: Latency, *, sessions: int) -> bool:
+    """Other traffic is slower for its own reasons, unless the baseline has seen all sorts."""
+    return sides.is_paired or len(np.unique(sides.timed(name)[0]["unit"])) >= sessions
+
+
 def _weigh_median(check: Check, sides: Sides, name: Latency, ratio: float) -> None:
     latencies = sides.latencies(name)
     assert latencies
@@ -61,7 +67,7 @@ def _weigh_median(check: Check, sides: Sides, name: Latency, ratio: float) -> No
     times = float(np.median(after) / max(np.median(before), 1e-9)) / ratio
     check.chance = latencies.chance_of_rise(50)
     if times > (_WELL_OVER if sides.is_paired else _MUCH_SLOWER) and check.chance < _TELLING:
-        check.alarm = 0.0
+        check.alarm = check.chance / _BOLDER
     if len(pairs[0]) >= FEWEST:
         each = pairs[1][f"{name}_s"] / np.maximum(pairs[0][f"{name}_s"], 1e-9) / ratio
         typical = np.median(each) if np.mean(each > 1) >= _NEARLY_ALL else 0
@@ -71,7 +77,7 @@ def _weigh_median(check: Check, sides: Sides, name: Latency, ratio: float) -> No
         if typical >= _GROSS_TIMES and len(each) >= _GROSS_PAIRS and is_spread:
             check.chance = 0.0
     elif times > _APART_TIMES and np.percentile(after, 10) > np.percentile(before, 90):
-        check.alarm = 0.0
+        check.alarm = 0.0 if _knows_its_range(sides, name, sessions=FEWEST) else check.alarm
     if not latencies.rose_past(50, ratio):  # the percentile alone jumped
         check.chance = check.alarm = 1.0
 
@@ -84,12 +90,13 @@ def _weigh_tail(check: Check, sides: Sides, name: Latency, ratio: float) -> None
     check.chance = min(latencies.chance_of_rise(99), latencies.chance_of_more_over(ratio * old_s))
     beyond = after > ratio * before.max()
     times = new_s / max(ratio * before.max(), 1e-9)
-    if sides.is_paired:
-        is_clear = times > _FAR or check.chance < _TELLING
-    else:  # another day has its own long prompts, and each holds up all that are near it
-        is_clear = times > (_FAR if latencies.blocks.holding(beyond) >= _FEW else _VERY_FAR)
-    if beyond.sum() >= _FEW and is_clear:
+    # Another day has its own long prompts, and each holds up all that are near it.
+    is_one_event = not sides.is_paired and latencies.blocks.holding(beyond) < _FEW
+    is_telling = not is_one_event and _knows_its_range(sides, name, sessions=ENOUGH_FOR_P99)
+    if beyond.sum() >= _FEW and times > (_FAR if is_telling else _VERY_FAR):
         check.alarm = 0.0
+    elif beyond.sum() >= _FEW and sides.is_paired and check.chance < _TELLING:
+        check.alarm = check.chance / _BOLDER
 
 
 def _weigh(check: Check, sides: Sides, name: Latency, percent: int, ratio: float) -> None:
@@ -106,7 +113,7 @@ def _weigh(check: Check, sides: Sides, name: Latency, percent: int, ratio: float
     else:
         before, after = sides.samples(name)
         if min(len(before), len(after)) >= _FEW and after.min() > _FAR * ratio * before.max():
-            check.alarm = 0.0
+            check.alarm = float(not _knows_its_range(sides, name, sessions=_FEW))
 
 
 def latency_checks(sides: Sides, limits: ServiceLimits) -> Iterator[Check]:
@@ -132,6 +139,8 @@ def latency_checks(sides: Sides, limits: ServiceLimits) -> Iterator[Check]:
 
 def _slowed(old: Rows, new: Rows, name: Latency, limits: ServiceLimits) -> Mask:
     old_s, new_s = old[f"{name}_s"], new[f"{name}_s"]
+    if name == "duration":  # another sample of an answer may be longer
+        old_s = old_s * np.maximum(new["output_tokens"] / np.maximum(old["output_tokens"], 1), 1)
     is_felt = new_s > old_s + _negligible_s(name, limits)
     slowed: Mask = is_felt & (new_s > _SLOWED * max(_ratio(name, 99, limits), 1.5) * old_s)
     return slowed
