@@ -1,6 +1,7 @@
 """The proxy before a scripted engine that has the plugin's own recorder and route."""
 
 import asyncio
+import itertools
 import json
 import time
 
@@ -123,6 +124,24 @@ def test_an_engine_that_does_not_answer_polls_delays_no_response_and_loses_no_tr
             assert ask(proxy.url).text.endswith("[DONE]\n\n")
             assert proxy.metric("requests_total") == 1
         assert [trace.engine_s for trace in traces.read(tmp_path)] == [None]
+
+
+@pytest.mark.parametrize(("failures", "engine_s"), [(2, 1), (10**6, None)])
+def test_a_cost_outlasts_a_failed_poll_and_a_trace_outlasts_many(tmp_path, failures, engine_s):
+    plugin, polls = Plugin(), itertools.count()
+
+    async def failing(call):
+        if call.method == "GET" and plugin.tags and next(polls) < failures:
+            return await call.raw(b"no HTTP\r\n\r\n")
+        await plugin(call)
+
+    with (
+        FakeEngine(failing) as engine,
+        proxy_in_a_thread(engine.url, "--trace-dir", tmp_path, env=KEY) as proxy,
+    ):
+        ask(proxy.url)
+        eventually(lambda: any(f.stat().st_size for f in tmp_path.glob("*.jsonl")), "the trace")
+    assert [trace.engine_s for trace in traces.read(tmp_path)] == [engine_s]
 
 
 def test_what_the_engine_dropped_is_counted_and_prices_nothing_in_part(tmp_path, monkeypatch):

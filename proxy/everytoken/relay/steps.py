@@ -36,6 +36,7 @@ _POLL_S = 0.5
 _REFUSED_POLL_S = 5.0  # each leaves a line in the engine's log
 _LONGEST_WAIT_S = 30.0  # the engine answers between two steps
 _LAST_POLL_S = 2.0
+_MOST_FAILED_POLLS = 3  # that a record waits through: one may have met a closing connection
 _MOST_HELD = 10_000
 _MOST_RUNS = 256
 _CLOCK_SAMPLES = 120
@@ -91,11 +92,12 @@ class _Run:
     offsets_s: deque[float] = field(default_factory=lambda: deque(maxlen=_CLOCK_SAMPLES))
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Held:
     record: Record
     tell: Callable[[Record], Iterator[None]]
     until_s: float
+    failed_polls: int = 0
 
 
 class StepFeed(Observer):
@@ -124,7 +126,7 @@ class StepFeed(Observer):
         self._costs_s: dict[int, float | None] = {}  # by tag; None until a stay is told
         self._doubted: set[int] = set()  # open while events were lost
         self._held: dict[int, _Held] = {}
-        self._is_up = True  # until a poll fails
+        self._is_refused = False  # the engine said that it has no steps
         self._said = ""
         self._gap = GapWatch(max_gap_s)
         registry.register(self._gap)
@@ -152,7 +154,7 @@ class StepFeed(Observer):
     def hold(self, record: Record, tell: Callable[[Record], Iterator[None]]) -> Iterator[None]:
         """Run `tell` on an ended request's record, once the engine has said what it cost."""
         held = _Held(record, tell, monotonic() + _LONGEST_WAIT_S)
-        if record.steps_tag and self._is_up and len(self._held) < _MOST_HELD:
+        if record.steps_tag and not self._is_refused and len(self._held) < _MOST_HELD:
             self._held[record.steps_tag] = held
         else:
             yield from self._settle(held, is_whole=False)
@@ -169,7 +171,7 @@ class StepFeed(Observer):
 
     async def finish(self) -> None:
         """The proxy is stopping, and `follow` has been cancelled."""
-        if self._is_up:
+        if not self._is_refused:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._poll(), _LAST_POLL_S)
         await self._give_up()
@@ -188,7 +190,8 @@ class StepFeed(Observer):
             heard_at = self._now()
             frames = frames_in(response)
         except httpx.HTTPError:  # others say that the engine is down
-            await self._give_up()
+            self._is_refused = False  # the one that starts next may tell them
+            await self._fail(ended)
             return _POLL_S
         except NoStepsError as trouble:
             if self._said != (said := str(trouble)):
@@ -196,7 +199,7 @@ class StepFeed(Observer):
                 logger.warning("the engine tells no steps, so `explain` must infer: %s", said)
             await self._give_up()
             return _REFUSED_POLL_S
-        self._is_up, self._said = True, ""
+        self._is_refused, self._said = False, ""
         self._up.set(1)
         self._gap.take(frames)
         for frame in frames:
@@ -250,7 +253,19 @@ class StepFeed(Observer):
         self._doubted.discard(tag)
 
     async def _give_up(self) -> None:
-        self._is_up = False
+        self._is_refused = True
+        await self._go_without(list(self._held))
+
+    async def _fail(self, ended: list[int]) -> None:
+        tired = []
+        for tag in ended:
+            if held := self._held.get(tag):
+                held.failed_polls += 1
+                if held.failed_polls >= _MOST_FAILED_POLLS or monotonic() > held.until_s:
+                    tired.append(tag)
+        await self._go_without(tired)
+
+    async def _go_without(self, tags: list[int]) -> None:
         self._up.set(0)
         self._gap.take([])
-        await self._turns.run_steps(self._release(list(self._held), None))
+        await self._turns.run_steps(self._release(tags, None))
