@@ -128,21 +128,23 @@ class Collector:
         gaps_us[firsts] = 0
         own_us = gaps_us[:-1]
 
-        is_apart = own_us >= _BURST_US
-        apart = np.bincount(owners[is_apart], minlength=len(rows))
-        ranked_us = np.append(np.sort(owners << 36 | own_us) & ((1 << 36) - 1), 0)
-        quartiles_us = ranked_us[np.maximum(0, firsts + chunks - apart + (apart - 1) // 4)]
+        apart = chunks - np.bincount(owners[own_us < _BURST_US], minlength=len(rows))
+        ranked = np.append(owners, len(rows)) << 36 | gaps_us
+        ranked.sort()
+        quartiles = np.maximum(0, firsts + chunks - apart + (apart - 1) // 4)
+        quartiles_us = ranked[quartiles] & ((1 << 36) - 1)
         paces_us = self._unsaturated(quartiles_us.astype(np.float64), rows, apart >= PACE_GAPS)
 
         limits_us = np.floor(stall_from(paces_us / 1e6) * 1e6)
         limits_us[chunks <= PACE_GAPS] = SLOW_EXTRA_S * 1e6
-        is_slow = own_us >= limits_us[owners]
+        is_slow = own_us >= np.repeat(limits_us.astype(np.int64), chunks)
         after = np.flatnonzero(is_slow[:-1]) + 1
         is_slow[after] |= own_us[after] >= paces_us[owners[after]] + SLOW_EXTRA_S * 1e6
         slow = np.flatnonzero(is_slow)
         counts = np.bincount(owners[slow], minlength=len(rows))
         usual = apart - counts
-        usual_us = ratio(sum_by(owners, np.where(is_slow, 0.0, own_us), len(rows)), usual * 1.0)
+        all_us = np.add.reduceat(gaps_us, firsts)  # a first gap is 0, so a row with none sums to 0
+        usual_us = ratio(all_us - sum_by(owners[slow], own_us[slow] * 1.0, len(rows)), usual * 1.0)
         paces_us = np.where((usual >= PACE_GAPS // 2) & (chunks > PACE_GAPS), usual_us, paces_us)
         self._paces.append(np.where(chunks > 1, np.maximum(paces_us, _BURST_US) / 1e6, nan))
         self._gap_counts.append(counts)
