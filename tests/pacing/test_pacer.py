@@ -140,6 +140,19 @@ def test_a_card_that_slows_down_and_recovers_is_followed():
         assert 0.04 < statistics.median(stream.gaps_s(long.at)) < GAP_S
 
 
+def test_a_gap_that_only_the_smallest_steps_hold_is_not_given_up_for_a_slow_spell():
+    machine = replace(CPU, weights_s=0.004, token_s=1.5e-3, decode_s=0.014, pair_s=1e-8)
+    engine = Simulation(machine, 0.1)
+    stream, *_ = engine.open_streams()
+    engine.answer(engine.send(500))
+    engine.machine = replace(machine, token_s=2.2e-3, decode_s=0.02)
+    engine.answer(engine.send(500))
+    engine.machine = machine
+    engine.answer(engine.send(300))
+    engine.answer(long := engine.send(1500))
+    assert np.percentile(stream.gaps_s(long.at), 90) < 0.104
+
+
 @pytest.mark.parametrize(
     ("machine", "streams", "why", "most_slowdown"),
     [

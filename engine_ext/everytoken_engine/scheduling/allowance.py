@@ -12,7 +12,7 @@ LEAST_TOKENS = 16
 
 _LEAST_MARGIN, _MOST_MARGIN = 0.04, 0.3  # of the gap, left for steps that run long
 _OVER_THE_FLOOR = 1.1  # a step may always take this much of its floor,
-_OVER_A_LOST_GAP = 1.25  # and this much where the floor itself is beyond the gap
+_OVER_A_LOST_GAP = 1.25  # and up to this much of the smallest step, where that is too long
 _NEAR = 1.12
 _GROWTH = 2  # over the most that has been seen to fit
 _WORTH_A_CLIFF = 1.25
@@ -50,10 +50,15 @@ class Allowance:
     def floor_s(self, decodes: Shape) -> float:
         return self._floor(decodes).seconds(self.forecast.seconds(decodes))
 
+    def least_s(self, decodes: Shape) -> float:
+        """The smallest step that reads a prompt."""
+        smallest = decodes.with_read(offset=0, tokens=LEAST_TOKENS)
+        return max(self.floor_s(decodes), self.forecast.seconds(smallest))
+
     def limits(self, decodes: Shape) -> Limits:
         """Ask once for each paced step that has a prompt to read."""
         floor_s = self.floor_s(decodes)
-        seconds = self._limit_s(decodes, floor_s)
+        seconds = self._limit_s(decodes)
         tokens = int(_GROWTH * self._fitted_tokens)
         in_graph = self._graph_tokens - decodes.tokens
         if self._is_time_to_probe(decodes, seconds):
@@ -78,7 +83,7 @@ class Allowance:
     ) -> None:
         decodes, limit_s = Shape(shape.decoding, shape.context), None
         if is_paced:
-            limit_s = self._limit_s(decodes, self.floor_s(decodes)) if shape.reading else 0.0
+            limit_s = self._limit_s(decodes) if shape.reading else 0.0
         weight = Weight(
             has_images=has_images,
             reads=shape.reading > 0,
@@ -104,14 +109,14 @@ class Allowance:
     def _is_beyond_cliff(self, lap: Lap) -> bool:
         return lap.weight.is_uncaptured and lap.shape.decoding + LEAST_TOKENS <= self._graph_tokens
 
-    def _limit_s(self, decodes: Shape, floor_s: float) -> float:
-        least_s = max(floor_s, self.forecast.seconds(decodes))
+    def _limit_s(self, decodes: Shape) -> float:
+        least_s = self.least_s(decodes)
         if least_s > self._max_gap_s:
-            return _OVER_A_LOST_GAP * least_s
+            return least_s * min(_OVER_A_LOST_GAP, _OVER_THE_FLOOR * least_s / self._max_gap_s)
         # Not the longest of them, which may have been a freeze that no margin would cover.
         overrun = sorted(self._overruns)[-3] if len(self._overruns) > 8 else 1.1
         margin = min(_MOST_MARGIN, max(_LEAST_MARGIN, 1 - 1 / overrun))
-        return max(self._max_gap_s * (1 - margin), _OVER_THE_FLOOR * least_s)
+        return max(self._max_gap_s * (1 - margin), _OVER_THE_FLOOR * self.floor_s(decodes))
 
     def _is_time_to_probe(self, decodes: Shape, limit_s: float) -> bool:
         self._since_probe += 1
@@ -140,10 +145,10 @@ class Allowance:
         is_late = seconds > max(limit_s, self._max_gap_s)
         is_trial = is_paced and self._is_beyond_cliff(lap) and not self._cliff.is_passable
         if not self._is_beyond_cliff(lap):
-            floor.saw(seconds, decode_s=decode_s, is_smallest=is_smallest)
+            floor.saw(seconds, decode_s=decode_s, likely_s=likely_s, is_smallest=is_smallest)
         elif not is_late or is_trial or (is_paced and shape.tokens < 2 * self._graph_tokens):
             # A much larger step that is late was only too large.
-            self._cliff.saw(is_late=seconds > max(_NEAR * likely_s, limit_s))
+            self._cliff.saw(seconds, limit_s=max(_NEAR * likely_s, limit_s))
 
         # A step that is small, or near its floor, says little of what a full one takes the card.
         floor_s = floor.seconds(decode_s)

@@ -9,8 +9,10 @@ from collections import deque
 from statistics import median_low
 
 _SAMPLES = 3
+_UNEXPLAINED = 1.5
 _FIRST_PATIENCE, _MOST_PATIENCE = 1024, 16_384  # paced steps between two trials
-_STEPS_AFTER_A_FALL = 64
+_STEPS_AFTER_A_FALL = 64  # or after a trial that failed narrowly
+_BEYOND_DOUBT = 1.3
 
 
 class Floor:
@@ -24,10 +26,11 @@ class Floor:
     def is_known(self) -> bool:
         return len(self._smallest) == _SAMPLES
 
-    def saw(self, seconds: float, *, decode_s: float, is_smallest: bool) -> None:
+    def saw(self, seconds: float, *, decode_s: float, likely_s: float, is_smallest: bool) -> None:
         self._any_s.append(seconds)
-        if is_smallest:
-            self._smallest.append((seconds, seconds - decode_s))
+        if is_smallest:  # if the card's work explains its time, the forecast is the better guide
+            floor_s = seconds if seconds > _UNEXPLAINED * likely_s else 0.0
+            self._smallest.append((floor_s, seconds - decode_s))
 
     def seconds(self, decode_s: float) -> float:
         """A floor that was measured beside a larger batch may have been that batch's own time."""
@@ -46,8 +49,11 @@ class Cliff:
         self._wait = 0
         self.is_passable = False
 
-    def saw(self, *, is_late: bool) -> None:
+    def saw(self, seconds: float, *, limit_s: float) -> None:
+        is_late = seconds > limit_s
         if not self.is_passable:
+            if seconds < _BEYOND_DOUBT * limit_s:
+                self._wait = min(self._wait, _STEPS_AFTER_A_FALL)
             self.is_passable = not is_late
             self._were_late.clear()
         elif self._were_late.count(True) >= _SAMPLES - 1 and is_late:

@@ -201,11 +201,11 @@ class Pacer:
 
     def _why_late(self, shape: Shape, gap_s: float) -> str:
         decodes = Shape(shape.decoding, shape.context)
-        decode_s, floor_s = self._forecast.seconds(decodes), self._allowance.floor_s(decodes)
+        decode_s, least_s = self._forecast.seconds(decodes), self._allowance.least_s(decodes)
         if not shape.reading or decode_s > self.status.max_gap_s:
             why = f"decoding alone takes {1e3 * (decode_s if shape.reading else gap_s):.0f} ms"
-        elif floor_s > self.status.max_gap_s:
-            why = f"the smallest step that reads a prompt takes {1e3 * floor_s:.0f} ms"
+        elif least_s > self.status.max_gap_s:
+            why = f"the smallest step that reads a prompt takes {1e3 * least_s:.0f} ms"
         else:
             why = f"a step that reads {shape.reading:,} tokens takes {1e3 * gap_s:.0f} ms"
         limit_ms = 1e3 * self.status.max_gap_s
