@@ -21,17 +21,6 @@ def await_previous(OVERLAP: tl.constexpr) -> None:
 
 
 @triton.jit
-def prefetch(values: tl.tensor, COUNT: tl.constexpr, lanes: tl.tensor, program: tl.tensor) -> None:
-    """The first programs bring a small tensor into L2, a line for each lane. It needs PTX."""
-    LINE: tl.constexpr = 1024 // values.dtype.element_ty.primitive_bitwidth
-    if program * lanes.numel * LINE < COUNT:
-        at = values + tl.minimum((program * lanes.numel + lanes) * LINE, COUNT - 1)
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; // $0", "=r,l", [at], tl.int32, False, 1
-        )
-
-
-@triton.jit
 def find_tile(
     starts: tl.tensor, rows: tl.tensor, index: tl.tensor, SCALE: tl.constexpr, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:

@@ -173,7 +173,6 @@ def _tile(
     own = parts.weight_row(tile, w_lane // FOLD, BLOCK_N, SHAPE)
     row = gl.arange(0, BLOCK_M, gl.SliceLayout(1, OUTPUT))[:, None]
     lane = gl.arange(0, BLOCK_N, gl.SliceLayout(0, OUTPUT))[None, :]
-    parts.prefetch_scales(scales, w_lane, tile, SHAPE)
     for slot in range(gl.minimum(BUFFERS, end - first)):
         if slot >= PACE:
             mbarrier.wait(w_filled.index(slot - PACE), 0)

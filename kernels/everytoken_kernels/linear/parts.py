@@ -13,7 +13,7 @@ output times the norm's gain, and each tile's sum of squares. The second divides
 import triton
 import triton.language as tl
 
-from everytoken_kernels.primitives import prefetch, silu
+from everytoken_kernels.primitives import silu
 
 # What `widen` leaves out of an FP8 value.
 FP8_SHORTFALL = tl.constexpr(256.0)
@@ -73,17 +73,6 @@ def block_scales(
     return tl.load(
         scales + row // SHAPE.SCALE_ROWS * SHAPE.SCALE_STRIDE + block * SHAPE.BLOCK_STRIDE
     )
-
-
-@triton.jit
-def prefetch_scales(
-    scales: tl.tensor, lanes: tl.tensor, tile: tl.tensor, SHAPE: tl.constexpr
-) -> None:
-    """Or the first programs would wait for memory once more, after the kernel before has ended."""
-    if scales is not None:
-        DOWN: tl.constexpr = (SHAPE.N * (1 + SHAPE.GATED) - 1) // SHAPE.SCALE_ROWS
-        ACROSS: tl.constexpr = (SHAPE.K - 1) // 128
-        prefetch(scales, DOWN * SHAPE.SCALE_STRIDE + ACROSS * SHAPE.BLOCK_STRIDE + 1, lanes, tile)
 
 
 @triton.jit

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from everytoken_kernels.linear import packed, parts
-from everytoken_kernels.primitives import await_previous, prefetch, release_next, silu
+from everytoken_kernels.primitives import await_previous, release_next, silu
 
 
 @triton.jit
@@ -120,10 +120,6 @@ def _tile(
     real = first + lane < SHAPE.N
     # Whole tiles lie within one block of scales.
     scale_row = own if SHAPE.N % BLOCK_N else first
-    if OVERLAP:
-        parts.prefetch_scales(scales, tl.arange(0, 128), tile, SHAPE)
-        if norm is not None:
-            prefetch(norm, K, tl.arange(0, 128), tile)
     held: tl.tuple = ()
     for step in tl.static_range(HELD):
         ahead = _load_weights(weight_rows, step * BLOCK_K, BLOCK_K, SHAPE)
