@@ -1,7 +1,7 @@
 """The proof of a whole model at its real size, on random weights, many times over.
 
-Dummy weights are so small that no layer moves the logits. These have unit gain, and each round has
-new prompts. The first proof is the start's own, on the dummy weights, and shows what a start pays.
+Each round has new prompts. The first proof is the start's own, on vLLM's dummy weights, and shows
+what a start pays.
 
 Usage: EVERYTOKEN_KERNELS=all python -m benchmarks.kernels.agreement [OPTION ...]
 """
@@ -14,38 +14,12 @@ import tempfile
 import time
 from pathlib import Path
 
-import torch
-
 from benchmarks.kernels.model import SHAPES, write_checkpoint
+from benchmarks.kernels.weights import randomise
 from everytoken_engine import worker
 from everytoken_engine.compat.core import Core
 from everytoken_engine.proof import steps
 from tests.plugin import quantised
-
-_EIGHT_BIT_SPREAD = 32  # of an 8-bit weight's values
-
-
-@torch.no_grad()
-def randomise(engine_worker):
-    """In place, where the graphs read them."""
-    for module_name, module in engine_worker.get_model().named_modules():
-        own = dict(module.named_parameters(recurse=False))
-        for name, weight in own.items():
-            if name == "A_log":
-                weight.copy_(torch.linspace(-6, 0, len(weight)))
-            elif "scale" in name:
-                continue
-            elif weight.dim() == 1:
-                weight.normal_(float(module_name.endswith("linear_attn.norm")), 0.2)
-            elif weight.element_size() == 2:
-                weight.normal_(0, 1 if "embed" in module_name else weight.shape[-1] ** -0.5)
-            else:
-                for part in weight.split(16) if weight.dim() == 3 else [weight]:
-                    values = _EIGHT_BIT_SPREAD * torch.randn_like(part, dtype=torch.bfloat16)
-                    part.copy_(values.clamp_(-127, 127))
-                inputs = weight.shape[-1 if weight.stride(-1) == 1 else -2]
-                for scales in (own[each] for each in own if each.startswith(f"{name}_scale")):
-                    scales.uniform_(0.5, 1.5).mul_(inputs**-0.5 / _EIGHT_BIT_SPREAD)
 
 
 def main():
@@ -68,7 +42,7 @@ def main():
         write_checkpoint(Path(folder), shape, kind=arguments.checkpoint)
         llm = LLM(folder, **options | arguments.engine)
     core, failures = Core(llm.llm_engine.engine_core.engine_core), 0
-    core.ask_workers(randomise)
+    core.ask_workers(lambda each: randomise(each.get_model(), layers=shape["num_hidden_layers"]))
     for seed in range(1, arguments.rounds + 1):
         began = time.monotonic()
         if (scope := core.ask_workers(worker.begin_proof)) is None:

@@ -13,10 +13,10 @@ from unittest import mock
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from vllm.config import set_current_vllm_config
-from vllm.model_executor.model_loader.weight_utils import initialize_single_dummy_weight
 from vllm.utils.mem_utils import MemorySnapshot
 from vllm.v1.worker import gpu_worker
 
+from benchmarks.kernels.weights import randomise
 from everytoken_engine import compat
 
 LARGE = 2**24  # elements
@@ -39,9 +39,24 @@ class WaitingWorker(gpu_worker.Worker):
                         kind = weight.shape, weight.stride(), weight.dtype
                         weight.data = shared.setdefault(kind, weight.data)
 
-        with register_module_parameter_registration_hook(share):
+        def load_and_randomise(*args, **kwargs):  # before the plugin checks its kernels on them
+            load(*args, **kwargs)
+            self._randomise()
+
+        load = self.model_runner.load_model
+        with (
+            register_module_parameter_registration_hook(share),
+            mock.patch.object(self.model_runner, "load_model", load_and_randomise),
+        ):
             super().load_model(**options)
         shared.clear()
+
+    def _models(self):
+        return [*filter(None, [self.get_model(), compat.part().draft_model(self)])]
+
+    def _randomise(self):
+        for model in self._models():
+            randomise(model, layers=self.model_config.hf_text_config.num_hidden_layers)
 
     def determine_available_memory(self):
         runner = self.model_runner
@@ -49,8 +64,7 @@ class WaitingWorker(gpu_worker.Worker):
             runner.profile_run()
             if hasattr(runner, "jit_warmup_registry"):  # from 0.35
                 runner.jit_warmup_registry.warmup()
-        models = [self.get_model(), compat.part().draft_model(self)]
-        weights = {weight for model in filter(None, models) for weight in model.parameters()}
+        weights = {weight for model in self._models() for weight in model.parameters()}
         large = [(w, w.shape, w.stride()) for w in weights if w.numel() >= LARGE]
         runner.model_memory_usage -= sum({w.data_ptr(): w.nbytes for w, *_ in large}.values())
         for weight, *_ in large:
@@ -62,9 +76,9 @@ class WaitingWorker(gpu_worker.Worker):
         self.init_free_memory = self.init_snapshot.free_memory
         self.requested_memory = gpu_worker.request_memory(self.init_snapshot, self.cache_config)
         for weight, shape, stride in large:  # vLLM keeps most 8-bit weights transposed
-            initialize_single_dummy_weight(values := weight.data.new_empty(shape.numel()))
-            weight.data = values.as_strided(shape, stride)
+            weight.data = weight.data.new_empty(shape.numel()).as_strided(shape, stride)
             runner.model_memory_usage += weight.nbytes
+        self._randomise()
         watch_steps(self.get_model(), Path(os.environ["BENCHMARK_TURN_FILE"]).with_suffix(".steps"))
         return super().determine_available_memory()
 
