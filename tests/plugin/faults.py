@@ -18,7 +18,7 @@ BATCH_SIZE = 24  # which has a graph of its own
 def _skip_an_mlp(model, *, when):
     """In a layer near the end."""
     finish = model.blocks[-2].layer.finish
-    sound, (project_out, *_) = finish.function, finish.function.args[1]
+    sound, project_out = finish.function, finish.function.args[1]
     assert sound.func is fusions._finish
 
     def faulty(x, mixed):

@@ -32,7 +32,7 @@ else:
 
 
 class Server:
-    def __init__(self, folder, model, variables):
+    def __init__(self, folder, model, variables, *, kernels):
         port, self._log = free_port(), folder / "server.log"
         self.url, self.cache = f"http://127.0.0.1:{port}", folder / "cache"
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model.folder]
@@ -40,7 +40,7 @@ class Server:
         command += ["--port", str(port), "--worker-extension-cls", "tests.plugin.faults.Extension"]
         paths = filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])
         env = engine_environment(PYTHONPATH=os.pathsep.join(paths), **variables)
-        env |= {"VLLM_CACHE_ROOT": str(self.cache), "EVERYTOKEN_KERNELS": "all"}
+        env |= {"VLLM_CACHE_ROOT": str(self.cache), "EVERYTOKEN_KERNELS": kernels}
         env |= {"EVERYTOKEN_CPU": "0"} if ON_CARD else {"TRITON_INTERPRET": "1"}
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
@@ -75,8 +75,10 @@ class Server:
 
 @contextlib.contextmanager
 def planted(folder, fault, **variables):
-    model = small_models.make("experts" if fault == "shared-counters" else "qwen", folder / "model")
-    server = Server(folder, model, {"PLANTED_FAULT": fault, **variables})
+    # Only unfused layers run our products on vLLM's second stream.
+    kind, kernels = ("experts", "all,-fusions") if fault == "shared-counters" else ("qwen", "all")
+    model = small_models.make(kind, folder / "model")
+    server = Server(folder, model, {"PLANTED_FAULT": fault, **variables}, kernels=kernels)
     try:
         yield server, model
     finally:

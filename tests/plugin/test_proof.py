@@ -166,6 +166,8 @@ def verdict(*, error, noise, allowance=EXACT, stock=1.0):
         (0.10, 0.01, EIGHT_BITS, True),
         (0.30, 0.01, EIGHT_BITS, False),
         (1.00, 1.00, EXACT, False),  # weights so unsteady that nothing can be told
+        (1.00, 1.00, EXACT._replace(ceiling=torch.inf), True),  # vLLM's dummy ones are, in FP8
+        (1.00, 0.10, EXACT._replace(ceiling=torch.inf), False),
     ],
 )
 def test_the_limit_follows_how_far_rounding_moves_stock(error, noise, allowance, passes):

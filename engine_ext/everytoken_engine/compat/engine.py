@@ -56,6 +56,10 @@ class Engine:
         return str(self._config.model_config.hf_text_config.model_type)
 
     @property
+    def has_dummy_weights(self) -> bool:
+        return bool(self._config.load_config.load_format == "dummy")
+
+    @property
     def vocabulary(self) -> int:
         return int(self._config.model_config.get_vocab_size())
 

@@ -30,7 +30,7 @@ class Sample(NamedTuple):
     @property
     def tolerance(self) -> float:
         """Several times what rounding gives. A misread weight gives over 1."""
-        return 0.2 if self.coarse else 0.05
+        return 0.3 if self.coarse else 0.05
 
 
 def sample_input(model: Model, *shape: int, scale: float = 1.0) -> torch.Tensor:

@@ -13,14 +13,14 @@ import torch
 _BUCKETS = 512  # a distance between two sketches is then within about 3% of the true one
 _TIMES_TYPICAL, _TIMES_WORST = 3, 4
 _LEAST_ROWS = 4  # for a median
-_UNRELATED = 0.7  # no limit goes above this. Logits that have nothing in common lie 1.4 apart
 
 
 class Allowance(NamedTuple):
-    """What passes however steady stock is."""
+    """What passes however steady stock is, and what fails however unsteady."""
 
     typical: float  # for the median of one kind of step
     worst: float  # for any row
+    ceiling: float = 0.7  # on any limit. Logits that have nothing in common lie 1.4 apart
 
 
 EXACT = Allowance(typical=0.02, worst=0.05)
@@ -65,7 +65,7 @@ def judge(
     if not noise.isfinite().all():
         return Verdict(False, "stock's own logits are not finite, or are all alike")
     errors, typical_noise = _distances(served, stock), float(noise.median())
-    worst_limit = _limit(_TIMES_WORST * float(noise.max()), least=allowance.worst)
+    worst_limit = min(max(_TIMES_WORST * float(noise.max()), allowance.worst), allowance.ceiling)
     rows_by_kind: dict[str, list[int]] = {}
     for row, kind in enumerate(kinds):
         rows_by_kind.setdefault(kind, []).append(row)
@@ -76,11 +76,13 @@ def judge(
         checks = [(float(own.max()), worst_limit)]
         if len(rows) >= _LEAST_ROWS:
             usual = max(typical_noise, float(noise[rows].median()))
-            limit = _limit(_TIMES_TYPICAL * usual, least=allowance.typical)
+            limit = min(max(_TIMES_TYPICAL * usual, allowance.typical), allowance.ceiling)
             checks.append((float(own.median()), limit))
         for error, limit in checks:
             if error > limit:
                 words = f"its logits are {error:.1%} from stock's, and the limit is {limit:.1%}"
+                if limit == allowance.ceiling:
+                    words += f", though rounding moves stock's own by up to {noise.max():.1%}"
                 return Verdict(False, f"in {kind}, {words}")
     return Verdict(
         True,
@@ -94,7 +96,3 @@ def _distances(rows: torch.Tensor, stock: torch.Tensor) -> torch.Tensor:
     rows, stock = rows.cpu().double(), stock.cpu().double()
     distances: torch.Tensor = (rows - stock).norm(dim=1) / stock.norm(dim=1)
     return distances
-
-
-def _limit(by_noise: float, *, least: float) -> float:
-    return min(max(by_noise, least), _UNRELATED)
