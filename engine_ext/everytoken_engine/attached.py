@@ -7,7 +7,7 @@ import torch
 
 from everytoken_engine.log import logger, summary
 from everytoken_engine.models.loaded import Model
-from everytoken_engine.operations import gdn
+from everytoken_engine.operations import experts, gdn
 from everytoken_engine.proof.verdict import EIGHT_BITS, EXACT
 from everytoken_engine.proof.witness import Witness
 from everytoken_engine.settings import Request
@@ -33,6 +33,7 @@ class Attached:
         prompts = (5, 32, 67, shapes.eight_bit_tokens, limits.chunk)
         decodes = (2, *ROW_LIMITS, limits.requests)
         try:
+            experts.warm_up_stock(self.model, self.choice)
             self.model.engine.run_steps(
                 prompts=sorted({min(each, limits.chunk, limits.context) for each in prompts}),
                 decodes=sorted({min(each, limits.requests) for each in decodes}),

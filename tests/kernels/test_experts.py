@@ -105,7 +105,7 @@ def test_the_gate_can_lie_as_flashinfer_leaves_it(rows):
 
 
 def test_it_begins_the_next_norm():
-    case = replace(SMALL, rows=2, hidden=96, width=32)
+    case = replace(SMALL, rows=3, hidden=96, width=32)
     x, norm, layer, padding = case.inputs(DEVICE)
     out, gained, squares = experts(x, norm, layer, padding, tiles_of(case), next_norm=norm)
     factors = HEADROOM.value * torch.rsqrt(squares.sum(1, keepdim=True) / case.hidden + norm.eps)

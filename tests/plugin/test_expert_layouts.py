@@ -89,3 +89,20 @@ def test_what_lies_otherwise_stays_stock(mlp, reason):
 def test_other_formats_are_refused(mlp):
     with pytest.raises(ValueError, match="scale"):
         ExpertsCase.like(experts.weights_of(mlp))
+
+
+@pytest.mark.parametrize(("count", "top"), [(64, 8), (256, 8), (512, 10)])
+def test_the_warm_up_reaches_each_of_stocks_tiles_at_each_alignment(count, top):
+    from vllm.model_executor.layers.fused_moe.fused_moe import get_default_config
+
+    table = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
+
+    def variants(sizes):
+        found = set()
+        for rows in sizes:
+            default = get_default_config(rows, count, 512, 2048, top, None)
+            nearest = min(table, key=lambda size: abs(size - rows))
+            found |= {(tiles, rows * top % 16 == 0) for tiles in (str(default), nearest)}
+        return found
+
+    assert variants(experts.rows_that_compile(5000)) == variants(range(1, 5001))

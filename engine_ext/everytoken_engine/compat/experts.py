@@ -21,6 +21,17 @@ _16_BIT_ORDERS = _ORDERS | {
     "FLASHINFER_CUTEDSL": Order(gate_last=True, run=32),
 }
 
+# Stock takes its tiles from the nearest of these sizes in a table, or else by limits between them.
+_TUNED_ROWS = (2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 256, 512, 768, 1024, 1536, 2048, 3072)
+
+
+def rows_that_compile(most: int) -> list[int]:
+    """A step for each variant of stock's kernel. Triton compiles apart for multiples of 16."""
+    sizes = (*_TUNED_ROWS, *range(4096, most, 4096), most // 16 * 16, most)
+    return sorted(
+        {rows for size in sizes for rows in (size - 1, size, size + 1) if 0 < rows <= most}
+    )
+
 
 def _routed(mlp: Any) -> Any:
     """What owns the weights. From 0.35 on, that lies within what runs them."""

@@ -1,12 +1,13 @@
 """`experts`: a fused layer's mixture of experts for up to 64 rows, and stock's for more."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
 import torch
 
 from everytoken_engine.compat import experts as stock
+from everytoken_engine.compat.layers import Layer
 from everytoken_engine.compat.weights import norm_of
 from everytoken_engine.models.block import Block, MixtureOfExperts
 from everytoken_engine.models.loaded import Model
@@ -50,6 +51,9 @@ class Mixture:
         # Steps with and without vLLM's marks must not compile apart.
         self._no_padding = torch.zeros(MAX_ROWS, dtype=torch.bool, device=model.engine.device)
 
+    def tiles_for(self, rows: int) -> Tiles | None:
+        return next((each for limit, each in self.tiles.items() if 0 < rows <= limit), None)
+
     def by_stock(self, x: torch.Tensor) -> torch.Tensor:
         block = self._block
         out, is_partial = stock.run_stock(block.layer, rms_norm(x, norm_of(block.second_norm)))
@@ -57,8 +61,7 @@ class Mixture:
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         rows, block, following = len(x), self._block, self._following
-        tiles = next((each for limit, each in self.tiles.items() if 0 < rows <= limit), None)
-        if not tiles:
+        if not (tiles := self.tiles_for(rows)):
             return self.by_stock(x)
         next_norm = following.norm_to_begin(rows) if following and tiles.grouped else None
         padding = stock.padding(rows)
@@ -75,6 +78,24 @@ class Mixture:
         if following and next_norm:
             following.hand(outs)
         return self._engine.sum_over_ranks(outs[0])
+
+
+def warm_up_stock(model: Model, choice: Choice) -> None:
+    """Run stock's experts at the sizes that are left to them."""
+    blocks = [block for block in model.blocks if isinstance(block.mlp, MixtureOfExperts)]
+    most = model.shapes.limits.chunk
+    for block in dict.fromkeys(blocks[:1] + blocks[-1:]):  # a draft layer's format may differ
+        mixture, x = Mixture(model, block, choice), sample_input(model, most, block.width)
+        for rows in stock.rows_that_compile(most):
+            if not mixture.tiles_for(rows):
+                _run_alone(model, mixture.layer, mixture.by_stock, x[:rows])
+
+
+def _run_alone(
+    model: Model, layer: Layer, run: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor
+) -> torch.Tensor:
+    page = model.shapes.attention["page"]
+    return model.engine.rehearse(layer, lambda _: run(x), steps=[len(x)], page=page)
 
 
 class Experts(Operation):
@@ -105,8 +126,7 @@ class Experts(Operation):
         drawn = sample_input(model, DRAWS * (rows + 1), block.width, scale=SAMPLE_STREAM)
         x = decided_rows(drawn, norm_of(block.second_norm), stock.weights_of(mixture.layer), rows)
         run = mixture if self._is_attached else mixture.by_stock
-        page = self.shapes.attention["page"]
-        return model.engine.rehearse(mixture.layer, lambda _: run(x), steps=[rows], page=page)
+        return _run_alone(model, mixture.layer, run, x)
 
     def attach(self, model: Model, choice: Choice) -> None:
         self._is_attached = True

@@ -52,7 +52,7 @@ def portable(rows: int) -> list[Tiles]:
 
 
 def _hopper(rows: int, *, width: int, eight_bit: bool) -> Tiles:
-    """Tuned at Qwen3.5-35B-A3B's shape, as `benchmarks.kernels.experts` runs them."""
+    """Tuned on an H100 at the 35B-A3B's shape, as `benchmarks.kernels.experts` runs them."""
     if rows <= _MOST_BY_ROW:
         down = Tile(4 if width <= 512 else 2, 512, 4)  # all of it waits in registers
         return Tiles(False, up=Tile(16 if eight_bit else 8, 1024, 4), down=down)
