@@ -18,6 +18,7 @@ class Machine:
     weights_s: float = 0.012
     token_s: float = 80e-6
     pair_s: float = 0.6e-9
+    least_queries: int = 0  # attention takes as long for fewer, since they do not fill the card
     decode_s: float = 0.1e-3
     context_s: float = 15e-9
     launch_decode_s: float = 0.003
@@ -41,7 +42,11 @@ class Machine:
         products_s = (self.weights_s**3 + (shape.tokens * self.token_s) ** 3) ** (1 / 3)
         decodes_s = shape.decoding * self.decode_s + shape.context * self.context_s
         products_s += self.experts_s * (1 - 0.97**shape.tokens)
-        return products_s + decodes_s + shape.pairs * self.pair_s
+        return (
+            products_s
+            + decodes_s
+            + max(shape.pairs, shape.depths * self.least_queries) * self.pair_s
+        )
 
     def launch_s(self, shape):
         if not shape.reading:

@@ -15,6 +15,17 @@ GAP_S = 0.06
 LONG = 21_562
 HOST_BOUND = Machine()
 CAPTURED = replace(HOST_BOUND, launch_mixed_s=0.005, block=832)  # whole mixed steps are in graphs
+# As the H200's steps were recorded, with vLLM 0.36.
+RECORDED = replace(
+    HOST_BOUND,
+    token_s=70e-6,
+    experts_s=0.011,  # it has none, but its steps of hundreds of tokens cost so much more
+    least_queries=530,
+    launch_mixed_s=0.023,
+    launch_uncaptured_s=0.145,
+    host_noise=0.2,
+    block=832,
+)
 CPU = Machine(
     weights_s=0.01,
     token_s=150e-6,
@@ -80,7 +91,8 @@ def test_one_setting_holds_the_gap_and_lets_short_prompts_by(name, length):
     long = engine.send(length)
     shorts = [engine.send(200, 4, after_s=0.3 + 1.01 * at) for at in range(length // 10_000)]
     engine.answer(long, *shorts)
-    assert p99(stream.gaps_s(long.at)) < 0.07
+    *gaps_s, trial_s = sorted(stream.gaps_s(long.at))  # of one step beyond the largest graph
+    assert p99(gaps_s) < 0.07 and trial_s < 0.12
     assert statistics.median(each.ttft_s for each in shorts) < 0.15
     assert long.ttft_s < (1.6 if name == "cpu" else 1.4) * alone_s(MACHINES[name], length)
     assert not engine.said and engine.pacer.status.is_held
@@ -110,6 +122,13 @@ def test_a_wide_gap_is_used_and_the_largest_graph_is_no_limit_then():
     engine, stream = warm(HOST_BOUND, max_gap_s=0.25)
     engine.answer(long := engine.send(2 * LONG))
     assert 0.2 < statistics.median(stream.gaps_s(long.at)) < p99(stream.gaps_s(long.at)) < 0.27
+
+
+def test_a_context_too_deep_for_the_gap_is_not_read_in_crumbs():
+    engine, stream = warm(RECORDED)
+    engine.answer(long := engine.send(200_000))
+    assert long.ttft_s < 2.5 * alone_s(RECORDED, 200_000)
+    assert p99(stream.gaps_s(long.at, long.at + 15)) < 0.07 < p99(stream.gaps_s(long.at)) < 0.11
 
 
 def test_a_batch_that_grows_takes_its_time_from_the_prompts():

@@ -10,9 +10,11 @@ from everytoken_engine.scheduling.stopwatch import Lap, Stopwatch, Timing, Weigh
 
 LEAST_TOKENS = 16
 
-_LEAST_MARGIN, _MOST_MARGIN = 0.04, 0.3  # of the gap, left for steps that run long
+_LEAST_MARGIN = 0.04  # of the gap, left for steps that run long
 _OVER_THE_FLOOR = 1.1  # a step may always take this much of its floor,
 _OVER_A_LOST_GAP = 1.25  # and up to this much of the smallest step, where that is too long
+_OVER_THE_DEPTH = 1.25  # and of what its depth costs, which a smaller step would not save
+_FREEZE = 1.3  # an overrun that no margin is meant to cover
 _NEAR = 1.12
 _GROWTH = 2  # over the most that has been seen to fit
 _WORTH_A_CLIFF = 1.25
@@ -28,6 +30,7 @@ class Limits(NamedTuple):
     free_s: float  # the step takes this long anyway
     tokens: int
     pairs: float
+    cliff: int  # tokens, beyond which the step would be a trial; 0 if there is no such limit
 
 
 class Allowance:
@@ -60,30 +63,36 @@ class Allowance:
         floor_s = self.floor_s(decodes)
         seconds = self._limit_s(decodes)
         tokens = int(_GROWTH * self._fitted_tokens)
-        in_graph = self._graph_tokens - decodes.tokens
+        in_graph, cliff = self._graph_tokens - decodes.tokens, 0
         if self._is_time_to_probe(decodes, seconds):
             tokens = LEAST_TOKENS
         elif in_graph >= LEAST_TOKENS and not self._cliff.is_passable:
-            room_s = seconds - self.forecast.seconds(decodes)
-            most = min(tokens, self.forecast.tokens_in(room_s, offset=0))
-            if most < _WORTH_A_CLIFF * in_graph or not self._cliff.may_try():
-                tokens = min(tokens, in_graph)
-        return Limits(seconds, floor_s, tokens, _GROWTH * max(self._fitted_pairs, tokens**2))
+            cliff = in_graph
+            tokens = tokens if self._cliff.may_try() else min(tokens, in_graph)
+        pairs = _GROWTH * max(self._fitted_pairs, tokens**2)
+        return Limits(seconds=seconds, free_s=floor_s, tokens=tokens, pairs=pairs, cliff=cliff)
 
     def tokens(self, shape: Shape, limits: Limits, *, offset: int) -> int:
         """How many more the step may read, from that depth."""
-        return min(
+        room_s = limits.seconds - self.forecast.seconds(shape)
+        if not shape.reading:
+            room_s = max(room_s, _OVER_THE_DEPTH * self.forecast.depth_s(offset))
+        most = min(
             limits.tokens - shape.reading,
-            self.forecast.tokens_in(limits.seconds - self.forecast.seconds(shape), offset=offset),
+            self.forecast.tokens_in(room_s, offset=offset),
             tokens_within(limits.pairs - shape.pairs, offset=offset, per_token=0, per_pair=1),
         )
+        if shape.reading + most < _WORTH_A_CLIFF * limits.cliff:
+            return min(most, limits.cliff - shape.reading)
+        return most
 
     def planned(
         self, key: Hashable, shape: Shape, now: float, *, is_paced: bool, has_images: bool
     ) -> None:
         decodes, limit_s = Shape(shape.decoding, shape.context), None
         if is_paced:
-            limit_s = self._limit_s(decodes) if shape.reading else 0.0
+            deep_s = _OVER_THE_DEPTH * self.forecast.depth_s(shape.depths)
+            limit_s = max(self._limit_s(decodes), self.forecast.seconds(decodes) + deep_s)
         weight = Weight(
             has_images=has_images,
             reads=shape.reading > 0,
@@ -113,9 +122,8 @@ class Allowance:
         least_s = self.least_s(decodes)
         if least_s > self._max_gap_s:
             return least_s * min(_OVER_A_LOST_GAP, _OVER_THE_FLOOR * least_s / self._max_gap_s)
-        # Not the longest of them, which may have been a freeze that no margin would cover.
         overrun = sorted(self._overruns)[-3] if len(self._overruns) > 8 else 1.1
-        margin = min(_MOST_MARGIN, max(_LEAST_MARGIN, 1 - 1 / overrun))
+        margin = max(_LEAST_MARGIN, 1 - 1 / overrun)
         return max(self._max_gap_s * (1 - margin), _OVER_THE_FLOOR * self.floor_s(decodes))
 
     def _is_time_to_probe(self, decodes: Shape, limit_s: float) -> bool:
@@ -160,8 +168,9 @@ class Allowance:
             was_above, self._was_above_floor = self._was_above_floor, not is_bound
             is_bound |= 2 * floor_s > limit_s and not was_above
             self._late_in_a_row = self._late_in_a_row + 1 if is_late else 0
-            if is_full and not is_trial:
-                self._overruns.append(seconds / max(likely_s, floor_s))
+            overrun = seconds / max(likely_s, floor_s)
+            if is_full and not is_trial and overrun < _FREEZE:
+                self._overruns.append(overrun)
         else:
             is_bound = shape.reading < _CARD_BOUND_TOKENS or seconds < 2 * floor_s
         card_s = max(seconds, min(likely_s, seconds + hidden_s))

@@ -64,7 +64,7 @@ class Cliff:
                 self._patience = max(_FIRST_PATIENCE, self._patience - 1)
 
     def may_try(self) -> bool:
-        """Ask once for each step that would gain by it."""
+        """Ask once for each step."""
         self._wait -= 1
         return self._wait < 0
 
