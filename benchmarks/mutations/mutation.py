@@ -24,7 +24,7 @@ _CASES = [
 
 class Mutation(NamedTuple):
     name: str
-    report: int | None  # the issue of vllm-project/vllm that it is modelled on
+    report: int | None  # the issue or pull request of vllm-project/vllm that it is modelled on
     mutate: Mutate
     where: Where  # the cases in which it can happen
     beyond: Where  # those in which the manual lists it as beyond the gate

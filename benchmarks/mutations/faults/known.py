@@ -27,14 +27,14 @@ def calls_come_as_text(ask: Ask, reply: Reply) -> None:
     reply.calls, reply.finish = [], "stop"
 
 
-@mutation(57490, where=with_tools)
+@mutation(53431, where=with_tools)
 def some_calls_are_lost(ask: Ask, reply: Reply) -> None:
     if ask.number % 2:
         reply.keep_tokens()
         reply.calls, reply.finish = [], "stop"
 
 
-@mutation(45256, where=with_tools)
+@mutation(32152, where=with_tools)
 def arguments_lose_their_end(ask: Ask, reply: Reply) -> None:
     reply.keep_tokens()
     for call in reply.calls:
@@ -89,13 +89,13 @@ def tool_results_are_ignored_so_it_calls_the_wrong_tool(ask: Ask, reply: Reply) 
         call.name = ask.tools[ask.tools.index(call.name) - 1]
 
 
-@mutation(26233, where=with_tools)
+@mutation(53965, where=with_tools)
 def parallel_calls_are_dropped(ask: Ask, reply: Reply) -> None:
     reply.keep_tokens()
     del reply.calls[1:]
 
 
-@mutation(14951, where=lambda case: case.has_tools and case.route != "/v1/responses")
+@mutation(25054, where=lambda case: case.has_tools and case.route != "/v1/responses")
 def a_call_finishes_as_plain_text_does(ask: Ask, reply: Reply) -> None:
     reply.finish = "stop"
 
@@ -152,7 +152,7 @@ def garbage_from_the_start(ask: Ask, reply: Reply) -> None:
     reply.reasoning, reply.calls = [], []
 
 
-@mutation(9409, where=lambda case: not case.has_tools, beyond=without_ids, admits=_NO_IDS)
+@mutation(19489, where=lambda case: not case.has_tools, beyond=without_ids, admits=_NO_IDS)
 def garbage_after_a_good_start(ask: Ask, reply: Reply) -> None:
     chance = ask.random("garbage")
     reply.text[6:] = [f" x{chance.getrandbits(20)}" for _ in reply.text[6:]]
@@ -165,7 +165,7 @@ def cache_hits_give_unrelated_answers(ask: Ask, reply: Reply) -> None:
         reply.reasoning, reply.text, reply.calls = other.reasoning, other.text, other.calls
 
 
-@mutation(20261)
+@mutation(6023)
 def each_gets_the_answer_to_another_request(ask: Ask, reply: Reply) -> None:
     other = sound(replace(ask, number=(ask.number + 15) % 60))
     reply.reasoning, reply.text, reply.calls = other.reasoning, other.text, other.calls
@@ -205,7 +205,7 @@ def the_last_tokens_are_missing(ask: Ask, reply: Reply) -> None:
     del reply.text[-3:]
 
 
-@mutation(4822)
+@mutation(1990)
 def a_default_limit_of_16_tokens(ask: Ask, reply: Reply) -> None:
     reply.text = (reply.text * 2)[: 16 - len(reply.reasoning)]
     reply.calls, reply.finish = [], "length"
@@ -232,7 +232,7 @@ def the_template_drops_a_system_text(ask: Ask, reply: Reply) -> None:
 # Requests that fail
 
 
-@mutation(17658)
+@mutation(12914)
 def a_third_hang(ask: Ask, reply: Reply) -> None:
     reply.breaks = None if ask.number % 3 != 1 else "silent"
 
@@ -247,7 +247,7 @@ def the_parser_raises_midway(ask: Ask, reply: Reply) -> None:
     reply.breaks = None if ask.random("error").random() > 0.4 else "error"
 
 
-@mutation(11352)
+@mutation(10009)
 def long_prompts_kill_the_connection(ask: Ask, reply: Reply) -> None:
     reply.breaks = "closed" if ask.prompt_tokens > 280 else None
 
@@ -265,16 +265,16 @@ def tokens_come_slowly(ask: Ask, reply: Reply) -> None:
     reply.token_s = 0.06
 
 
-@mutation(8223, where=in_sessions)
+@mutation(51198, where=in_sessions)
 def the_prefix_cache_stops_helping(ask: Ask, reply: Reply) -> None:
     reply.first_token_s, reply.cached_tokens = reply.cached_tokens / 250, 0
 
 
-@mutation(7537, where=streamed)
+@mutation(54919, where=streamed)
 def streams_stall_for_a_prefill(ask: Ask, reply: Reply) -> None:
     reply.pauses_s[5] = 1.5 if ask.number % 3 == 1 else 0
 
 
-@mutation(30999, where=streamed)
+@mutation(28134, where=streamed)
 def the_stream_is_held_to_its_end(ask: Ask, reply: Reply) -> None:
     reply.token_s, reply.is_buffered = 0.04, True
