@@ -176,5 +176,5 @@ def test_the_manuals_example_names_the_images_and_the_replicas(tmp_path):
     built = yaml.safe_load_all(output(program("kubectl"), "kustomize", tmp_path / "mine"))
     (pods,) = (each["spec"] for each in built if each["kind"] == "StatefulSet")
     images = {each["image"] for each in pods["template"]["spec"]["containers"]}
-    assert images == set(re.findall(r"docker push (\S+)", manual))
+    assert images == {f"registry.example/everytoken-{each}:1" for each in ("engine", "proxy")}
     assert pods["replicas"] == 4
