@@ -89,10 +89,10 @@ def read_text(path: Path, *, max_bytes: int = MAX_FILE_BYTES) -> str:
     return text
 
 
-def read_start(path: Path) -> str:
+def read_start(path: Path, characters: int = START_CHARACTERS) -> str:
     """Enough of a file to tell what it holds."""
     with _open(path) as stream:
-        return stream.read(START_CHARACTERS)
+        return stream.read(characters)
 
 
 def read_lines(path: Path, *, checked: bool = True) -> Iterator[tuple[int, str]]:

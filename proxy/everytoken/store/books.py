@@ -18,7 +18,7 @@ import msgspec
 
 from everytoken.files import replacing
 from everytoken.meter.record import Record
-from everytoken.store.folder import locked, made_at, make_private, new_name, suffix_of
+from everytoken.store.folder import first_name, locked, made_at, make_private, new_name, suffix_of
 from everytoken.store.usage import HOUR_S, Total, Totals
 
 FOLDER = "ledger"  # inside the folder of traces
@@ -63,18 +63,22 @@ class Book(msgspec.Struct, kw_only=True):
 
 
 def mark_of(name: str) -> str:
-    return hashlib.sha256(os.fsencode(name.removesuffix(".gz"))).hexdigest()[:14]
+    return hashlib.sha256(os.fsencode(first_name(name))).hexdigest()[:14]
 
 
-def read_book(path: Path) -> Book:
-    """Raises OSError, or ValueError if it is damaged."""
+def decode_book(text: bytes | str) -> Book:
+    """Raises ValueError if it is damaged."""
     try:
-        book = msgspec.json.decode(path.read_bytes(), type=Book)
+        book = msgspec.json.decode(text, type=Book)
     except msgspec.DecodeError as error:
         raise ValueError(str(error)) from None
     if book.ledger != 1:
         raise ValueError("its format is unknown to this version; upgrade everytoken")
     return book
+
+
+def read_book(path: Path) -> Book:
+    return decode_book(path.read_bytes())
 
 
 def write_book(path: Path, book: Book) -> None:
@@ -169,6 +173,13 @@ def enter(run: Path, entries: Entries) -> None:
 def enter_erased(run: Path, kind: str, arrivals: list[float]) -> None:
     entries = Entries()
     entries.lose(kind, "purge", len(arrivals), period=(min(arrivals), max(arrivals)))
+    enter(run, entries)
+
+
+def enter_damaged(run: Path, kind: str, count: int, *, path: Path) -> None:
+    """Before a purge clears damage away, which readers could tell of until then."""
+    entries = Entries()
+    entries.lose_file(path, kind=kind, cause="damaged", count=count)
     enter(run, entries)
 
 

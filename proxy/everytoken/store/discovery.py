@@ -1,5 +1,6 @@
 """Finds a run's files. Every command that takes a RUN starts here."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -12,7 +13,7 @@ from everytoken.errors import UserError
 from everytoken.files import is_json_name, read_start
 from everytoken.selection import EVERYTHING, Selection
 from everytoken.store import books
-from everytoken.store.folder import CAPTURES, STEPS, TRACES, suffix_of
+from everytoken.store.folder import CAPTURES, STEPS, TRACES, first_name, suffix_of
 from everytoken.store.schema import decode_head
 
 _KEY = re.compile(r'"(\w+)"\s*:')
@@ -33,9 +34,16 @@ class Found:
     steps: list[Path] = field(default_factory=list)
     books: list[Path] = field(default_factory=list)  # of the ledger
     others: list[Path] = field(default_factory=list)  # JSON, such as bench results
+    folders: list[Path] = field(default_factory=list)  # that were read whole
     pruned: int = 0  # trace files that lie wholly outside the period
     without_traces: list[Path] = field(default_factory=list)  # of `runs`
     warnings: list[str] = field(default_factory=list)
+    asides: set[str] = field(default_factory=set)  # of `warnings`, those that leave usage whole
+
+    def leave_out(self, warning: str, *, has_usage: bool) -> None:
+        self.warnings.append(warning)
+        if not has_usage:
+            self.asides.add(warning)
 
     def require_traces(self) -> list[Path]:
         """A run that has none is an error, unless its ledger tells where they went."""
@@ -103,6 +111,26 @@ def _is_outside(path: Path, chosen: Selection) -> bool:
     return latest + _DISORDER_S < chosen.since_s or earliest - _LONGEST_REQUEST_S > chosen.until_s
 
 
+def _is_renamed(path: Path, found: Found) -> bool:
+    """Whether it holds traces under a name such as `.jsonl.1`, which keeps it from the cap."""
+    with contextlib.suppress(UserError):
+        if _START.match(read_start(path, _PEEK_BYTES)):
+            return True
+    if ours := suffix_of(first_name(path.name)):
+        warning = f"{path} is left out: unpack it, or give it back its name"
+        found.leave_out(warning, has_usage=ours not in (STEPS, CAPTURES))
+    return False
+
+
+def _ledgers_left_out(found: Found) -> Iterator[str]:
+    """A shell's `*.jsonl` names the traces that are left, and not the totals of the others."""
+    named = {run.parent for run in found.runs if suffix_of(first_name(run.name)) == TRACES}
+    read = {first_name(path.name) for path in found.books}
+    for folder in sorted(named):
+        if any(path.name not in read for path in books.books_of(folder)):
+            yield f"{folder / books.FOLDER} tells of other requests, and is left out: give {folder}"
+
+
 def _kind(path: Path, found: Found, *, is_named: bool) -> list[Path] | None:
     """The list that it belongs in."""
     ours = suffix_of(path.name.removesuffix(".gz"))
@@ -115,7 +143,7 @@ def _kind(path: Path, found: Found, *, is_named: bool) -> list[Path] | None:
     if ours == TRACES:  # even if its start is damaged
         return found.traces
     if not (is_named or is_json_name(path)):
-        return None
+        return found.traces if _is_renamed(path, found) else None
     try:
         return found.traces if starts_a_trace(read_start(path)) else found.others
     except UserError as error:
@@ -140,8 +168,10 @@ def find(runs: Iterable[Path], chosen: Selection = EVERYTHING) -> Found:
             is_replay = any(path.name in _OF_A_REPLAY for path in paths)
             if is_replay and any(map(folder.is_relative_to, recorded)):
                 replays.append(folder)
-                found.warnings.append(f"{folder} is a replay inside a run, and is left out")
+                warning = f"{folder} is a replay inside a run, and is left out"
+                found.leave_out(warning, has_usage=False)
                 continue
+            found.folders += [folder] * run.is_dir()
             for path in paths:
                 if (real := path.resolve()) not in kinds:
                     kinds[real] = kind = _kind(path, found, is_named=path == run)
@@ -154,5 +184,12 @@ def find(runs: Iterable[Path], chosen: Selection = EVERYTHING) -> Found:
                     recorded.append(folder)
         if not has_traces:
             found.without_traces.append(run)
+    # A shell's `*` names a proxy's other files along with its traces.
+    homes = {path.parent for path in (*found.traces, *(book.parent for book in found.books))}
+    parts = {*found.steps, *(path.parent for path in found.captures)}
+    found.without_traces = [
+        run for run in found.without_traces if not (run in parts and run.parent in homes)
+    ]
+    found.warnings += _ledgers_left_out(found)
     found.captures.sort(key=lambda path: (path.name, path))
     return found

@@ -41,6 +41,11 @@ def suffix_of(name: str) -> str | None:
     return match[2] if (match := _NAME.fullmatch(name)) else None
 
 
+def first_name(name: str) -> str:
+    """Less what was added to a name of `new_name`, as by gzip or logrotate."""
+    return match[0] if (match := _NAME.match(name)) else name.removesuffix(".gz")
+
+
 def made_at(path: Path) -> float | None:
     """When a file was started, by its name."""
     try:

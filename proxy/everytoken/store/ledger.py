@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from everytoken.errors import UserError
+from everytoken.files import read_text
 from everytoken.selection import EVERYTHING, Selection, local_time
-from everytoken.store.books import KILLED, Book, Loss, mark_of, merged, read_book
+from everytoken.store.books import KILLED, Book, Loss, decode_book, mark_of, merged
 from everytoken.store.discovery import Found
-from everytoken.store.folder import made_at, suffix_of
+from everytoken.store.folder import first_name, made_at, suffix_of
+from everytoken.store.orders import ABANDONED, abandoned_in
 from everytoken.store.schema import decode_head, read_records
 from everytoken.store.usage import HOUR_S, Total, Totals
 
@@ -25,10 +27,12 @@ _FATES = {
 
 
 def _sentence(loss: Loss) -> str:
-    if loss.cause == KILLED:
+    if loss.cause in (KILLED, ABANDONED):
+        doubt = " or ran while their folder was copied" * (loss.cause == ABANDONED)
         return (
-            f"{loss.count:,} proxy(s) did not stop cleanly, last at {local_time(loss.last_at)}: "
-            "any requests that were open or had just ended have no trace"
+            f"{loss.count:,} proxy(s) did not stop cleanly{doubt}, last at "
+            f"{local_time(loss.last_at)}: any requests that were open or had just ended have no "
+            "trace"
         )
     fate = _FATES.get(loss.cause, "are gone").format(cap=_CAPS.get(loss.kind, "--trace-max-bytes"))
     period = f"from {local_time(loss.first_at)} to {local_time(loss.last_at)}"
@@ -85,13 +89,13 @@ def _books(found: Found, chosen: Selection, unreadable: list[str]) -> list[tuple
         if ((made_at(path) or 0) // HOUR_S + 1) * HOUR_S <= chosen.since_s:
             continue
         try:
-            book = read_book(path)
-        except (OSError, ValueError) as error:
-            cause = error.strerror if isinstance(error, OSError) else f"it is damaged ({error})"
+            book = decode_book(read_text(path))
+        except (UserError, ValueError) as error:
+            cause = error if isinstance(error, UserError) else f"it is damaged ({error})"
             unreadable.append(f"cannot read {path}, so usage may be too low: {cause}")
             continue
-        if path.name not in books or book.revision > books[path.name][1].revision:
-            books[path.name] = path, book
+        if (name := first_name(path.name)) not in books or book.revision > books[name][1].revision:
+            books[name] = path, book
     return list(books.values())
 
 
@@ -106,7 +110,7 @@ def _take_off(totals: Totals, found: Found, books: list[tuple[Path, Book]]) -> N
     seen = set()
     for path in list(found.traces) if deleted or purging else ():
         # The proxy's names are unique, so such a file is known in any folder.
-        place = None if suffix_of(path.name.removesuffix(".gz")) else path.resolve().parent
+        place = None if suffix_of(first_name(path.name)) else path.resolve().parent
         key = (place, mark := mark_of(path.name))
         if key in seen or not (mark in deleted or key in purging):
             continue
@@ -140,10 +144,10 @@ def read_ledger(found: Found, chosen: Selection = EVERYTHING) -> Ledger:
             ledger.straddling += total.traces
         if chosen.holds(total.first_at, total.tenant):
             ledger.totals.append(total)
+    losses = [loss for _, book in books for loss in book.losses]
+    for folder in {folder.resolve() for folder in found.folders}:
+        losses += abandoned_in(folder)
     ledger.untotalled = merged(
-        loss
-        for _, book in books
-        for loss in book.losses
-        if loss.last_at >= chosen.since_s and loss.first_at < chosen.until_s
+        loss for loss in losses if loss.last_at >= chosen.since_s and loss.first_at < chosen.until_s
     )
     return ledger

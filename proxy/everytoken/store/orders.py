@@ -22,6 +22,8 @@ from everytoken.meter.record import Record
 from everytoken.store import books
 from everytoken.store.folder import is_held, lock
 
+ABANDONED = "abandoned"  # a cause of loss: a kill, or a copy of a running proxy's folder
+
 _PROXY = re.compile(r"\.everytoken-proxy-[0-9a-f]{16}")
 _LOOK_EVERY_S = 0.5
 _OBEY_S = 20.0
@@ -38,14 +40,31 @@ def _is_among(salt: str, hashes: set[str], tenant: str | None) -> bool:
     return tenant is not None and _hashed(tenant, salt) in hashes
 
 
+def _loss_of(proxy: Path, cause: str) -> books.Loss:
+    """The time of a kill is when the proxy's file was last touched."""
+    at = proxy.stat().st_mtime
+    first_at, last_at = at - _OPEN_FOR_S, at + _LOOK_EVERY_S
+    return books.Loss(kind="traces", cause=cause, count=1, first_at=first_at, last_at=last_at)
+
+
+def abandoned_in(folder: Path) -> list[books.Loss]:
+    """The proxies that have left their file there, and of which the ledger does not know yet."""
+    losses = []
+    for proxy in folder.glob(".everytoken-proxy-*"):
+        with contextlib.suppress(OSError):
+            if _PROXY.fullmatch(proxy.name) and not is_held(proxy):
+                losses.append(_loss_of(proxy, ABANDONED))
+    return losses
+
+
 def _clear_away(proxy: Path) -> None:
-    """Its file stays until the ledger knows of the kill, whose time is when it was last touched."""
+    """Its file stays until the ledger knows of the kill."""
     for order in proxy.parent.glob(f"{proxy.name}.*"):
         with contextlib.suppress(OSError):
             order.unlink()
     with contextlib.suppress(OSError):
-        at, entries = proxy.stat().st_mtime, books.Entries()
-        entries.lose("traces", books.KILLED, 1, period=(at - _OPEN_FOR_S, at + _LOOK_EVERY_S))
+        entries = books.Entries()
+        entries.losses.append(_loss_of(proxy, books.KILLED))
         books.enter(proxy.parent, entries)
         proxy.unlink()
 

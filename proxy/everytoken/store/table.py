@@ -171,13 +171,14 @@ def read_table(
     if reader.copies:
         reader.doubts.append(f"{reader.copies:,} request(s) appear twice, and are counted once")
     is_lossy = any(loss.kind == "traces" for loss in ledger.untotalled) or ledger.unreadable
+    lacks_files = not found.asides.issuperset(found.warnings)
     first_at, last_at = reader.passed_over
     return Table(
         rows=pl.concat(parts, rechunk=False),  # joining the parts would double the memory
         files=files,
         ledger=ledger,
         warnings=[*found.warnings, *ledger.warnings("traces"), *reader.losses, *reader.doubts],
-        is_whole=not (is_lossy or ledger.straddling or reader.losses or found.warnings),
+        is_whole=not (is_lossy or ledger.straddling or reader.losses or lacks_files),
         vanished=reader.vanished,
         passed_over=(first_at, last_at) if first_at <= last_at else None,
     )

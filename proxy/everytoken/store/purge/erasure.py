@@ -5,7 +5,6 @@ one step under its folder's lock, so a purge can be killed, repeated, or run bes
 """
 
 import contextlib
-import json
 import math
 import os
 import re
@@ -24,6 +23,7 @@ from everytoken.store.discovery import starts_a_trace, walk
 from everytoken.store.folder import CAPTURES, STEPS, TRACES, is_held, locked, suffix_of
 from everytoken.store.orders import give_orders
 from everytoken.store.purge import frames, lines, totals
+from everytoken.store.purge.mentions import names_them
 from everytoken.store.purge.search import Search
 
 _THEIRS = {"traces": lines.theirs, "captures": frames.theirs, "totals": totals.theirs}
@@ -37,7 +37,6 @@ _PACKED = re.compile(
     rb"|.{257}ustar",
     re.DOTALL,
 )
-_PIECE_BYTES = 1 << 20
 _START_BYTES = 1 << 16
 _LOCK_WAIT_S = 120.0
 _TROUBLE = (OSError, EOFError, zlib.error, UserError)
@@ -72,31 +71,6 @@ def _kind(path: Path) -> str:
     first = start.lstrip().partition(b"\n")[0].decode("utf-8-sig", "replace")
     is_ours = first.startswith("{") and (starts_a_trace(first) or _EPISODE.match(first))
     return "traces" if (is_ours or ours == TRACES) and not _NOT_LINES.match(start) else "foreign"
-
-
-def _mention(tenants: set[str]) -> re.Pattern[bytes]:
-    """A short name may be any word, so it counts only as the value of `tenant`."""
-    patterns = []
-    for name in tenants:
-        spellings = {name, json.dumps(name)[1:-1], json.dumps(name, ensure_ascii=False)[1:-1]}
-        for text in (re.escape(spelling.encode(errors="replace")) for spelling in spellings):
-            before = rb"(?<![\w-])" if len(name) > 3 else rb"""tenant["']?[:= ]\s*["']?"""
-            patterns.append(before + text + rb"(?![\w-])")
-        if len(name) > 3:
-            patterns.append(re.escape(name.encode("utf-16-le", "replace")[:-1]))
-    return re.compile(b"|".join(patterns))
-
-
-def _names_them(path: Path, search: Search) -> bool:
-    mention, before = _mention(search.tenants), b""
-    with lines.unpacked(path) as file:
-        for piece in iter(partial(file.read, _PIECE_BYTES), b""):
-            text = before + piece
-            is_wide = text.count(0) > len(text) // 3
-            if mention.search(text) or (is_wide and mention.search(text.replace(b"\0", b""))):
-                return True
-            before = piece[-4096:]
-    return False
 
 
 def _files(runs: Sequence[Path], trouble: list[str]) -> Iterator[Path]:
@@ -140,7 +114,7 @@ def _left_in(path: Path, search: Search, erasure: Erasure, *, new_from: float) -
             return "it is packed, so it cannot be searched: unpack or delete it"
         if kind == "draft" and path.exists():
             return "it is a leftover that may hold the tenant"
-        if kind == "foreign" and _names_them(path, search):
+        if kind == "foreign" and names_them(path, search.tenants):
             return "it names the tenant, and is not as everytoken stores it: delete or edit it"
         arrivals = _THEIRS[kind](path, search, is_growing=is_held(path)) if kind in _THEIRS else []
     except _TROUBLE as error:
@@ -150,6 +124,19 @@ def _left_in(path: Path, search: Search, erasure: Erasure, *, new_from: float) -
     erasure.foreign += kind == "foreign"
     erasure.arrived_since += len(arrivals) * (kind == "traces")
     return None
+
+
+def _beside(runs: Sequence[Path]) -> Iterator[tuple[Path, Path]]:
+    """Where only a part of a proxy's folder is named, that folder with each file of the rest."""
+    parts = (FOLDER, books.FOLDER)
+    homes = {run.resolve().parent for run in runs if suffix_of(run.name.removesuffix(".gz"))}
+    homes |= {run.resolve() for run in runs if run.resolve().name in parts}
+    named = {path.resolve() for path in _files(runs, [])} if homes else set()
+    for home in sorted({home.parent if home.name in parts else home for home in homes}):
+        for folder in (home, *(home / part for part in parts)):
+            for path in sorted(folder.glob("everytoken-*")):
+                if path.is_file() and path.resolve() not in named:
+                    yield home, path
 
 
 def purge(runs: Sequence[Path], search: Search) -> Erasure:
@@ -176,4 +163,7 @@ def purge(runs: Sequence[Path], search: Search) -> Erasure:
                 erasure.left.append(
                     ": ".join(dict.fromkeys(filter(None, (str(path), left, obstacle))))
                 )
+    for home, path in _beside(runs):
+        if left := _left_in(path, search, Erasure(), new_from=began_at):
+            erasure.left.append(f"{path}: {left}: give the whole folder, {home}")
     return erasure

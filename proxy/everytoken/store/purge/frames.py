@@ -61,6 +61,9 @@ def erase(path: Path, search: Search) -> int:
         if not file:
             return 0
         doomed = list(_doomed(file, search))
+        if (damaged := sum(at == DAMAGED for _, at in doomed)) and path.parent.name == FOLDER:
+            with contextlib.suppress(OSError):
+                books.enter_damaged(path.parents[1], "captures", damaged, path=path)
         for frame, _ in reversed(doomed):  # bases last, so that the rest can still be read
             os.pwrite(file.descriptor, _blank(frame), frame.erased_from)
         os.fsync(file.descriptor)

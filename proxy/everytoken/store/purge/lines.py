@@ -13,9 +13,9 @@ from typing import Any
 
 import msgspec
 
-from everytoken.files import is_json_name, replacing
+from everytoken.files import replacing
 from everytoken.store import books
-from everytoken.store.folder import TRACES, locked, suffix_of
+from everytoken.store.folder import TRACES, first_name, locked, suffix_of
 from everytoken.store.purge.search import Search, is_key_hash
 from everytoken.store.schema import decode_head
 
@@ -137,9 +137,13 @@ def erase(path: Path, search: Search) -> int:
     """Replace the file with one that lacks them, and give their number. Hold its folder's lock."""
     if not (arrivals := theirs(path, search)):
         return 0
-    keeps_usage = search.keeps_usage and is_json_name(path) and not path.name.startswith(".")
+    keeps_usage = search.keeps_usage and not path.name.startswith(".")
     if keeps_usage:
         _keep_usage(path, search)
+    is_a_proxys = suffix_of(first_name(path.name)) == TRACES
+    if is_a_proxys and (damaged := arrivals.count(DAMAGED)):
+        with contextlib.suppress(OSError):
+            books.enter_damaged(path.parent, "traces", damaged, path=path)
     if next(_others(path, search), None) is None:
         path.unlink()
     else:
@@ -151,6 +155,6 @@ def erase(path: Path, search: Search) -> int:
     with contextlib.suppress(OSError):  # on a full disk, erasing comes first
         if keeps_usage:
             _unmark(path, search)
-        elif known and suffix_of(path.name.removesuffix(".gz")) == TRACES:
+        elif known and is_a_proxys:
             books.enter_erased(path.parent, "traces", known)
     return len(known)

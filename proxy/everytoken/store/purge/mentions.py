@@ -1,0 +1,50 @@
+"""Looks for a tenant's name in a file that is not as everytoken stores it."""
+
+import html
+import json
+import re
+from functools import partial
+from pathlib import Path
+
+from everytoken.store.purge.lines import unpacked
+
+_PIECE_BYTES = 1 << 20
+_OVERLAP_BYTES = 4096
+_SHORT_CHARACTERS = 3
+
+
+def _spellings(name: str) -> bytes:
+    """A pattern for it in plain text, JSON, HTML and CSV."""
+    in_json = (json.dumps(name, ensure_ascii=is_ascii)[1:-1] for is_ascii in (True, False))
+    in_html = html.escape(name)
+    in_pages = in_html.replace("&quot;", "&#34;").replace("&#x27;", "&#39;")  # as Jinja has it
+    texts = {name, *in_json, in_html, in_pages, name.replace('"', '""')}
+    return b"(?:%b)" % b"|".join(re.escape(text.encode(errors="replace")) for text in texts)
+
+
+def _mention(tenants: set[str], *, in_cells: bool) -> re.Pattern[bytes]:
+    """A short name may be any word, so it counts only as a whole cell or the value of `tenant`."""
+    patterns = []
+    for name in tenants:
+        text = _spellings(name)
+        if len(name) > _SHORT_CHARACTERS:
+            patterns.append(rb"(?<![\w-])%b(?![\w-])" % text)
+            patterns.append(re.escape(name.encode("utf-16-le", "replace")[:-1]))
+        else:
+            patterns.append(rb"""tenant["']?[:= ]\s*["']?%b(?![\w-])""" % text)
+            patterns += [rb"""[\n\t,;">]%b(?:[\r\n\t,;"<]|  |$)""" % text] * in_cells
+    return re.compile(b"|".join(patterns))
+
+
+def names_them(path: Path, tenants: set[str]) -> bool:
+    before, speaks_of_tenants = b"", False
+    with unpacked(path) as file:
+        for piece in iter(partial(file.read, _PIECE_BYTES), b""):
+            texts = [before + piece]
+            if texts[0].count(0) > len(texts[0]) // 3:  # UTF-16
+                texts.append(texts[0].replace(b"\0", b""))
+            speaks_of_tenants = speaks_of_tenants or b"tenant" in texts[-1].lower()
+            if any(map(_mention(tenants, in_cells=speaks_of_tenants).search, texts)):
+                return True
+            before = piece[-_OVERLAP_BYTES:]
+    return False

@@ -1,0 +1,112 @@
+"""Bills and purges of folders that were globbed, zipped, renamed, damaged or left by a kill."""
+
+import gzip
+import json
+import lzma
+import os
+
+import pytest
+
+from everytoken.store import books
+from everytoken.store.discovery import find
+from everytoken.store.folder import lock, new_name
+from everytoken.store.ledger import read_ledger
+from tests.replay.recordings import request, write
+from tests.support.command import everytoken
+from tests.traces.test_ledger import trace
+from tests.traces.test_purge import ALICE, lines, purge, put
+
+
+def bill(*runs):
+    report = json.loads(everytoken("report", *runs, "--json").out)
+    return report["usage"]["requests"], report["usage_is_whole"]
+
+
+@pytest.fixture
+def kept(tmp_path):
+    """The file with two of a run's three requests. The other is in its ledger."""
+    entries = books.Entries()
+    entries.totals.add(trace(9, tenant=ALICE), cause="cap")
+    books.enter(tmp_path, entries)
+    return put(tmp_path, lines(ALICE, "bob"))
+
+
+def test_files_without_their_ledger_are_no_whole_bill(kept):
+    assert bill(kept) == (2, False)
+    assert bill(kept, kept.parent / "ledger") == bill(kept.parent) == (3, True)
+    put(kept.parent / "capture", b"", new_name(".capture"))
+    assert bill(*kept.parent.iterdir()) == (3, True)
+
+
+@pytest.mark.parametrize("name", ["{}.1", "{}.bak", "keep.txt"])
+def test_a_renamed_file_is_billed_even_after_a_purge_that_keeps_usage(kept, name):
+    kept.rename(kept.with_name(name.format(kept.name)))
+    assert bill(kept.parent) == (3, True)
+    assert purge(kept.parent, "--keep-usage").code == 0
+    assert bill(kept.parent) == (3, True)
+
+
+def test_a_copy_of_a_file_that_the_cap_deleted_counts_once(kept):
+    entries = books.Entries()
+    for number, tenant in enumerate([ALICE, "bob"]):
+        entries.totals.add(trace(number, tenant=tenant), cause="cap")
+    entries.deleted.append(books.mark_of(kept.name))
+    books.enter(kept.parent, entries)
+    kept.rename(f"{kept}.bak")
+    assert bill(kept.parent) == (3, True)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "packer", "billed"), [(".gz", gzip, (3, True)), (".xz", lzma, (1, False))]
+)
+def test_a_packed_file_is_read_or_missed(kept, suffix, packer, billed):
+    for path in [kept, *books.books_of(kept.parent) * (packer is gzip)]:
+        put(path.parent, packer.compress(path.read_bytes()), path.name + suffix)
+        path.unlink()
+    put(kept.parent / "capture", packer.compress(b""), new_name(".capture") + suffix)
+    assert bill(kept.parent) == billed
+    assert any(".capture" in warning for warning in find([kept.parent]).warnings)
+
+
+def test_a_kill_is_told_before_the_next_start(kept):
+    with put(kept.parent, b"", ".everytoken-proxy-" + "0" * 16).open() as proxy:
+        lock(proxy.fileno())
+        assert bill(kept.parent) == (3, True)
+    assert bill(kept.parent) == (3, False)
+
+
+def test_a_purge_of_part_of_a_folder_fails_while_the_rest_has_the_tenant(kept):
+    done = purge(kept)
+    assert done.code == 2
+    assert "give the whole folder" in done.err
+    assert purge(kept.parent).code == purge(kept).code == 0
+
+
+def test_damaged_lines_that_a_purge_clears_away_are_still_told(kept):
+    kept.write_bytes(kept.read_bytes() + b'{"schema":1,"id":"cut')
+    assert purge(kept.parent, "--keep-usage").code == 0
+    assert b"cut" not in kept.read_bytes()
+    assert bill(kept.parent) == (3, False)
+
+
+def test_damaged_frames_that_a_purge_clears_away_are_still_told(tmp_path):
+    write(tmp_path, [request(number, tenant="bob") for number in range(2)])
+    (path,) = (tmp_path / "capture").iterdir()
+    os.truncate(path, path.stat().st_size - 5)
+    assert purge(tmp_path).code == 0
+    (told,) = read_ledger(find([tmp_path])).warnings("captures")
+    assert "were damaged" in told
+
+
+@pytest.mark.parametrize("tenant", ["bob", "O'Neil & Sons", 'a "b" c'])
+@pytest.mark.parametrize("form", ["html", "json", "csv"])
+def test_a_bill_that_names_the_tenant_fails_the_purge(tmp_path, tenant, form):
+    put(tmp_path, lines(tenant, "carol"))
+    saved = tmp_path / f"bill.{form}"
+    page = ["--html", saved] * (form == "html")
+    report = everytoken("report", tmp_path, "--by", "tenant", "--json", *page)
+    cell = tenant if tenant.isalpha() else '"' + tenant.replace('"', '""') + '"'
+    if form != "html":
+        saved.write_text(report.out if form == "json" else f"Tenant,Requests\n{cell},1\n")
+    assert f"{saved}: it names the tenant" in purge(tmp_path, tenant=tenant).err
+    assert purge(tmp_path, tenant="ob").code == 0
