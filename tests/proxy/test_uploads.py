@@ -44,6 +44,27 @@ async def test_bodies_that_grow_together_all_finish_within_the_limit(seed):
     assert budget.used_bytes == 0 and 16 * MIB < budget.peak_bytes <= 32 * MIB
 
 
+@pytest.mark.parametrize(("limit", "are_all_served"), [(4 * MIB, True), (16 * MIB, False)])
+async def test_bodies_of_unknown_length_never_all_wait_for_each_other(limit, are_all_served):
+    budget = Budget(16 * MIB, wait_s=3600)
+
+    async def receive():
+        claim = Claim(budget)
+        try:
+            for size in range(MIB // 4, 3 * MIB, MIB // 4):
+                await claim.cover(size, declared=None, limit=limit)
+                await asyncio.sleep(0)
+        except RelayError:
+            return False
+        finally:
+            claim.shrink()
+        return True
+
+    served = await asyncio.wait_for(asyncio.gather(*(receive() for _ in range(40))), 20)
+    assert any(served) and all(served) == are_all_served
+    assert budget.used_bytes == 0 and budget.peak_bytes <= 16 * MIB
+
+
 async def test_large_bodies_leave_room_for_small_ones():
     budget = Budget(100 * MIB, wait_s=0.01)
     await budget.grow(Claim(budget), 70 * MIB, whole=70 * MIB)

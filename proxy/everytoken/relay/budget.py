@@ -2,7 +2,8 @@
 
 A body takes room as its bytes come, so an upload that sends little holds little. It may grow only
 while the whole of it would fit, so one of the growing bodies can always finish, and they never all
-wait for each other. Uploads that have become slow give way to a body that would wait for them.
+wait for each other. One of unknown length may come to its limit, even while it is small. Uploads
+that have become slow give way to a body that would wait for them.
 """
 
 import asyncio
@@ -19,8 +20,8 @@ _MAX_WAITING = 256  # each holds one read of its socket
 
 class _Wish(NamedTuple):
     size: int
-    whole: int  # what the body may come to
-    granted: "asyncio.Future[None]"
+    whole: int  # what the body counts as, small or large
+    room: int  # what it may come to
 
 
 class Budget:
@@ -30,18 +31,20 @@ class Budget:
         self.peak_bytes = 0  # since someone last set it to 0
         self._wait_s = wait_s
         self._large_bytes = 0
-        self._waiting: dict[Claim, _Wish] = {}  # oldest first
+        self._waiting: dict[Claim, tuple[_Wish, asyncio.Future[None]]] = {}  # oldest first
         self._slow: dict[Claim, Callable[[], None]] = {}  # with how to end each; oldest first
         self._is_relief_due = False
 
-    async def grow(self, claim: "Claim", size: int, *, whole: int) -> None:
-        """Wait for room."""
+    async def grow(self, claim: "Claim", size: int, *, whole: int, most: int = 0) -> None:
+        """Wait for room. The body may yet outgrow `whole`, up to `most`."""
         size, whole = min(size, self.limit_bytes), min(whole, self.limit_bytes)
-        if size <= claim.bytes or self._take(claim, size, whole):
+        # Under a tight limit, a small body cannot wait until there is room for the largest.
+        wish = _Wish(size, whole, room=max(whole, min(most, self.limit_bytes // 4)))
+        if size <= claim.bytes or self._take(claim, wish):
             return
         if len(self._waiting) < _MAX_WAITING:
             granted = asyncio.get_running_loop().create_future()
-            self._waiting[claim] = _Wish(size, whole, granted)
+            self._waiting[claim] = wish, granted
             try:
                 self._relieve_soon()
                 await asyncio.wait([granted], timeout=self._wait_s)
@@ -72,18 +75,18 @@ class Budget:
             self._slow.pop(claim)()
         return claim is not None
 
-    def _fits(self, claim: "Claim", whole: int, *, used_bytes: int, large_bytes: int) -> bool:
+    def _fits(self, claim: "Claim", wish: _Wish, *, used_bytes: int, large_bytes: int) -> bool:
         other_large = large_bytes - claim.large_bytes
-        is_crowded = other_large and other_large + whole > _LARGE_SHARE * self.limit_bytes
-        has_room = used_bytes - claim.bytes + whole <= self.limit_bytes
-        return has_room and not (whole > _SMALL_BYTES and is_crowded)
+        is_crowded = other_large and other_large + wish.whole > _LARGE_SHARE * self.limit_bytes
+        has_room = used_bytes - claim.bytes + wish.room <= self.limit_bytes
+        return has_room and not (wish.whole > _SMALL_BYTES and is_crowded)
 
-    def _has_room(self, claim: "Claim", whole: int) -> bool:
-        return self._fits(claim, whole, used_bytes=self.used_bytes, large_bytes=self._large_bytes)
+    def _has_room(self, claim: "Claim", wish: _Wish) -> bool:
+        return self._fits(claim, wish, used_bytes=self.used_bytes, large_bytes=self._large_bytes)
 
-    def _take(self, claim: "Claim", size: int, whole: int) -> bool:
-        if has_room := self._has_room(claim, whole):
-            self._set(claim, size, is_large=whole > _SMALL_BYTES)
+    def _take(self, claim: "Claim", wish: _Wish) -> bool:
+        if has_room := self._has_room(claim, wish):
+            self._set(claim, wish.size, is_large=wish.whole > _SMALL_BYTES)
         return has_room
 
     def _set(self, claim: "Claim", size: int, *, is_large: bool) -> None:
@@ -94,16 +97,16 @@ class Budget:
         claim.bytes, claim.large_bytes = size, large_bytes
 
     def _grant(self) -> None:
-        for claim, wish in list(self._waiting.items()):
-            if self._take(claim, wish.size, wish.whole):
+        for claim, (wish, granted) in list(self._waiting.items()):
+            if self._take(claim, wish):
                 del self._waiting[claim]
                 with contextlib.suppress(asyncio.InvalidStateError):
-                    wish.granted.set_result(None)
+                    granted.set_result(None)
         self._relieve_soon()
 
     def _relieve_soon(self) -> None:
         """Once a turn of the loop at most, since thousands of uploads may become slow at once."""
-        if self._waiting and self._slow and not self._is_relief_due:
+        if self._waiting and not self._is_relief_due:
             self._is_relief_due = True
             asyncio.get_running_loop().call_soon(self._relieve)
 
@@ -112,14 +115,18 @@ class Budget:
         self._is_relief_due = False
         used_bytes = self.used_bytes - sum(claim.bytes for claim in self._slow)
         large_bytes = self._large_bytes - sum(claim.large_bytes for claim in self._slow)
-        for claim, wish in self._waiting.items():
-            if self._fits(claim, wish.whole, used_bytes=used_bytes, large_bytes=large_bytes):
+        for claim, (wish, _) in self._waiting.items():
+            if self._fits(claim, wish, used_bytes=used_bytes, large_bytes=large_bytes):
                 for slow in sorted(self._slow, key=lambda each: (-each.large_bytes, -each.bytes)):
-                    if self._has_room(claim, wish.whole):
+                    if self._has_room(claim, wish):
                         break
                     self._set(slow, 0, is_large=False)
                     self._slow.pop(slow)()
                 return self._grant()
+        # Only under a tight limit can all the holders be waiting. The newest is refused.
+        holders = [claim for claim in self._waiting if claim.bytes]
+        if holders and sum(claim.bytes for claim in holders) == used_bytes:
+            self._waiting.pop(holders[-1])[1].set_result(None)
 
 
 class Claim:
@@ -135,7 +142,8 @@ class Claim:
         """Have room for a body of which `size` bytes have come, and a little for the next ones."""
         if size > self.bytes:
             whole = declared or (limit if size > _SMALL_BYTES else min(limit, _SMALL_BYTES))
-            await self._budget.grow(self, min(size + min(size, _SMALL_BYTES), whole), whole=whole)
+            size = min(size + min(size, _SMALL_BYTES), whole)
+            await self._budget.grow(self, size, whole=whole, most=declared or limit)
 
     def shrink(self, size: int = 0) -> None:
         self._budget.shrink(self, size)

@@ -53,7 +53,8 @@ class Upload:
             part: bytes = message["body"]
             if (size := len(body) + len(part)) > limit:
                 return None
-            await self._claim.cover(size, declared=declared, limit=limit)
+            whole = declared if message["more_body"] else size
+            await self._claim.cover(size, declared=whole, limit=limit)
             if not (body or message["more_body"]):
                 break
             body += part
