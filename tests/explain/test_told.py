@@ -262,3 +262,48 @@ def test_images_of_one_size_are_cold_and_messages_are_said_to_be_left_out(tmp_pa
     ).json
     assert [each["cache"]["cause"] for each in found["requests"] if each["cache"]] == ["cold"] * 3
     assert found["cache"][-1].startswith("1 of 4 requests are left out")
+
+
+@pytest.mark.parametrize("budget", [4096, 512])
+def test_a_request_of_several_prompts_is_not_its_own_culprit(budget):
+    first = Sent("wide", 1, 3000, 4, tenant="batch")
+    others = [Sent(f"more-{n}", 1, 3000, 4, tag=first.tag) for n in range(2)]
+    traces = serve([*streams(1, 200, tenant="chat"), first, *others], budget=budget)
+    last = traces.pop()
+    traces[1:] = [replace(last, id="wide", tenant="batch", prompt_tokens=9000)]
+    found, by_id = told(traces)
+    assert not by_id["wide"].culprits
+    assert by_id["wide"].parts["prefill"] >= 9000 * TOKEN_S
+    assert caused(found) == {"batch": approx(9000 * TOKEN_S, rel=0.05)}
+    assert [incident.requests for incident in found.incidents] == [1]
+
+
+def test_a_wait_among_unstreamed_requests_is_not_called_its_own_prefill():
+    holders = [Sent(f"holder-{n}", 20, output=200, stream=False) for n in range(2)]
+    earlier = [*streams(1, 100), Sent("long", 10, 5000)]
+    found, by_id = explained(serve([*earlier, *holders, Sent("late", 20.5, 1000)], slots=2))
+    assert by_id["late"].parts["prefill"] < 1 < 3 < by_id["late"].parts["unexplained"]
+    assert any("before a first token" in each for each in found.cannot_tell)
+
+
+def test_an_inferred_threshold_is_below_the_prompts_that_it_is_to_cut(monkeypatch):
+    monkeypatch.setattr("tests.explain.scheduler.TOKEN_S", 0.005)
+    found, _ = explained(serve([*streams(), Sent("long", 2, 700)]))
+    assert any("--long-prefill-token-threshold 128 " in each for each in found.next_steps)
+
+
+def test_each_choice_of_a_request_holds_a_place():
+    wide = [Sent(f"wide-{n}", 20, 8, 200) for n in range(3)]
+    *earlier, one, two, three, late = serve(
+        [*streams(3, 100), Sent("on", 0, output=1500), *wide, Sent("late", 20.5, 600, cached=550)],
+        slots=4,
+    )
+    choices = [replace(each.choices[0], index=n) for n, each in enumerate((one, two, three))]
+    _, by_id = explained([*earlier, replace(one, id="wide", choices=choices), late])
+    assert by_id["late"].parts["queue"] == approx(3.5, rel=0.1)
+
+
+def test_a_request_that_leaves_the_queue_frees_no_place():
+    late = [Sent("late", 1, 600, cached=550), Sent("gone", 1.1, leaves_at=2)]
+    _, by_id = explained(serve([*streams(2, 200), *late], slots=2))
+    assert by_id["late"].parts["queue"] == approx(3, rel=0.1)

@@ -14,6 +14,7 @@ UNTRACED = -2  # it is still open, or its trace is elsewhere or gone
 
 LEAST_WAIT_S = 0.3  # a shorter one is no incident
 LEAST_FREEZE_S = 0.5
+LEAST_LONG_TOKENS = 256  # a shorter prompt is not worth cutting up, however slowly it is read
 
 
 class Charge(NamedTuple):
@@ -70,7 +71,9 @@ class Symptoms(NamedTuple):
     long_s: float  # of all that prefills caused, by long prompts: short ones cannot be cut up
     crowded_s: float = 0.0  # of the waits in a full batch: decoding took all of a step's tokens
     unseen_s: float = 0.0  # unexplained for want of token times, while others were there too
+    beside_unseen_s: float = 0.0  # before a first token, while only such requests ran
     long_steps: LongSteps | None = None  # only the engine can tell
+    worst_prompt: tuple[float, int] | None = None  # without steps: its harm, and uncached tokens
 
 
 class Account(Protocol):

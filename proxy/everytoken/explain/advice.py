@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from everytoken.explain.account import Account, Blame, Kind, LongSteps, Symptoms
+from everytoken.explain.account import LEAST_LONG_TOKENS, Account, Blame, Kind, LongSteps, Symptoms
 from everytoken.explain.result import Tenant
 from everytoken.explain.words import seconds
 
@@ -53,6 +53,7 @@ _STEPS = {
 }
 _DOUBTS = {
     "unseen": "by requests that show no token times, while others were there too",
+    "beside unseen": "before a first token, while only requests that show no token times ran",
     "paused": "by streams that got no tokens while others did, as under preemption, or behind a "
     "prefill on another data-parallel rank",
 }
@@ -65,7 +66,7 @@ def _behind_prefills(found: Symptoms, all_s: float) -> dict[str, float]:
         return {}
     lost_s = {"starved": found.starved_s}
     of_long = found.long_s / all_s if found.long_s else 0.0
-    if not long or long.tokens >= _SHORTER_STEPS * _LEAST_THRESHOLD:
+    if not long or long.tokens >= LEAST_LONG_TOKENS:
         lost_s["queued"] = found.queued_s * of_long
     if not long:
         lost_s["stalled"] = found.stalled_s * of_long
@@ -78,10 +79,15 @@ def _gap_s(long: LongSteps) -> float:
     return max(_LEAST_GAP_S, round(_GAP_PACES * long.pace_s, 2))
 
 
+def _threshold(tokens: int) -> int:
+    return max(_LEAST_THRESHOLD, 1 << (tokens // _SHORTER_STEPS).bit_length() >> 1)
+
+
 class Findings:
     def __init__(self) -> None:
         self._lost_s: defaultdict[str, Counter[str | None]] = defaultdict(Counter)  # by replica
         self._long_steps: LongSteps | None = None  # those that did most harm
+        self._worst_prompt = (0.0, _SHORTER_STEPS * _USUAL_THRESHOLD)
         self._replicas: set[str | None] = set()
         self._caused_s = 0.0
 
@@ -93,12 +99,14 @@ class Findings:
         lost_s |= {kind: float(each.seconds.sum()) for kind, each in blame.items()}
         self._caused_s += sum(lost_s[kind] for kind in blame)
         lost_s |= _behind_prefills(found, lost_s["prefill"]) | {"unseen": found.unseen_s}
+        lost_s["beside unseen"] = found.beside_unseen_s
         lost_s["starved"] += found.crowded_s
         lost_s["full"] -= found.crowded_s
         if not account.is_told:
             lost_s["full or cache"] = lost_s.pop("full")
         for name, each in lost_s.items():
             self._lost_s[name][replica] += each  # type: ignore[assignment]
+        self._worst_prompt = max(self._worst_prompt, found.worst_prompt or self._worst_prompt)
         if (long := found.long_steps) and not long.is_paced:
             self._long_steps = max(long, self._long_steps or long)
 
@@ -119,9 +127,8 @@ class Findings:
 
     def _settings(self) -> dict[str, float]:
         if not (long := self._long_steps):
-            return {"threshold": _USUAL_THRESHOLD}
-        threshold = 1 << (long.tokens // _SHORTER_STEPS).bit_length() >> 1
-        return {"threshold": max(_LEAST_THRESHOLD, threshold), "gap_s": _gap_s(long)}
+            return {"threshold": min(_USUAL_THRESHOLD, _threshold(self._worst_prompt[1]))}
+        return {"threshold": _threshold(long.tokens), "gap_s": _gap_s(long)}
 
     def cannot_tell(self, parts: dict[str, float]) -> list[str]:
         said = [

@@ -50,6 +50,7 @@ _DERIVED: dict[str, pl.DataType] = {
     "chunks": pl.Int32(),
     "is_served": pl.Boolean(),  # it may have reached the engine's scheduler
     "is_witness": pl.Boolean(),  # its chunks came when the engine made them
+    "places": pl.Int32(),  # in the batch: one for each choice
 }
 # A steady gap is like those around it: unless a prefill explains it, it is just a slower pace.
 GAP = np.dtype([("end_s", "f4"), ("length_s", "f4"), ("is_steady", "?")])
@@ -113,7 +114,8 @@ class Collector:
             self._reduce()
         is_served = trace.outcome not in _REFUSED and trace.error not in _UNSENT
         is_seen = not trace.misses and all(choice.gaps_observed for choice in trace.choices)
-        return first_s, last_s, count, is_served, count > 1 and is_seen and not trace.held_back_s
+        is_witness = count > 1 and is_seen and not trace.held_back_s
+        return first_s, last_s, count, is_served, is_witness, len(trace.choices) or 1
 
     def _reduce(self) -> None:
         """Keep the pace and the slow gaps of the waiting requests, and drop their chunks."""

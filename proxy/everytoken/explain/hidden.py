@@ -77,12 +77,14 @@ def with_slow_reads(scene: Scene, reads: Reads) -> tuple[Reads, Curve]:
     own_s = np.bincount(reads.owner, reads.end - reads.start, len(scene)) * scene.is_timed
     just_before = first - own_s - slack(pace) - error
     is_let_in = np.searchsorted(ends, just_before) < np.searchsorted(ends, first - pace / 2)
-    is_passed_over = np.searchsorted(ends, since + pace) < np.searchsorted(ends, just_before)
+    freed = np.sort(scene.ended[rows["output_tokens"] > 0])  # one that left the queue freed none
+    is_passed_over = np.searchsorted(freed, since + pace) < np.searchsorted(freed, just_before)
     # Nor did it if the batch has been larger, and no slow step shows that it was then read at once.
     places = Curve.of(scene.first[scene.is_witness], scene.last[scene.is_witness]).levels.max()
-    held_from = np.where(scene.is_timed, scene.first, scene.arrived)[rows["is_served"]]
-    others = Curve.of(held_from, scene.ended[rows["is_served"]]).at(np.nan_to_num(just_before))
-    is_passed_over |= (others - ~scene.is_timed < places) & (own_s < pace)
+    served, held_from = rows["is_served"], np.where(scene.is_timed, scene.first, scene.arrived)
+    held = Curve.of(held_from[served], scene.ended[served], rows["places"][served] * 1.0)
+    others = held.at(np.nan_to_num(just_before)) - rows["places"] * ~scene.is_timed
+    is_passed_over |= (others < places) & (own_s < pace)
     is_slow &= (~is_let_in | is_passed_over) & (own_s < at_pace_s / 4)
     is_slow &= ~(rows["queue_s"] > since - scene.arrived + at_pace_s / 2)
 

@@ -1,6 +1,7 @@
 """The events that delayed requests, grouped by their kind, whose doing they were, and where."""
 
 import heapq
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -79,7 +80,11 @@ class Incidents:
             return self._groups.setdefault((kind, whose, replica), _Group())
 
         prefills = (column.tolist() for column in account.prefills())
+        met: Counter[int] = Counter()  # a request's prompts mostly have the same victims
         for culprit, start, end, victims, delay_s in zip(*prefills, strict=True):
+            if culprit >= 0:
+                victims = max(0, victims - met[culprit])
+                met[culprit] += victims
             whose = culprit if culprit < 0 else int(self._tenant_of_row[culprit])
             group("prefill", whose).add_prefill(
                 _Event(delay_s, start, end, victims, culprit), culprit

@@ -6,6 +6,7 @@ import numpy as np
 
 from everytoken.explain.account import (
     LEAST_FREEZE_S,
+    LEAST_LONG_TOKENS,
     LEAST_WAIT_S,
     Blame,
     Charge,
@@ -17,7 +18,7 @@ from everytoken.explain.account import (
 )
 from everytoken.explain.curve import Bools, Curve, Floats, Ints, ratio, sum_by
 from everytoken.explain.hidden import find_readers_beside, with_slow_reads
-from everytoken.explain.reads import find_reads, slack
+from everytoken.explain.reads import find_reads, slack, uncached
 from everytoken.explain.scene import Scene
 from everytoken.explain.steps import find_pauses, find_steps
 
@@ -26,6 +27,7 @@ _LEAST_WAIT_PACES = 3
 # Short prefills alone must add up to more: vLLM can take 0.15 s to launch even the shortest.
 _LEAST_SHORT_WAITS_S = 1.0
 _JITTER_PACES = 4  # a shorter gap that no prefill explains is part of the pace
+_READ_MARGIN = 2  # times the quickest long prefill's time for a token
 _UNSEEN_PACE_MARGIN = 1.25  # an unstreamed answer may take so much longer than its tokens suggest
 
 
@@ -121,7 +123,23 @@ class Ledger:
         rest_s = wait_s - self._queue_s
         likely_s = np.minimum(rest_s - stuck.area(arrived, turn), reads.most_s).clip(own_s)
         prefill_s = np.where(scene.is_timed, np.where(is_reported, rest_s, likely_s), own_s)
-        self._prefill_s = np.minimum(rest_s, prefill_s)
+        prefill_s = np.minimum(rest_s, prefill_s)
+        self._doubt_s = (prefill_s - self._surely_read_s()).clip(0) * ~is_reported
+        self._prefill_s = prefill_s - self._doubt_s
+
+    def _surely_read_s(self) -> Floats:
+        """If a request ended while no stream ran, one that waited may have lacked its place."""
+        scene, steps, rows = self._scene, self._reads.steps, self._scene.rows
+        ends = scene.ended[rows["is_served"] & ~scene.is_witness]
+        step = np.minimum(np.searchsorted(steps.end, ends), len(steps.end) - 1)
+        ends = np.sort(np.append(ends[steps.is_blind[step] & (steps.start[step] < ends)], -np.inf))
+        freed = ends[np.searchsorted(ends, self._turn - scene.pace / 2) - 1]
+        tokens = uncached(scene)
+        shown = scene.is_timed & (tokens >= LEAST_LONG_TOKENS)
+        quickest = (rows["first_s"][shown] / tokens[shown]).min() if shown.any() else 0.0
+        likely_s = _READ_MARGIN * quickest * tokens + slack(scene.pace)
+        is_in_doubt = scene.is_timed & (freed > scene.arrived)
+        return np.where(is_in_doubt, np.fmax(self._turn - freed, likely_s), np.inf)
 
     def _split_the_answer(self) -> None:
         """From the first token to the end: `decode_s`, `stalled_s` and `client_s`."""
@@ -332,10 +350,16 @@ class Ledger:
         crowded = Curve(present.knots, (present.levels > 1).astype(float))
         unknown_s = scene.rows["duration_s"][self._subjects] - self.parts.sum(axis=1)
         unseen_s = crowded.area(scene.arrived, scene.ended) * (served & ~scene.is_timed)
+        tokens = uncached(scene)
+        long_s = self._by_reads_to_all * (self._took_long & ~(tokens < LEAST_LONG_TOKENS))
+        worst = long_s.argmax()
+        is_sized = long_s[worst] > 0 and tokens[worst] > 0
         return Symptoms(
+            beside_unseen_s=float(self._doubt_s[self._subjects].sum()),
             queued_s=float((self._behind_s - starved_s) @ share),
             stalled_s=float(self._stalled_s @ (blames & scene.is_timed)),
             starved_s=float(starved_s @ share),
-            long_s=float(self._by_reads_to_all @ self._took_long),
+            long_s=float(long_s.sum()),
+            worst_prompt=(float(long_s[worst]), int(tokens[worst])) if is_sized else None,
             unseen_s=float(np.minimum(unknown_s, unseen_s[self._subjects]).sum()),
         )

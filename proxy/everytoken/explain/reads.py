@@ -55,7 +55,7 @@ def slack(pace: Floats) -> Floats:
     return 3 * pace + 0.1
 
 
-def _uncached(scene: Scene) -> Floats:
+def uncached(scene: Scene) -> Floats:
     rows = scene.rows
     tokens: Floats = np.maximum(1, rows["prompt_tokens"] - np.nan_to_num(rows["cached_tokens"]))
     return tokens
@@ -73,7 +73,7 @@ def _line(scene: Scene, is_pause: Bools, read_by: Floats) -> Line:
         owner=owner,
         since=np.append(scene.arrived[new], gaps.start[resumed]),
         until=np.append(read_by[new], gaps.end[resumed]),
-        tokens=np.append(_uncached(scene)[new], so_far),
+        tokens=np.append(uncached(scene)[new], so_far),
         is_exact=~np.isnan(scene.rows["cached_tokens"][owner]) & ~is_again,
         is_again=is_again,
     )
@@ -231,7 +231,7 @@ def _share_out(scene: Scene, line: Line, steps: Steps, read_by: Floats) -> Reads
     end = steps.end[step] - (so_far[np.searchsorted(step, step, side="right") - 1] - so_far)
     start = np.where(steps.is_blind[step], line.since[place], -np.inf).clip(end - seconds)
     kept = end > start
-    most_by_request = _most_s(_uncached(scene), scene.pace)
+    most_by_request = _most_s(uncached(scene), scene.pace)
     most_by_request[line.owner[~line.is_again]] = most_s[~line.is_again]
     return Reads(
         owner=line.owner[place[kept]],
@@ -248,7 +248,7 @@ def _share_out(scene: Scene, line: Line, steps: Steps, read_by: Floats) -> Reads
 def _estimate_unseen(scene: Scene, steps: Steps, rate: float) -> Floats:
     """First tokens, with those of unstreamed and abandoned requests placed by order of arrival."""
     unseen = ~scene.is_timed & scene.rows["is_served"]
-    need_s = _uncached(scene) * rate
+    need_s = uncached(scene) * rate
     later_first = np.fmin.accumulate(np.append(scene.first, np.inf)[::-1])[::-1][1:]
     served_at = np.where(scene.rows["is_served"], scene.arrived, np.inf)
     next_arrival = np.minimum.accumulate(np.append(served_at, np.inf)[::-1])[::-1][1:]

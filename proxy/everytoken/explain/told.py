@@ -75,6 +75,7 @@ class Told:
         self._holders = owners_of(rank.stays["tag"], evidence_rows)[rank.holds["stay"]]
         self._weigh_the_steps()
         self._follow_the_requests()
+        self._find_their_other_prompts()
         self._split_their_time()
 
     def _by_step(self, levels: Floats) -> Curve:
@@ -145,18 +146,41 @@ class Told:
         np.maximum.at(answered, reader[is_before], read_in["end"][is_before])
         self._is_late = self._start >= answered[self._owner]
 
+    def _find_their_other_prompts(self) -> None:
+        """A request's further choices and prompts have stays too. Those reads are its own work."""
+        reads = self._rank.reads
+        self._sender_of_read = sender = places_of(self._readers, self.rows)
+        self._other_reads = others = np.flatnonzero((sender >= 0) & (self._subject_of_read < 0))
+        if not (len(others) and len(self._owner)):
+            self._other_reads = self._other_spans = others[:0]
+            self._other_s = self._other_hog_s = np.zeros(0)
+            return
+        step = self._rank.steps[reads["step"][others]]
+        keys = self._owner + 1j * self._start  # these sort by owner, and then by time
+        order = np.argsort(keys)
+        span = order[np.searchsorted(keys[order], sender[others] + 1j * step["end"]) - 1]
+        since = np.maximum(step["start"], self._start[span])
+        met_s = (np.minimum(step["end"], self._end[span]) - since).clip(0)
+        met_s *= self._owner[span] == sender[others]
+        self._other_spans, self._other_s = span, reads["share"][others] * met_s
+        self._other_hog_s = self._hog_shares[others] * met_s * (self._state[span] == _LEFT_OUT)
+
     def _sum(self, seconds: Floats) -> Floats:
         return sum_by(self._owner, seconds, len(self.rows))
 
     def _split_their_time(self) -> None:
         start, end, is_late = self._start, self._end, self._is_late
         length, is_out = end - start, self._state == _LEFT_OUT
-        self._behind_s = (self._read.area(start, end) - self._own_share * length).clip(0, length)
-        self._hogged_s = self._hogged.area(start, end) * is_out
+        other_s = sum_by(self._other_spans, self._other_s, len(start))
+        other_hog_s = sum_by(self._other_spans, self._other_hog_s, len(start))
+        own_s = self._own_share * length + other_s
+        self._behind_s = (self._read.area(start, end) - own_s).clip(0, length)
+        self._hogged_s = (self._hogged.area(start, end) * is_out - other_hog_s).clip(0)
+        other_s = other_s + other_hog_s
         self._held_s = {kind: held.area(start, end) * is_out for kind, held in self._held.items()}
         self._frozen_s = self._frozen.area(start, end).clip(0, length - self._behind_s)
-        waited_s = np.where(is_out, length - self._frozen_s, self._behind_s)
-        worked_s = length - self._frozen_s - waited_s
+        waited_s = np.where(is_out, length - self._frozen_s - other_s, self._behind_s).clip(0)
+        worked_s = length - self._frozen_s - waited_s - other_s
 
         tokens = self._rank.stays["prompt_tokens"][self._stays]
         intake_s = np.minimum(self._sent - self._arrived, _INTAKE_S + _INTAKE_TOKEN_S * tokens)
@@ -166,7 +190,7 @@ class Told:
         self.parts = np.column_stack(
             [
                 self._sum(waited_s * ~is_late),
-                self._sum(worked_s * (self._state == _READING)) + intake_s,
+                self._sum(worked_s * (self._state == _READING) + other_s) + intake_s,
                 self._sum(worked_s * (self._state == _DECODING)) + delivery_s,
                 self._sum(waited_s * is_late),
                 client_s,
@@ -198,7 +222,9 @@ class Told:
         there_s -= own_s.clip(0) * (subject >= 0) * victims[subject]
         out_s = self._counting(spans & (self._state == _LEFT_OUT)).area(start, end)
         caused_s: Floats = reads["share"] * there_s.clip(0) + self._hog_shares * out_s
-        return caused_s
+        is_victim = victims[self._sender_of_read[self._other_reads]]
+        caused_s[self._other_reads] -= (self._other_s + self._other_hog_s) * is_victim
+        return caused_s.clip(0)
 
     def blame(self, victims: Bools) -> dict[Kind, Blame]:
         by_reads = self._by_reads_to_all if victims.all() else self._by_reads(victims)
@@ -228,7 +254,7 @@ class Told:
             first = np.searchsorted(steps["end"], since, side="right")
             bounds = np.searchsorted(reads["step"], [first, np.searchsorted(steps["start"], until)])
             for at in range(*bounds):
-                if self._subject_of_read[at] == victim:
+                if self._sender_of_read[at] == victim:
                     continue
                 read, step = reads[at], steps[reads["step"][at]]
                 start, end = max(since, step["start"]), min(until, step["end"])
@@ -280,7 +306,7 @@ class Told:
         delay_s = sum_by(prompt, self._by_reads_to_all, size)
         victims = np.searchsorted(np.sort(self._sent), end)
         victims -= np.searchsorted(np.sort(self._left), start, side="right")
-        victims -= self._subject_of_read[firsts] >= 0
+        victims -= self._sender_of_read[firsts] >= 0
         found = is_long & (delay_s >= LEAST_WAIT_S)
         return Prefills(
             culprit=self._readers[firsts][found],

@@ -102,7 +102,7 @@ def about_request(request: Request, *, is_timed: bool) -> str:
 
 
 def about_incident(incident: Incident) -> str:
-    times = f"{incident.count:,} times, " if incident.count > 1 else ""
+    times = f"{incident.count:,} times, up to " if incident.count > 1 else ""
     where = f" on {incident.replica}" if incident.replica else ""
     cost = f"{times}{counted(incident.requests, 'request')}{where} lost {seconds(incident.delay_s)}"
     if culprit := incident.culprit:
