@@ -176,7 +176,20 @@ def test_an_engine_that_tells_nothing_is_named_once_and_by_doctor(
             ask(proxy.url)
             eventually(lambda: proxy.metric("traces_written_total"), "the trace")
             assert (proxy.log().count(said), proxy.metric("steps_up")) == (1, 0)
+            assert "proxy gets none" in everytoken("doctor", "--upstream", proxy.url).out
         assert f"steps          no: {said}" in everytoken("doctor", "--upstream", engine.url).out
+
+
+def test_doctor_at_a_proxy_says_that_it_has_steps(tmp_path, monkeypatch):
+    monkeypatch.setenv(steps.VARIABLE, "secret")
+    with (
+        FakeEngine(Plugin()) as engine,
+        proxy_in_a_thread(engine.url, "--trace-dir", tmp_path) as proxy,
+    ):
+        eventually(lambda: proxy.metric("steps_up"), "a poll")
+        monkeypatch.delenv(steps.VARIABLE)
+        found = json.loads(everytoken("doctor", "--upstream", proxy.url, "--json").out)
+    assert found["upstream"]["steps"]["given"]
 
 
 @pytest.mark.parametrize(("key", "is_given"), [("secret", True), ("off", False)])

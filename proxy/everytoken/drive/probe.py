@@ -116,7 +116,9 @@ class _Prober:
         report.cached_tokens = self._cached_tokens(answer, count_in(entry.get("max_model_len")))
 
     def steps(self, key: str | None) -> Feature:
-        """Given only if a request of our own is found in them."""
+        """Given only if a request of our own is found in them, or a proxy says that it has them."""
+        if (told := self._steps_of_a_proxy()) is not None:
+            return told
         if key is None:
             how = f"give the engine, the proxy and this command one secret as {steps.VARIABLE}"
             return Feature(
@@ -138,6 +140,18 @@ class _Prober:
         except (steps.NoStepsError, _NoAnswer, httpx.HTTPError) as error:
             return Feature(False, str(error)[:_MAX_TROUBLE] or type(error).__name__)
         return Feature(False, "they lack our request: look for a balancer, or a dropped header")
+
+    def _steps_of_a_proxy(self) -> Feature | None:
+        """None if this is no everytoken proxy. One does not forward the engine's steps."""
+        with contextlib.suppress(httpx.HTTPError):
+            metrics = self._client.get("/metrics").text.splitlines()
+            if "everytoken_steps_up 1.0" in metrics:
+                return Feature(True, "as the everytoken proxy at this address reports")
+            if any(line.startswith("everytoken_engine_up ") for line in metrics):
+                return Feature(
+                    False, "this everytoken proxy gets none. To see why, give its engine's address"
+                )
+        return None
 
     def _poll(self, key: str, cursors: dict[str, int]) -> list[Frame]:
         request = steps.poll_request(self._client, key, cursors=cursors, since_s=0.0)
