@@ -208,7 +208,7 @@ function drawFigures() {
     ["Duration", duration(record.duration_s)],
     ["Prompt", count(record.prompt_tokens)],
     ["Output", count(record.output_tokens)],
-    ["Silent", count(record.silent_tokens)],
+    ["Silent", record.count_source === "ids" ? count(record.silent_tokens) : NONE],
     ["Stalls", timeline.chunks.length && view.story ? count(timeline.stalls.length) : NONE],
   ];
   const tile = ([name, text]) =>
@@ -227,7 +227,8 @@ function drawNotes() {
         "That wait is not the engine's.",
     !timeline.hasIds && NO_IDS,
     choice?.output_tokens > 0 && !timeline.tokens.length && "Its tokens were not kept.",
-    choice?.gaps_observed === false &&
+    record.stream &&
+      choice?.gaps_observed === false &&
       "The engine sent some tokens together, so no wait is a stall.",
     namesError && `Ids are shown in place of text: ${namesError}.`,
     engineChanged &&
