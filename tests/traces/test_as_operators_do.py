@@ -4,6 +4,7 @@ import gzip
 import json
 import lzma
 import os
+import shutil
 
 import pytest
 
@@ -44,6 +45,14 @@ def test_a_renamed_file_is_billed_even_after_a_purge_that_keeps_usage(kept, name
     assert bill(kept.parent) == (3, True)
     assert purge(kept.parent, "--keep-usage").code == 0
     assert bill(kept.parent) == (3, True)
+
+
+def test_a_backup_from_before_a_purge_that_keeps_usage_doubles_nothing(kept, tmp_path_factory):
+    backup = shutil.copytree(kept.parent, tmp_path_factory.mktemp("backup") / "run")
+    for tenant in (ALICE, "bob"):
+        assert purge(kept.parent, "--keep-usage", tenant=tenant).code == 0
+        assert bill(kept.parent) == (3, True)
+        assert bill(kept.parent, backup) == bill(backup, kept.parent) == (3, True)
 
 
 def test_a_copy_of_a_file_that_the_cap_deleted_counts_once(kept):

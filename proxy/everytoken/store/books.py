@@ -60,6 +60,7 @@ class Book(msgspec.Struct, kw_only=True):
     losses: list[Loss] = []
     deleted: list[str] = []  # the marks of files whose every trace is in the totals
     purging: dict[str, list[str]] = {}  # and of files in which only these tenants' are
+    purged_bytes: dict[str, int] = {}  # the size at which such a file has none of theirs left
 
 
 def mark_of(name: str) -> str:
@@ -158,6 +159,7 @@ def enter(run: Path, entries: Entries) -> None:
             book = Book(  # so that the newest book always has the marks that still matter
                 deleted=[mark for mark in book.deleted if mark in there],
                 purging={mark: names for mark, names in book.purging.items() if mark in there},
+                purged_bytes={m: size for m, size in book.purged_bytes.items() if m in there},
             )
         totals = Totals()
         for total in (*book.totals, *entries.totals.rows.values()):
@@ -167,6 +169,7 @@ def enter(run: Path, entries: Entries) -> None:
         book.deleted += entries.deleted
         for mark, names in entries.purging.items():
             book.purging[mark] = sorted({*book.purging.get(mark, ()), *names})
+            book.purged_bytes.pop(mark, None)
         write_book(path, book)
 
 

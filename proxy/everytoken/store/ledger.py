@@ -103,30 +103,41 @@ def _take_off(totals: Totals, found: Found, books: list[tuple[Path, Book]]) -> N
     """Traces that are in the totals, and in a file too, count by that file."""
     deleted = {mark for _, book in books for mark in book.deleted}
     purging: dict[tuple[Path | None, str], set[str]] = {}
+    purged_bytes: dict[str, set[int | None]] = {}
     for path, book in books:
         for mark, names in book.purging.items():
+            purged_bytes.setdefault(mark, set()).add(book.purged_bytes.get(mark))
             for place in (None, path.resolve().parents[1]):
                 purging.setdefault((place, mark), set()).update(names)
-    seen = set()
-    for path in list(found.traces) if deleted or purging else ():
+    copies: dict[tuple[Path | None, str], list[Path]] = {}
+    for path in found.traces if deleted or purging else ():
         # The proxy's names are unique, so such a file is known in any folder.
         place = None if suffix_of(first_name(path.name)) else path.resolve().parent
         key = (place, mark := mark_of(path.name))
-        if key in seen or not (mark in deleted or key in purging):
-            continue
-        twice = Totals()
-        with contextlib.suppress(UserError):  # which reading the traces will tell
-            for _, record in read_records(path, decode=decode_head, warnings=[]):
-                if record.tenant in purging.get(key, ()):
-                    twice.add(record, cause="purge")
-                elif mark in deleted:
-                    twice.add(record, cause="cap")
-        if not path.exists():
-            found.traces.remove(path)
-            continue
-        seen.add(key)
-        for total in twice.rows.values():
-            totals.subtract(total)
+        with contextlib.suppress(OSError):
+            if mark not in deleted and purged_bytes.get(mark) == {path.stat().st_size}:
+                continue
+        if mark in deleted or key in purging:
+            copies.setdefault(key, []).append(path)
+    for key, paths in copies.items():
+        seen: set[tuple[str, float]] = set()  # a purge may have reached only some of the copies
+        for path in paths:
+            twice, own = Totals(), set()
+            with contextlib.suppress(UserError):  # which reading the traces will tell
+                for _, record in read_records(path, decode=decode_head, warnings=[]):
+                    if (identity := (record.id, record.started_at)) in seen:
+                        continue
+                    own.add(identity)
+                    if record.tenant in purging.get(key, ()):
+                        twice.add(record, cause="purge")
+                    elif key[1] in deleted:
+                        twice.add(record, cause="cap")
+            if not path.exists():
+                found.traces.remove(path)
+                continue
+            seen |= own
+            for total in twice.rows.values():
+                totals.subtract(total)
 
 
 def read_ledger(found: Found, chosen: Selection = EVERYTHING) -> Ledger:

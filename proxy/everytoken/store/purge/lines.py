@@ -123,14 +123,19 @@ def _keep_usage(path: Path, search: Search) -> None:
     search.totalled |= counted
 
 
-def _unmark(path: Path, search: Search) -> None:
+def _settle_mark(path: Path, search: Search, *, is_a_proxys: bool) -> None:
+    """A proxy's file keeps its mark, since a backup may have it as it was. Other names recur."""
     mark = books.mark_of(path.name)
     with locked(path.parent / books.FOLDER):
         for book_path, book in books.readable_books(path.parent).items():
-            if mark in book.purging:
-                if names := [n for n in book.purging.pop(mark) if n not in search.tenants]:
-                    book.purging[mark] = names
-                books.write_book(book_path, book)
+            if mark not in book.purging:
+                continue
+            if is_a_proxys:
+                is_done = path.exists() and search.tenants.issuperset(book.purging[mark])
+                book.purged_bytes[mark] = path.stat().st_size if is_done else 0
+            elif names := [n for n in book.purging.pop(mark) if n not in search.tenants]:
+                book.purging[mark] = names
+            books.write_book(book_path, book)
 
 
 def erase(path: Path, search: Search) -> int:
@@ -154,7 +159,7 @@ def erase(path: Path, search: Search) -> int:
     known = [at for at in arrivals if at != DAMAGED]
     with contextlib.suppress(OSError):  # on a full disk, erasing comes first
         if keeps_usage:
-            _unmark(path, search)
+            _settle_mark(path, search, is_a_proxys=is_a_proxys)
         elif known and is_a_proxys:
             books.enter_erased(path.parent, "traces", known)
     return len(known)
