@@ -232,7 +232,9 @@ def match(baseline: Run, candidate: Run) -> Runs:
     warnings = list(dict.fromkeys([*baseline.warnings, *candidate.warnings]))
     baseline, candidate = _in_order(baseline), _in_order(candidate)
     _check_scales(baseline, candidate)
-    paired_by, left, right = None, np.zeros(0, np.int64), np.zeros(0, np.int64)
+    paired_by = None
+    left: Ints = np.zeros(0, np.int64)
+    right: Ints = left
     if baseline.source == candidate.source:
         paired_by = "prompt_hash" if baseline.source == "traces" else "position"
         if keyed := _by_fingerprints(baseline, candidate):

@@ -30,7 +30,8 @@ def _time_taken(run: Run, rows: Rows) -> Floats:
 
 def _kinds(rows: Rows) -> Ints:
     """A number for each tier of each model."""
-    return np.unique(rows["model"] ^ rows["tier"], return_inverse=True)[1]
+    kinds: Ints = np.unique(rows["model"] ^ rows["tier"], return_inverse=True)[1]
+    return kinds
 
 
 def _tokens(rows: Rows) -> Floats:

@@ -32,7 +32,7 @@ def _leaders(
 ) -> dict[str, dict[str, Floats]]:
     names = usage_by(billed, [key])["key0"].head(_MOST_LINES)
     sums, places = usage_by(billed, [time, key]), {name: at for at, name in enumerate(periods)}
-    lines = {
+    lines: dict[str, dict[str, Floats]] = {
         count: {name: np.zeros(len(periods)) for name in names}
         for count in ("requests", "prompt_tokens", "output_tokens", "engine_s")
     }

@@ -64,7 +64,7 @@ def _weigh_median(check: Check, sides: Sides, name: Latency, ratio: float) -> No
     latencies = sides.latencies(name)
     assert latencies
     (before, after), pairs = sides.samples(name), paired(*sides.timed(name))
-    times = float(np.median(after) / max(np.median(before), 1e-9)) / ratio
+    times = float(np.median(after)) / max(float(np.median(before)), 1e-9) / ratio
     check.chance = latencies.chance_of_rise(50)
     if times > (_WELL_OVER if sides.is_paired else _MUCH_SLOWER) and check.chance < _TELLING:
         check.alarm = check.chance / _BOLDER
@@ -86,7 +86,7 @@ def _weigh_tail(check: Check, sides: Sides, name: Latency, ratio: float) -> None
     latencies = sides.latencies(name)
     assert latencies
     before, after = sides.samples(name)
-    old_s, new_s = np.percentile(before, 99), np.percentile(after, 99)
+    old_s, new_s = float(np.percentile(before, 99)), float(np.percentile(after, 99))
     check.chance = min(latencies.chance_of_rise(99), latencies.chance_of_more_over(ratio * old_s))
     beyond = after > ratio * before.max()
     times = new_s / max(ratio * before.max(), 1e-9)
