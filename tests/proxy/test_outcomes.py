@@ -142,6 +142,13 @@ async def test_an_abandoned_plain_request_has_an_unknown_output(rig):
     assert not (await rig.record(await rig.post(stream=False)))["output_unknown"]
 
 
+@pytest.mark.parametrize("is_asked", [True, False])
+async def test_a_streams_usage_is_missing_only_if_it_was_asked_for(rig, is_asked):
+    rig.engine.handler = lambda call: call.stream(role(), token("a", finish="stop"), DONE)
+    record = await rig.record(await rig.post(stream_options={"include_usage": is_asked}))
+    assert (record["outcome"], record["usage_missing"]) == ("ok", is_asked)
+
+
 async def test_a_queued_request_whose_client_leaves_is_counted(rig):
     rig.engine.handler = lambda call: asyncio.sleep(600)
     _, writer = await rig.connect(raw_request() * 3)

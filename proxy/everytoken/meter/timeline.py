@@ -197,6 +197,14 @@ class Timeline:
         is_generation = self.facts.endpoint in ENDPOINTS and not self.facts.request.stream
         return bool(self.outcome) and may_have_run and is_unseen and is_generation
 
+    def _is_usage_missing(self) -> bool:
+        """A stream of choices owes usage only if its client asks, or a capture does."""
+        facts = self.facts
+        is_optional = facts.request.stream and facts.endpoint in (CHAT, COMPLETIONS)
+        is_asked = facts.request.asks_usage or bool(facts.capture and facts.request.may_add_usage)
+        is_owed = facts.endpoint in ENDPOINTS and (is_asked or not is_optional)
+        return is_owed and self.outcome == "ok" and self._usage.output_tokens is None
+
     def _leg(self, output_tokens: int) -> str | None:
         """A prefill leg is not billed, so a client's word alone does not make one."""
         request = self.facts.request
@@ -236,6 +244,7 @@ class Timeline:
             misses=self.misses,
             error=self.error,
             output_unknown=self._is_output_unknown(output_tokens),
+            usage_missing=self._is_usage_missing(),
             # vLLM counts what another engine sent it as cached.
             cached_tokens=None if facts.request.leg == "decode" else self._usage.cached_tokens,
             queue_s=self._queue_s,

@@ -197,6 +197,8 @@ def change_table(comparison: Comparison) -> Table:
         table.add(tier, CHANGES[key], *figures, *moved, finding_cell(change))
         if key == "tokens_per_s" and change.baseline and change.candidate and change.change is None:
             table.note = "No change is given for tokens/s where it is only the offered load. "
+    if comparison.speed is None and all(c.change is None for *_, c in shown_changes(comparison)):
+        table.note = "No change is given, since the runs' speeds cannot be compared. "
     if comparison.groups and any(cell.text[-1:] in "!?" for row in table.rows for cell in row[3:4]):
         table.note += _MARKS
     return table

@@ -28,6 +28,7 @@ ANSWER_COLUMNS: dict[str, pl.DataType] = {
     "sketch": pl.String(),
     "unlike": pl.String(),  # as a replay labelled it
     "is_stopped": pl.Boolean(),
+    "no_usage": pl.Boolean(),
 }
 
 _KEPT_BYTES = 128 << 20
@@ -116,6 +117,7 @@ class Answers:
             *_hashes(choices),
             labels.get(UNLIKE) if record.replay_of else None,
             bool(record.replay_of) and STOPPED in labels,
+            record.usage_missing,
         )
 
     def add(self, answer: Answer) -> int:

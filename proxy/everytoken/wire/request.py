@@ -54,6 +54,7 @@ class Request(NamedTuple):
     is_read: bool = False  # else the other fields are only defaults
     may_add_ids: bool = False
     may_add_usage: bool = False
+    asks_usage: bool = False
     asks_ids: bool = False
     asks_running_usage: bool = False
     hides_reasoning: bool = False  # some engines then withhold ids
@@ -205,6 +206,7 @@ def _read(endpoint: str, body: Text, *, hash_prompt: bool) -> Request:
         is_read=True,
         may_add_ids=may_add_ids,
         may_add_usage=may_add_usage,
+        asks_usage=bool(_boolean(object_in(options).get("include_usage"))),
         asks_ids=bool(asks_ids),
         asks_running_usage=bool(_boolean(object_in(options).get(_RUNNING_USAGE))),
         hides_reasoning=not _boolean(_value(fields, "include_reasoning"), default=True),

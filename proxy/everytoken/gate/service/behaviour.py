@@ -35,6 +35,7 @@ LABELS = {
     "stock": "answers that many prompts get alike",
     "stray_repeat": "repeats unrelated to their prompt's first answer",
     "unreadable": "answers with events that could not be read",
+    "no_usage": "answers that lack their usage",
     "within_slo": "requests within the SLO",
 }
 _FINISH, _TOOL = "finish:", "tool:"
@@ -66,6 +67,12 @@ def prompts_in(rows: Rows) -> int:
     return len(np.unique(rows["prompt"]))
 
 
+def is_counted_alike(old: Rows, new: Rows) -> Mask:
+    """A count of chunks is only a lower bound, and cannot be set against one of tokens."""
+    alike: Mask = (old[MARK + "uncounted"] > 0) == (new[MARK + "uncounted"] > 0)
+    return alike
+
+
 class Rule(NamedTuple):
     key: str  # in a gate file
     limit: str  # in words
@@ -93,7 +100,7 @@ def _scale(key: str, limits: Behaviour) -> Rule:
 
 
 def _rules(limits: Behaviour) -> dict[str, Rule]:
-    flaws = ("blank", "loop", "not_language", "stock", "unreadable")
+    flaws = ("blank", "loop", "not_language", "stock", "unreadable", "no_usage")
     return {
         **dict.fromkeys(
             ("tool_finish", "tool_call", "several_calls"), _scale("tool_call_ratio", limits)
@@ -177,7 +184,14 @@ class Conduct:
 
     def _length(self) -> Iterator[Check]:
         before, after = self._rows
-        logs = [np.log(np.maximum(rows["output_tokens"], 1)) for rows in self._rows]
+        if self._sides.is_paired:
+            alike = is_counted_alike(before, after)
+            before, after = before[alike], after[alike]
+        elif not all((rows[MARK + "uncounted"] > 0).any() for rows in self._rows):
+            before, after = (rows[rows[MARK + "uncounted"] <= 0] for rows in self._rows)
+        if not (len(before) and len(after)):
+            return
+        logs = [np.log(np.maximum(rows["output_tokens"], 1)) for rows in (before, after)]
         old, new = (math.exp(side.mean()) for side in logs)
         self.figures["length"] = Trait(baseline=old, candidate=new)
         rule = _scale("length_ratio", self._limits)

@@ -10,6 +10,7 @@ from everytoken.gate.gate import Evidence
 from everytoken.gate.likeness import Pairing
 from everytoken.gate.matching import Runs
 from everytoken.gate.noise import FEWEST, chance_of_counts
+from everytoken.gate.service.behaviour import is_counted_alike
 from everytoken.gate.service.groups import Group, Groups, Places
 from everytoken.gate.sides import LATENCIES, MARK, Rows, Sides
 from everytoken.gate.verdict import Coverage, LeftOut, Reach
@@ -20,6 +21,7 @@ _UNLIKELY = 0.001
 _LIGHTER = 0.8  # of the recorded load
 _OUTSIDE = ("outside", "unsampled", "excused")
 _LONGER = "record for longer"
+NOT_TIMED = "speed is not judged, since"
 
 
 def _is_missing(part: tuple[Rows, Rows], among: tuple[int, int]) -> bool:
@@ -78,7 +80,7 @@ class Account:
             causes += replayed.unlike if replayed else ()
             causes += self._lighter(replay.load, replayed.plan if replayed else None)
             causes += self._untimed(self._whole)
-        return [f"speed is not judged, since {cause}" for cause in dict.fromkeys(causes)]
+        return [f"{NOT_TIMED} {cause}" for cause in dict.fromkeys(causes)]
 
     def _lighter(self, load: str, plan: Plan | None) -> list[str]:
         """A lighter load than the recording's would hide a slower engine."""
@@ -156,7 +158,7 @@ class Account:
         if not (is_speed_judged and sides.detailed and len(before)):
             return
         if untimed := self._untimed(sides):
-            yield f"speed is not judged, since {untimed[0]}"
+            yield f"{NOT_TIMED} {untimed[0]}"
             return
         for name in ("ttft", "tpot", "duration"):
             old, new = sides.timed(name)
@@ -232,6 +234,18 @@ class Account:
                     len(old),
                     "answers' likeness",
                     "they differ, and the traces do not show how far",
+                ),
+                *_counted(
+                    int(np.sum((new[MARK + "changed"] > 0) & (new["tools"] != 0))),
+                    len(old),
+                    "answers' arguments",
+                    "they call tools and differ, and no trace shows if the values are still right",
+                ),
+                *_counted(
+                    int(np.sum(~is_counted_alike(old, new))),
+                    len(old),
+                    "answers' lengths",
+                    "only one run has a count of their tokens",
                 ),
                 *_counted(
                     sum(

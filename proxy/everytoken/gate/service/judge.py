@@ -21,7 +21,7 @@ from everytoken.gate.service import speed
 from everytoken.gate.service.behaviour import Conduct
 from everytoken.gate.service.checks import Check, Status, decide
 from everytoken.gate.service.completion import completion_check
-from everytoken.gate.service.coverage import Account
+from everytoken.gate.service.coverage import NOT_TIMED, Account
 from everytoken.gate.service.groups import Group, Groups, Places
 from everytoken.gate.service.pairs import PairChecks
 from everytoken.gate.service.traits import with_marks
@@ -87,7 +87,7 @@ class Service:
         self._excuse_overload()
         self._lacks += (
             f"the gate has limits for the tenant {name}, which the candidate has no request of: "
-            "check its name, and serve with --tenant"
+            "check its name, serve with --tenant, and replay its requests"
             for name in gate.tenants
             if not (name in runs.candidate.rows["tenant"] or runs.baseline.selection)
         )
@@ -98,6 +98,8 @@ class Service:
             *(_telling(lacking, (group for group, _ in lacking)) if lacking else ()),
             *self._said("unknown"),
         ]
+        # A fault such as a cut prompt also costs cache hits, and must not hide behind them.
+        self.doubts.sort(key=lambda doubt: NOT_TIMED in doubt)
         if not self.doubts:
             self.doubts = self._lacks = list(account.too_thin())
 
@@ -110,6 +112,15 @@ class Service:
             if isinstance(sides, Part) and not self._gate.tenants:  # a trade moves each one's
                 yield from speed.throughput_checks(sides, limits)
         yield from speed.slowed_checks(sides, limits)
+        if group in self._groups.by_limits.values() and len(sides.completed_rows[1]):
+            group.lacks += (
+                f"no request can be held to the limit {key}: TTFT, TPOT and gaps need streams, "
+                "and duration needs unstreamed answers"
+                for key in speed.unheld_limits(sides, limits)
+                # One that every tenant inherits need only be of use somewhere.
+                if getattr(limits, key) != getattr(self._gate.limits, key)
+                or key in speed.unheld_limits(self.whole, limits)
+            )
         if limits.slo_share and group in self._groups.by_limits.values():
             assert isinstance(sides, Part)
             old, new = (
@@ -192,6 +203,11 @@ class Service:
             changes["tokens_per_s"] = msgspec.structs.replace(
                 changes["tokens_per_s"], change=None, interval=None, finding="unknown"
             )
+        if self._unlike:  # the load made the difference, as far as anyone can tell
+            changes = {
+                name: msgspec.structs.replace(one, change=None, interval=None, finding="unknown")
+                for name, one in changes.items()
+            }
         broken = [check.figure for _, check in breaches if check.status == "fail"]
         return TierVerdict(
             verdict=verdict,

@@ -7,21 +7,27 @@ import numpy as np
 
 from everytoken.gate.gate import TOLERANCE, Behaviour
 from everytoken.gate.noise import FEWEST, Mask, chance_of_at_least, chance_of_excess
-from everytoken.gate.service.behaviour import prompts_in, rate_of, voices_of, weigh_flips
+from everytoken.gate.service.behaviour import (
+    is_counted_alike,
+    prompts_in,
+    rate_of,
+    voices_of,
+    weigh_flips,
+)
 from everytoken.gate.service.checks import Check
 from everytoken.gate.sides import MARK, Rows, Sides
 
 _FEW, _SEVERAL = 3, 5  # prompts
 _SWEEPING = 0.9
-_HALF, _NOTICED_TOKENS = 0.5, 8  # of an answer's length
+_HALF, _FIFTH, _NOTICED_TOKENS = 0.5, 0.2, 8  # of an answer's length
 _FORCED = 0.9  # of the tokens that a shape was to have
 _TEMPLATE_TOKENS = 16  # by which two versions' templates may differ
 _FLAWS = ("blank", "loop", "invalid_call")
 
 
-def _is_cut(old: Rows, new: Rows) -> Mask:
-    lost = old["output_tokens"] - new["output_tokens"]
-    cut: Mask = (lost >= _NOTICED_TOKENS) & (lost >= _HALF * old["output_tokens"])
+def _is_cut(old: Rows, new: Rows, share: float = _HALF) -> Mask:
+    lost = (old["output_tokens"] - new["output_tokens"]) * is_counted_alike(old, new)
+    cut: Mask = (lost >= _NOTICED_TOKENS) & (lost >= share * old["output_tokens"])
     return cut
 
 
@@ -33,6 +39,16 @@ def _has(rows: Rows, name: str) -> Mask:
 def _knows(rows: Rows, name: str) -> Mask:
     knows: Mask = rows[MARK + name] >= 0
     return knows
+
+
+def _rate_by_prompt(rows: Rows, flips: Mask) -> float:
+    """A prompt's repeats drift alike, so a few prompts say little of how rare a flip is."""
+    return rate_of(np.isin(np.unique(rows["prompt"]), rows["prompt"][flips]))
+
+
+def _begins_to_call(old: Rows, new: Rows) -> Mask:
+    begins: Mask = (old[MARK + "tool_call"] == 0) & _has(new, "tool_call")
+    return begins & (old["finish_reason"] == new["finish_reason"])
 
 
 class PairChecks:
@@ -134,7 +150,25 @@ class PairChecks:
                 figure, "length_shift", words, worse=worse, better=better, rate=rate_of(reverse)
             )
         if self._is_greedy.any():
+            is_greedy = _has(all_new, "greedy")
+            # Greedy answers stray less than samples do, so a smaller change tells.
+            less, more = (
+                _is_cut(*two, _FIFTH) & self._is_greedy for two in ((old, new), (new, old))
+            )
+            for figure, words, worse, better, reverse in (
+                ("ends_sooner", "a fifth shorter", less, more, (all_new, all_old)),
+                ("ends_later", "a quarter longer", more, less, (all_old, all_new)),
+            ):
+                yield from self._one_way(
+                    figure,
+                    "length_shift",
+                    f"answers are at least {words} than the baseline's at temperature 0",
+                    worse=worse,
+                    better=better,
+                    rate=_rate_by_prompt(all_old[is_greedy], _is_cut(*reverse, _FIFTH)[is_greedy]),
+                )
             lead = (old["output_tokens"] - new["output_tokens"]) * self._is_greedy
+            lead *= is_counted_alike(old, new)
             yield from self._one_way(
                 "shorter",
                 "changed_share",
@@ -173,13 +207,51 @@ class PairChecks:
             yield from self._at_most(
                 figure, "tool_shift", words, marks=marks, among=among, by_chance=by_chance
             )
-        is_as_long = old["output_tokens"] == new["output_tokens"]
+
+    def _of_turns(self) -> Iterator[Check]:
+        """Whether a turn calls or answers, where the finish reason does not tell."""
+        if not (_has(self._old, "tool_call") | _has(self._new, "tool_call")).any():
+            return
+        old, new = self._old, self._new
+        all_old, all_new = self._whole.answered_pairs
+        began, ceased = _begins_to_call(old, new), _begins_to_call(new, old)
+        for figure, words, worse, better, reverse in (
+            ("now_calls", "a tool where the baseline's did not", began, ceased, (all_new, all_old)),
+            ("now_answers", "no tool where the baseline's did", ceased, began, (all_old, all_new)),
+        ):
+            yield from self._one_way(
+                figure,
+                "finish_shift",
+                f"answers call {words}",
+                worse=worse,
+                better=better,
+                rate=_rate_by_prompt(all_old, _begins_to_call(*reverse)),
+            )
+
+    def _of_equal_lengths(self, names: Mapping[int, str]) -> Iterator[Check]:
+        """Drift seldom keeps the count of tokens, and a fault of a parser always does.
+
+        Such a fault may touch only one tool, or only parallel calls, so each is judged apart.
+        """
+        old, new = self._old, self._new
+        marks = _has(new, "changed") & (old["output_tokens"] == new["output_tokens"])
+        alike = self._is_greedy & _knows(new, "changed") & (old["tools"] == new["tools"])
+        calls = alike & (old["tools"] != 0)
+        kinds = {"the same tools": calls, "several tools": calls & _has(old, "several_calls")}
+        keys, counts = np.unique(old["tools"][calls], return_counts=True)
+        for key in keys[(counts >= FEWEST) & (counts < calls.sum())].tolist():
+            kinds[f"`{names[key]}`"] = calls & (old["tools"] == key)
+        for kind, among in kinds.items():
+            words = f"answers call {kind} in as many tokens, but with other arguments or text"
+            yield from self._at_most(
+                "other_arguments", "changed_share", words, marks=marks, among=among
+            )
         yield from self._at_most(
-            "other_arguments",
+            "other_text",
             "changed_share",
-            "answers call the same tools in as many tokens, but with other arguments or text",
-            marks=_has(new, "changed") & is_as_long,
-            among=self._is_greedy & calls[0] & ~differs & _knows(new, "changed"),
+            "answers have as many tokens as the baseline's, but other text",
+            marks=marks,
+            among=alike & ~calls & _has(new, "ends_without_ids"),
         )
 
     def _of_words(self) -> Iterator[Check]:
@@ -230,4 +302,6 @@ class PairChecks:
         if len(self._old):
             yield from self._of_lengths()
             yield from self._of_tools(names)
+            yield from self._of_turns()
+            yield from self._of_equal_lengths(names)
             yield from self._of_words()

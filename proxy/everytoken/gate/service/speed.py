@@ -178,6 +178,16 @@ def fixed_checks(sides: Sides, limits: ServiceLimits) -> Iterator[Check]:
             yield Check("tail", f"{name}_p99_s", breach, f"limits.{name}_p99_s", chance=0.0)
 
 
+def unheld_limits(sides: Sides, limits: ServiceLimits) -> list[str]:
+    """The keys of the limits in seconds that nothing in the candidate can be held to."""
+    return [
+        f"{name}_p99_s"
+        for name in LATENCIES
+        if math.isfinite(getattr(limits, f"{name}_p99_s"))
+        and sides.percentiles(name, 99)[1] is None
+    ]
+
+
 def _meets_slo(row: dict[str, Any], limits: ServiceLimits) -> bool | None:
     if limits.slo_gap_s and (row["gap_s"] or 0) > limits.slo_gap_s:
         return False

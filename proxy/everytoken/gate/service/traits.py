@@ -13,6 +13,7 @@ from everytoken.store.answers import Answer
 from everytoken.store.run import IS_OK, Run
 
 _TOOL_FINISHES = ["tool_calls", "tool_use", "function_call"]
+_OWN_FINISHES = ["stop", "end_turn", "completed"]  # and not at a limit that sets the length
 _STOCK_PROMPTS = 5
 # In language, a few common words make up half of any text.
 _COMMON_OF_DISTINCT, _LEAST_DISTINCT, _SAMPLED_ANSWERS = 0.15, 200, 2000
@@ -84,6 +85,10 @@ def _own_marks(run: Run, common: set[int | str] | None) -> dict[str, pl.Expr | p
         "stray_repeat": _marks(strays),
         "calls_known": pl.when(pl.col("calls").is_not_null()).then(True),
         "unreadable": pl.col("misses") > 0,
+        "no_usage": pl.col("no_usage"),
+        "uncounted": pl.col("count_source") == "chunks",
+        "ends_without_ids": pl.col("answer").is_null()
+        & pl.col("finish_reason").is_in(_OWN_FINISHES),
         # Where a request names no temperature, the engine's default may be 0.
         "greedy": (pl.col("temperature") == 0).fill_null(pl.lit(is_steady or is_forced or None)),
         "forced": pl.lit(is_forced),
