@@ -1,14 +1,14 @@
-"""A seeded sample of `python -m benchmarks.mutations`."""
+"""A seeded sample of `python -m benchmarks.mutations known`."""
 
 import itertools
 import random
 
 import pytest
 
-from benchmarks.mutations.mutation import MODULES, mutations_in
+from benchmarks.mutations.mutation import mutations_in
 from benchmarks.mutations.trial import Bench
 
-MUTATIONS = [one for module in MODULES for one in mutations_in(module)]
+MUTATIONS = mutations_in("known")
 
 
 def pairs_in(cases):

@@ -47,8 +47,9 @@ def test_a_turn_that_now_calls_is_seen_where_the_finish_reason_hides_it(compare)
     assert_is(compare(baseline, again(calling)), "fail", "15 of 120 answers call a tool where")
 
 
-def test_lost_usage_is_called_that_and_not_short_answers(compare):
-    lost = {"tokens": 1, "count_source": "chunks", "usage_missing": True}
+@pytest.mark.parametrize("tokens", [0, 1])
+def test_lost_usage_is_called_that_and_not_short_answers(compare, tokens):
+    lost = {"tokens": tokens, "count_source": "chunks", "usage_missing": True}
     result = compare(run(text), again(lambda n: text(n, **lost)))
     assert result["verdict"] == "fail"
     assert ["lack their usage" in reason for reason in result["reasons"]] == [True]

@@ -47,8 +47,9 @@ def _rate_by_prompt(rows: Rows, flips: Mask) -> float:
 
 
 def _begins_to_call(old: Rows, new: Rows) -> Mask:
-    begins: Mask = (old[MARK + "tool_call"] == 0) & _has(new, "tool_call")
-    return begins & (old["finish_reason"] == new["finish_reason"])
+    ends_alike = old["finish_reason"] == new["finish_reason"]
+    begins: Mask = (old[MARK + "tool_call"] == 0) & _has(new, "tool_call") & ends_alike
+    return begins
 
 
 class PairChecks:
@@ -155,7 +156,7 @@ class PairChecks:
             less, more = (
                 _is_cut(*two, _FIFTH) & self._is_greedy for two in ((old, new), (new, old))
             )
-            for figure, words, worse, better, reverse in (
+            for figure, words, worse, better, (long, short) in (
                 ("ends_sooner", "a fifth shorter", less, more, (all_new, all_old)),
                 ("ends_later", "a quarter longer", more, less, (all_old, all_new)),
             ):
@@ -165,7 +166,9 @@ class PairChecks:
                     f"answers are at least {words} than the baseline's at temperature 0",
                     worse=worse,
                     better=better,
-                    rate=_rate_by_prompt(all_old[is_greedy], _is_cut(*reverse, _FIFTH)[is_greedy]),
+                    rate=_rate_by_prompt(
+                        all_old[is_greedy], _is_cut(long, short, _FIFTH)[is_greedy]
+                    ),
                 )
             lead = (old["output_tokens"] - new["output_tokens"]) * self._is_greedy
             lead *= is_counted_alike(old, new)

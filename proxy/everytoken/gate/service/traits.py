@@ -70,7 +70,9 @@ def _own_marks(run: Run, common: set[int | str] | None) -> dict[str, pl.Expr | p
     repeats = rows.filter("is_repeat")["is_steady"]
     is_steady = len(repeats) >= _STEADY_REPEATS and repeats.sum() >= _STEADY_SHARE * len(repeats)
     is_forced = bool(run.replay and run.replay.is_greedy)
-    is_blank = pl.when(pl.col("output_tokens") == 0).then(True).otherwise("blank")
+    # Without usage, a whole answer has no count of its tokens, whatever it shows.
+    is_empty = (pl.col("output_tokens") == 0) & ~pl.col("no_usage").fill_null(False)
+    is_blank = pl.when(is_empty).then(True).otherwise("blank")
     stock = pl.when(rows["said"].is_not_null()).then(rows["prompts"] >= _STOCK_PROMPTS)
     return {
         "tool_finish": pl.col("finish_reason").is_in(_TOOL_FINISHES),
