@@ -65,12 +65,13 @@ def main(name, folder, more="{}"):
     from everytoken_engine import check, compat
     from everytoken_engine.tuning import store
     from everytoken_engine.tuning.trial import Result
+    from everytoken_kernels.linear.forms import Vector, settings_of
 
     tried_pages = set()
 
     def run_trial(trial, **_):
         tried_pages.add(getattr(trial.checked, "page", None))
-        return Result(trial.kernel, trial.name, settings={"tile": 1})
+        return Result(trial.kernel, trial.name, settings=settings_of(Vector(1, 1, 1, 1)))
 
     store.run_trial = run_trial
     check._compare = lambda *_, **__: None
