@@ -24,6 +24,7 @@ from everytoken_engine.scheduling.route import (
     is_no_poll,
     share_of_request,
     tag_of_request,
+    unless_dead,
 )
 
 _HEADER = "everytoken"  # its value is the tag, and the Unix time at which it was sent
@@ -62,12 +63,13 @@ def install(key: str, on_fault: OnFault) -> None:
 
 
 async def _ask(app: FastAPI, poll: str) -> list[str | None]:
-    client = app.state.engine_client.engine_core  # it is given after the stack is built
+    engine = app.state.engine_client  # it is given after the stack is built
+    client = engine.engine_core
     calls = [
         client._call_utility_async("everytoken_steps", poll, engine=rank)
         for rank in client.core_engines
     ]
-    return list(await asyncio.gather(*calls))
+    return await unless_dead(asyncio.gather(*calls), is_dead=lambda: engine.errored)
 
 
 def _frame(core: Any, poll: str) -> str | None:

@@ -1,9 +1,11 @@
 """The API server's part: it serves the steps to the holder of the key, and passes marks on."""
 
+import asyncio
 import hmac
 import logging
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
+from typing import TypeVar
 from urllib.parse import unquote
 
 import msgspec
@@ -15,6 +17,9 @@ from everytoken_engine.scheduling.events import Poll
 PATH = "/everytoken/steps"
 _KEY, _TAG, _SHARE = b"x-everytoken-key", b"x-everytoken-tag", b"x-everytoken-share"
 _MOST_TAG_DIGITS = _SIGNATURE_DIGITS = 16
+_LOOK_S = 0.2
+
+T = TypeVar("T")
 
 tag_of_request: ContextVar[int] = ContextVar("tag_of_request", default=0)
 share_of_request: ContextVar[str] = ContextVar("share_of_request", default="")
@@ -68,6 +73,18 @@ class StepsRoute:
         if None in frames:
             return Response("the recorder is off: the engine's log says why", 503)
         return Response(f"[{','.join(filter(None, frames))}]", media_type="application/json")
+
+
+async def unless_dead(call: Awaitable[T], *, is_dead: Callable[[], bool]) -> T:
+    """vLLM never ends a call to a core that has died, and its server waits for open requests."""
+    answer = asyncio.ensure_future(call)
+    try:
+        while not (await asyncio.wait([answer], timeout=_LOOK_S))[0]:
+            if is_dead():
+                raise ConnectionError
+        return answer.result()
+    finally:
+        answer.cancel()
 
 
 def is_no_poll(line: logging.LogRecord) -> bool:
