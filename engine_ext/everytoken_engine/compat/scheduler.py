@@ -65,11 +65,12 @@ def install(key: str, on_fault: OnFault) -> None:
 async def _ask(app: FastAPI, poll: str) -> list[str | None]:
     engine = app.state.engine_client  # it is given after the stack is built
     client = engine.engine_core
-    calls = [
-        client._call_utility_async("everytoken_steps", poll, engine=rank)
-        for rank in client.core_engines
-    ]
-    return await unless_dead(asyncio.gather(*calls), is_dead=lambda: engine.errored)
+
+    async def frames() -> list[str | None]:  # a bare gather logs a traceback when it is cancelled
+        ask = functools.partial(client._call_utility_async, "everytoken_steps", poll)
+        return await asyncio.gather(*(ask(engine=rank) for rank in client.core_engines))
+
+    return await unless_dead(frames(), is_dead=lambda: engine.errored)
 
 
 def _frame(core: Any, poll: str) -> str | None:
