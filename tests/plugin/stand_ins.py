@@ -31,7 +31,6 @@ def run_as_on_a_card(*, warm_up):
     # A step takes the interpreter a second, and more for each token.
     steps._LONGEST, steps._LONG_ANSWER, steps._LEAST_ROWS, steps._MOST_FILLERS = 50, 2, 1, 0
     if is_latest():
-        steps._MOST_FILLERS = 2 * warm_up  # on the CPU, the proof is all the warm-up that it has
         return
     configure_cpu = TorchCpuPlatform.check_and_update_config.__func__
 

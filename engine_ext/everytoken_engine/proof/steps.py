@@ -48,6 +48,7 @@ def run(core: Core, scope: Scope, *, seed: int = 0) -> Served:
     driver = _Driver(core, scope, seed=seed)
     driver.long_prompts()
     driver.lone_prompts()
+    driver.mixed()
     driver.crowd()
     core.forget()
     return driver.served
@@ -82,6 +83,13 @@ class _Driver:
             size = whole - (whole > _LEAST_ROWS)  # which leaves padding in its graph
             if self._shortest <= size <= len(self._text):
                 self._finish([self._submit(self._text[:size])], kind=f"a prompt of {size} tokens")
+
+    def mixed(self) -> None:
+        """A short prompt comes while another request decodes, as every paced step has it."""
+        kind = "a prompt beside a decode"
+        first = self._submit(self._text[: self._shortest], new_tokens=_LONG_ANSWER)
+        self._step(kind)
+        self._finish([first, self._submit(self._text[: 4 * self._shortest])], kind=kind)
 
     def crowd(self) -> None:
         """As many requests as the cache admits, then fewer and fewer."""
