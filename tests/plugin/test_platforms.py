@@ -91,4 +91,5 @@ def test_dflash_which_drafts_a_block_at_once_stays_stock(folder):
 def test_top_k_and_top_p_are_warmed_up_where_vllm_skips_its_own_warm_up(folder):
     compiled = run(folder, "sampler_probe", "model", env={})["compiled"]
     split = {f"_topp_sb_{part}_kernel" for part in ("stats", "step", "mask")}
-    assert {"_topk_topp_kernel", *split} <= set(compiled)
+    on_0_35, on_0_36 = {"_topk_topp_kernel", *split}, {"_levels_kernel", "_filter_kernel"}
+    assert on_0_35 <= set(compiled) or on_0_36 <= set(compiled)
