@@ -43,7 +43,7 @@ async def _measure(engine: Engine, driver: Driver, part: str, url: str, rounds: 
 
     if removal := REMOVALS.get(part):
         await driver.limit(removal.limits if engine.is_on_cpu else removal.on_a_card)
-        load = removal.load(await driver.speed(), ranks=engine.ranks)
+        load = removal.load(await driver.speed(), ranks=engine.ranks, is_on_cpu=engine.is_on_cpu)
         for number in range(2 * rounds):
             is_removed = number % 4 in (1, 2)
             kept = [sent for sent in load if not (is_removed and sent.tenant == CULPRIT)]

@@ -16,9 +16,11 @@ class Removal:
     on_a_card: Limits
     streamed_of_two: int = 1
     has_rival: bool = False  # a third tenant's shorter prompts arrive with the culprit's
+    cpu_read_steps: int = _READ_STEPS  # more, where the harm would drown in a CPU's noise
 
-    def load(self, speed: Speed, *, ranks: int) -> list[Sent]:
-        step_s, prompt = speed.step_s, round(_READ_STEPS * speed.read_a_step)
+    def load(self, speed: Speed, *, ranks: int, is_on_cpu: bool) -> list[Sent]:
+        read_steps = self.cpu_read_steps if is_on_cpu else _READ_STEPS
+        step_s, prompt = speed.step_s, round(read_steps * speed.read_a_step)
         output = round(_CHAT_STEPS * speed.tokens_a_step)
         load = [
             Sent(VICTIM, n * _STEPS_APART * step_s, 8, output, n % 2 < self.streamed_of_two, rank)
@@ -35,7 +37,7 @@ class Removal:
 _LARGE = Limits(budget=2048), Limits(budget=4096)
 REMOVALS = {
     "large": Removal(*_LARGE),
-    "small": Removal(Limits(budget=12, places=12), Limits(budget=256)),
+    "small": Removal(Limits(budget=12, places=12), Limits(budget=256), cpu_read_steps=95),
     "unstreamed": Removal(*_LARGE, streamed_of_two=0),
     "threshold": Removal(
         Limits(threshold=128), Limits(4096, threshold=1024), streamed_of_two=2, has_rival=True
