@@ -68,7 +68,7 @@ async def _ask(app: FastAPI, poll: str) -> list[str | None]:
 
     async def frames() -> list[str | None]:  # a bare gather logs a traceback when it is cancelled
         ask = functools.partial(client._call_utility_async, "everytoken_steps", poll)
-        return await asyncio.gather(*(ask(engine=rank) for rank in client.core_engines))
+        return [*await asyncio.gather(*(ask(engine=rank) for rank in client.core_engines))]
 
     return await unless_dead(frames(), is_dead=lambda: engine.errored)
 
