@@ -14,6 +14,7 @@ _MOST_FILLERS = 8  # prompts beside it, to fill a step
 _KINDS_OF_PROMPT = 13  # stock reads each once. A prime, so that no tile of rows repeats another
 _EVERY_COUNT = 65  # our products change their tiles up to here
 _LEAST_ROWS = 8  # that a batch size gives, for a median to go by
+_GRAPH_SPACING = 8  # above this many tokens, one fewer still takes the same graph
 _WORDS = range(256, 20_000)  # in real vocabularies, common ones and no special token
 
 
@@ -80,7 +81,7 @@ class _Driver:
 
     def lone_prompts(self) -> None:
         for whole in self._scope.step_sizes:
-            size = whole - (whole > _LEAST_ROWS)  # which leaves padding in its graph
+            size = whole - (whole > _GRAPH_SPACING)  # which leaves padding in its graph
             if self._shortest <= size <= len(self._text):
                 self._finish([self._submit(self._text[:size])], kind=f"a prompt of {size} tokens")
 

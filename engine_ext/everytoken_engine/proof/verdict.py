@@ -22,6 +22,9 @@ class Allowance(NamedTuple):
     worst: float  # for any row
     ceiling: float = 0.7  # on any limit. Logits that have nothing in common lie 1.4 apart
 
+    def limit(self, by_noise: float, *, least: float) -> float:
+        return min(max(by_noise, least), self.ceiling)
+
 
 EXACT = Allowance(typical=0.02, worst=0.05)
 EIGHT_BITS = Allowance(typical=0.2, worst=0.5)  # for the settings that give up precision
@@ -65,7 +68,7 @@ def judge(
     if not noise.isfinite().all():
         return Verdict(False, "stock's own logits are not finite, or are all alike")
     errors, typical_noise = _distances(served, stock), float(noise.median())
-    worst_limit = min(max(_TIMES_WORST * float(noise.max()), allowance.worst), allowance.ceiling)
+    worst_limit = allowance.limit(_TIMES_WORST * float(noise.max()), least=allowance.worst)
     rows_by_kind: dict[str, list[int]] = {}
     for row, kind in enumerate(kinds):
         rows_by_kind.setdefault(kind, []).append(row)
@@ -76,7 +79,7 @@ def judge(
         checks = [(float(own.max()), worst_limit)]
         if len(rows) >= _LEAST_ROWS:
             usual = max(typical_noise, float(noise[rows].median()))
-            limit = min(max(_TIMES_TYPICAL * usual, allowance.typical), allowance.ceiling)
+            limit = allowance.limit(_TIMES_TYPICAL * usual, least=allowance.typical)
             checks.append((float(own.median()), limit))
         for error, limit in checks:
             if error > limit:
