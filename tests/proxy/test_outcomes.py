@@ -84,6 +84,15 @@ async def test_done_without_a_finish_reason_is_truncated(rig):
     assert (record["outcome"], record["error"]) == ("truncated", "unfinished")
 
 
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, MESSAGES, RESPONSES])
+@pytest.mark.parametrize("body", [b"<html>Sign in</html>", b'{"message":"back soon"}', b"[]"])
+async def test_a_200_that_holds_no_answer_is_passed_on_and_is_not_ok(rig, path, body):
+    rig.engine.handler = lambda call: call.reply(body, content_type="text/html")
+    response = await rig.post(path, stream=False)
+    assert (response.status_code, response.content) == (200, body)
+    assert (await rig.record(response))["error"] == "unfinished"
+
+
 async def test_half_an_answer_that_ends_with_its_connection_is_truncated(rig):
     async def handler(call):
         await call.raw(b'HTTP/1.0 200 OK\r\ncontent-type: application/json\r\n\r\n{"choices":[{')

@@ -134,7 +134,6 @@ class Tap:
             timeline.expected_choices = 1
         if read.reading is None:
             timeline.misses += 1
-            timeline.is_answered |= now_ns is None and not read.is_json  # else it was cut
             return
         timeline.add(read.reading, now_ns)
         if self._on_model and read.reading.model:

@@ -130,7 +130,8 @@ class Generation(Measured):
         try:
             return await self.relay.helpers.run(job, text)
         except HelperError:
-            return Read(self._tap.reader, None, is_json=False), text
+            self._timeline.is_answered |= not self._is_streaming  # the fault is not the engine's
+            return Read(self._tap.reader, None), text
         except TextLostError:
             raise RelayError("proxy_fault", "the proxy's helper process died") from None
 

@@ -43,5 +43,4 @@ def read(event: Json) -> Reading:
         model=name_in(message.get("model")),
         failed=name == "error" or bool(event.get("error")),
         last=name == "message_stop",
-        has_choices="stop_reason" in message,
     )

@@ -59,7 +59,6 @@ class Read(msgspec.Struct, gc=False):
     reader: "Reader"  # to go on with
     reading: Reading | None  # None if it could not be read
     is_event: bool = True  # else a comment or a spare line
-    is_json: bool = True  # False for a text that never began as a JSON object
     lacks_fingerprint: bool = False  # asking for usage may have moved it off this chunk
     fingerprint: bytes | None = None  # of the usage chunk that was dropped
 
@@ -121,7 +120,7 @@ class Reader:
             seen, finding = self._lens.reads(text)
             read, edited = self._read(seen, streamed=streamed)
         except (ValueError, RecursionError):
-            return Read(self, None, is_json=text.lstrip()[:1] in b"{"), text
+            return Read(self, None), text
         if read.reading:
             read.reading.finding = finding
         return read, edited
@@ -164,7 +163,6 @@ class Reader:
             model=name_in(event.get("model")),
             failed=bool(event.get("error")) or event.get("object") == "error",
             queue_s=queue_s_in(event),
-            has_choices="choices" in event,
             is_partial=len(choices) > MAX_CHOICES,
         )
         if not streamed:

@@ -44,5 +44,5 @@ def read(event: Json) -> Reading:
         failed=name == "error" or status == "failed" or bool(event.get("error")),
         last=name in _LAST,
         queue_s=queue_s_in(response),
-        has_choices=finished,  # a background response is answered before it has begun
+        has_choices=status not in _UNFINISHED,  # a background one is answered before it has begun
     )
