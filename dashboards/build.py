@@ -18,6 +18,7 @@ PROXY = f'model=~"$model", {INSTANCE}'
 PROCESS = f'job="everytoken", {INSTANCE}'
 ENGINE = f'model_name=~"$model", {INSTANCE}'
 FAILED = 'outcome=~"engine_error|truncated|timeout|rejected"'
+JUDGED = 'result!="unknown"'
 TTFT = "everytoken_time_to_first_token_seconds"
 TPOT = "everytoken_time_per_output_token_seconds"
 STEP, RANGE = "$__rate_interval", "$__range"
@@ -26,6 +27,7 @@ COLOURS = {
     "ok": "green",
     "met": "green",
     "missed": "red",
+    "unknown": "orange",
     "cancelled": "blue",
     "client_error": "yellow",
     "engine_error": "red",
@@ -70,9 +72,9 @@ def quantile(q: float, histogram: str, *, by: str, window: str = STEP) -> str:
     return f"histogram_quantile({q}, {samples(histogram, by=f'le, {by}', window=window)}) >= 0"
 
 
-def share(counter: str, part: str) -> str:
+def share(counter: str, part: str, *, among: str = PROXY) -> str:
     """Over the whole range. A part that has never happened has no series, and counts as 0."""
-    whole = rate(counter, window=RANGE)
+    whole = rate(counter, among, window=RANGE)
     return f"({rate(counter, f'{part}, {PROXY}', window=RANGE)} or 0 * {whole}) / ({whole} > 0)"
 
 
@@ -173,7 +175,7 @@ def verdict() -> list[stat.Panel]:
             "An unstreamed one is judged by its duration, and a failure is a miss. "
             "Needs --slo-ttft or --slo-tpot. The objective is 99%.",
             "percentunit",
-            share("everytoken_slo_requests_total", 'result="met"'),
+            share("everytoken_slo_requests_total", 'result="met"', among=f"{JUDGED}, {PROXY}"),
             steps("red", (0.99, "green")),
         ).decimals(2),
         figure(
@@ -227,7 +229,8 @@ def what_clients_get() -> list[timeseries.Panel | heatmap.Panel]:
     ).override_by_name("prompt", [model.DynamicConfigValue("custom.axisPlacement", "right")])
     goodput = graph(
         "Goodput",
-        "Requests a second that met both limits, under those that missed one or failed.",
+        "Requests a second that met both limits, under those that missed one or failed. "
+        "`unknown` ones may have missed, but lack a count of their tokens or a limit.",
         "reqps",
         {"{{result}}": rate("everytoken_slo_requests_total", by="result")},
     )
@@ -340,6 +343,7 @@ def tenants() -> list[timeseries.Panel]:
         return {"{{tenant}}": f"topk(10, {expression})"}
 
     missed = of("slo_requests", f'result="missed", {INSTANCE}')
+    judged = of("slo_requests", f"{JUDGED}, {INSTANCE}")
     return [
         graph(
             "Requests by tenant",
@@ -364,7 +368,7 @@ def tenants() -> list[timeseries.Panel]:
             "Missed the SLO, by tenant",
             "Share of each tenant's judged requests that missed a limit or failed.",
             "percentunit",
-            top(f"{missed} / ({of('slo_requests')} > 0)"),
+            top(f"{missed} / ({judged} > 0)"),
         ).max(1),
     ]
 
@@ -372,7 +376,7 @@ def tenants() -> list[timeseries.Panel]:
 def details() -> list[timeseries.Panel]:
     in_flight = f"sum by (instance) (everytoken_requests_in_flight{{{INSTANCE}}})"
     missed = rate("everytoken_slo_requests_total", f'result="missed", {PROXY}', by="instance")
-    judged = rate("everytoken_slo_requests_total", by="instance")
+    judged = rate("everytoken_slo_requests_total", f"{JUDGED}, {PROXY}", by="instance")
     return [
         graph(
             "Missed the SLO, by instance",

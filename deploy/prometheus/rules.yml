@@ -7,32 +7,32 @@ groups:
       - record: instance_model:everytoken_slo_missed:ratio_rate5m
         expr: |
           sum by (instance, model) (rate(everytoken_slo_requests_total{result="missed"}[5m]))
-            / (sum by (instance, model) (rate(everytoken_slo_requests_total[5m])) > 0)
+            / (sum by (instance, model) (rate(everytoken_slo_requests_total{result!="unknown"}[5m])) > 0)
 
       - record: instance_model:everytoken_slo_missed:ratio_rate30m
         expr: |
           sum by (instance, model) (rate(everytoken_slo_requests_total{result="missed"}[30m]))
-            / (sum by (instance, model) (rate(everytoken_slo_requests_total[30m])) > 0)
+            / (sum by (instance, model) (rate(everytoken_slo_requests_total{result!="unknown"}[30m])) > 0)
 
       - record: instance_model:everytoken_slo_missed:ratio_rate1h
         expr: |
           sum by (instance, model) (rate(everytoken_slo_requests_total{result="missed"}[1h]))
-            / (sum by (instance, model) (rate(everytoken_slo_requests_total[1h])) > 0)
+            / (sum by (instance, model) (rate(everytoken_slo_requests_total{result!="unknown"}[1h])) > 0)
 
       - record: instance_model:everytoken_slo_missed:ratio_rate6h
         expr: |
           sum by (instance, model) (rate(everytoken_slo_requests_total{result="missed"}[6h]))
-            / (sum by (instance, model) (rate(everytoken_slo_requests_total[6h])) > 0)
+            / (sum by (instance, model) (rate(everytoken_slo_requests_total{result!="unknown"}[6h])) > 0)
 
       - record: instance_tenant:everytoken_slo_missed:ratio_rate5m
         expr: |
           sum by (instance, tenant) (rate(everytoken_tenant_slo_requests_total{result="missed"}[5m]))
-            / (sum by (instance, tenant) (rate(everytoken_tenant_slo_requests_total[5m])) > 0)
+            / (sum by (instance, tenant) (rate(everytoken_tenant_slo_requests_total{result!="unknown"}[5m])) > 0)
 
       - record: instance_tenant:everytoken_slo_missed:ratio_rate1h
         expr: |
           sum by (instance, tenant) (rate(everytoken_tenant_slo_requests_total{result="missed"}[1h]))
-            / (sum by (instance, tenant) (rate(everytoken_tenant_slo_requests_total[1h])) > 0)
+            / (sum by (instance, tenant) (rate(everytoken_tenant_slo_requests_total{result!="unknown"}[1h])) > 0)
 
       # At this rate, 2% of a 30-day budget goes in 1h. The short window ends the alert soon
       # after the misses stop.
@@ -94,6 +94,26 @@ groups:
             {{ $labels.instance }} missed the SLO in the last 1h
           command: *explain
           runbook_url: docs/runbook.md#requests-miss-the-slo
+
+      # The rules above leave these out, and a frozen engine's unstreamed requests are all such.
+      - alert: EverytokenSloUnknown
+        expr: |
+          sum by (instance) (rate(everytoken_slo_requests_total{result="unknown"}[10m]))
+            / sum by (instance) (rate(everytoken_slo_requests_total[10m])) > 14.4 * 0.01
+            and sum by (instance) (
+              increase(everytoken_slo_requests_total{result="unknown"}[10m])
+            ) > 2.5
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ $value | humanizePercentage }} of requests to {{ $labels.instance }} may have missed
+            the SLO, and cannot be judged
+          worst_tenant: >-
+            {{ range printf "topk(1, sum by (tenant) (increase(everytoken_tenant_slo_requests_total{instance=%q, result='unknown'}[10m])) > 0)" $labels.instance | query }}{{ .Labels.tenant }}{{ else }}not known{{ end }}
+          command: *explain
+          runbook_url: docs/runbook.md#requests-cannot-be-judged
 
   - name: everytoken-health
     rules:

@@ -78,6 +78,40 @@ tests:
       - {alertname: EverytokenSloBurnFast, eval_time: 6h}
       - {alertname: EverytokenSloBurnSlow, eval_time: 6h31m}
 
+  - name: unknown requests have their own alert, and hide no miss
+    interval: 1m
+    input_series:
+      - series: everytoken_slo_requests_total{instance="a", model="m", result="unknown"}
+        values: 0+19x20
+      - series: everytoken_slo_requests_total{instance="a", model="m", result="missed"}
+        values: 0+1x20
+      - series: everytoken_tenant_slo_requests_total{instance="a", tenant="agent", result="unknown"}
+        values: 0+19x20
+      - series: everytoken_slo_requests_total{instance="b", model="m", result="unknown"}
+        values: 0+1x20
+      - series: everytoken_slo_requests_total{instance="b", model="m", result="met"}
+        values: 0+19x20
+    alert_rule_test:
+      - {alertname: EverytokenSloUnknown, eval_time: 35m}
+      - alertname: EverytokenSloUnknown
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: 95% of requests to a may have missed the SLO, and cannot be judged
+              worst_tenant: agent
+              command: everytoken explain TRACE_DIR --since 1h
+              runbook_url: docs/runbook.md#requests-cannot-be-judged
+      - alertname: EverytokenSloBurnFast
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {instance: a, model: m, severity: critical}
+            exp_annotations:
+              summary: 100% of requests to m on a missed the SLO in the last 1h
+              worst_tenant: not known
+              command: everytoken explain TRACE_DIR --since 1h
+              runbook_url: docs/runbook.md#requests-miss-the-slo
+
   - name: a short spike in a healthy hour
     interval: 1m
     input_series:

@@ -8,7 +8,13 @@ from msgspec.structs import replace
 from prometheus_client import CollectorRegistry
 
 from everytoken.export.prometheus import Metrics
-from everytoken.meter.formulas import longest_answer, meets_slo, record_meets_slo, tier_of
+from everytoken.meter.formulas import (
+    longest_answer,
+    meets_slo,
+    record_meets_slo,
+    slo_result,
+    tier_of,
+)
 from everytoken.wire.request import CHAT
 from tests.proxy.recordings import tap_for
 from tests.support.fake_engine import DONE, role, token, usage
@@ -189,6 +195,33 @@ def test_a_client_that_gives_up_on_a_whole_answer_that_is_overdue_is_a_miss(
     _, timeline = tap_for(CHAT, json.dumps(asked).encode())
     record = replace(timeline.snapshot(), outcome="cancelled", duration_s=waited_s)
     assert record_meets_slo(record, ttft_limit_s=1.0, tpot_limit_s=0.25) is verdict
+
+
+@pytest.mark.parametrize(
+    ("known", "waited_s", "result"),
+    [
+        ({}, 1.0, None),
+        ({}, 1.01, "unknown"),
+        ({"output_unknown": False}, 99, None),  # it left during its own upload
+        ({"max_tokens": 11}, 3.5, "unknown"),
+        ({"max_model_len": 11}, 3.51, "missed"),
+        ({"max_model_len": 12}, 3.51, "unknown"),
+        ({"engine_tokens": 0}, 1.01, "missed"),
+        ({"engine_tokens": 10, "max_tokens": 999}, 3.51, "missed"),
+        ({"engine_tokens": 10}, 3.5, None),
+        ({"engine_tokens": 10, "held_back_s": 1.0}, 4.0, None),
+        ({"stream": True, "ttft_s": 0.5, "output_tokens": 10, "engine_tokens": 10}, 3.51, "missed"),
+        ({"stream": True, "ttft_s": 0.5, "output_tokens": 10}, 3.51, "unknown"),
+        ({"stream": True, "ttft_s": 0.5, "output_tokens": 10}, 3.5, None),
+        ({"outcome": "ok"}, 99, "unknown"),
+        ({"outcome": "client_error"}, 99, None),
+    ],
+)
+def test_a_client_that_left_is_judged_by_what_is_known_of_its_tokens(known, waited_s, result):
+    _, timeline = tap_for(CHAT, b"{}")
+    left = {"outcome": "cancelled", "duration_s": waited_s, "output_unknown": True}
+    record = replace(timeline.snapshot(), **left | known)
+    assert slo_result(record, ttft_limit_s=1.0, tpot_limit_s=0.25) == result
 
 
 @pytest.mark.parametrize(

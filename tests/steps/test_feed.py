@@ -103,6 +103,48 @@ def test_a_requests_cost_reaches_its_trace_its_tenant_and_the_folder(tmp_path):
     assert b"team-a" not in stored and b"same" not in stored
 
 
+@pytest.mark.parametrize(
+    ("rounds", "env", "results"),
+    [(1, KEY, (1, 0)), (3, KEY, (0, 0)), (1, {}, (0, 1))],
+    ids=["behind", "on-time", "no-steps"],
+)
+def test_an_abandoned_whole_answer_is_judged_by_the_tokens_that_the_engine_made(
+    tmp_path, rounds, env, results
+):
+    """The first round makes a token in each of two choices, and each later round 1,000."""
+    plugin = Plugin()
+
+    async def never_answer(scope, receive, send):
+        recorder, tag = plugin.recorder, route.tag_of_request.get()
+        for done in range(rounds):
+            made = Progress(1, 1 + (1000 if done else 1), None)
+            for name in "ab":
+                recorder.joined(name, tag=tag, sent=plugin.now, prompt=1, progress=lambda m=made: m)
+            plugin.now += 1
+            for name in "ab":
+                recorder.left(name, plugin.now)
+        await asyncio.sleep(60)
+
+    plugin.route = route.StepsRoute(never_answer, key="secret", ask_ranks=plugin._frames)
+    flags = ["--trace-dir", tmp_path, "--tenant", "header:x-team"]
+    flags += ["--slo-ttft", "0.1", "--slo-tpot", "0.1"]
+    with FakeEngine(plugin) as engine, proxy_in_a_thread(engine.url, *flags, env=env) as proxy:
+        with pytest.raises(httpx.ReadTimeout):
+            url, team = f"{proxy.url}/v1/chat/completions", {"x-team": "a"}
+            httpx.post(url, json={"model": "m"}, headers=team, timeout=1, trust_env=False)
+        (trace,) = eventually(
+            lambda: (
+                any(f.stat().st_size for f in tmp_path.glob("*.jsonl"))
+                and list(traces.read(tmp_path))
+            ),
+            "the trace",
+        )
+        assert trace.engine_tokens == (1000 * rounds - 999 if env else None)
+        for name in ("slo_requests_total", "tenant_slo_requests_total"):
+            assert tuple(proxy.metric(name, result=r) for r in ("missed", "unknown")) == results
+        assert proxy.metric("tenant_slo_requests_total", tenant="a") == results[0]
+
+
 def test_no_client_reads_the_steps():
     with FakeEngine(Plugin()) as engine:
         for flags, status in [((), 404), (("--forward", "/everytoken/*"), 403)]:

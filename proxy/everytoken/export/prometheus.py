@@ -15,7 +15,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from everytoken.export.histogram import Edges, Histogram
-from everytoken.meter.formulas import TIERS, UNKNOWN, inter_token_gaps, record_meets_slo
+from everytoken.meter.formulas import SLO_RESULTS, TIERS, UNKNOWN, inter_token_gaps, slo_result
 from everytoken.meter.observer import Headers, Observer, OpenRequest
 from everytoken.meter.record import CountSource, Outcome, Record
 from everytoken.meter.timeline import Timeline
@@ -47,7 +47,7 @@ _COUNTERS = {
     "output_tokens": ("Generated tokens.", _TIER),
     "silent_tokens": ("Tokens that arrived with nothing visible.", _TIER),
     "counted_requests": ("Requests by where their token count came from.", (*_ROUTE, "source")),
-    "slo_requests": ("Requests that met or missed the limits.", (*_ROUTE, "result")),
+    "slo_requests": ("Requests by whether they met the limits.", (*_ROUTE, "result")),
     "measuring_misses": ("Events that were forwarded but could not be measured.", _ROUTE),
 }
 
@@ -120,12 +120,16 @@ class Metrics(Observer):
         self._counters["measuring_misses"][route] += record.misses
         if record.output_tokens:
             self._counters["counted_requests"][(*route, record.count_source)] += 1
+        if record.outcome != "cancelled":  # those come through `Abandoned`
+            self.judge(record)
+
+    def judge(self, record: Record) -> None:
         if self._has_slo:
-            met = record_meets_slo(
+            result = slo_result(
                 record, ttft_limit_s=self._limits_s["ttft"], tpot_limit_s=self._limits_s["tpot"]
             )
-            if met is not None:
-                self._counters["slo_requests"][(*route, "met" if met else "missed")] += 1
+            if result:
+                self._counters["slo_requests"][record.model, record.endpoint, result] += 1
 
     def add_loop_lag(self, seconds: float) -> None:
         self._loop_lag.add(seconds)
@@ -181,7 +185,7 @@ class Metrics(Observer):
         self._counters["measuring_misses"][route] = 0
         for outcome in get_args(Outcome):
             self._counters["requests"][(*route, outcome)] = 0
-        for result in ("met", "missed") if self._has_slo else ():
+        for result in SLO_RESULTS if self._has_slo else ():
             self._counters["slo_requests"][(*route, result)] = 0
         for source in get_args(CountSource):
             self._counters["counted_requests"][(*route, source)] = 0
@@ -240,3 +244,14 @@ class Metrics(Observer):
                 gauges.add_metric([metric], limit_s)
         yield gauges
         yield GaugeMetricFamily(_PREFIX + "engine_up", "Whether it answers.", self._engine_is_up)
+
+
+class Abandoned(Observer):
+    """Has a request that its client left judged, once the engine has told how far it had got."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+
+    def ended(self, record: Record) -> None:
+        if record.outcome == "cancelled":
+            self._metrics.judge(record)

@@ -9,7 +9,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily
 
 from everytoken.export.safe_text import escaped
-from everytoken.meter.formulas import record_meets_slo
+from everytoken.meter.formulas import SLO_RESULTS, slo_result
 from everytoken.meter.observer import Observer, Purge, Purges
 from everytoken.meter.record import Outcome, Record
 from everytoken.store.usage import Usage
@@ -25,7 +25,7 @@ _COUNTERS = {
     "cached_tokens": ("Prompt tokens that the engine said were cached.", ("tenant",)),
     "output_tokens": ("Generated tokens.", ("tenant",)),
     "engine_seconds": ("Shares of the engine's steps, where it tells them.", ("tenant",)),
-    "slo_requests": ("Requests that met or missed the limits.", ("tenant", "result")),
+    "slo_requests": ("Requests by whether they met the limits.", ("tenant", "result")),
 }
 _TOKENS = ("prompt_tokens", "cached_tokens", "output_tokens")
 
@@ -59,7 +59,7 @@ class TenantMetrics(Observer):
             self._counts["requests"].setdefault((label, outcome), 0)
         for name in (*_TOKENS, "engine_seconds"):
             self._counts[name].setdefault((label,), 0)
-        for result in ("met", "missed") if self._has_slo else ():
+        for result in SLO_RESULTS if self._has_slo else ():
             self._counts["slo_requests"].setdefault((label, result), 0)
 
     def _label(self, record: Record) -> str:
@@ -71,6 +71,7 @@ class TenantMetrics(Observer):
             label = f"\\{label}"
         if label not in self._named:
             was_served = record.outcome == "ok" or record.output_tokens > 0
+            was_served |= record.engine_tokens is not None
             if not was_served or len(self._named) >= self._max_tenants:
                 return OTHER
             self._named[label] = record.tenant
@@ -87,11 +88,11 @@ class TenantMetrics(Observer):
             self._counts[name][(label,)] += getattr(usage, name)
         self._counts["engine_seconds"][(label,)] += usage.engine_s
         if self._has_slo and usage.requests and record.endpoint in ENDPOINTS:
-            met = record_meets_slo(
+            result = slo_result(
                 record, ttft_limit_s=self._ttft_limit_s, tpot_limit_s=self._tpot_limit_s
             )
-            if met is not None:
-                self._counts["slo_requests"][label, "met" if met else "missed"] += 1
+            if result:
+                self._counts["slo_requests"][label, result] += 1
 
     def erase(self, purge: Purge) -> None:
         if purge.keeps_usage:

@@ -27,7 +27,7 @@ _PROBE_WAIT_S = 0.5
 
 
 class _Models(Protocol):
-    listed: dict[str, None]
+    listed: dict[str, int | None]
 
 
 class EngineNews(Protocol):

@@ -37,6 +37,7 @@ class Facts:
     witness: Witness | None = None  # an observer may set it when the request is opened
     answer_key: bytes | None = field(default=None, repr=False)  # without it there is no digest
     model: str = UNKNOWN  # as a label
+    max_model_len: int | None = None
     engine: Engine | None = None
     answer_id: str | None = None  # the engine's name for its answer, once the request has ended
     request: Request = field(init=False)  # only defaults until the body is read

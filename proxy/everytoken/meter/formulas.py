@@ -7,6 +7,7 @@ from operator import sub, truediv
 from everytoken.meter.record import Record
 
 UNKNOWN = "unknown"
+SLO_RESULTS = ("met", "missed", UNKNOWN)
 TIERS = ("0-4K", "4-8K", "8-16K", "16-32K", "32K+")
 _TIER_STARTS = (4 * 1024, 8 * 1024, 16 * 1024, 32 * 1024)
 
@@ -39,6 +40,14 @@ def allowed_duration_s(
     return ttft_limit_s + (tokens - 1) * (tpot_limit_s or 0.0)
 
 
+def most_tokens(
+    *, max_tokens: int | None, max_model_len: int | None, engine_tokens: int | None
+) -> int:
+    """How many tokens a client that left can have been waiting for. 0 if nothing bounds them."""
+    the_next = None if engine_tokens is None else engine_tokens + 1
+    return min(filter(None, (max_tokens, max_model_len, the_next)), default=0)
+
+
 def meets_slo(
     outcome: str | None,
     duration_s: float,
@@ -51,14 +60,13 @@ def meets_slo(
     status: int | None = None,
     held_back_s: float = 0.0,
     tokens: int = 0,
-    max_tokens: int | None = None,
 ) -> bool | None:
-    """Whether a request met the limits, or None where it says nothing about the service.
+    """Whether a request met the limits, or None where that is not shown.
 
     A failure is a miss. A client's own mistake is not judged, nor is the pace of a stream that
     its client held back. An answer that came whole is judged by its duration and `tokens`, its
     `longest_answer`. A client that left is a miss only if it was already kept too long: for its
-    stream's first token, or for a whole answer of its `max_tokens`.
+    stream's first token, or for a whole answer of `tokens`, which are then its `most_tokens`.
     """
     if outcome in (None, "client_error") or (status is not None and 400 <= status < 500):
         return None
@@ -69,20 +77,29 @@ def meets_slo(
     if outcome == "ok" and ttft_s is not None:
         slow = tpot_limit_s is not None and max(filter(None, tpots_s), default=0) > tpot_limit_s
         return not (late or (slow and not held_back_s))
-    tokens = tokens if outcome == "ok" else max_tokens or 0
     limit_s = allowed_duration_s(tokens, ttft_limit_s=ttft_limit_s, tpot_limit_s=tpot_limit_s)
     in_time = None if limit_s is None else duration_s - held_back_s <= limit_s
     if outcome == "ok":
         return in_time
-    return False if late or (not streamed and in_time is False) else None
+    return False if late or in_time is False else None
+
+
+def _tokens_seen(record: Record) -> int:
+    return longest_answer(record.output_tokens, [c.output_tokens for c in record.choices])
 
 
 def record_meets_slo(
     record: Record, *, ttft_limit_s: float | None, tpot_limit_s: float | None
 ) -> bool | None:
-    tokens = 0  # which only an answer that came whole needs
-    if record.ttft_s is None:
-        tokens = longest_answer(record.output_tokens, [c.output_tokens for c in record.choices])
+    tokens = 0  # which a whole stream does not need
+    if record.outcome == "cancelled":
+        tokens = most_tokens(
+            max_tokens=record.max_tokens,
+            max_model_len=record.max_model_len,
+            engine_tokens=record.engine_tokens,
+        )
+    elif record.ttft_s is None:
+        tokens = _tokens_seen(record)
     return meets_slo(
         record.outcome,
         record.duration_s,
@@ -94,5 +111,24 @@ def record_meets_slo(
         status=record.status,
         held_back_s=record.held_back_s,
         tokens=tokens,
-        max_tokens=record.max_tokens,
     )
+
+
+def slo_result(
+    record: Record, *, ttft_limit_s: float | None, tpot_limit_s: float | None
+) -> str | None:
+    """One of `SLO_RESULTS`. None for a client's mistake, and for a client that left in good time.
+
+    It is unknown if it may have missed, but the count or the limit that would show it is lacking.
+    """
+    met = record_meets_slo(record, ttft_limit_s=ttft_limit_s, tpot_limit_s=tpot_limit_s)
+    if met is not None:
+        return "met" if met else "missed"
+    if record.outcome != "cancelled":
+        return UNKNOWN if record.outcome == "ok" else None
+    if record.engine_tokens is not None or not (record.output_unknown or record.output_tokens):
+        return None
+    limit_s = allowed_duration_s(
+        _tokens_seen(record) + 1, ttft_limit_s=ttft_limit_s, tpot_limit_s=tpot_limit_s
+    )
+    return UNKNOWN if limit_s and record.duration_s - record.held_back_s > limit_s else None

@@ -92,7 +92,9 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     replay_of: str | None = None
     temperature: float | None = None
     max_tokens: int | None = None
+    max_model_len: int | None = None  # as the engine lists it
     leg: str | None = None  # prefill or decode, for a request that crosses two engines
     engine_s: float | None = None  # its share of the time of the steps that it was in
+    engine_tokens: int | None = None  # that those steps made for its longest choice
     steps_tag: int | None = None  # what those steps call it
     choices: list[Choice] = []

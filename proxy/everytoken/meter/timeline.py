@@ -259,6 +259,7 @@ class Timeline:
             steps_tag=facts.steps_tag,
             temperature=facts.request.temperature,
             max_tokens=facts.request.max_tokens,
+            max_model_len=facts.max_model_len,
             leg=self._leg(output_tokens),
             choices=self._choices(seen, output_tokens, source),
         )

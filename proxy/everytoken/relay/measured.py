@@ -102,6 +102,8 @@ class Measured(Exchange):
                 await models.wait_for(self._listing)
         finally:
             timeline.facts.model = models.label(self._named_model or asked)
+            if timeline.is_sent:
+                timeline.facts.max_model_len = models.listed.get(timeline.facts.model)
             timeline.facts.engine = self.relay.engine.about
             steps = self._tell_observers(cause)
             try:

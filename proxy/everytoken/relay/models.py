@@ -10,6 +10,7 @@ import msgspec
 
 from everytoken.meter.formulas import UNKNOWN
 from everytoken.meter.observer import Headers
+from everytoken.wire.reading import count_in
 
 _PAUSE_S = 1.0  # after a list that lacked the name, which any client can cause
 _TIMEOUT_S = 5.0
@@ -23,6 +24,7 @@ _KEY_HEADERS = (b"authorization", b"x-api-key")
 class _Entry(msgspec.Struct, gc=False):
     id: str = ""
     owned_by: str | None = None
+    max_model_len: object = None
 
 
 class _Listing(msgspec.Struct, gc=False):
@@ -35,7 +37,7 @@ def _is_fit(model: str) -> bool:
 
 class Models:
     def __init__(self, client: httpx.AsyncClient, *, on_owner: Callable[[str], None]) -> None:
-        self.listed: dict[str, None] = {}
+        self.listed: dict[str, int | None] = {}  # with the longest sequence of each
         self.has_listing = False
         self.on_forgotten: Callable[[str], None] = lambda model: None
         self._client = client
@@ -102,7 +104,7 @@ class Models:
                 self._take(entries)
 
     def _take(self, entries: list[_Entry]) -> None:
-        listed = dict.fromkeys(entry.id for entry in entries if _is_fit(entry.id))
+        listed = {entry.id: count_in(entry.max_model_len) for entry in entries if _is_fit(entry.id)}
         self._retired = {
             name: None for name in (*self._retired, *self.listed) if name not in listed
         }

@@ -10,7 +10,7 @@ from fastapi import FastAPI
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
 
 from everytoken import __version__
-from everytoken.export.prometheus import Metrics
+from everytoken.export.prometheus import Abandoned, Metrics
 from everytoken.export.request_log import RequestLog
 from everytoken.inspector.app import Inspector
 from everytoken.meter.observer import Observer
@@ -70,6 +70,7 @@ class Proxy:
         self.engine = EngineState(client, ask_usage=settings.ask_usage or bool(settings.capture))
         self.engine.models.on_forgotten = metrics.forget
         self._metrics = metrics
+        observers = [Abandoned(metrics), *observers]
         self._refusals = Counter(
             "everytoken_refusals_total",
             "Requests and connections that the proxy refused, on any route.",

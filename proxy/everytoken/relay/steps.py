@@ -25,7 +25,7 @@ from everytoken.meter.observer import Headers, Observer, OpenRequest
 from everytoken.meter.record import Record
 from everytoken.relay.pacing import GapWatch
 from everytoken.relay.turns import Turns
-from everytoken.store.steps import SCHEMA, Frame
+from everytoken.store.steps import SCHEMA, Frame, Stay
 
 logger = logging.getLogger(__name__)
 
@@ -93,6 +93,23 @@ class _Run:
 
 
 @dataclass
+class _Cost:
+    """Of a request's stays. Its choices run side by side, but beams and tools run in rounds."""
+
+    seconds: float = 0.0
+    tokens: int = 0
+    _earlier_tokens: int = 0  # of the rounds before the last
+    _left: float = 0.0
+
+    def add(self, stay: Stay) -> None:
+        if stay.sent >= self._left:
+            self._earlier_tokens = self.tokens
+        self.seconds += stay.engine_s
+        self.tokens = max(self.tokens, self._earlier_tokens + stay.output_tokens)
+        self._left = max(self._left, stay.left)
+
+
+@dataclass
 class _Held:
     record: Record
     tell: Callable[[Record], Iterator[None]]
@@ -123,7 +140,7 @@ class StepFeed(Observer):
         self._now, self._turns, self._observers = now, turns, observers
         self._started_s = monotonic()
         self._runs: dict[str, _Run] = {}
-        self._costs_s: dict[int, float | None] = {}  # by tag; None until a stay is told
+        self._costs: dict[int, _Cost | None] = {}  # by tag; None until a stay is told
         self._doubted: set[int] = set()  # open while events were lost
         self._held: dict[int, _Held] = {}
         self._is_refused = False  # the engine said that it has no steps
@@ -149,7 +166,7 @@ class StepFeed(Observer):
         request.facts.steps_tag = tag = new_tag()
         headers[:] = [header for header in headers if header[0] != TAG_HEADER]
         headers.append((TAG_HEADER, b"%d" % tag))
-        self._costs_s[tag] = None
+        self._costs[tag] = None
 
     def hold(self, record: Record, tell: Callable[[Record], Iterator[None]]) -> Iterator[None]:
         """Run `tell` on an ended request's record, once the engine has said what it cost."""
@@ -219,10 +236,11 @@ class StepFeed(Observer):
         self._busy.labels(frame.rank).inc(sum(step.end - step.start for step in frame.steps))
         if frame.lost:
             self._lost.inc(frame.lost)
-            self._doubted.update(self._costs_s)
+            self._doubted.update(self._costs)
         for stay in frame.stays:
-            if stay.tag in self._costs_s:
-                self._costs_s[stay.tag] = (self._costs_s[stay.tag] or 0.0) + stay.engine_s
+            if stay.tag in self._costs:
+                cost = self._costs[stay.tag] = self._costs[stay.tag] or _Cost()
+                cost.add(stay)
         if frame.steps or frame.stays:
             offset_s = round(min(run.offsets_s), 6)
             kept = replace(
@@ -245,11 +263,11 @@ class StepFeed(Observer):
 
     def _settle(self, held: _Held, *, is_whole: bool) -> Iterator[None]:
         record, tag = held.record, held.record.steps_tag or 0
-        cost_s = self._costs_s.get(tag)
-        if cost_s is not None and is_whole and tag not in self._doubted:
-            record = replace(record, engine_s=round(cost_s, 6))
+        cost = self._costs.get(tag)
+        if cost and is_whole and tag not in self._doubted:
+            record = replace(record, engine_s=round(cost.seconds, 6), engine_tokens=cost.tokens)
         yield from held.tell(record)
-        self._costs_s.pop(tag, None)
+        self._costs.pop(tag, None)
         self._doubted.discard(tag)
 
     async def _give_up(self) -> None:

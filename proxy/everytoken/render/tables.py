@@ -64,7 +64,7 @@ def throughput_table(report: Report) -> Table:
         headers.append("Not judged")
         note += (
             f" Goodput and Met leave out {unjudged:,} request(s) that were cancelled in time, "
-            "were refused as the client's mistake, or came whole and lack a limit or a count."
+            "were refused as the client's mistake, or lack a limit or a count of their tokens."
         )
     table = Table("Throughput", headers, note=note)
     for name, tier in _tiers(report).items():

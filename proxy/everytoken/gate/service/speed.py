@@ -19,7 +19,7 @@ from everytoken.gate.noise import (
 from everytoken.gate.part import Part
 from everytoken.gate.service.checks import Check, Family
 from everytoken.gate.sides import LATENCIES, Latency, Rows, Sides, paired
-from everytoken.meter.formulas import meets_slo
+from everytoken.meter.formulas import meets_slo, most_tokens
 from everytoken.store.run import Run
 from everytoken.store.stats import ENOUGH_FOR_P99
 
@@ -28,6 +28,7 @@ _FAR, _VERY_FAR = 2, 10  # times the limit of a P99, over the baseline's slowest
 _GROSS_PAIRS, _NEARLY_ALL, _GROSS_TIMES, _CLEAR_TIMES = 20, 0.9, 2.5, 1.35
 _APART_TIMES = 4  # a median of other traffic, over its limit
 _TELLING, _BOLDER = 0.0125, 25  # a chance, and how much smaller it is taken to be for an alarm
+_BOUNDS = ("max_tokens", "max_model_len", "engine_tokens")
 _WELL_OVER, _MUCH_SLOWER = 1.1, 1.5  # a median, to its limit and to the baseline's
 _SLOWED = 4 / 3  # a pair's ratio, over that allowed to a P99
 _STEADY = 0.01  # the share of pairs that got so much faster, in a service with little noise
@@ -192,6 +193,9 @@ def _meets_slo(row: dict[str, Any], limits: ServiceLimits) -> bool | None:
     if limits.slo_gap_s and (row["gap_s"] or 0) > limits.slo_gap_s:
         return False
     tpots_s = [row["tpot_s"], *(row["more_tpots_s"] or ())]
+    tokens = -(-row["output_tokens"] // len(tpots_s))
+    if row["outcome"] == "cancelled":
+        tokens = most_tokens(**{name: row[name] for name in _BOUNDS})
     return meets_slo(
         row["outcome"],
         row["duration_s"],
@@ -202,7 +206,7 @@ def _meets_slo(row: dict[str, Any], limits: ServiceLimits) -> bool | None:
         tpot_limit_s=limits.slo_tpot_s,
         status=row["status"],
         held_back_s=row["held_back_s"] or 0,
-        tokens=-(-row["output_tokens"] // len(tpots_s)),
+        tokens=tokens,
     )
 
 
@@ -211,6 +215,7 @@ def share_within_slo(run: Run, limits: ServiceLimits) -> float | None:
     rows = run.rows.select(
         *("outcome", "status", "stream", "output_tokens", "held_back_s"),
         *("duration_s", "ttft_s", "tpot_s", "more_tpots_s", "gap_s"),
+        *_BOUNDS,
     )
     counts = Counter(_meets_slo(row, limits) for row in rows.iter_rows(named=True))
     return counts[True] / judged if (judged := counts[True] + counts[False]) else None
