@@ -16,6 +16,15 @@ _AGE = re.compile(f"(?:{_AGE_PART})+")
 _TIME_OF_DAY = re.compile(r"\d{1,2}:\d\d.*")
 _DATE = re.compile(r"\d{4}-?\d\d-?\d\d.*")
 _FORMS = "give a date and time (2026-03-01T14:00), a time of day (14:00) or an age (90s, 2h, 1d)"
+NAMELESS = "(none)"
+_LIKE_NAMELESS = re.compile(r"\\*\(none\)")
+
+
+def spelt(tenant: str | None) -> str:
+    """As `--tenant` takes it. One that calls itself (none) has a backslash first, as in metrics."""
+    if tenant is None:
+        return NAMELESS
+    return f"\\{tenant}" if _LIKE_NAMELESS.fullmatch(tenant) else tenant
 
 
 @dataclass(frozen=True)
@@ -31,8 +40,10 @@ class Selection:
         return bool(self.tenants) or self.since_s > -math.inf or self.until_s < math.inf
 
     def holds(self, started_at: float, tenant: str | None) -> bool:
-        in_time = self.since_s <= started_at < self.until_s
-        return in_time and (not self.tenants or tenant in self.tenants)
+        return self.since_s <= started_at < self.until_s and self.has_tenant(tenant)
+
+    def has_tenant(self, tenant: str | None) -> bool:
+        return not self.tenants or spelt(tenant) in self.tenants
 
     def describe(self) -> str | None:
         """How the options were read, such as `requests from 2026-03-01 14:00:00+01:00`."""

@@ -31,7 +31,7 @@ _LEAST_CHARGE_S = 0.005
 
 def selected(evidence: Evidence, selection: Selection) -> Bools:
     started_at = evidence.rows["started_at"]
-    wanted = [not selection.tenants or name in selection.tenants for name in evidence.tenants]
+    wanted = [selection.has_tenant(name) for name in evidence.tenants]
     in_time = (selection.since_s <= started_at) & (started_at < selection.until_s)
     chosen: Bools = in_time & np.array(wanted, bool)[evidence.rows["tenant"]]
     return chosen

@@ -4,7 +4,7 @@ from everytoken.errors import printable
 from everytoken.explain.account import LEAST_WAIT_S
 from everytoken.explain.result import BYPASSED_ID, PARTS, UNTRACED_ID, Explanation, Request
 from everytoken.explain.words import OUTSIDERS, about_culprit, counted, seconds
-from everytoken.selection import local_time
+from everytoken.selection import local_time, spelt
 
 _TENANTS = 20
 _INFERRED = "~ is inferred from token times, as is every culprit."
@@ -44,7 +44,7 @@ def _tenants(explanation: Explanation) -> list[str]:
     rows = [["tenant", "requests", "caused", "suffered", "engine time"]]
     rows += [
         [
-            printable("(none)" if each.tenant is None else each.tenant),
+            printable(spelt(each.tenant)),
             f"{each.requests:,}",
             *cells(each.caused_s, each.suffered_s, each.engine_s),
         ]

@@ -147,7 +147,7 @@ def read_ledger(found: Found, chosen: Selection = EVERYTHING) -> Ledger:
     for _, book in books:
         for total in book.totals:
             in_time = total.hour + HOUR_S > chosen.since_s and total.hour < chosen.until_s
-            if in_time and (not chosen.tenants or total.tenant in chosen.tenants):
+            if in_time and chosen.has_tenant(total.tenant):
                 totals.merge(total)
     _take_off(totals, found, books)
     for total in totals.rows.values():

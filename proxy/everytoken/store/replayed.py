@@ -15,6 +15,7 @@ import msgspec
 
 from everytoken.errors import UserError
 from everytoken.files import read_lines, read_text
+from everytoken.selection import spelt
 
 PLAN_FILE = "replay.plan"
 SUMMARY_FILE = "replay.json"
@@ -119,7 +120,7 @@ class Replayed:
         if (
             (plan.since_s is not None and started_at < plan.since_s)
             or (plan.until_s is not None and started_at >= plan.until_s)
-            or (plan.tenants and (tenant is None or mark_of(tenant) not in plan.tenants))
+            or (plan.tenants and mark_of(spelt(tenant)) not in plan.tenants)
             or not is_in_sample(plan.sample or 1, id=id, tenant=tenant, session=session)
         ):
             return Absence("outside", f"are outside what was replayed: {plan.selection}")
