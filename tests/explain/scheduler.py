@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from everytoken.meter.record import Choice, Record
-from everytoken.store.steps import decode_frame
+from everytoken.store.steps import Pacing, decode_frame
 from everytoken_engine.scheduling.events import Poll
 from everytoken_engine.scheduling.prefixes import Prefixes
 from everytoken_engine.scheduling.recorder import Load, Progress, Recorder
@@ -61,12 +61,16 @@ def serve(
     threshold=10**9,
     slots=64,
     hang=(0, 0),
+    pauses=(),
     rank=0,
     reports_cached=False,
     decoding_takes_tokens=False,
     **keys,
 ):
-    """`hang` is when the engine stops, and for how long. `keys` go into every trace."""
+    """`hang` is when the engine stops, and for how long. In `pauses`, a pacer lets it read nothing.
+
+    `keys` go into every trace.
+    """
     prefixes = Prefixes(hash_tokens=128, block_tokens=128)
     recorder = Recorder(rank=rank, places=slots, budget=budget, prefixes=prefixes)
     coming = sorted(requests, key=lambda each: each.at)
@@ -80,6 +84,7 @@ def serve(
                 new.id, tag=new.tag, sent=new.at, prompt=new.prompt, progress=new.progress
             )
         left, tokens, paused = budget, {}, 0
+        is_reading = not any(since <= now < until for since, until in pauses)
         if decoding_takes_tokens:
             left -= sum(not request.unread for request in running)
         for request in [*running, *waiting[: slots - len(running)]]:
@@ -90,12 +95,12 @@ def serve(
                 paused += 1
             elif not request.unread:
                 tokens[request.id] = 1
-            elif read := min(left, threshold, request.unread):
+            elif read := min(left, threshold, request.unread) * is_reading:
                 request.unread, left, tokens[request.id] = request.unread - read, left - read, read
                 if request in waiting:
                     running.append(waiting.pop(0))
             request.computed += tokens.get(request.id, 0)
-        load = Load(len(running) - paused, len(waiting) + paused, 0.25, paused > 0)
+        load = Load(len(running) - paused, len(waiting) + paused, 0.25, paused > 0, not is_reading)
         recorder.planned(step := now, tokens, load, now)
         now += PACE_S + (budget - left) * TOKEN_S
         if hang[1] and now >= hang[0]:
@@ -116,7 +121,9 @@ def serve(
         if request.tag
     )
     heard = (decode_frame(msgspec.json.encode(frame)) for frame in frames)
-    stored = (replace(each, instance=keys.get("instance"), offset_s=EPOCH) for each in heard)
+    added = {"instance": keys.get("instance"), "offset_s": EPOCH}
+    added["pacing"] = Pacing(max_gap_s=1) if pauses else None
+    stored = (replace(each, **added) for each in heard)
     served.steps = [msgspec.json.encode(frame) + b"\n" for frame in stored]
     return served
 

@@ -63,6 +63,12 @@ def status_of(scheduler: Any) -> Pacing | None:
     return paced.pacer.status if paced and paced.is_on else None
 
 
+def has_prompts(scheduler: Any) -> bool:
+    """Whether any was ready to be read in the step that was paced last."""
+    paced: Paced | None = getattr(scheduler, "everytoken_paced", None)
+    return bool(paced and paced.is_on and paced.has_prompts)
+
+
 def _obstacle(config: Any) -> str | None:
     return first_unsupported(
         {
@@ -116,7 +122,7 @@ class Paced:
             say=functools.partial(logger.warning, "everytoken: %s"),
         )
         self.is_on = True
-        self._has_traffic = False
+        self._has_traffic = self.has_prompts = False
         self._plan: dict[Prompt, int] = {}
         self._offered: list[Prompt] = []
         Patches().set(
@@ -226,6 +232,7 @@ class Paced:
             waiting = itertools.chain(*(getattr(scheduler, name, ()) for name in _QUEUES))
             ready = filter(_is_ready, waiting)
             prompts += [self._prompt_of(request, is_admitted=False) for request in ready]
+        self.has_prompts = bool(prompts)
         self._plan, self._offered = self.pacer.plan(batch, prompts), []
         for prompt in reversed(self._plan):
             if not prompt.is_admitted:

@@ -140,7 +140,7 @@ def _wrap(scheduler: Any, patches: Patches, guarded: Callable[..., Callable[...,
     @guarded
     def note_plan(output: Any, began: float) -> None:
         running, waiting = scheduler.get_request_counts()
-        load = Load(running, waiting, cache.usage, is_cache_full)
+        load = Load(running, waiting, cache.usage, is_cache_full, pacing.has_prompts(scheduler))
         recorder.planned(id(output), output.num_scheduled_tokens, load, began)
 
     def schedule_and_note(*args: Any, **kwargs: Any) -> Any:

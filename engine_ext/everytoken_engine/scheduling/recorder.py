@@ -41,6 +41,7 @@ class Load(NamedTuple):
     waiting: int
     cache: float
     is_cache_full: bool  # it refused a request room
+    is_rationed: bool = False  # the pacer chose what to read, and had prompts to choose from
 
 
 @dataclass(eq=False, slots=True)
@@ -141,7 +142,7 @@ class Recorder:
             limit = "cache"
         elif load.running >= self._places:
             limit = "places"
-        elif total >= self._budget or (readers and is_left_out):
+        elif total >= self._budget or ((readers or load.is_rationed) and is_left_out):
             limit = "tokens"
         step = Step(
             start=now,

@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple, Protocol
 from everytoken.explain.curve import Bools, Floats, Ints
 
 Part = Literal["queue", "stalled"]
-Cause = Literal["prefill", "recompute", "slot", "cache"]
-Kind = Literal["prefill", "full", "cache", "paused", "freeze"]
+Cause = Literal["prefill", "recompute", "slot", "cache", "decode"]
+Kind = Literal["prefill", "full", "cache", "decode", "paused", "freeze"]
 
 # A culprit is a row of the evidence, or one of these.
 BYPASSED = -1  # it came through no proxy
@@ -69,7 +69,7 @@ class Symptoms(NamedTuple):
     stalled_s: float  # by streams: to others a freeze is no worse than a slow answer
     starved_s: float  # queued behind a prompt that was read in many steps of the usual length
     long_s: float  # of all that prefills caused, by long prompts: short ones cannot be cut up
-    crowded_s: float = 0.0  # of the waits in a full batch: decoding took all of a step's tokens
+    crowded_s: float = 0.0  # queued because decoding took all of a step's tokens
     unseen_s: float = 0.0  # unexplained for want of token times, while others were there too
     beside_unseen_s: float = 0.0  # before a first token, while only such requests ran
     long_steps: LongSteps | None = None  # only the engine can tell

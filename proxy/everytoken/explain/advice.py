@@ -1,4 +1,4 @@
-"""What to do next, and what cannot be told. benchmarks/explain follows each step on real vLLM."""
+"""What to do next, and what cannot be told. A test follows each step on real vLLM."""
 
 from collections import Counter, defaultdict
 
@@ -45,10 +45,6 @@ _STEPS = {
     "cache": (
         "waiting for room in the KV cache",
         "Give it more memory, as with --gpu-memory-utilization.",
-    ),
-    "freeze": (
-        "in freezes that no prefill explains",
-        "Look in the engine's log at those times.",
     ),
 }
 _DOUBTS = {
@@ -101,9 +97,8 @@ class Findings:
         lost_s |= _behind_prefills(found, lost_s["prefill"]) | {"unseen": found.unseen_s}
         lost_s["beside unseen"] = found.beside_unseen_s
         lost_s["starved"] += found.crowded_s
-        lost_s["full"] -= found.crowded_s
         if not account.is_told:
-            lost_s["full or cache"] = lost_s.pop("full")
+            lost_s["full or cache"] = lost_s.pop("full", 0.0)
         for name, each in lost_s.items():
             self._lost_s[name][replica] += each  # type: ignore[assignment]
         self._worst_prompt = max(self._worst_prompt, found.worst_prompt or self._worst_prompt)
@@ -155,9 +150,4 @@ class Findings:
         ):
             share = f"{worst.caused_s / self._caused_s:.0%} of all delay"
             steps.insert(0, f"{worst.tenant} caused {share}: give it a replica of its own.")
-        if parts["client"] >= max(_LEAST_SAID_S, _WORTH_SAYING * sum(parts.values())):
-            steps.append(
-                f"Requests spent {seconds(parts['client'])} held back by their own clients. That "
-                "is not the engine's doing: look at those clients and their network."
-            )
         return steps

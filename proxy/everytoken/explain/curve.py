@@ -57,3 +57,10 @@ def ratio(above: Floats, below: Floats) -> Floats:
 
 def sum_by(keys: Ints, values: Floats, size: int) -> Floats:
     return np.bincount(keys, values, size).astype(np.float64)
+
+
+def pairs(firsts: Ints, ends: Ints) -> tuple[Ints, Ints]:
+    """Each place, beside each number from its first to before its end."""
+    counts = (ends - firsts).clip(0)
+    places = np.repeat(np.arange(len(counts)), counts)
+    return places, np.arange(len(places)) + (firsts - np.cumsum(counts) + counts)[places]

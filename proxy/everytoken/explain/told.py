@@ -1,9 +1,9 @@
 """Where each request's time went, and who caused its waits, from the steps of one rank.
 
-Between reaching the engine and leaving it, a request is always in one of three states: it decodes,
-its prompt is read, or it is left out of the step. One that is in a step loses what others' prompts
-add to it. One that is left out loses the rest of the step too, to whoever had what it lacked: the
-step's tokens, a place in the batch, or room in the cache.
+Between reaching the engine and leaving it, a request is always in one of four states: it decodes,
+its prompt is read, it has a place but the step passes it over, or it is kept out of the batch. One
+that is in a step loses what others' prompts add to it. The other two lose the rest of the step too,
+to whoever had what they lacked: the step's tokens, a place in the batch, or room in the cache.
 """
 
 from functools import cached_property
@@ -25,14 +25,16 @@ from everytoken.explain.account import (
     Symptoms,
     Waits,
 )
-from everytoken.explain.curve import Bools, Curve, Floats, Ints, ratio, sum_by
+from everytoken.explain.curve import Bools, Curve, Floats, Ints, pairs, ratio, sum_by
+from everytoken.explain.holders import Holders, Spans
 from everytoken.store.ranks import LIMITS, Rank, Rows
 
-_DECODING, _READING, _LEFT_OUT = range(3)
+_DECODING, _READING, _PASSED_OVER, _KEPT_OUT = range(4)
+_OUT = (_PASSED_OVER, _KEPT_OUT)
 # The API server's work, before the scheduler has a request and after: longer is unexplained.
 _INTAKE_S, _INTAKE_TOKEN_S, _DELIVERY_S = 0.25, 2e-5, 0.25
 _HARMLESS_HOLE_S = 0.05
-_HOLDING: dict[Kind, Cause] = {"full": "slot", "cache": "cache"}
+_HOLDING: dict[Kind, Cause] = {"full": "slot", "cache": "cache", "decode": "decode"}
 
 
 def places_of(wanted: Ints, among: Ints) -> Ints:
@@ -72,10 +74,10 @@ class Told:
         self._arrived = self._subjects["started_at"]
         self._ended = self._arrived + self._subjects["duration_s"]
         self._readers = owners_of(rank.reads["tag"], evidence_rows)
-        self._holders = owners_of(rank.stays["tag"], evidence_rows)[rank.holds["stay"]]
         self._weigh_the_steps()
         self._follow_the_requests()
         self._find_their_other_prompts()
+        self._find_the_holders(owners_of(rank.stays["tag"], evidence_rows))
         self._split_their_time()
 
     def _by_step(self, levels: Floats) -> Curve:
@@ -85,23 +87,22 @@ class Told:
 
     def _weigh_the_steps(self) -> None:
         """As shares of each moment."""
-        steps, reads, holds = self._rank.steps, self._rank.reads, self._rank.holds
+        steps, reads = self._rank.steps, self._rank.reads
         pace, read = steps["pace_share"].astype(float), steps["read_share"].astype(float)
         tokens = sum_by(reads["step"], reads["tokens"] * 1.0, len(steps))
-        lacks = {name: steps["limit"] == code for code, name in enumerate(LIMITS)}
-        hogged = pace * (lacks["tokens"] & (tokens > 0))
-        self._read, self._hogged = self._by_step(read), self._by_step(hogged)
+        self._read = self._by_step(read)
         self._frozen = self._by_step(np.where(pace + read < 0.999, 1 - pace - read, 0))
-        self._hog_shares = ratio(reads["tokens"] * hogged[reads["step"]], tokens[reads["step"]])
-        self._is_crowded = lacks["tokens"] & (tokens == 0)
-        self._held: dict[Kind, Curve] = {
-            "full": self._by_step(pace * (lacks["places"] | self._is_crowded)),
-            "cache": self._by_step(pace * lacks["cache"]),
-        }
-        holding = self._rank.stays[holds["stay"]]
-        self._weights: dict[Kind, Floats] = {
-            "full": np.ones(len(holds)),
-            "cache": 1 + holding["prompt_tokens"] + holding["output_tokens"] / 2,
+        lost = {name: pace * (steps["limit"] == code) for code, name in enumerate(LIMITS)}
+        served = steps["decoding"] + np.bincount(reads["step"], minlength=len(steps))
+        # One that has a place can lack only tokens, whatever keeps others out.
+        starved = {_PASSED_OVER: pace * (steps["running"] > served), _KEPT_OUT: lost["tokens"]}
+        of_tokens = ratio(reads["tokens"] * 1.0, tokens[reads["step"]])
+        self._hogged = {state: self._by_step(starved[state] * (tokens > 0)) for state in _OUT}
+        self._hog_shares = {state: starved[state][reads["step"]] * of_tokens for state in _OUT}
+        self._lost: dict[tuple[Kind, int], Floats] = {
+            ("full", _KEPT_OUT): lost["places"],
+            ("cache", _KEPT_OUT): lost["cache"],
+            **{("decode", state): starved[state] * (tokens == 0) for state in _OUT},
         }
 
     def _follow_the_requests(self) -> None:
@@ -119,24 +120,30 @@ class Told:
             rank.steps[own["step"]],
         )
 
-        # An empty span at each one's end closes its last wait.
-        owner = np.concatenate([decoder, reader, np.arange(size)])
-        start = np.concatenate([decodes["start"], read_in["start"], np.full(size, np.inf)])
-        end = np.concatenate([decodes["end"], read_in["end"], np.full(size, np.inf)])
-        state = np.repeat([_DECODING, _READING, _DECODING], [len(decoder), len(reader), size])
-        own_share = np.concatenate([np.zeros(len(decoder)), own["share"], np.zeros(size)])
+        # An empty span closes a wait: one where it was preempted, and one at its end.
+        preempted = rank.holds[rank.holds["end"] < rank.stays["left"][rank.holds["stay"]]]
+        loser = places_of(preempted["stay"], self._stays)
+        closes = np.append(preempted["end"][loser >= 0], np.full(size, np.inf))
+        owner = np.concatenate([decoder, reader, loser[loser >= 0], np.arange(size)])
+        start = np.concatenate([decodes["start"], read_in["start"], closes])
+        end = np.concatenate([decodes["end"], read_in["end"], closes])
+        state = np.repeat(
+            [_DECODING, _READING, _KEPT_OUT], [len(decoder), len(reader), len(closes)]
+        )
+        own_share = np.concatenate([np.zeros(len(decoder)), own["share"], np.zeros(len(closes))])
         order = np.lexsort((start, owner))
         owner, state, own_share = owner[order], state[order], own_share[order]
         start, end = (
             each[order].clip(self._sent[owner], self._left[owner]) for each in (start, end)
         )
         since = np.where(np.diff(owner, prepend=-1) > 0, self._sent[owner], np.roll(end, 1))
+        before = np.where(np.roll(state, 1) == _KEPT_OUT, _KEPT_OUT, _PASSED_OVER)
 
         spans = (np.append(since, start), np.append(start, end))
         kept = spans[1] > spans[0]
         self._start, self._end = spans[0][kept], spans[1][kept]
         self._owner = np.append(owner, owner)[kept]
-        self._state = np.append(np.full(len(owner), _LEFT_OUT), state)[kept]
+        self._state = np.append(before, state)[kept]
         self._own_share = np.append(np.zeros(len(owner)), own_share)[kept]
         # Its first token came from its last read before it decoded.
         answered = np.where(stays["output_tokens"] > 0, self._sent, np.inf)
@@ -163,23 +170,50 @@ class Told:
         met_s = (np.minimum(step["end"], self._end[span]) - since).clip(0)
         met_s *= self._owner[span] == sender[others]
         self._other_spans, self._other_s = span, reads["share"][others] * met_s
-        self._other_hog_s = self._hog_shares[others] * met_s * (self._state[span] == _LEFT_OUT)
+        shares = [self._hog_shares[out][others] * (self._state[span] == out) for out in _OUT]
+        self._other_hog_s = np.add(*shares) * met_s
+
+    def _find_the_holders(self, owner_of_stay: Ints) -> None:
+        waits = Spans(self.rows[self._owner], self._start, self._end)
+        self._holders: list[tuple[Kind, Holders]] = []
+        for (kind, state), lost in self._lost.items():
+            if not lost.any():
+                continue
+            held = self._rank.decodes if kind == "decode" else self._rank.holds
+            weights = np.ones(len(held))
+            if kind == "cache":
+                stays = self._rank.stays[held["stay"]]
+                weights += stays["prompt_tokens"] + stays["output_tokens"] / 2
+            holders = Holders(
+                self._by_step(lost),
+                waits=waits,
+                is_waiting=self._state == state,
+                holds=Spans(owner_of_stay[held["stay"]], held["start"], held["end"]),
+                weights=weights,
+            )
+            self._holders.append((kind, holders))
 
     def _sum(self, seconds: Floats) -> Floats:
         return sum_by(self._owner, seconds, len(self.rows))
 
     def _split_their_time(self) -> None:
         start, end, is_late = self._start, self._end, self._is_late
-        length, is_out = end - start, self._state == _LEFT_OUT
+        length, is_out = end - start, self._state >= _PASSED_OVER
         other_s = sum_by(self._other_spans, self._other_s, len(start))
         other_hog_s = sum_by(self._other_spans, self._other_hog_s, len(start))
         own_s = self._own_share * length + other_s
         self._behind_s = (self._read.area(start, end) - own_s).clip(0, length)
-        self._hogged_s = (self._hogged.area(start, end) * is_out - other_hog_s).clip(0)
+        hogged_s = [self._hogged[out].area(start, end) * (self._state == out) for out in _OUT]
+        self._hogged_s = (np.add(*hogged_s) - other_hog_s).clip(0)
         other_s = other_s + other_hog_s
-        self._held_s = {kind: held.area(start, end) * is_out for kind, held in self._held.items()}
+        self._held_s = {kind: np.zeros(len(start)) for kind in _HOLDING}
+        own_hold_s = np.zeros(len(start))
+        for kind, holders in self._holders:
+            self._held_s[kind] += holders.held_s
+            own_hold_s += holders.own_s
         self._frozen_s = self._frozen.area(start, end).clip(0, length - self._behind_s)
-        waited_s = np.where(is_out, length - self._frozen_s - other_s, self._behind_s).clip(0)
+        idle_s = length - self._frozen_s - other_s - own_hold_s
+        waited_s = np.where(is_out, idle_s, self._behind_s).clip(0)
         worked_s = length - self._frozen_s - waited_s - other_s
 
         tokens = self._rank.stays["prompt_tokens"][self._stays]
@@ -191,24 +225,13 @@ class Told:
             [
                 self._sum(waited_s * ~is_late),
                 self._sum(worked_s * (self._state == _READING) + other_s) + intake_s,
-                self._sum(worked_s * (self._state == _DECODING)) + delivery_s,
+                self._sum(worked_s * (self._state != _READING)) + delivery_s,
                 self._sum(waited_s * is_late),
                 client_s,
             ]
         )
         self.paused_s = self._sum(self._held_s["cache"] * is_late)
         self.suffered_s = self._sum(self._behind_s + self._hogged_s + sum(self._held_s.values()))
-
-    @cached_property
-    def _per_weight(self) -> dict[Kind, Curve]:
-        """What a holder causes to one who is left out, for each unit of its weight."""
-        holds = self._rank.holds
-        return {
-            kind: Curve.combining(
-                ratio, held, Curve.of(holds["start"], holds["end"], self._weights[kind])
-            )
-            for kind, held in self._held.items()
-        }
 
     def _counting(self, spans: Bools) -> Curve:
         return Curve.of(self._start[spans], self._end[spans])
@@ -220,8 +243,10 @@ class Told:
         own_s = np.minimum(end, self._left[subject]) - np.maximum(start, self._sent[subject])
         there_s = self._counting(spans).area(start, end)
         there_s -= own_s.clip(0) * (subject >= 0) * victims[subject]
-        out_s = self._counting(spans & (self._state == _LEFT_OUT)).area(start, end)
-        caused_s: Floats = reads["share"] * there_s.clip(0) + self._hog_shares * out_s
+        caused_s: Floats = reads["share"] * there_s.clip(0)
+        for out, shares in self._hog_shares.items():
+            if shares.any():
+                caused_s += shares * self._counting(spans & (self._state == out)).area(start, end)
         is_victim = victims[self._sender_of_read[self._other_reads]]
         caused_s[self._other_reads] -= (self._other_s + self._other_hog_s) * is_victim
         return caused_s.clip(0)
@@ -229,28 +254,24 @@ class Told:
     def blame(self, victims: Bools) -> dict[Kind, Blame]:
         by_reads = self._by_reads_to_all if victims.all() else self._by_reads(victims)
         blame: dict[Kind, Blame] = {"prefill": Blame(self._readers, by_reads)}
-        holds = self._rank.holds
-        left_out = self._counting(victims[self._owner] & (self._state == _LEFT_OUT))
-        for kind, held in self._held.items():
-            if not self._held_s[kind].any():
-                continue
-            felt = Curve.combining(np.multiply, left_out, self._per_weight[kind])
-            seconds = felt.area(holds["start"], holds["end"]) * self._weights[kind]
-            # Those who still hold their place when the steps end have no stay yet.
-            all_s = held.area(self._start, self._end) @ (
-                victims[self._owner] & (self._state == _LEFT_OUT)
-            )
-            rest_s = max(0.0, all_s - seconds.sum())
-            blame[kind] = Blame(np.append(self._holders, UNTRACED), np.append(seconds, rest_s))
+        for kind, holders in self._holders:
+            if holders.held_s.any():
+                culprit, seconds = holders.blame(victims[self._owner])
+                if old := blame.get(kind):
+                    culprit, seconds = (
+                        np.append(old.culprit, culprit),
+                        np.append(old.seconds, seconds),
+                    )
+                blame[kind] = Blame(culprit, seconds)
         return blame
 
     def charges(self, victim: int) -> list[Charge]:
-        steps, reads, holds = self._rank.steps, self._rank.reads, self._rank.holds
+        steps, reads = self._rank.steps, self._rank.reads
         charges = []
-        for span in np.flatnonzero(self._owner == victim):
+        for span in np.flatnonzero(self._owner == victim).tolist():
             since, until = self._start[span], self._end[span]
             part: Part = "stalled" if self._is_late[span] else "queue"
-            is_out = self._state[span] == _LEFT_OUT
+            hog_shares = self._hog_shares.get(self._state[span])
             first = np.searchsorted(steps["end"], since, side="right")
             bounds = np.searchsorted(reads["step"], [first, np.searchsorted(steps["start"], until)])
             for at in range(*bounds):
@@ -258,7 +279,7 @@ class Told:
                     continue
                 read, step = reads[at], steps[reads["step"][at]]
                 start, end = max(since, step["start"]), min(until, step["end"])
-                share = read["share"] + self._hog_shares[at] * is_out
+                share = read["share"] + (0.0 if hog_shares is None else hog_shares[at])
                 charges.append(
                     Charge(
                         culprit=int(self._readers[at]),
@@ -269,17 +290,11 @@ class Told:
                         seconds=float((end - start) * share),
                     )
                 )
-            for kind, cause in _HOLDING.items():
-                if self._held_s[kind][span] > 0:
-                    there = np.flatnonzero((holds["start"] < until) & (holds["end"] > since))
-                    starts = np.maximum(holds["start"][there], since)
-                    ends = np.minimum(holds["end"][there], until)
-                    seconds = self._per_weight[kind].area(starts, ends) * self._weights[kind][there]
-                    held = zip(self._holders[there], starts, ends, seconds, strict=True)
-                    charges += [
-                        Charge(int(holder), part, cause, float(start), float(end), float(its_s))
-                        for holder, start, end, its_s in held
-                    ]
+            charges += [
+                Charge(holder, part, _HOLDING[kind], *when_and_seconds)
+                for kind, holders in self._holders
+                for holder, *when_and_seconds in holders.charges(span)
+            ]
         return charges
 
     @cached_property
@@ -290,7 +305,8 @@ class Told:
         _, firsts, prompt = np.unique(
             2 * reads["stay"] + reads["is_again"], return_index=True, return_inverse=True
         )
-        read_s = (reads["share"] + self._hog_shares) * self._rank.steps["seconds"][reads["step"]]
+        shares = reads["share"] + np.maximum(*self._hog_shares.values())
+        read_s = shares * self._rank.steps["seconds"][reads["step"]]
         return firsts, prompt, sum_by(prompt, read_s, len(firsts)) >= LEAST_WAIT_S
 
     @cached_property
@@ -327,11 +343,8 @@ class Told:
         freezes = steps[frozen_s >= LEAST_FREEZE_S]
         met = np.flatnonzero(self._frozen_s > 0)
         firsts = np.searchsorted(freezes["end"], self._start[met], side="right")
-        counts = (np.searchsorted(freezes["start"], self._end[met]) - firsts).clip(0)
-        span = np.repeat(met, counts)
-        freeze = freezes[
-            np.arange(len(span)) + np.repeat(firsts - np.cumsum(counts) + counts, counts)
-        ]
+        of_met, of_freezes = pairs(firsts, np.searchsorted(freezes["start"], self._end[met]))
+        span, freeze = met[of_met], freezes[of_freezes]
         start = np.maximum(freeze["start"], self._start[span])
         end = np.minimum(freeze["end"], self._end[span])
         waits["freeze"] = Waits(victim[span], start, end, self._frozen.area(start, end))
@@ -355,18 +368,17 @@ class Told:
         )
 
     def symptoms(self) -> Symptoms:
-        is_out, steps = self._state == _LEFT_OUT, self._rank.steps
-        is_queued = is_out | ~self._is_late
+        is_queued = (self._state >= _PASSED_OVER) | ~self._is_late
         is_stream = self._subjects["chunks"][self._owner] > 1
         queued_s, hogged_s = float(self._behind_s @ is_queued), float(self._hogged_s.sum())
         is_starved = hogged_s > queued_s
-        crowded = self._by_step(steps["pace_share"] * self._is_crowded)
+        is_paced = self._rank.steps["is_paced"].any()  # then the gap, not the budget, was used up
         long_steps = self._long_steps()
         return Symptoms(
             queued_s=0.0 if is_starved else queued_s + hogged_s,
             stalled_s=float(self._behind_s @ (is_stream & ~is_queued)),
             starved_s=queued_s + hogged_s if is_starved else 0.0,
             long_s=long_steps.harm_s if long_steps else 0.0,
-            crowded_s=float(crowded.area(self._start, self._end) @ is_out),
+            crowded_s=0.0 if is_paced else float(self._held_s["decode"].sum()),
             long_steps=long_steps,
         )

@@ -9,7 +9,11 @@ OUTSIDERS = {
     BYPASSED_ID: "traffic that bypassed the proxy",
     UNTRACED_ID: "a request that has no trace here",
 }
-_ROOM = {"slot": "a place in a full batch", "cache": "room in a full KV cache"}
+_ROOM = {
+    "slot": "a place in a full batch",
+    "cache": "room in a full KV cache",
+    "decode": "a turn beside the decoding",
+}
 _MOST = 2 / 3
 
 
@@ -44,6 +48,7 @@ def about_culprit(culprit: Culprit) -> str:
         "prefill": _prefill(culprit),
         "recompute": "read again after a preemption",
         **{cause: f"which held {room}" for cause, room in _ROOM.items()},
+        "decode": "whose decoding went first",
     }[culprit.cause]
     return f"{wait} behind {_name(culprit)}, {what}"
 
@@ -115,6 +120,7 @@ def about_incident(incident: Incident) -> str:
     causes = {
         "full": f"waiting for {_ROOM['slot']}{whose}",
         "cache": f"waiting for {_ROOM['cache']}{whose}",
+        "decode": f"waiting in steps that only decoded{whose}",
         "paused": "in pauses while other streams went on",
         "freeze": "while no request got tokens, and no known prefill explains it",
     }

@@ -1,0 +1,67 @@
+"""Shares out the waits for one thing among those who had it: a place, the cache, or the step."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from everytoken.explain.account import UNTRACED, Blame
+from everytoken.explain.curve import Bools, Curve, Floats, Ints, pairs, ratio, sum_by
+
+
+class Spans(NamedTuple):
+    row: Ints  # whose each is, as a culprit is named
+    start: Floats
+    end: Floats
+
+
+class Holders:
+    """`lost` is the share of each moment that one who waits loses to those who hold.
+
+    A request of several choices may wait for its own. That is its own work, and nobody's blame.
+    """
+
+    def __init__(
+        self, lost: Curve, *, waits: Spans, is_waiting: Bools, holds: Spans, weights: Floats
+    ) -> None:
+        self._waits, self._is_waiting = waits, is_waiting
+        self._holds, self._weights = holds, weights
+        # What a holder causes to one who waits, for each unit of its weight.
+        self._each = Curve.combining(ratio, lost, Curve.of(holds.start, holds.end, weights))
+        lost_s = lost.area(waits.start, waits.end) * is_waiting
+        met = np.flatnonzero(lost_s > 0)
+        met = met[np.argsort(waits.row[met], kind="stable")]
+        self._own_hold, places = pairs(
+            np.searchsorted(waits.row[met], holds.row),
+            np.searchsorted(waits.row[met], holds.row, side="right"),
+        )
+        self._own_wait = met[places]
+        self._own_pair_s = self._between(self._own_hold, self._own_wait)[2]
+        # For each of `waits`.
+        self.own_s = sum_by(self._own_wait, self._own_pair_s, len(lost_s))
+        self.held_s: Floats = (lost_s - self.own_s).clip(0)
+
+    def _between(self, holds: Ints, waits: Ints | int) -> tuple[Floats, Floats, Floats]:
+        start = np.maximum(self._holds.start[holds], self._waits.start[waits])
+        end = np.minimum(self._holds.end[holds], self._waits.end[waits])
+        return start, end, self._each.area(start, end) * self._weights[holds]
+
+    def blame(self, is_chosen: Bools) -> Blame:
+        """For those of `waits`."""
+        waits, holds, chosen = self._waits, self._holds, is_chosen & self._is_waiting
+        waiting = Curve.of(waits.start[chosen], waits.end[chosen])
+        felt = Curve.combining(np.multiply, waiting, self._each)
+        own_s = sum_by(self._own_hold, self._own_pair_s * chosen[self._own_wait], len(holds.row))
+        seconds = (felt.area(holds.start, holds.end) * self._weights - own_s).clip(0)
+        # Those who are still there when the steps end have no stay yet.
+        rest_s = max(0.0, self.held_s @ chosen - seconds.sum())
+        return Blame(np.append(holds.row, UNTRACED), np.append(seconds, rest_s))
+
+    def charges(self, wait: int) -> Iterator[tuple[int, float, float, float]]:
+        """Each holder, from when to when, and the seconds that it caused."""
+        if self.held_s[wait] > 0:
+            waits, holds = self._waits, self._holds
+            is_there = (holds.start < waits.end[wait]) & (holds.end > waits.start[wait])
+            there = np.flatnonzero(is_there & (holds.row != waits.row[wait]))
+            columns = (holds.row[there], *self._between(there, wait))
+            yield from zip(*(column.tolist() for column in columns), strict=True)
