@@ -214,13 +214,40 @@ def test_traffic_without_a_trace_is_named_as_such(tmp_path):
     assert "~" not in out and "from the engine's own steps" in out
 
 
+def test_a_tenants_share_of_the_engine_counts_what_bypassed_it_once(tmp_path):
+    sent = [Sent("a", 0, LONG, tenant="a"), *(Sent(f"b{n}", 9 * n, LONG, tag=0) for n in (1, 2, 3))]
+    traces = serve(sent, instance="x")
+    write(tmp_path / "x", traces, traces.steps)
+    write(tmp_path / "y", [], [line.replace(b'"x"', b'"y"') for line in traces.steps])
+    for until, expected in (("2030-01-01", "25.0%"), ("2027-01-15T08:00:10Z", "50.0%")):
+        out = everytoken("report", tmp_path, "--by", "tenant", "--until", until).out
+        assert next(line for line in out.splitlines() if "20,000" in line).endswith(expected)
+        assert "bypassed the proxy had the other" in " ".join(out.split())
+
+
 def test_a_request_whose_steps_are_partly_missing_is_inferred(tmp_path):
     traces = serve([*streams(), Sent("long", 3, LONG), Sent("later", 60)])
     steps = [*traces.steps[:2], b"damaged\n", *traces.steps[5:], *traces.steps]
     found = everytoken("explain", write(tmp_path, traces, steps), "--json").json
     assert [each["id"] for each in found["requests"] if each["is_told"]] == ["later"]
     assert found["requests"][0]["culprits"][0]["id"] == "long"
-    assert "1 line(s) of the engine's steps cannot be read" in found["warnings"][0]
+    assert "line 3: the line is damaged" in found["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (b'"start":', b'"start":99'),
+        (b'"holds":[', b'"holds":[0,'),
+        (b'"running":', b'"running":99999999999'),
+        (b'"schema":1', b'"schema":2'),
+    ],
+)
+def test_steps_that_make_no_sense_are_left_out_with_a_warning(tmp_path, old, new):
+    traces = serve([Sent("first", 0), Sent("second", 9)])
+    steps = [traces.steps[0], traces.steps[1].replace(old, new)]
+    found = everytoken("explain", write(tmp_path, traces, steps), "--json").json
+    assert found["told_count"] == 1 and "left out" in found["warnings"][0]
 
 
 def test_a_clock_that_drifts_or_was_first_misjudged_moves_nothing():
@@ -276,6 +303,45 @@ def test_a_request_of_several_prompts_is_not_its_own_culprit(budget):
     assert by_id["wide"].parts["prefill"] >= 9000 * TOKEN_S
     assert caused(found) == {"batch": approx(9000 * TOKEN_S, rel=0.05)}
     assert [incident.requests for incident in found.incidents] == [1]
+
+
+@pytest.mark.parametrize("others", [0, 1])
+def test_a_request_with_more_choices_than_places_waits_only_for_others(others):
+    first = Sent("wide", 1, 8, 100, tenant="batch")
+    more = [Sent(f"more-{n}", 1, 8, 100, tag=first.tag) for n in range(5)]
+    traces = serve([*streams(others, 900, tenant="chat"), first, *more], slots=2 + others)
+    traces[others:] = [replace(traces[-1], id="wide", tenant="batch")]
+    found, by_id = told(traces)
+    for_a_place_s = 2 * 100 * PACE_S * others / 3
+    assert blamed(by_id["wide"], "queue") == (
+        {"stream-0": approx(for_a_place_s, rel=0.02)} if others else {}
+    )
+    assert by_id["wide"].parts["queue"] == approx(for_a_place_s, abs=0.05)
+    assert by_id["wide"].parts["decode"] == approx(300 * PACE_S - for_a_place_s, rel=0.02)
+    assert caused(found).get("batch", 0) < 0.02 and len(found.incidents) == others
+
+
+@pytest.mark.parametrize("slots", [3, 64])
+def test_a_prompt_that_the_pacer_holds_back_waits_for_the_streams(slots):
+    """Before it has a place and after, and with the batch full or not."""
+    sent = [*streams(2, tenant="chat"), Sent("held", 2, 8000, tenant="batch")]
+    found, by_id = told(serve(sent, slots=slots, budget=1000, pauses=[(1.9, 3), (3.5, 5.5)]))
+    assert {each.cause for each in by_id["held"].culprits} == {"decode"}
+    each_s = approx(by_id["held"].parts["queue"] / 2, rel=0.01)
+    assert blamed(by_id["held"], "queue") == {"stream-0": each_s, "stream-1": each_s}
+    assert by_id["held"].parts["queue"] == approx(3, rel=0.1)
+    assert ("decode", "chat") in [(each.kind, each.tenant) for each in found.incidents]
+    assert not any("Raise" in step for step in found.next_steps)
+
+
+def test_requests_without_a_tenant_can_be_chosen(tmp_path):
+    names = [None, "(none)", "a"]
+    write(tmp_path, serve([Sent(str(n), n, tenant=name) for n, name in enumerate(names)]))
+    for given, name in zip(["(none)", r"\(none)", "a"], names, strict=True):
+        (request,) = everytoken("explain", tmp_path, "--tenant", given, "--json").json["requests"]
+        assert request["tenant"] == name
+        report = everytoken("report", tmp_path, "--tenant", given, "--by", "tenant", "--json").json
+        assert list(report["groups"]) == [name or ""]
 
 
 def test_a_wait_among_unstreamed_requests_is_not_called_its_own_prefill():

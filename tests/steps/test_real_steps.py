@@ -7,7 +7,8 @@ import pytest
 from pytest import approx
 
 from everytoken import traces
-from everytoken.store.ranks import lines_of, ranks_in
+from everytoken.store.frames import read_frames
+from everytoken.store.ranks import ranks_in
 from tests.support.command import everytoken
 from tests.support.proxy import running_proxy
 
@@ -45,7 +46,8 @@ async def test_every_route_is_joined_to_its_steps(real_engine, tmp_path, monkeyp
     found = list(traces.read(tmp_path))
     assert not [each for each in found for answer in answers if str(each.steps_tag) in answer]
     assert len(found) == 8 and all(each.engine_s > 0 for each in found)
-    (rank,) = ranks_in(lines_of(sorted(tmp_path.glob("*.steps")), warnings=[]), warnings=[])
+    frames = [frame for _, frame in read_frames(tmp_path.glob("*.steps"), warnings=[])]
+    (rank,) = ranks_in(frames, warnings=[])
     bypassed, *stays = sorted(rank.stays, key=lambda stay: stay["number"])
     assert (bypassed["tag"], len(stays)) == (0, 12)
     busy_s = rank.steps["seconds"].sum()
@@ -53,6 +55,7 @@ async def test_every_route_is_joined_to_its_steps(real_engine, tmp_path, monkeyp
     read = rank.stays["prompt_tokens"] - rank.stays["cached_tokens"]
     assert rank.reads["tokens"].sum() == read.sum()
 
+    assert everytoken("report", tmp_path, "--json").json["bypassed_s"] == bypassed["engine_s"]
     told = everytoken("explain", tmp_path, "--json").json
     assert told["told_count"] == 8 and not any(each["inferred"] for each in told["requests"])
     assert "hit" in {each["cache"]["cause"] for each in told["requests"]}

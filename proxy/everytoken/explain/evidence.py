@@ -17,6 +17,7 @@ from everytoken.explain.told import owners_of
 from everytoken.meter.record import Outcome, Record
 from everytoken.store.columns import CHOICES, Derive, frame_of
 from everytoken.store.ranks import Rank, ranks_in
+from everytoken.store.steps import decode_frame
 from everytoken.wire.request import ENDPOINTS
 
 OUTCOMES: tuple[Outcome | None, ...] = (*get_args(Outcome), None)
@@ -235,4 +236,4 @@ def evidence_of(
     collector = Collector()
     table = frame_of(records, keys=(*KEYS, *keys), derive=[CHOICES, collector.derive])
     warnings: list[str] = []
-    return collector.finish(table, ranks_in(steps, warnings=warnings), warnings)
+    return collector.finish(table, ranks_in(map(decode_frame, steps), warnings=warnings), warnings)

@@ -1,6 +1,7 @@
 """A report's tables of usage, of groups and of engines."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import PurePath
 
 from everytoken.errors import printable
@@ -35,10 +36,12 @@ def _usage_note(report: Report, usage: Usage) -> str:
     if usage.engine_s:
         note += " Engine time is their share of the engine's steps."
         note += " Untimed requests are missing from it." * bool(usage.untimed)
+        if report.bypassed_s:
+            note += f" Traffic that bypassed the proxy had the other {seconds(report.bypassed_s)}."
     return note
 
 
-def _usage_cells(usage: Usage, *, of_all: Usage) -> dict[str, str]:
+def _usage_cells(usage: Usage, *, of_all: Usage, bypassed_s: float) -> dict[str, str]:
     cells = {
         "Requests": f"{usage.requests:,}",
         "Prompt tokens": f"{usage.prompt_tokens:,}",
@@ -49,7 +52,8 @@ def _usage_cells(usage: Usage, *, of_all: Usage) -> dict[str, str]:
     if of_all.engine_s:
         is_known = usage.engine_s or not usage.untimed
         cells["Engine time"] = seconds(usage.engine_s) if is_known else MISSING
-        cells["Share"] = share(round(usage.engine_s / of_all.engine_s, 9)) if is_known else MISSING
+        part = round(usage.engine_s / (of_all.engine_s + bypassed_s), 9)
+        cells["Share"] = share(part) if is_known else MISSING
         if of_all.untimed:
             cells["Untimed"] = f"{usage.untimed:,}"
     return cells
@@ -90,7 +94,8 @@ def usage_tables(report: Report, groups: Mapping[str, Group]) -> list[Table]:
     """The rows of usage always add up to the whole. Bench results have none."""
     if not (whole := report.usage):
         return []
-    note, of_all = _usage_note(report, whole), _usage_cells(whole, of_all=whole)
+    cells = partial(_usage_cells, of_all=whole, bypassed_s=report.bypassed_s)
+    note, of_all = _usage_note(report, whole), cells(whole)
     if not groups:
         if report.tenants > 1:
             note += f" --by tenant gives each of the {report.tenants:,} tenants."
@@ -104,13 +109,13 @@ def usage_tables(report: Report, groups: Mapping[str, Group]) -> list[Table]:
     title, blank = f"Usage by {' and '.join(keys)}", [""] * (len(keys) - 1)
     table = Table(title, [*keys, *of_all], left=tuple(range(len(keys))), note=note)
     for group in shown:
-        table.add(*_labels(group), *_usage_cells(group.usage, of_all=whole).values())
+        table.add(*_labels(group), *cells(group.usage).values())
     service = _service_table(keys, shown, is_partial=report.untraced > 0)
     if others:
         for group in others:
             rest.merge(group.usage)
         label = Cell(f"({len(others):,} more)", "quiet")
-        table.add(label, *blank, *_usage_cells(rest, of_all=whole).values())
+        table.add(label, *blank, *cells(rest).values())
         options = " ".join(f"--by {key}" for key in ordered[0].names)
         for each in (table, service):
             each.note += f" These are {most} of {len(ordered):,}: {options} --json has all."

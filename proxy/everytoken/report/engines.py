@@ -1,6 +1,5 @@
 """How busy each engine was, and how full its batch and its cache, by the steps that it told."""
 
-import contextlib
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -10,11 +9,8 @@ from pathlib import Path
 import msgspec
 
 from everytoken.selection import Selection, local_time
-from everytoken.store.discovery import edge_lines
-from everytoken.store.schema import read_records
+from everytoken.store.frames import read_frames, span_of
 from everytoken.store.steps import Frame
-
-_DISORDER_S = 600.0  # ranks take turns in a file, so a frame may reach past its neighbours
 
 
 class Engine(msgspec.Struct, kw_only=True):
@@ -32,10 +28,18 @@ class Engine(msgspec.Struct, kw_only=True):
     cache_mean: float  # the share of the KV cache in use
     cache_max: float
     queued_s: dict[str, float]  # while a request waited, by what was used up
+    bypassed_s: float  # the engine time of requests that came through no proxy
+
+
+class _Stay(msgspec.Struct, gc=False):
+    number: int
+    tag: int
+    sent: float
+    engine_s: float = 0.0
 
 
 class _Frame(Frame, kw_only=True, gc=False):
-    stays: msgspec.Raw = msgspec.Raw(b"[]")  # type: ignore[assignment]
+    stays: list[_Stay] = []  # type: ignore[assignment]  # noqa: RUF012
 
 
 _decode = msgspec.json.Decoder(_Frame).decode
@@ -43,7 +47,9 @@ _decode = msgspec.json.Decoder(_Frame).decode
 
 @dataclass
 class _Sums:
+    folder: Path
     places: int = 0
+    bypassed_s: float = 0.0
     busy_s: float = 0.0
     batch_s: float = 0.0
     batch_max: int = 0
@@ -66,64 +72,35 @@ class _Sums:
                 self.queued_s[step.limit or "other"] += seconds
 
 
-class _Reader:
-    def __init__(self, chosen: Selection, warnings: list[str]) -> None:
-        self.sums: dict[tuple[str | None, int], _Sums] = defaultdict(_Sums)
-        self.spans: dict[str | None, tuple[float, float]] = {}  # of each proxy's steps
-        self.folders: dict[str | None, Path] = {}
-        self.lost = 0
-        self._chosen, self._warnings = chosen, warnings
-        self._cursors: dict[tuple[str | None, str], int] = {}
-
-    def _note_span(self, frame: Frame) -> tuple[float, float]:
-        """A step outside the period counts too: it shows that an idle engine was watched."""
-        if not frame.steps:
-            return frame.now + frame.offset_s, frame.now + frame.offset_s
-        span = frame.steps[0].start + frame.offset_s, frame.steps[-1].end + frame.offset_s
-        first_at, last_at = self.spans.get(frame.instance, (inf, -inf))
-        self.spans[frame.instance] = min(first_at, span[0]), max(last_at, span[1])
-        return span
-
-    def _is_outside(self, path: Path) -> bool:
-        with contextlib.suppress(OSError, msgspec.DecodeError, ValueError, RecursionError):
-            first, last = (self._note_span(_decode(line)) for line in edge_lines(path))
-            since_s, until_s = self._chosen.since_s, self._chosen.until_s
-            return last[1] + _DISORDER_S < since_s or first[0] - _DISORDER_S > until_s
-        return False
-
-    def read(self, path: Path) -> None:
-        if self._is_outside(path):
-            return
-        try:
-            for _, frame in read_records(path, decode=_decode, warnings=self._warnings):
-                if frame.next <= self._cursors.get((frame.instance, frame.run), -1):
-                    continue  # a copy
-                self._cursors[frame.instance, frame.run] = frame.next
-                self.folders.setdefault(frame.instance, path.parent)
-                if self._chosen.since_s <= self._note_span(frame)[0] < self._chosen.until_s:
-                    self.lost += frame.lost
-                self.sums[frame.instance, frame.rank].add(frame, self._chosen)
-        except FileNotFoundError:
-            self._warnings.append(f"{path} was deleted while the run was read, and is left out")
-
-
 def engines_of(files: Iterable[Path], chosen: Selection, *, warnings: list[str]) -> list[Engine]:
     """Of all their tenants. In order of their first steps."""
-    reader = _Reader(chosen, warnings)
-    for path in sorted(files, key=lambda path: path.name):
-        reader.read(path)
-    if reader.lost:
-        warnings.append(
-            f"the engine dropped {reader.lost:,} of its events before the proxy had them, so it "
-            "was busier than it reads"
-        )
+    by_rank: dict[tuple[str | None, int], _Sums] = {}
+    spans: dict[str | None, tuple[float, float]] = {}  # of each proxy's steps
+    counted: set[tuple[str, int]] = set()  # two proxies before one engine both keep its steps
+    for path, frame in read_frames(files, chosen, warnings=warnings, decode=_decode):
+        if frame.steps:  # also outside the period: they show that an idle engine was watched
+            (first_at, last_at), (start, end) = (
+                spans.get(frame.instance, (inf, -inf)),
+                span_of(frame),
+            )
+            spans[frame.instance] = min(first_at, start), max(last_at, end)
+        if (sums := by_rank.get(key := (frame.instance, frame.rank))) is None:
+            sums = by_rank[key] = _Sums(path.parent)
+        sums.add(frame, chosen)
+        for stay in frame.stays:
+            is_wanted = (
+                not stay.tag and chosen.since_s <= stay.sent + frame.offset_s < chosen.until_s
+            )
+            if is_wanted and (frame.run, stay.number) not in counted:
+                counted.add((frame.run, stay.number))
+                sums.bypassed_s += stay.engine_s
     engines = []
-    busy = [(reader.spans[key[0]], key[1], key[0]) for key, s in reader.sums.items() if s.busy_s]
+    busy = [(spans[key[0]], key[1], key[0]) for key, s in by_rank.items() if s.busy_s]
     for (first_at, last_at), rank, instance in sorted(busy, key=lambda each: each[:2]):
         first_at, last_at = max(first_at, chosen.since_s), min(last_at, chosen.until_s)
-        sums = reader.sums[instance, rank]
+        sums = by_rank[instance, rank]
         engine = Engine(
-            folder=str(reader.folders[instance]),
+            folder=str(sums.folder),
             instance=instance,
             rank=rank,
             dates=(local_time(first_at), local_time(last_at)),
@@ -135,6 +112,7 @@ def engines_of(files: Iterable[Path], chosen: Selection, *, warnings: list[str])
             cache_mean=sums.cache_s / sums.busy_s,
             cache_max=sums.cache_max,
             queued_s=dict(sums.queued_s),
+            bypassed_s=sums.bypassed_s,
         )
         engines.append(engine)
     return engines

@@ -32,6 +32,7 @@ class Report(msgspec.Struct, kw_only=True):
     usage: Usage | None = None
     usage_is_whole: bool | None = None  # false if it may lack requests, or have others
     untraced: int = 0  # requests that are in `usage` alone, since their traces are gone
+    bypassed_s: float = 0.0  # engine time that is in no usage; 0 if tenants were chosen
     tenants: int = 0
     by: str | None  # its keys, joined as a group's names are
     groups: dict[str, Group]
@@ -75,6 +76,8 @@ def build_report(run: Run, by: Sequence[Key], chosen: Selection) -> Report:
     )
     if (billed := run.billed) is not None:
         report.usage = usage_of(billed.select(*BILLED.columns).sum().row(0))
+        if not chosen.tenants:
+            report.bypassed_s = sum((engine.bypassed_s for engine in report.engines), 0.0)
         report.usage_is_whole = run.is_whole
         report.untraced = int(billed["untraced"].sum())
         report.tenants = billed["tenant"].drop_nulls().n_unique()

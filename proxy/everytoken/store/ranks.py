@@ -1,71 +1,30 @@
 """Reads a run's steps into arrays, for each start of each rank. Times become Unix time."""
 
-import struct
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from math import inf
+from operator import attrgetter
 from pathlib import Path
+from typing import Any
 
-import msgspec
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from everytoken.errors import UserError
-from everytoken.files import read_lines
-from everytoken.store.discovery import edge_lines
-from everytoken.store.steps import SCHEMA, Frame, decode_frame
+from everytoken.selection import Selection
+from everytoken.store.frames import read_frames
+from everytoken.store.steps import Frame, Stay
 
 LIMITS = ("", "tokens", "places", "cache")
 MISSES = ("", "evicted", "state", "draft", "off")
 
 _LATEST_FRAME_S = 60.0  # after its steps
 _SETTLED_FRAMES = 100  # the proxy's first estimates of the engine's clock are its worst
+_BATCH_EVENTS = 2000
 
 Rows = NDArray[np.void]
-
-
-class _Packer:
-    def __init__(self, **columns: str) -> None:
-        self._dtype = np.dtype([(name, f"={code}") for name, code in columns.items()])
-        self.pack = struct.Struct("=" + "".join(columns.values())).pack
-
-    def rows(self, packed: bytearray) -> Rows:
-        return np.frombuffer(packed, self._dtype)
-
-
-# The shares are of a step's length. What they leave is a freeze.
-_STEP = _Packer(
-    start="d",
-    end="d",
-    seconds="d",
-    pace_share="f",
-    read_share="f",
-    count="i",
-    decoding="i",
-    running="i",
-    waiting="i",
-    cache="f",
-    limit="b",
-    is_paced="?",  # by --max-gap
-)
-_READ = _Packer(step="q", stay="q", tag="q", tokens="i", share="f", is_again="?")
-_STAY = _Packer(
-    number="q",
-    tag="q",
-    sent="d",
-    left="d",
-    prompt_tokens="i",
-    output_tokens="i",
-    cached_tokens="i",  # -1 if it was never admitted
-    seen_tokens="i",
-    miss="b",
-    engine_s="d",
-)
-_SPAN = _Packer(stay="q", start="d", end="d")  # `stay` is a place in `Rank.stays`
-_HOLE = _Packer(start="d", end="d")
-_CLOCK = _Packer(now="d", offset_s="d")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,87 +64,111 @@ class Rank:
         return stretch, places[stays]
 
 
-def _code(word: str, words: Sequence[str]) -> int:
-    return words.index(word) if word in words else 0
+def _rows(**columns: NDArray[Any]) -> Rows:
+    kinds = [(name, column.dtype) for name, column in columns.items()]
+    return np.rec.fromarrays(list(columns.values()), kinds).view(kinds, np.ndarray)
+
+
+def _columns(items: Sequence[object], **kinds: str) -> dict[str, NDArray[Any]]:
+    return {name: np.fromiter(map(attrgetter(name), items), kind) for name, kind in kinds.items()}
+
+
+def _codes(words: Iterable[str], known: Sequence[str]) -> NDArray[np.int8]:
+    codes = defaultdict(int, zip(known, range(len(known)), strict=True))
+    return np.fromiter(map(codes.__getitem__, words), np.int8)
+
+
+def _places(lists: Sequence[Sequence[object]]) -> NDArray[np.int64]:
+    """For each of their items, its list's place."""
+    return np.repeat(np.arange(len(lists)), np.fromiter(map(len, lists), int))
+
+
+def _steps_and_reads(frames: Sequence[Frame], first: int) -> dict[str, Rows]:
+    """The shares are of a step's length. What they leave is a freeze."""
+    told = [step for frame in frames for step in frame.steps]
+    steps = _columns(told, start="d", end="d", pace_s="d", cache="f")
+    steps |= _columns(told, count="i", decoding="i", running="i", waiting="i")
+    by_step = [step.reads for step in told]
+    reads = _columns([*chain(*by_step)], stay="q", tag="q", tokens="i", seconds="d", is_again="?")
+    step, pace_s, each_s = _places(by_step), steps.pop("pace_s"), reads.pop("seconds")
+    seconds, read_s = steps["end"] - steps["start"], np.bincount(step, each_s, len(told))
+    whole_s = np.maximum(seconds, pace_s + read_s).clip(1e-9)
+    is_paced = np.array([frame.pacing is not None for frame in frames])  # by --max-gap
+    return {
+        "steps": _rows(
+            **steps,
+            seconds=seconds,
+            pace_share=(pace_s / whole_s).astype("f"),
+            read_share=(read_s / whole_s).astype("f"),
+            limit=_codes(map(attrgetter("limit"), told), LIMITS),
+            is_paced=is_paced[_places([frame.steps for frame in frames])],
+        ),
+        "reads": _rows(**reads, step=first + step, share=(each_s / whole_s[step]).astype("f")),
+    }
+
+
+def _stays_and_spans(told: Sequence[Stay], first: int) -> dict[str, Rows]:
+    """`cached_tokens` is -1 if it was never admitted. A span's `stay` is a place in the stays."""
+    stays = _columns(told, number="q", tag="q", sent="d", left="d", engine_s="d", cached_tokens="d")
+    stays |= _columns(told, prompt_tokens="i", output_tokens="i", seen_tokens="i")
+    stays["cached_tokens"] = np.nan_to_num(stays["cached_tokens"], nan=-1).astype("i")
+    tables = {"stays": _rows(**stays, miss=_codes(map(attrgetter("miss"), told), MISSES))}
+    for name in ("holds", "decodes"):
+        by_stay = list(map(attrgetter(name), told))
+        times = np.fromiter(chain(*by_stay), float)
+        tables[name] = _rows(stay=first + _places(by_stay)[::2], start=times[::2], end=times[1::2])
+    return tables
 
 
 class _Builder:
     def __init__(self, first: Frame) -> None:
         self._first = first
-        names = ("steps", "reads", "stays", "holds", "decodes", "holes", "clock")
-        self._packed = {name: bytearray() for name in names}
-        self._steps = self._stays = self._next = 0
+        self._batch: list[Frame] = []
+        self._parts: defaultdict[str, list[Rows]] = defaultdict(list)
+        self._holes: list[tuple[float, float]] = []
+        self._steps = self._stays = self._next = self._packed_to = 0
         self._end = -inf
         self._is_in_hole = False
 
-    def add(self, frame: Frame) -> None:
-        """A frame that cannot be packed adds nothing."""
-        if frame.next <= self._next:  # a copy
-            return
-        parts = {name: bytearray() for name in self._packed}
-        is_in_hole = self._is_in_hole
-        is_in_hole |= frame.next - len(frame.steps) - len(frame.stays) > self._next
-        if is_in_hole and frame.steps:
-            parts["holes"] += _HOLE.pack(self._end, frame.steps[0].start)
+    def add(self, frame: Frame) -> bool:
+        """False if its times make no sense. It then adds nothing."""
         end = self._end
-        for place, step in enumerate(frame.steps, self._steps):
-            if not end <= step.start <= step.end < inf:
-                raise ValueError("its steps are out of order")
-            end, seconds = step.end, step.end - step.start
-            whole_s = max(seconds, step.pace_s + sum(read.seconds for read in step.reads), 1e-9)
-            parts["steps"] += _STEP.pack(
-                step.start,
-                step.end,
-                seconds,
-                step.pace_s / whole_s,
-                sum(read.seconds for read in step.reads) / whole_s,
-                step.count,
-                step.decoding,
-                step.running,
-                step.waiting,
-                step.cache,
-                _code(step.limit, LIMITS),
-                frame.pacing is not None,
-            )
-            for read in step.reads:
-                share = read.seconds / whole_s
-                parts["reads"] += _READ.pack(
-                    place, read.stay, read.tag, read.tokens, share, read.is_again
-                )
-        for place, stay in enumerate(frame.stays, self._stays):
-            parts["stays"] += _STAY.pack(
-                stay.number,
-                stay.tag,
-                stay.sent,
-                stay.left,
-                stay.prompt_tokens,
-                stay.output_tokens,
-                -1 if stay.cached_tokens is None else stay.cached_tokens,
-                stay.seen_tokens,
-                _code(stay.miss, MISSES),
-                stay.engine_s,
-            )
-            for name, times in (("holds", stay.holds), ("decodes", stay.decodes)):
-                for since, until in zip(times[::2], times[1::2], strict=True):
-                    parts[name] += _SPAN.pack(place, since, until)
-        parts["clock"] += _CLOCK.pack(frame.now, frame.offset_s)
-        for name, part in parts.items():
-            self._packed[name] += part
-        self._steps += len(frame.steps)
-        self._stays += len(frame.stays)
-        self._next, self._end, self._is_in_hole = frame.next, end, is_in_hole and not frame.steps
+        for step in frame.steps:
+            if not end <= step.start <= (end := step.end):
+                return False
+        if any(len(stay.holds) % 2 or len(stay.decodes) % 2 for stay in frame.stays):
+            return False
+        self._is_in_hole |= frame.next - len(frame.steps) - len(frame.stays) > self._next
+        if self._is_in_hole and frame.steps:
+            self._holes.append((self._end, frame.steps[0].start))
+            self._is_in_hole = False
+        self._next, self._end = frame.next, end
+        self._batch.append(frame)
+        if self._next - self._packed_to > _BATCH_EVENTS:
+            self._pack()
+        return True
+
+    def _pack(self) -> None:
+        frames, self._batch, self._packed_to = self._batch, [], self._next
+        tables = _steps_and_reads(frames, self._steps)
+        tables |= _stays_and_spans([stay for frame in frames for stay in frame.stays], self._stays)
+        tables["clock"] = _rows(**_columns(frames, now="d", offset_s="d"))
+        self._steps += len(tables["steps"])
+        self._stays += len(tables["stays"])
+        for name, rows in tables.items():
+            self._parts[name].append(rows)
 
     def finish(self) -> Rank | None:
+        if self._batch:
+            self._pack()
         if not self._steps:
             return None
-        if self._is_in_hole:
-            self._packed["holes"] += _HOLE.pack(self._end, inf)
-        packers = {"steps": _STEP, "reads": _READ, "stays": _STAY, "holes": _HOLE}
-        packers |= {"holds": _SPAN, "decodes": _SPAN}
-        tables = {name: packer.rows(self._packed[name]) for name, packer in packers.items()}
+        tables = {name: np.concatenate(self._parts.pop(name)) for name in list(self._parts)}
+        holes = self._holes + [(self._end, inf)] * self._is_in_hole
+        tables["holes"] = np.array(holes, [("start", "d"), ("end", "d")])
         # One rising function for all times, so that what met on the engine's clock still meets.
-        clock = _CLOCK.rows(self._packed["clock"])
-        now, offsets_s = clock["now"], clock["offset_s"].copy()
+        clock = tables.pop("clock")
+        now, offsets_s = clock["now"], clock["offset_s"]
         offsets_s[:_SETTLED_FRAMES] = offsets_s[:_SETTLED_FRAMES].min()
         offsets_s = np.maximum.accumulate(now + offsets_s) - now
         for rows in tables.values():
@@ -195,31 +178,18 @@ class _Builder:
         return Rank(instance=first.instance, rank=first.rank, places=first.places, **tables)
 
 
-def ranks_in(
-    lines: Iterable[str | bytes],
-    *,
-    warnings: list[str],
-    since_s: float = -inf,
-    until_s: float = inf,
-) -> list[Rank]:
-    """Frames come oldest first. Those that were fetched outside the period are left out."""
+def ranks_in(frames: Iterable[Frame], *, warnings: list[str]) -> list[Rank]:
+    """Frames come oldest first."""
     builders: dict[tuple[str | None, str], _Builder] = {}
-    doubts: Counter[str] = Counter()
-    for line in lines:
-        try:
-            frame = decode_frame(line)
-            if frame.schema != SCHEMA:
-                raise ValueError("another schema")
-            if since_s <= frame.now + frame.offset_s <= until_s:
-                if (key := (frame.instance, frame.run)) not in builders:
-                    builders[key] = _Builder(frame)
-                builders[key].add(frame)
-                doubts["steps and stays were dropped by the engine before it was asked"] += (
-                    frame.lost
-                )
-        except (msgspec.DecodeError, ValueError, struct.error):
-            doubts["line(s) of the engine's steps cannot be read, and are left out"] += 1
-    warnings += [f"{count:,} {what}" for what, count in doubts.items() if count]
+    refused = 0
+    for frame in frames:
+        if (key := (frame.instance, frame.run)) not in builders:
+            builders[key] = _Builder(frame)
+        refused += not builders[key].add(frame)
+    if refused:
+        warnings.append(
+            f"{refused:,} line(s) of the engine's steps make no sense, and are left out"
+        )
     return [rank for builder in builders.values() if (rank := builder.finish())]
 
 
@@ -228,24 +198,8 @@ def read_ranks(files: Sequence[Path], requests: pl.DataFrame, *, warnings: list[
     if not files or requests.is_empty():
         return []
     arrivals = requests["started_at"].to_numpy()
-    until_s = (arrivals + requests["duration_s"].to_numpy()).max() + _LATEST_FRAME_S
-    since_s = arrivals.min()
-    near = (path for path in files if _may_reach(path, since_s, until_s))
-    lines = lines_of(near, warnings=warnings)
-    return ranks_in(lines, warnings=warnings, since_s=since_s, until_s=until_s)
-
-
-def _may_reach(path: Path, since_s: float, until_s: float) -> bool:
-    try:
-        times = [frame.now + frame.offset_s for frame in map(decode_frame, edge_lines(path))]
-    except (OSError, ValueError, msgspec.DecodeError):
-        return True
-    return min(times) <= until_s and max(times) >= since_s - _LATEST_FRAME_S
-
-
-def lines_of(files: Iterable[Path], *, warnings: list[str]) -> Iterator[str]:
-    for path in files:
-        try:
-            yield from (line for _, line in read_lines(path, checked=False))
-        except UserError as error:
-            warnings.append(f"some of the engine's steps are left out: {error}")
+    until_s = float((arrivals + requests["duration_s"].to_numpy()).max()) + _LATEST_FRAME_S
+    since_s = float(arrivals.min())
+    found = read_frames(files, Selection(since_s=since_s, until_s=until_s), warnings=warnings)
+    fetched = (frame for _, frame in found if since_s <= frame.now + frame.offset_s <= until_s)
+    return ranks_in(fetched, warnings=warnings)

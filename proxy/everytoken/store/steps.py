@@ -4,17 +4,23 @@ Times are seconds on the clock of the rank's own process.
 Nothing here names a request or a tenant: a trace's `steps_tag` is the only link.
 """
 
+from typing import Annotated
+
 import msgspec
 
 SCHEMA = 1
+
+# What the readers' arrays can hold.
+_Count = Annotated[int, msgspec.Meta(ge=-(2**31), le=2**31 - 1)]
+_Name = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 
 
 class Read(msgspec.Struct, array_like=True, gc=False):
     """Part of a prompt, in one step."""
 
-    stay: int
-    tag: int
-    tokens: int
+    stay: _Name
+    tag: _Name
+    tokens: _Count
     seconds: float  # by how much it made the step longer
     is_again: bool  # after a preemption
 
@@ -26,10 +32,10 @@ class Step(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     end: float
     pace_s: float  # what it would have taken without its reads, or a freeze
     tokens: int
-    count: int = 1
-    decoding: int = 0
-    running: int = 0
-    waiting: int = 0
+    count: _Count = 1
+    decoding: _Count = 0
+    running: _Count = 0
+    waiting: _Count = 0
     cache: float = 0.0  # the share of the KV cache in use
     limit: str = ""  # what kept a request out: tokens, places or cache
     reads: tuple[Read, ...] = ()
@@ -38,14 +44,14 @@ class Step(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
 class Stay(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     """One sequence, from joining the scheduler to leaving it. A request has one for each choice."""
 
-    number: int
-    tag: int  # 0 if it came through no proxy
+    number: _Name
+    tag: _Name  # 0 if it came through no proxy
     sent: float  # when the API server had tokenized it
     left: float = 0.0
-    prompt_tokens: int
-    output_tokens: int = 0
-    cached_tokens: int | None = None  # None if it was never admitted
-    seen_tokens: int = 0  # of its prompt, those that this rank had read before
+    prompt_tokens: _Count
+    output_tokens: _Count = 0
+    cached_tokens: _Count | None = None  # None if it was never admitted
+    seen_tokens: _Count = 0  # of its prompt, those that this rank had read before
     miss: str = ""  # why not all of those were cached: evicted, state, draft or off
     engine_s: float = 0.0
     # Each is a from and a to, in turn. A second hold follows a preemption.
