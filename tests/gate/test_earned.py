@@ -171,6 +171,18 @@ def test_long_gaps_are_judged_and_can_be_limited(compare):
         assert compare(run(stalled(1)), again(stalled(0)), gate=gate)["verdict"] == "pass"
 
 
+@pytest.mark.parametrize(("tokens", "share"), [(5, 0.75), (500, 1), (None, 1)])
+def test_an_abandoned_request_that_was_overdue_counts_against_the_slo(compare, tokens, share):
+    left = {"outcome": "cancelled", "stream": False, "duration_s": 30, "engine_tokens": tokens}
+    left |= {"ttft_s": None, "output_tokens": 0, "choices": []}
+    rows = run(lambda number: {} if number % 4 else left, count=80)
+    result = compare(
+        rows, rows, gate="limits = {slo_ttft_s = 2, slo_tpot_s = 0.2, slo_share = 0.5}"
+    )
+    shares = [one["within_slo"]["candidate"] for one in result["groups"] if one["within_slo"]]
+    assert shares == [share]
+
+
 def test_a_trade_between_tenants_can_be_approved(compare):
     def before(number):
         late = {"ttft_s": 3.0} if number % 16 < 6 else {}

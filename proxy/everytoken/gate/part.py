@@ -40,8 +40,7 @@ def _tokens(rows: Rows) -> Floats:
 
 class Part(Sides):
     def __init__(self, baseline: Run, candidate: Run) -> None:
-        detailed = baseline.detailed and candidate.detailed
-        super().__init__(numbers(baseline.rows), numbers(candidate.rows), detailed=detailed)
+        super().__init__(numbers(baseline.rows), numbers(candidate.rows))
         self.runs = baseline, candidate
         self.before, self.after = figures_of(baseline), figures_of(candidate)
 

@@ -61,12 +61,16 @@ def paired(before: Rows, after: Rows) -> tuple[Rows, Rows]:
 
 
 class Sides:
-    def __init__(self, before: Rows, after: Rows, *, detailed: bool = True) -> None:
+    def __init__(self, before: Rows, after: Rows) -> None:
         self.rows = before, after
-        self.detailed = detailed  # else a side has only a benchmark's sums
         self._timed: dict[Latency, tuple[Rows, Rows]] = {}
         self._latencies: dict[Latency, Latencies | None] = {}
         self._changes: dict[tuple[Latency, int], Change] = {}
+
+    @cached_property
+    def detailed(self) -> bool:
+        """False if a row has no time of its own, as with a benchmark's sums."""
+        return not any(np.isnan(rows["duration_s"]).any() for rows in self.rows)
 
     @cached_property
     def pairs(self) -> tuple[Rows, Rows]:
@@ -102,14 +106,14 @@ class Sides:
         if name not in self._latencies:
             before, after = self.timed(name)
             self._latencies[name] = None
-            if self.detailed and min(len(before), len(after)) >= FEWEST:
+            if min(len(before), len(after)) >= FEWEST:
                 blocks = Blocks(before["unit"], after["unit"])
                 self._latencies[name] = Latencies(blocks, self.samples(name))
         return self._latencies[name]
 
     def percentiles(self, name: Latency, percent: int) -> tuple[float | None, float | None]:
         old, new = (
-            float(np.percentile(side, percent)) if len(side) and self.detailed else None
+            float(np.percentile(side, percent)) if len(side) else None
             for side in self.samples(name)
         )
         return old, new

@@ -162,7 +162,7 @@ class Groups:
                     places=places,
                     sides=self.part_at(places)
                     if is_shown
-                    else Sides(before[places[0]], after[places[1]], detailed=self.whole.detailed),
+                    else Sides(before[places[0]], after[places[1]]),
                     limits=self._limits(values, places),
                 )
             added[key] = self._known[identity]
