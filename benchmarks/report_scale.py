@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import NamedTuple
@@ -143,13 +144,16 @@ def _whole_run(run: Path, requests: int, peer: Path | None) -> Iterator[str]:
     """Yields the misses."""
     page = ("--by", "tenant", "--html", run.parent / "page.html")
     for name, options in (("report", page), ("explain", ())):
-        ours = _measure(name, name, run, *options)
+        with ThreadPoolExecutor() as pool:  # at the same time, so that the machine's drift cancels
+            label = f"{name}, by the peer"
+            beside = peer and pool.submit(_measure, label, name, run, *options, checkout=peer)
+            ours = _measure(name, name, run, *options)
         if _counted(ours) != requests:
             yield f"{name} counts {_counted(ours):,} requests"
         if ours.peak_bytes >= MOST_BYTES:
             yield f"{name} takes over {MOST_BYTES / 1e9:g} GB"
-        if peer:
-            theirs = _measure(f"{name}, by the peer", name, run, *options, checkout=peer)
+        if beside:
+            theirs = beside.result()
             print(f"{name} takes {ours.cpu_s / theirs.cpu_s:.2f} times the peer's CPU")
             if ours.cpu_s > theirs.cpu_s and requests >= MILLION:
                 yield f"{name} is slower than the peer"

@@ -6,6 +6,7 @@ import gc
 import os
 import platform
 from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
 from statistics import median
 
 from benchmarks.relay import measure, stalls
@@ -140,13 +141,9 @@ class Benchmark:
             show(f"Memory per stream: {OPEN_STREAMS:,} open, {label}", rounds, "KB")
             self._judge(f"Memory per open stream, {label}", rounds["everytoken"], "KB", 32)
 
-    async def traces(self) -> None:
+    async def _side_by_side(self, title: str, *starting: Awaitable[Server]) -> list[float]:
         """The two run at the same time: the difference is smaller than the drift between turns."""
-        folder, name = self._rig.folder / "traces", "everytoken --trace-dir"
-        pair = [
-            await (await self._rig.everytoken()).warm(),
-            await (await self._rig.everytoken("--trace-dir", folder, name=name)).warm(),
-        ]
+        pair = [await (await start).warm() for start in starting]
         rounds: Rounds = {proxy.name: [] for proxy in pair}
         for _ in range(self._options.rounds):
             for proxy, cpu_us in zip(
@@ -156,15 +153,28 @@ class Benchmark:
             pair.reverse()
         for proxy in pair:
             proxy.kill()
-        written = sum(path.read_bytes().count(b"\n") for path in folder.iterdir())
+        show(title, rounds, "us")
+        return ratios(rounds, *rounds)
+
+    async def traces(self) -> None:
+        folder, start = self._rig.folder / "traces", self._rig.everytoken
+        traced = start("--trace-dir", folder, name="everytoken --trace-dir")
+        times = await self._side_by_side("CPU per chunk, with traces and without", traced, start())
+        written = sum(path.read_bytes().count(b"\n") for path in folder.glob("*.jsonl"))
         if written < CPU_STREAMS * self._options.rounds:
             raise RigError(f"only {written} traces were written")
-        show("CPU per chunk, without and with traces", rounds, "us")
-        added = [100 * (ratio - 1) for ratio in ratios(rounds, name, "everytoken")]
-        self._judge("CPU per chunk added by --trace-dir", added, "%", 10)
+        self._judge("CPU per chunk added by --trace-dir", [100 * (t - 1) for t in times], "%", 10)
+
+    async def peer(self) -> None:
+        start, checkout = self._rig.everytoken, self._options.peer
+        for label in ("with", "without") if checkout else ():
+            flags = ("--trace-dir", self._rig.folder / "both") if label == "with" else ()
+            what = f"CPU per chunk, to the peer's, {label} traces"
+            theirs = start(*flags, name="everytoken, the peer", checkout=checkout)
+            self._judge(what, await self._side_by_side(what, start(*flags), theirs), "x", 1)
 
 
-PARTS = ("cpu", "steady", "speculation", "stalls", "delivery", "ttft", "memory", "traces")
+PARTS = ("cpu", "steady", "speculation", "stalls", "delivery", "ttft", "memory", "traces", "peer")
 
 
 def parse_options() -> argparse.Namespace:
@@ -174,7 +184,10 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--tokens", type=int, default=256, help="per request, for cpu and traces (default: 256)"
     )
+    parser.add_argument("--peer", type=Path, help="a checkout of the release to compare with")
     options = parser.parse_args()
+    if options.peer and not (options.peer / "proxy/everytoken").is_dir():
+        parser.error(f"{options.peer} is no checkout of everytoken")
     if min(options.rounds, options.tokens) < 1:
         parser.error("--rounds and --tokens must be at least 1")
     return options

@@ -159,18 +159,12 @@ class Rig:
         return server
 
     async def everytoken(
-        self, *flags: object, name: str = "everytoken", upstream: str = ""
+        self, *flags: object, name: str = "everytoken", upstream: str = "", checkout: Path = _ROOT
     ) -> Server:
         """With its default settings, so with the request log and the inspector."""
         port, admin_port = _free_port(), _free_port()
-        command = [
-            sys.executable,
-            "-m",
-            "everytoken",
-            "serve",
-            "--upstream",
-            upstream or self._upstream,
-        ]
+        python = ["env", f"PYTHONPATH={checkout.absolute() / 'proxy'}", sys.executable]
+        command = [*python, "-m", "everytoken", "serve", "--upstream", upstream or self._upstream]
         options = ["--host", HOST, "--port", port, "--admin-host", HOST, "--admin-port", admin_port]
         server = self._start(name, port, [*command, *options, *flags])
         server.admin_port = admin_port
