@@ -1,6 +1,5 @@
 """Reduces traces to a row for each request and its slow gaps, so that a million stay small."""
 
-import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import nan
@@ -16,6 +15,7 @@ from everytoken.explain.curve import Floats, Ints, ratio, sum_by
 from everytoken.explain.told import owners_of
 from everytoken.meter.record import Outcome, Record
 from everytoken.store.columns import CHOICES, Derive, frame_of
+from everytoken.store.gaps import packer
 from everytoken.store.ranks import Rank, ranks_in
 from everytoken.store.steps import decode_frame
 from everytoken.wire.request import ENDPOINTS
@@ -107,36 +107,40 @@ class Collector:
         if count := len(times):
             if times[0] < 0:
                 raise ValueError("a time or a count is negative")
-            self._times += struct.pack(f"{count}q", *times)
+            self._times += packer(count)(*times)
             first_s = min(trace.duration_s, times[0] / 1e6)
             last_s = min(trace.duration_s, max(times[0], times[-1]) / 1e6)
         self._waiting += count, self._engines.setdefault(trace.instance, len(self._engines))
         if len(self._times) > _BATCH_BYTES:
             self._reduce()
         is_served = trace.outcome not in _REFUSED and trace.error not in _UNSENT
-        is_seen = not trace.misses and all(choice.gaps_observed for choice in trace.choices)
-        is_witness = count > 1 and is_seen and not trace.held_back_s
+        is_witness = count > 1 and not (trace.misses or trace.held_back_s)
+        for choice in trace.choices:
+            is_witness &= choice.gaps_observed
         return first_s, last_s, count, is_served, is_witness, len(trace.choices) or 1
 
     def _reduce(self) -> None:
         """Keep the pace and the slow gaps of the waiting requests, and drop their chunks."""
         rows = np.array(self._waiting, np.int64).view([("chunks", "i8"), ("engine", "i8")])
         # The last entry belongs to no request, and spares every look-up a test for emptiness.
-        times_us = np.append(np.frombuffer(self._times, np.int64), 0)
+        self._times += bytes(8)
+        times_us = np.frombuffer(self._times, np.int64)
         self._times, self._waiting = bytearray(), []
         chunks = rows["chunks"].copy()
         firsts = np.cumsum(chunks) - chunks
-        owners = np.repeat(np.arange(len(rows)), chunks)
-        gaps_us = np.diff(times_us, prepend=0).clip(0, (1 << 36) - 1)
+        owners = np.repeat(np.arange(len(rows), dtype=np.int32), chunks)
+        gaps_us = np.zeros(len(times_us), np.int64)
+        np.subtract(times_us[1:], times_us[:-1], out=gaps_us[1:])
+        gaps_us.clip(0, (1 << 36) - 1, out=gaps_us)
         gaps_us[firsts] = 0
         own_us = gaps_us[:-1]
 
         apart = chunks - np.bincount(owners[own_us < _BURST_US], minlength=len(rows))
-        ranked = np.append(owners, len(rows)) << 36 | gaps_us
-        ranked.sort()
+        ranked = gaps_us.astype(np.float32)  # which sorts twice as fast, and is exact to 16 s
+        for first, end in zip(firsts.tolist(), (firsts + chunks).tolist(), strict=True):
+            ranked[first:end].sort()
         quartiles = np.maximum(0, firsts + chunks - apart + (apart - 1) // 4)
-        quartiles_us = ranked[quartiles] & ((1 << 36) - 1)
-        paces_us = self._unsaturated(quartiles_us.astype(np.float64), rows, apart >= PACE_GAPS)
+        paces_us = self._unsaturated(ranked[quartiles].astype(np.float64), rows, apart >= PACE_GAPS)
 
         limits_us = np.floor(stall_from(paces_us / 1e6) * 1e6)
         limits_us[chunks <= PACE_GAPS] = SLOW_EXTRA_S * 1e6

@@ -12,7 +12,7 @@ from everytoken.export.safe_text import escaped
 from everytoken.meter.formulas import SLO_RESULTS, slo_result
 from everytoken.meter.observer import Observer, Purge, Purges
 from everytoken.meter.record import Outcome, Record
-from everytoken.store.usage import Usage
+from everytoken.store.usage import Usage, billed_for
 from everytoken.wire.request import ENDPOINTS
 
 DEFAULT_MAX_TENANTS = 100
@@ -81,8 +81,7 @@ class TenantMetrics(Observer):
     def ended(self, record: Record) -> None:
         if (purge := self._purges.of(record)) and not purge.keeps_usage:
             return
-        label, usage = self._label(record), Usage()
-        usage.add(record)
+        label, usage = self._label(record), Usage(*billed_for(record))
         self._counts["requests"][label, str(record.outcome)] += usage.requests
         for name in _TOKENS:
             self._counts[name][(label,)] += getattr(usage, name)

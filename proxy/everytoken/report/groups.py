@@ -7,7 +7,7 @@ import polars as pl
 
 from everytoken.report.figures import Figures, figures_by
 from everytoken.report.keys import Key, joined
-from everytoken.store.billing import BILLED, usage_of
+from everytoken.store.billing import BILLED
 from everytoken.store.run import Run
 from everytoken.store.stats import Spread
 from everytoken.store.usage import Usage
@@ -47,7 +47,7 @@ def groups_of(run: Run, keys: Sequence[Key]) -> dict[str, Group]:
     names = sums.select(named.columns)
     numbers = named.join(names.with_row_index(), named.columns, "left", maintain_order="left")
     figures = figures_by(run, numbers["index"], [Spread()] * len(sums))  # gaps go by tier alone
-    usages = map(usage_of, sums.select(*BILLED.columns).rows())
+    usages = (Usage(*row) for row in sums.select(*BILLED.columns).rows())
     return {
         joined(own_names): Group(
             **msgspec.structs.asdict(own),

@@ -10,7 +10,7 @@ from everytoken.report.figures import Figures, few_for_p99, figures_of, tier_fig
 from everytoken.report.groups import Group, doubts_of, groups_of
 from everytoken.report.keys import Key, joined
 from everytoken.selection import Selection
-from everytoken.store.billing import BILLED, usage_of
+from everytoken.store.billing import BILLED
 from everytoken.store.run import Run
 from everytoken.store.usage import Usage
 
@@ -75,7 +75,7 @@ def build_report(run: Run, by: Sequence[Key], chosen: Selection) -> Report:
         warnings=warnings,
     )
     if (billed := run.billed) is not None:
-        report.usage = usage_of(billed.select(*BILLED.columns).sum().row(0))
+        report.usage = Usage(*billed.select(*BILLED.columns).sum().row(0))
         if not chosen.tenants:
             report.bypassed_s = sum((engine.bypassed_s for engine in report.engines), 0.0)
         report.usage_is_whole = run.is_whole

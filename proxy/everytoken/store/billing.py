@@ -1,31 +1,16 @@
 """What each request is billed for, as columns: of its trace, or of the total that outlived it."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 import polars as pl
 from msgspec.structs import astuple, fields
 
-from everytoken.meter.record import Record
 from everytoken.store.columns import Derive
-from everytoken.store.usage import Total, Usage
-
-
-def _billed(record: Record) -> tuple[Any, ...]:
-    usage = Usage()
-    if record.outcome is not None:
-        usage.add(record)
-    return astuple(usage)
-
+from everytoken.store.usage import Total, Usage, billed_for
 
 _TYPES = {int: pl.Int64(), float: pl.Float64()}
-BILLED = Derive({f"billed_{field.name}": _TYPES[field.type] for field in fields(Usage)}, _billed)
-
-
-def usage_of(sums: Sequence[Any]) -> Usage:
-    """Of a row of the `BILLED` columns."""
-    return Usage(**dict(zip(Usage.__struct_fields__, sums, strict=True)))
+BILLED = Derive({f"billed_{field.name}": _TYPES[field.type] for field in fields(Usage)}, billed_for)
 
 
 def with_totals(rows: pl.DataFrame, totals: Sequence[Total]) -> pl.DataFrame:

@@ -12,7 +12,7 @@ from everytoken.meter.record import Record
 
 Types = Mapping[str, pl.DataType]
 
-_BATCH_ROWS = 8192
+_BATCH_ROWS = 2048  # so that they stay in the processor's cache
 _PLAIN: dict[type, pl.DataType] = {
     inspect.StrType: pl.String(),
     inspect.LiteralType: pl.String(),
@@ -73,6 +73,9 @@ class Builder:
         self._rows: list[tuple[Any, ...]] = []
         self._frames: list[pl.DataFrame] = []
 
+    def __len__(self) -> int:
+        return len(self._rows) + _BATCH_ROWS * len(self._frames)
+
     def add(self, record: Record) -> None:
         row = self._pick(record)
         for hook in self._hooks:
@@ -82,7 +85,7 @@ class Builder:
             self._flush()
 
     def _series(self, name: str, values: Sequence[Any]) -> pl.Series:
-        if values.count(None) == len(values):
+        if not values or (values[0] is None and values.count(None) == len(values)):
             return pl.Series(name, dtype=self._types[name]).clear(len(values))
         if name in self._objects:
             values = [msgspec.json.encode(value).decode() if value else None for value in values]
@@ -97,7 +100,7 @@ class Builder:
         """The rows added since the last call."""
         self._flush()
         frames, self._frames = self._frames, []
-        return pl.concat(frames, rechunk=False)
+        return pl.concat(frames, rechunk=True)
 
 
 def frame_of(

@@ -14,7 +14,7 @@ _UNSORTED = 1 << 20
 
 
 @lru_cache(maxsize=1 << 14)  # struct's own cache holds 100 formats, and answers have more lengths
-def _packer(count: int) -> Callable[..., bytes]:
+def packer(count: int) -> Callable[..., bytes]:
     return struct.Struct(f"{count}q").pack
 
 
@@ -40,7 +40,7 @@ class Gaps:
             raise ValueError("chunk_at_us and chunk_tokens differ in length")
         if count < 2:
             return
-        first, times = len(self._times) // 8, _packer(count)(*times_us)
+        first, times = len(self._times) // 8, packer(count)(*times_us)
         if tokens and tokens.count(1) != count:
             self._bundles.append((first, struct.pack(f"{count}I", *tokens)))
         self._firsts.append(first)
@@ -49,7 +49,9 @@ class Gaps:
             self._flush()
 
     def _flush(self) -> None:
-        gaps_us = np.ediff1d(np.frombuffer(self._times, np.int64), to_begin=0)
+        times_us = np.frombuffer(self._times, np.int64)
+        gaps_us = np.empty_like(times_us)  # a choice's first is never read
+        np.subtract(times_us[1:], times_us[:-1], out=gaps_us[1:])
         tokens = np.ones(len(gaps_us), np.uint32)
         for first, packed in self._bundles:
             tokens[first : first + len(packed) // 4] = np.frombuffer(packed, np.uint32)

@@ -4,6 +4,7 @@ import gc
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from math import inf, isfinite
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ _DAMAGE = (ValueError, OverflowError, struct.error)
 _NONE = msgspec.Raw(b"[]")
 _decode_counts = msgspec.json.Decoder(list[int], strict=False).decode
 _CLOCK_STEP_S = 1.0
+_PART_ROWS = 1 << 16  # each step on a frame has a fixed cost, of a hundred rows' reading
 _MOST_TOKENS = 1 << 36  # so that no sum overflows
 
 
@@ -55,13 +57,18 @@ def _decoder(unread: Iterable[str]) -> Callable[[str], Record]:
     return msgspec.json.Decoder(record, strict=False).decode
 
 
+@lru_cache(maxsize=1 << 10)
+def _ones(count: int) -> msgspec.Raw:
+    return msgspec.Raw(b"[%b1]" % (b"1," * (count - 1)))
+
+
 def bundles_of(choice: Choice) -> list[int] | None:
     """Its `chunk_tokens`, even if they are `unread`. None may stand for a token in each chunk."""
     spelled: msgspec.Raw | None = getattr(choice, "spelled", None)
     if spelled is None:
         return choice.chunk_tokens
     count = len(choice.chunk_at_us)
-    if not count or bytes(spelled) == b"[%b1]" % (b"1," * (count - 1)):
+    if not count or spelled == _ones(count):
         return None
     try:
         return _decode_counts(spelled)
@@ -90,9 +97,8 @@ class _Reader:
         self._builder, self._chosen, self._decode = builder, chosen, _decoder(unread)
         self._seen: set[int] = set()
 
-    def read(self, file: Path) -> int:
-        """Returns the rows that it added."""
-        before, damaged = len(self._seen), []
+    def read(self, file: Path) -> None:
+        damaged = []
         was_collecting = gc.isenabled()
         gc.disable()  # rows make no cycles, and looking for some takes a 20th of the time
         try:
@@ -116,7 +122,6 @@ class _Reader:
                 gc.enable()
         if damaged:
             self.losses.append(f"{damaged[0]}; {len(damaged):,} such line(s) are left out")
-        return len(self._seen) - before
 
     def _chosen_in(self, file: Path) -> Iterator[tuple[int, Record]]:
         selects = bool(self._chosen)
@@ -153,7 +158,7 @@ def read_table(
 
     `unread` names the `CHUNKS` that `derive` does not need. It finds them empty.
     `with_neighbours` adds at least all other requests that ran beside the chosen ones.
-    `spill` is given each file's rows, and the table keeps none.
+    `spill` is given the rows in parts, and the table keeps none.
     """
     found = runs if isinstance(runs, Found) else find(runs, chosen)
     found.require_traces()
@@ -162,12 +167,19 @@ def read_table(
     reader = _Reader(builder, EVERYTHING if with_neighbours else chosen, unread)
     # The oldest of every folder first, since a running proxy deletes those next.
     files = sorted(found.traces, key=lambda file: made_at(file) or 0)
-    places = [str(file.resolve().parent) for file in files]
-    folders = pl.Enum(list(dict.fromkeys(places)))
+    places = {file: str(file.resolve().parent) for file in files}
+    folders = pl.Enum(list(dict.fromkeys(places.values())))
     parts = [builder.take().with_columns(pl.Series("folder", dtype=folders))]
-    for file, place in zip(files, places, strict=True):
-        if reader.read(file):
-            (spill or parts.append)(builder.take().with_columns(folder=pl.lit(place, folders)))
+    owners: list[pl.Series] = []
+    for file in files:
+        before = len(builder)
+        reader.read(file)
+        owners.append(
+            pl.Series("folder", [places[file]], folders).new_from_index(0, len(builder) - before)
+        )
+        if len(builder) >= _PART_ROWS or (file is files[-1] and len(builder)):
+            (spill or parts.append)(builder.take().hstack([pl.concat(owners, rechunk=True)]))
+            owners = []
     if reader.copies:
         reader.doubts.append(f"{reader.copies:,} request(s) appear twice, and are counted once")
     is_lossy = any(loss.kind == "traces" for loss in ledger.untotalled) or ledger.unreadable

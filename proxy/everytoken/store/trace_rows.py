@@ -115,7 +115,7 @@ def _doubts(rows: pl.DataFrame) -> dict[str, int]:
 
 
 class _Parts:
-    """Divides each file's rows as they come, so that the whole table is never copied."""
+    """Divides the rows as they come, so that the whole table is never copied."""
 
     def __init__(self, keys: Sequence[str], *, is_compared: bool) -> None:
         self.rows: list[pl.DataFrame] = []

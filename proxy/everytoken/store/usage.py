@@ -9,7 +9,7 @@ HOUR_S = 3600
 Key = tuple[object, ...]
 
 
-class Usage(msgspec.Struct, kw_only=True, gc=False):
+class Usage(msgspec.Struct, gc=False):
     requests: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -19,35 +19,30 @@ class Usage(msgspec.Struct, kw_only=True, gc=False):
     untimed: int = 0  # those that an engine worked on without telling their `engine_s`
 
     def add(self, record: Record) -> None:
-        self.cached_tokens += record.cached_tokens or 0
-        self.engine_s += record.engine_s or 0.0
-        self.untimed += record.engine_s is None and _was_served(record)
-        if record.leg == "prefill":  # the decoding engine's trace has the same request, in full
-            return
-        self.requests += 1
-        self.prompt_tokens += record.prompt_tokens or 0
-        self.output_tokens += record.output_tokens
-        self.uncounted += is_uncounted(record)
+        self.merge(Usage(*billed_for(record)))
 
     def merge(self, other: "Usage", *, sign: int = 1) -> None:
         for name in self.__struct_fields__:
             setattr(self, name, getattr(self, name) + sign * getattr(other, name))
 
 
-def _was_served(record: Record) -> bool:
-    has_output = record.output_tokens > 0 or record.output_unknown
-    return has_output or record.outcome in ("ok", "cancelled")
-
-
-def is_uncounted(record: Record) -> bool:
-    """Whether the engine worked on it, and did not tell all that it is billed for."""
-    return _was_served(record) and (
+def billed_for(record: Record) -> tuple[int, int, int, int, int, float, int]:
+    """The fields of its `Usage`. One that is still open has none yet."""
+    outcome, output, cached = record.outcome, record.output_tokens, record.cached_tokens
+    if outcome is None:
+        return 0, 0, 0, 0, 0, 0.0, 0
+    was_served = output > 0 or record.output_unknown or outcome in ("ok", "cancelled")
+    engine_s, untimed = record.engine_s or 0.0, int(was_served and record.engine_s is None)
+    if record.leg == "prefill":  # the decoding engine's trace has the same request, in full
+        return 0, 0, cached or 0, 0, 0, engine_s, untimed
+    is_uncounted = was_served and (
         record.prompt_tokens is None
         or record.output_unknown
-        or (record.count_source == "chunks" and record.output_tokens > 0)
+        or (record.count_source == "chunks" and output > 0)
         # Cache hits are told with the usage, at the very end.
-        or (record.outcome != "ok" and record.cached_tokens is None)
+        or (outcome != "ok" and cached is None)
     )
+    return 1, record.prompt_tokens or 0, cached or 0, output, int(is_uncounted), engine_s, untimed
 
 
 class Total(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -76,8 +71,6 @@ class Totals:
         self.rows: dict[Key, Total] = {}
 
     def add(self, record: Record, *, cause: str) -> None:
-        usage = Usage()
-        usage.add(record)
         total = Total(
             hour=int(record.started_at // HOUR_S) * HOUR_S,
             # Totals are kept for good, and a stranger can claim any number of names.
@@ -90,7 +83,7 @@ class Totals:
             traces=1,
             first_at=record.started_at,
             last_at=record.started_at,
-            usage=usage,
+            usage=Usage(*billed_for(record)),
         )
         self.merge(total)
 
