@@ -1,10 +1,9 @@
 """A histogram in a plain list, which takes a whole request's samples at C speed."""
 
-from bisect import bisect_left
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from itertools import accumulate, repeat
-from operator import mul
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+from operator import sub
 
 from prometheus_client.utils import floatToGoString
 
@@ -31,13 +30,22 @@ class Histogram:
         self._counts[bisect_left(self._edges.seconds, seconds)] += 1
         self.sum_s += seconds
 
-    def add_microseconds(self, samples: Iterable[float], times: Sequence[int]) -> None:
-        """Each sample counts so many `times`."""
-        samples = list(samples)
-        buckets = map(bisect_left, repeat(self._edges.microseconds), samples)
-        for (bucket, weight), count in Counter(zip(buckets, times, strict=True)).items():
-            self._counts[bucket] += weight * count
-        self.sum_s += sum(map(mul, samples, times)) / 1e6
+    def add_gaps(self, at_us: Sequence[int], tokens: Sequence[int]) -> None:
+        """For each chunk after the first, its gap over its tokens, once for each of them."""
+        gaps_us, sizes = list(map(sub, at_us[1:], at_us)), tokens[1:]
+        self.sum_s += sum(gaps_us) / 1e6
+        edges_us = self._edges.microseconds
+        if sizes.count(1) < len(sizes):
+            for gap_us, size in zip(gaps_us, sizes, strict=True):
+                self._counts[bisect_left(edges_us, gap_us / size)] += size
+            return
+        gaps_us.sort()  # a stream's gaps fall in a few buckets
+        start = 0
+        while start < len(gaps_us):
+            bucket = bisect_left(edges_us, gaps_us[start])
+            end = bisect_right(gaps_us, edges_us[bucket]) if edges_us[bucket:] else len(gaps_us)
+            self._counts[bucket] += end - start
+            start = end
 
     def buckets(self) -> list[tuple[str, float]]:
         return list(zip(self._edges.labels, accumulate(self._counts), strict=True))

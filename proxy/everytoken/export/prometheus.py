@@ -15,7 +15,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from everytoken.export.histogram import Edges, Histogram
-from everytoken.meter.formulas import SLO_RESULTS, TIERS, UNKNOWN, inter_token_gaps, slo_result
+from everytoken.meter.formulas import SLO_RESULTS, TIERS, UNKNOWN, slo_result
 from everytoken.meter.observer import Headers, Observer, OpenRequest
 from everytoken.meter.record import CountSource, Outcome, Record
 from everytoken.meter.timeline import Timeline
@@ -213,9 +213,8 @@ class Metrics(Observer):
             end = len(track.at_us) if choice.gaps_observed else 0
             while (start := progress.chunks.get(choice.index, 1)) < end:
                 progress.chunks[choice.index] = stop = min(start + _GAPS_A_STEP, end)
-                sizes = track.sizes[start - 1 : stop]
-                gaps_us = inter_token_gaps(track.at_us[start - 1 : stop], sizes)
-                self._histograms[_GAP][progress.labels or ()].add_microseconds(gaps_us, sizes[1:])
+                part, gaps = slice(start - 1, stop), self._histograms[_GAP][progress.labels or ()]
+                gaps.add_gaps(track.at_us[part], track.sizes[part])
                 yield
 
     def collect(self) -> Iterator[Metric]:

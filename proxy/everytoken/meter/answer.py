@@ -33,7 +33,6 @@ _find_words = re.compile(r"[\u0e00-\u0eff\u3000-\ud7ff]|[^\W\u0e00-\u0eff\u3000-
 _WORDS_ALONE = re.sub(rb"\W", b" ", bytes(range(256)))
 _SKETCHED_BYTES, _SKETCHED_WORDS, _OPENING_WORDS = 4096, 256, 2
 _BINS = 30
-PENDING_BYTES = _SKETCHED_BYTES  # of text that waits to be hashed
 _BLANK_BYTES = 1024  # more white space than this at its end is part of a text
 
 
@@ -60,14 +59,13 @@ def _sketch(text: bytes, key: bytes) -> str:
     else:
         words = list(map(str.encode, _find_words(text.decode(errors="ignore"))[:_SKETCHED_WORDS]))
     opening = hashlib.blake2b(key=key, digest_size=8)
-    copy, values = opening.copy, []
+    copy, least = opening.copy, [b"\xff" * 9] * _BINS  # which is above any hash
     for pair in set(map(b" ".join, pairwise(words))):
         (own := copy()).update(pair)
-        values.append(own.digest())
+        if (value := own.digest()) < least[place := value[7] % _BINS]:
+            least[place] = value
     opening.update(b" ".join([b"", *words[:_OPENING_WORDS]]))
-    bins = bytearray(_BINS)  # 0 is an empty one
-    for value in sorted(values, reverse=True):
-        bins[value[-1] % _BINS] = value[-2] or 1
+    bins = bytes((value[6] or 1) * (len(value) == 8) for value in least)  # 0 is an empty one
     return (opening.digest()[:2] + bins).hex()
 
 
@@ -88,12 +86,12 @@ class _Text:
 
     def __init__(self) -> None:
         self.start = b""
-        self.pending = bytearray()  # always this one, since a shortcut appends to it
+        self.pending = bytearray()
         self._hash = hashlib.sha256()
 
     def add(self, text: bytes) -> None:
         self.pending += text
-        if len(self.pending) > PENDING_BYTES:
+        if len(self.pending) > _SKETCHED_BYTES:
             self._fold()
 
     def _fold(self) -> None:
@@ -186,11 +184,6 @@ class Words:
             except ValueError:
                 return self.add(None)
         self._add_text(choice, kind, text)
-
-    def pending(self, choice: int, kind: int) -> bytearray:
-        """Appending to it adds text with no call, while it holds less than `PENDING_BYTES`."""
-        self._add_text(choice, kind, b"")
-        return own.pending if (own := self._texts.get((choice, kind))) else bytearray()
 
     def _add_text(self, choice: int, kind: int, text: bytes) -> None:
         if own := self._texts.get((choice, kind)):

@@ -1,8 +1,7 @@
 """The definitions that the proxy and the judge share."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
-from operator import sub, truediv
+from collections.abc import Iterable, Sequence
 
 from everytoken.meter.record import Record
 
@@ -19,11 +18,6 @@ def tier_of(prompt_tokens: float | None) -> str:
 
 def time_per_output_token(first_s: float, last_s: float, tokens: int) -> float | None:
     return (last_s - first_s) / (tokens - 1) if tokens > 1 else None
-
-
-def inter_token_gaps(at: Sequence[int], tokens: Sequence[int]) -> Iterator[float]:
-    """For each chunk after the first, its gap over its tokens. It is a sample for each of them."""
-    return map(truediv, map(sub, at[1:], at), tokens[1:])
 
 
 def longest_answer(output_tokens: int, choice_tokens: Sequence[int]) -> int:

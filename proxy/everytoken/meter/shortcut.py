@@ -7,16 +7,16 @@ chunk of one plain event of vLLM. It gives what they would give.
 
 from collections.abc import Callable
 
-from everytoken.meter.answer import PENDING_BYTES, Words
-from everytoken.meter.track import Track
+from everytoken.meter.track import Backlog
 from everytoken.wire.dialects.vllm import match_event, match_ids
-from everytoken.wire.reading import CONTENT, REASONING, SILENT
+from everytoken.wire.reading import CONTENT, REASONING
 
 _LONGEST_BYTES = 2048
 _SIZE_LINES = [b"%x\r\n" % size for size in range(_LONGEST_BYTES + 2)]
 # The same lines, by the length of the whole chunk.
 _LINE_OF_LENGTH = {len(line) + size + 2: line for size, line in enumerate(_SIZE_LINES[:-2])}
 _DIGITS_OF_ID = 9
+_BACKLOG_ITEMS = 3 * 48  # three for each chunk, and some 6 KB in all
 _QUOTE, _BACKSLASH, _LF, _CR = b'"\\\n\r'
 
 
@@ -28,37 +28,26 @@ class Shortcut:
     """
 
     __slots__ = (
-        "_arrived_ns",
+        "_around",
+        "_backlog",
         "_head",
         "_hidden",
         "_hides_ids",
-        "_kind",
+        "_items",
         "_middle",
-        "_said",
         "_tail",
-        "_track",
-        "_words",
         "_write",
     )
 
     def __init__(
-        self,
-        track: Track,
-        write: Callable[[bytes], None],
-        *,
-        arrived_ns: int,
-        hides_ids: bool,
-        words: Words | None = None,
+        self, backlog: Backlog, write: Callable[[bytes], None], *, hides_ids: bool
     ) -> None:
-        self._words = words
-        self._said = bytearray()  # where `words` takes plain text of this kind
-        self._track = track
+        self._backlog, self._items = backlog, backlog.items
         self._write = write
-        self._arrived_ns = arrived_ns
         self._hides_ids = hides_ids
         self._head = self._middle = self._tail = b"\0"  # before the text, before the ids, and after
         self._hidden = b""  # all after the text, with null for the ids
-        self._kind = CONTENT
+        self._around = 0  # the size of such a chunk, less its text
 
     def take(self, chunk: bytes, now_ns: int) -> bool:
         """False, with nothing done, for any other read."""
@@ -69,32 +58,21 @@ class Shortcut:
         text, ids = start.removeprefix(line + self._head), end.removesuffix(self._tail)
         # Were the head or the tail not there, the chunk's line ends would be left in these two.
         is_plain = not (_QUOTE in text or _BACKSLASH in text or _LF in text or _CR in text)
-        is_one = is_plain and ids.isdigit() and len(ids) <= _DIGITS_OF_ID
-        if not (is_one or (is_plain and match_ids(ids))):
+        if not (is_plain and ((ids.isdigit() and len(ids) <= _DIGITS_OF_ID) or match_ids(ids))):
             if (parts := self._match(chunk, line)) is None:
                 return False
-            (text, ids), is_plain = parts, False
+            text, ids = parts
         if self._hides_ids:
-            head, hidden = self._head, self._hidden
-            size = len(head) + len(text) + len(hidden) - 2
-            chunk = b"".join((_SIZE_LINES[size], head, text, hidden))
+            line = _SIZE_LINES[self._around + len(text)]
+            chunk = b"".join((line, self._head, text, self._hidden))
         try:
             self._write(chunk)
         except RuntimeError:  # uvloop's word for a socket that has just closed
             return False
-        track = self._track
-        track.at_us.append((now_ns - self._arrived_ns) // 1000)
-        track.kinds.append(self._kind if text else SILENT)
-        if is_one:
-            track.sizes.append(1)
-            track.ids.append(int(ids))
-        else:
-            track.add_ids(ids, is_silent=not text)
-        if self._words is not None:
-            if is_plain and len(said := self._said) < PENDING_BYTES:
-                said += text
-            else:
-                self._words.add_spelled(0, self._kind, text)
+        items = self._items
+        items += now_ns, text, ids
+        if len(items) >= _BACKLOG_ITEMS:
+            self._backlog.enter()
         return True
 
     def _match(self, chunk: bytes, line: bytes) -> tuple[bytes, bytes] | None:
@@ -107,7 +85,8 @@ class Shortcut:
         self._head = chunk[len(line) : text_start]
         self._middle, self._tail = chunk[text_end:ids_start], chunk[ids_end:]
         self._hidden = self._middle[:-1] + b"null" + self._tail[1:]
-        self._kind = REASONING if found[3] else CONTENT
-        if self._words is not None:
-            self._said = self._words.pending(0, self._kind)
+        self._around = len(self._head) + len(self._hidden) - 2
+        if (kind := REASONING if found[3] else CONTENT) != self._backlog.kind:
+            self._backlog.enter()
+            self._backlog.kind = kind
         return found[4], found[5]

@@ -6,6 +6,7 @@ from functools import partial
 from everytoken.meter.answer import Words
 from everytoken.meter.shortcut import Shortcut
 from everytoken.meter.timeline import Timeline
+from everytoken.meter.track import Backlog
 from everytoken.wire import added_usage, effort, sse
 from everytoken.wire.dialects.vllm import match_event
 from everytoken.wire.jsonedit import Text
@@ -176,11 +177,11 @@ class Tap:
         timeline = self._timeline
         if (track := timeline.tracks.get(int(index))) is None or not track.at_us:
             return None
-        track.at_us.append((now_ns - timeline.arrived_ns) // 1000)
-        track.kinds.append(SILENT if not text else REASONING if reasoning else CONTENT)
-        track.add_ids(ids, is_silent=not text)
+        timeline.catch_up()
+        kind = REASONING if reasoning else CONTENT
+        track.add_plain((now_ns - timeline.arrived_ns) // 1000, kind if text else SILENT, ids)
         if timeline.words:
-            timeline.words.add_spelled(int(index), REASONING if reasoning else CONTENT, text)
+            timeline.words.add_spelled(int(index), kind, text)
         self._dropped = False
         return b"%bnull%b" % (before, after) if self.reader.hide_ids else bytes(event)
 
@@ -191,11 +192,6 @@ class Tap:
         if self._shortcut is None and self._is_plain:
             timeline, hides_ids = self._timeline, self.reader.hide_ids
             if (track := timeline.tracks.get(0)) and track.at_us:
-                self._shortcut = Shortcut(
-                    track,
-                    write,
-                    arrived_ns=timeline.arrived_ns,
-                    hides_ids=hides_ids,
-                    words=timeline.words,
-                ).take
+                timeline.backlog = Backlog(track, timeline.words, arrived_ns=timeline.arrived_ns)
+                self._shortcut = Shortcut(timeline.backlog, write, hides_ids=hides_ids).take
         return self._shortcut

@@ -8,7 +8,7 @@ from everytoken.meter.facts import Facts
 from everytoken.meter.formulas import tier_of
 from everytoken.meter.outcome import Error, Evidence, Outcome, decide, outcome_of
 from everytoken.meter.record import Choice, CountSource, Record
-from everytoken.meter.track import Track
+from everytoken.meter.track import Backlog, Track
 from everytoken.wire.reading import MAX_CHOICES, MAX_KEPT_TOKENS, REASONING, Reading, Usage
 from everytoken.wire.request import CHAT, COMPLETIONS, ENDPOINTS, MESSAGES
 
@@ -31,6 +31,7 @@ class Timeline:
         "_queue_s",
         "_usage",
         "arrived_ns",
+        "backlog",
         "engine_status",
         "error",
         "expected_choices",
@@ -54,6 +55,7 @@ class Timeline:
         self.arrived_ns = clock()
         self.tracks: dict[int, Track] = {}
         self.words: Words | None = None  # a tap gives a request that is traced some
+        self.backlog: Backlog | None = None  # of a tap's shortcut
         self.is_sent = False  # the engine has been asked
         self.engine_status: int | None = None
         self.status: int | None = None  # as the client got it
@@ -72,8 +74,14 @@ class Timeline:
         self._usage = _NO_USAGE
         self._queue_s: float | None = None
 
+    def catch_up(self) -> None:
+        """Before anything reads the tracks or adds to them."""
+        if self.backlog:
+            self.backlog.enter()
+
     def add(self, reading: Reading, now_ns: int | None) -> None:
         """Take in one event, or without a time, a response that was not streamed."""
+        self.catch_up()
         request, tracks = self.facts.request, self.tracks
         at_us = None if now_ns is None else (now_ns - self.arrived_ns) // 1000
         is_partial = reading.is_partial
@@ -216,6 +224,7 @@ class Timeline:
 
     def snapshot(self, *, chunks: bool = True) -> Record:
         """The request so far, or after `end`, the final record."""
+        self.catch_up()
         facts, tracks = self.facts, self.tracks.values()
         seen = sum(track.tokens for track in tracks)
         output_tokens, source = self._count(seen)

@@ -2,11 +2,14 @@
 
 from array import array
 from collections.abc import Iterator
+from typing import Any
 
+from everytoken.meter.answer import Words
 from everytoken.meter.record import Choice
 from everytoken.wire.reading import CONTENT, SILENT, TOOL_CALL, Piece
 
 _CHUNKS_A_STEP = 1 << 15
+_ONE = array("i", [1])
 
 
 class Track:
@@ -59,13 +62,15 @@ class Track:
         elif kind in (CONTENT, TOOL_CALL) and self._answer_at_us is None:
             self._answer_at_us = at_us
 
-    def add_ids(self, ids: bytes, *, is_silent: bool) -> None:
-        """The ids of a chunk whose time and kind are noted, with commas between them."""
+    def add_plain(self, at_us: int, kind: int, ids: bytes) -> None:
+        """A chunk that is not the first, with commas between its ids."""
         each = ids.split(b",")
+        self.at_us.append(at_us)
+        self.kinds.append(kind)
         self.ids.extend(map(int, each))
         self.sizes.append(tokens := len(each))
         self.extra += tokens - 1
-        if is_silent:
+        if kind == SILENT:
             self.extra_silent += tokens - 1
 
     @property
@@ -97,3 +102,36 @@ class Track:
             if choice.token_ids is not None:
                 choice.token_ids += self.ids[part].tolist()
             yield
+
+
+class Backlog:
+    """The first choice's plain chunks that were relayed, and are not on its track yet.
+
+    Entering dozens at once takes a fraction of the time, since the processor's caches stay warm.
+    """
+
+    __slots__ = ("_arrived_ns", "_track", "_words", "items", "kind")
+
+    def __init__(self, track: Track, words: Words | None, *, arrived_ns: int) -> None:
+        self.items: list[Any] = []  # each chunk's time, its text as JSON spells it, and its ids
+        self.kind = CONTENT  # of their texts
+        self._track, self._words, self._arrived_ns = track, words, arrived_ns
+
+    def enter(self) -> None:
+        if not (items := self.items):
+            return
+        track, arrived_ns = self._track, self._arrived_ns
+        times_us = [(at_ns - arrived_ns) // 1000 for at_ns in items[::3]]
+        texts, ids = items[1::3], items[2::3]
+        items.clear()
+        if all(texts) and b"," not in b"".join(ids):
+            track.at_us.fromlist(times_us)
+            track.kinds += bytes([self.kind]) * len(ids)
+            track.sizes += _ONE * len(ids)
+            track.ids.fromlist(list(map(int, ids)))
+        else:
+            for at_us, text, own in zip(times_us, texts, ids, strict=True):
+                track.add_plain(at_us, self.kind if text else SILENT, own)
+        if self._words:
+            for text in texts if b"\\" in (whole := b"".join(texts)) else (whole,):
+                self._words.add_spelled(0, self.kind, text)
