@@ -1,12 +1,16 @@
 """Tenants, sessions, labels, and what the engine says of a request."""
 
 import json
+from functools import partial
 
+import msgspec
 import pytest
 
 from everytoken.errors import UserError
-from everytoken.relay.identity import parse_labels, parse_tenant
+from everytoken.meter.record import Record
+from everytoken.relay.identity import Identity, parse_labels, parse_tenant
 from everytoken.relay.secret import load_secret
+from everytoken.store.usage import Usage, billed_for
 from everytoken.wire.request import CHAT, MESSAGES, RESPONSES, read_request
 from tests.proxy.recordings import Recording, replay
 from tests.proxy.rig import ASK, eventually
@@ -129,6 +133,57 @@ async def test_embeddings_count_for_their_tenant_and_in_no_other_metric(new_rig,
     assert rig.metric("prompt_tokens_total") == rig.metric("requests_total") == 0
 
 
+async def test_any_route_that_may_run_the_model_is_billed_or_marked(new_rig):
+    async def answer(call):
+        if "made-up" in call.target:
+            return await call.reply({}, status=404)
+        usage = {"usage": {"input_tokens": 11, "output_tokens": 3}}
+        await call.reply({"text": "hi"} if "audio" in call.target else usage)
+
+    rig = await new_rig(handler=answer)
+    await rig.post("/v1/messages/count_tokens")
+    for path in ("/v1/responses/compact", "/v1/decisions"):
+        record = await rig.record(await rig.post(path))
+        assert (record["endpoint"], record["prompt_tokens"], record["output_tokens"]) == (
+            path,
+            11,
+            3,
+        )
+    sound = await rig.client.post("/v1/audio/transcriptions", files={"file": b"[" * 9000})
+    assert sound.status_code == 200
+    assert Usage(*billed_for(msgspec.convert(await rig.record(sound), Record))).uncounted == 1
+    assert (await rig.record(await rig.post("/v1/made-up")))["endpoint"] == "(other)"
+    assert len(rig.records()) == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "is_secret"),
+    [
+        *(
+            (name, True)
+            for name in ("sk-proj-a1B2c3D4e5F6g7", "sk-abcdefghijklmnop", "Bearer hush")
+        ),
+        *((name, True) for name in ("eyJhbGciOiJI.eyJzdWIiOiIx.c2ln", "ann;password=hunter22")),
+        *((name, True) for name in ("own-key-of-words", "ann:own-key-of-words")),
+        *(
+            (name, False)
+            for name in ("hf-research-team", "Basic plan", "env=prod", "ann@a.example")
+        ),
+        ("5f0c1b1e-8c1d-4b6a-9a55-0d6f2f1c7e11", False),
+    ],
+)
+def test_a_name_that_is_a_credential_is_kept_as_a_keys_hash(name, is_secret):
+    headers = [(header, name.encode()) for header in (b"x-team", b"x-session-id")]
+    headers.append((b"x-api-key", b"own-key-of-words"))
+    proxy = partial(Identity, secret=b"s", keeps_sessions=True)
+    hashed = proxy(tenant_source="key").tenant_of_headers([(b"authorization", name.encode())])
+    assert {hashed if is_secret else name} == {
+        proxy(tenant_source="header:x-team").tenant_of_headers(headers),
+        proxy(tenant_source="user").tenant_of_user(name, headers),
+        proxy().session(headers, None),
+    }
+
+
 @pytest.mark.parametrize(
     "source", ["header", "header:", "header:a b", "team", "header:Authorization"]
 )
@@ -137,7 +192,9 @@ def test_a_bad_tenant_is_refused(source):
         parse_tenant(source)
 
 
-@pytest.mark.parametrize("labels", [["a"], ["a="], ["=b"], ["a b=c"], ["a=\n"], ["a=1", "a=2"]])
+@pytest.mark.parametrize(
+    "labels", [["a"], ["a="], ["=b"], ["a b=c"], ["a=\n"], ["a=1", "a=2"], ["a=sk-a1B2c3D4e5F6g7"]]
+)
 def test_a_bad_label_is_refused(labels):
     with pytest.raises(UserError, match="--label"):
         parse_labels(labels)

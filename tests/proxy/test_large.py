@@ -154,7 +154,7 @@ def test_a_trace_written_in_steps_is_the_same_line(tmp_path):
     assert len(list(writer.digest(timeline, record))) > 3
     writer.ended(record)
     writer.close()
-    assert next(tmp_path.iterdir()).read_bytes() == msgspec.json.encode(record) + b"\n"
+    assert next(tmp_path.glob("*.jsonl")).read_bytes() == msgspec.json.encode(record) + b"\n"
 
 
 class Transport:

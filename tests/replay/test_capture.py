@@ -97,6 +97,29 @@ def test_full_keeps_the_body_and_no_key_and_a_tenant_can_be_purged(engine, tmp_p
     assert [trace.tenant for trace in traces.read(tmp_path)] == ["b"]
 
 
+def test_full_keeps_salts_and_secret_names_apart_without_keeping_them(
+    engine, tmp_path, monkeypatch
+):
+    (route, body), key = REQUESTS[0], "sk-HUSH1a2b3c4d5e6f"
+    body = body | {"messages": [{"role": "user", "content": "Caf\u00e9. " * 20}], "user": key}
+    with capturing(engine, tmp_path, "full", "--tenant", "user") as proxy:
+        for salt in ("HUSH one", "HUSH two", "HUSH one", None):
+            post(proxy.url, route, body | {"cache_salt": salt}, x_request_id=key)
+    kept, recorded = read(tmp_path), list(traces.read(tmp_path))
+    assert "HUSH" not in str((kept, recorded))
+    assert not any(entry.is_scrubbed for entry, _ in kept)
+    assert {json.loads(content.body)["user"] for _, content in kept} == {recorded[0].tenant}
+    hashes = {read_request(route, c.body, hash_prompt=True).prompt_hash for _, c in kept}
+    assert hashes == {recorded[0].prompt_hash}
+    with modelled_engine() as other:
+        out = tmp_path.with_name(f"{tmp_path.name}-replay")
+        assert everytoken("replay", tmp_path, other.url, "--concurrency", 1, "--out", out).code == 0
+    for served in (engine.handler.served, other.handler.served):
+        assert [call.cached > 0 for call in served[-4:]] == [False, False, True, False]
+    monkeypatch.setenv("EVERYTOKEN_SECRET", SECRET["EVERYTOKEN_SECRET"])
+    assert everytoken("purge", tmp_path, "--tenant", key).out.startswith("Erased 4 captured")
+
+
 @pytest.mark.parametrize("mode", ["shape", "full"])
 def test_images_of_one_size_share_only_what_comes_before_them(tmp_path, monkeypatch, mode):
     monkeypatch.setattr("tests.replay.engine.template", lambda _: [*range(32), *[99] * 64, 5])

@@ -193,7 +193,8 @@ class World:
 
     def check(self):
         found = find([self.root])
-        totals = read_ledger(found).totals
+        totals = (ledger := read_ledger(found)).totals
+        assert not ledger.missing, ledger.missing
         self.seen["totals"] += len(totals)
         usage = Counter()
         for total in totals:

@@ -117,7 +117,7 @@ def test_the_usage_of_dropped_traces_waits_for_the_disk(tmp_path, monkeypatch):
         patch.setattr(os, "fsync", fill_up)
         writer.write(trace(0), trace(1))
     assert billed(tmp_path) == usage_of([trace(0), trace(1)])
-    assert not list(tmp_path.rglob(".*"))
+    assert [path.name for path in tmp_path.rglob(".*")] == [books.NEWEST]
     with pytest.warns(traces.ReadWarning, match=r"2 trace\(s\) .* were dropped"):
         assert not list(traces.read(tmp_path))
 

@@ -202,7 +202,7 @@ def test_a_running_proxy_forgets_the_tenant_and_its_open_request(tmp_path):
             for page in ("/api/requests", f"/api/timeline?request={sent}", "/metrics"):
                 assert ALICE not in client.get(page).text
             assert "bob" in client.get("/metrics").text
-    assert not holders(tmp_path) and not list(tmp_path.glob(".*"))
+    assert not holders(tmp_path) and not list(tmp_path.glob(".everytoken-proxy-*"))
     assert [each.tenant for each in traces.read(tmp_path)] == ["bob"] * 3
     with closing(index_of(tmp_path)) as index:
         assert [(s.entry.tenant, bool(index.content(s))) for s in index.by_arrival()] == [

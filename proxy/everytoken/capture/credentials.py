@@ -1,5 +1,6 @@
 """Takes credentials out of a request's body, by their names, their looks, and out of URLs."""
 
+import hmac
 import json
 import re
 from typing import Any
@@ -7,6 +8,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from everytoken.export.safe_text import SECRET_VALUE
 from everytoken.store.captures.media import may_hold_media, media_parts
 
 # What the model reads. A parameter named `password` in a tool's schema is no credential.
@@ -14,10 +16,11 @@ _CONVERSATION = ("messages", "input")
 _PROMPT = frozenset(
     """prompt system instructions suffix documents chat_template prompt_embeds prediction stop
     bad_words functions tool_choice response_format text output_config output_format
-    structured_outputs guided_json guided_regex guided_choice guided_grammar logit_bias""".split()  # noqa: SIM905
+    structured_outputs guided_json guided_regex guided_choice guided_grammar logit_bias
+    cache_salt""".split()  # noqa: SIM905
 )
 _SCHEMAS = ("input_schema", "output_schema", "input_examples", "function", "format", "description")
-_NOT_SECRET = ("prompt_cache_key", "cache_salt", "model", "bos_token", "eos_token", "pad_token")
+_NOT_SECRET = ("prompt_cache_key", "model", "bos_token", "eos_token", "pad_token")
 _SERVERS = ("url", "server_url")  # hosted MCP servers put their secret in the path
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
@@ -28,15 +31,11 @@ _SECRET_ANYWHERE = re.compile(
     r"|encryption|service|session|client|account|ssh|ai)key|connectionstring|headers$"
 )
 _SECRET_WORDS = frozenset(
-    "auth oauth jwt pwd pw pass pin otp sig sas pat dsn creds hmac env environment".split()  # noqa: SIM905
+    "auth oauth jwt pwd pw pass pin otp sig sas pat dsn creds salt hmac env environment".split()  # noqa: SIM905
 )
 # These also count tokens and choose keys, so they are secret only where they hold text.
 _SECRET_IF_TEXT = re.compile(r"token|(?<!mon)(?<!tur)keys?(?!word)")
 _SETTING = re.compile(r"-?\d{1,7}|true|false", re.IGNORECASE)  # engines take these in quotes too
-_SECRET_VALUE = re.compile(
-    r"\b(Bearer|Basic) [\w+/=.~-]{4}|-----BEGIN|\beyJ[\w-]{8,}\.[\w-]{8}|\bAKIA[A-Z0-9]{12}"
-    r"|\b(sk|pk|rk|gh[pousr]|github_pat|glpat|hf|xox[a-z])[-_][\w-]{12}|\bAIza[\w-]{20}"
-)
 _ASSIGNED = re.compile(r"""(?<![\w-])([\w-]{1,64})["']?\s?[=:]""")
 _URL = re.compile(r"(?<![a-z0-9+.-])[a-z][a-z0-9+.-]{0,30}://[^\s\"<>]*", re.IGNORECASE)
 _PLAIN_PATH = re.compile(r"(/([a-z]{0,11}|v\d{1,2}))*")
@@ -108,7 +107,7 @@ def _clean_text(text: str) -> Any:
     text = _URL.sub(lambda url: _of_a_server(url[0]), text)
     # Such as a connection string, a header, or JSON within a string.
     assigned = _ASSIGNED.findall(_URL.sub("", text))
-    return _GONE if _SECRET_VALUE.search(text) or any(map(_is_secret, assigned)) else text
+    return _GONE if SECRET_VALUE.search(text) or any(map(_is_secret, assigned)) else text
 
 
 def _clean(value: Any) -> Any:
@@ -152,6 +151,33 @@ def _clean_media(holder: dict[str, Any]) -> bool:
 
 def _settings(fields: dict[str, Any]) -> dict[str, Any]:
     return {n: v for n, v in fields.items() if n not in _PROMPT and n not in _CONVERSATION}
+
+
+def with_hashes(body: bytes, *, secret: bytes, user: str | None) -> bytes:
+    """In place of the cache's salt and of a secret `user`, so that a replay keeps clients apart.
+
+    The other members keep their spelling, on which the prompt's hash depends.
+    """
+    if not (user or b"cache_salt" in body or b"\\u00" in body):
+        return body
+    try:
+        fields: dict[str, Any] = _decode_members(body)
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        try:
+            fields = {n: msgspec.Raw(json.dumps(v)) for n, v in json.loads(body).items()}
+        except (ValueError, AttributeError, RecursionError):
+            return body
+    hashes: dict[str, Any] = {}
+    if salt := json.loads(bytes(fields.get("cache_salt", b"null"))):
+        hashes["cache_salt"] = hmac.digest(secret, b"salt\0%a" % (salt,), "sha256").hex()
+    if user:
+        hashes |= dict.fromkeys(fields.keys() & {"user", "safety_identifier"}, user)
+        if b'"user_id"' in bytes(fields.get("metadata", b"")):
+            hashes["metadata"] = {"user_id": user}
+    members = (
+        (json.dumps(n).encode(), msgspec.json.encode(v)) for n, v in (fields | hashes).items()
+    )
+    return b"{%b}" % b",".join(map(b":".join, members)) if hashes else body
 
 
 def without_credentials(body: bytes) -> bytes | None:

@@ -7,11 +7,11 @@ from collections.abc import Callable
 import msgspec
 
 from everytoken.capture.admission import key_mark
-from everytoken.capture.credentials import without_credentials
+from everytoken.capture.credentials import with_hashes, without_credentials
 from everytoken.capture.lens import CaptureLens, Finding, priority_in
 from everytoken.meter.answer import key_of
 from everytoken.meter.observer import Headers
-from everytoken.meter.record import Record
+from everytoken.meter.record import Record, is_key_hash
 from everytoken.store.captures.blocks import chains_of, count_ids
 from everytoken.store.captures.format import Content, Entry
 from everytoken.store.captures.media import marked
@@ -108,7 +108,10 @@ class CaptureWitness:
             return content
         content.scope = hmac.digest(secret, b"scope\0" + scope, "sha256")[:8]
         content.answer_key = key_of(secret)
-        content.body = without_credentials(body := bytes(self._body or b""))
+        is_hashed = entry.tenant_source == "user" and is_key_hash(record.tenant or "")
+        user = record.tenant if is_hashed else None
+        body = with_hashes(bytes(self._body or b""), secret=secret, user=user)
+        content.body = without_credentials(body)
         entry.is_scrubbed = content.body not in (None, body)
         content.prompts, content.outputs = prompts, outputs
         logprobs = [self._logprobs.get(choice) for choice in range(len(outputs))]

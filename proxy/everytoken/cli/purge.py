@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -9,24 +10,25 @@ import typer
 
 from everytoken.errors import UserError
 from everytoken.meter.answer import id_of, key_of
-from everytoken.relay.identity import Identity
+from everytoken.meter.record import is_key_hash
+from everytoken.relay.identity import Identity, capped
 from everytoken.relay.secret import existing_secret
 from everytoken.store.purge import erasure
-from everytoken.store.purge.search import Search, is_key_hash
+from everytoken.store.purge.search import Search
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 
 def _as_stored(name: str, secret: bytes | None) -> set[str]:
     """What a proxy makes of this name under each kind of --tenant."""
-    sent = [(b"authorization", os.fsencode(name))]
-    names = {
-        name,
-        Identity(tenant_source="header:authorization").tenant_of_headers(sent),
-        Identity(tenant_source="key", secret=secret).tenant_of_headers(sent) if secret else None,
-    }
+    sent = [(b"x-tenant", os.fsencode(name))]
+    as_key = [(b"authorization", os.fsencode(name))]
+    proxy = partial(Identity, secret=secret or b"")
+    names = {name, proxy(tenant_source="key").tenant_of_headers(as_key) if secret else None}
     with contextlib.suppress(UnicodeError):  # which no body can have held
-        names.add(Identity(tenant_source="user").tenant_of_user(name))
+        names.add(proxy(tenant_source="header:x-tenant").tenant_of_headers(sent))
+        names.add(proxy(tenant_source="user").tenant_of_user(name, []))
+        names.add(capped(name))  # as it was before such a name was hashed
     return {stored for stored in names if stored}
 
 

@@ -119,10 +119,10 @@ def _admin_port(service: Service, main: Port) -> Port | None:
 
 
 def _secret(service: Service) -> tuple[bytes, str | None]:
-    """Empty if nothing is hashed with it, so that none is made. And what to say of it."""
+    """None is made on disk if no hash has to last. And what to say of it."""
     must_last = service.tenant == "key" or service.settings.capture
     if not (must_last or service.trace_dir):
-        return b"", None
+        return secrets.token_bytes(32), None
     try:
         secret, notice = load_secret()
     except UserError as error:

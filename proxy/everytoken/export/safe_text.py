@@ -7,6 +7,20 @@ import re
 _WORD = re.compile(r"\S+")
 _USER = re.compile(r"(?<=://)[^/]*@")
 _QUERY = re.compile(r"[?#].*")
+SECRET_VALUE = re.compile(
+    r"\b(Bearer|Basic) [\w+/=.~-]{4}|-----BEGIN|\beyJ[\w-]{8,}\.[\w-]{8}|\bA[KS]IA[A-Z0-9]{12}"
+    r"|\b(sk|pk|rk|gsk|gh[pousr]|github_pat|glpat|hf|nvapi|xox[a-z])[-_][\w-]{12}|\bAIza[\w-]{20}"
+)
+_NAMED_SECRET = re.compile(
+    r"""(?i)(passw(or)?d|secret|token|api.?key)["']?\s?[=:]\s?["']?[^\s"']{6}|\bbearer \S{8}"""
+)
+_SHORT_WORDS = re.compile(r"(?!Bearer )(?:[A-Z]?[a-z]{1,11}[0-9]{0,2}(?:[-_. ]|$))+")
+
+
+def looks_secret(name: str) -> bool:
+    """Whether a client's name for something is a credential. `hf-research-team` is none."""
+    is_suspect = SECRET_VALUE.search(name) or _NAMED_SECRET.search(name)
+    return bool(is_suspect) and not _SHORT_WORDS.fullmatch(name)
 
 
 def escaped(text: str) -> str:

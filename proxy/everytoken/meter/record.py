@@ -1,5 +1,6 @@
 """What is known about one request. As JSON, a record is one line of a trace file."""
 
+import re
 from typing import Literal
 
 import msgspec
@@ -12,6 +13,8 @@ from everytoken.wire.reading import SILENT as SILENT
 from everytoken.wire.reading import TOOL_CALL as TOOL_CALL
 
 SCHEMA = 1
+
+is_key_hash = re.compile(r"key-[0-9a-f]{16}").fullmatch  # of a tenant
 
 # `chunks` is the last resort, a lower bound: one token for each chunk that showed something.
 CountSource = Literal["ids", "usage", "chunks"]

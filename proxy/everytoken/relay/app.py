@@ -12,7 +12,7 @@ from everytoken.relay.scrapes import Scrapes
 from everytoken.relay.shared import SHUTTING_DOWN, Relay
 from everytoken.wire.errors import error_body
 from everytoken.wire.request import ENDPOINTS
-from everytoken.wire.totals import COUNTED_ROUTES
+from everytoken.wire.totals import is_counted
 
 
 def _error(status: int, message: str) -> Response:
@@ -30,8 +30,8 @@ class _App(FastAPI):
     def _kind(self, method: str, target: Target) -> type[Exchange]:
         if method == "POST" and target.path in ENDPOINTS:
             return Generation
-        is_counted = self._relay.identity.tenant_source and target.path in COUNTED_ROUTES
-        return Counted if method == "POST" and is_counted else Exchange
+        is_billed = self._relay.identity.tenant_source or self._relay.settings.hash_prompts
+        return Counted if method == "POST" and is_billed and is_counted(target.path) else Exchange
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         relay, target = self._relay, self._routes.target(scope["raw_path"])

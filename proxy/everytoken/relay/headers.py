@@ -3,6 +3,7 @@
 import re
 from random import getrandbits
 
+from everytoken.export.safe_text import looks_secret
 from everytoken.meter.observer import Headers
 
 REQUEST_ID = b"x-request-id"
@@ -39,7 +40,7 @@ def new_request_id() -> str:
 def ensure_request_id(headers: Headers) -> str:
     """The client's request id if it is fit for a log, or a new one, added if there was none."""
     given = find(headers, REQUEST_ID)
-    if given is not None and _USABLE_ID.fullmatch(given):
+    if given is not None and _USABLE_ID.fullmatch(given) and not looks_secret(given.decode()):
         return given.decode()
     request_id = new_request_id()
     if given is None:

@@ -10,13 +10,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from everytoken.errors import UserError
-from everytoken.export.safe_text import without_credentials
+from everytoken.export.safe_text import looks_secret, without_credentials
 from everytoken.meter.observer import Headers
 from everytoken.relay.headers import find
 from everytoken.wire.reading import name_in
 
 _LONGEST_NAME = 128
 _HASH_DIGITS = 16
+_SHORTEST_KEY = 12  # a shorter one, such as EMPTY, may be in a name by chance
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _LABEL_NAME = re.compile(r"[A-Za-z_][\w.-]{0,63}", re.ASCII)
 _KEY_HEADERS = (b"authorization", b"x-api-key", b"api-key")
@@ -26,10 +27,8 @@ _SESSION_HEADERS = (b"x-session-id", b"x-claude-code-session-id", b"session-id",
 _OLD_CLAUDE_CODE_USER = re.compile(r"user_([^_]+)_account_([^_]*)_session_(.+)")
 
 
-def _capped(name: str | None) -> str | None:
+def capped(name: str | None) -> str | None:
     """Two long names stay two: the end of each gives way to its hash."""
-    if name and "://" in name:
-        name = without_credentials(name)
     if not name or len(name) <= _LONGEST_NAME:
         return name or None
     digest = hashlib.sha256(name.encode()).hexdigest()[:_HASH_DIGITS]
@@ -85,6 +84,8 @@ def parse_labels(labels: Iterable[str]) -> dict[str, str] | None:
             )
         if "://" in value:
             value = without_credentials(value)
+        if looks_secret(value):
+            raise UserError(f"--label {name} would store a credential")
         if parsed.setdefault(name, value) != value:
             raise UserError(f"--label gives {name} two values")
     return parsed or None
@@ -98,23 +99,39 @@ class Identity:
     labels: dict[str, str] | None = None
     instance: str = field(default_factory=lambda: secrets.token_hex(6))
 
+    def _hash_of(self, key: bytes) -> str:
+        digest = hmac.digest(self.secret, b"tenant\0" + key, "sha256")
+        return f"key-{digest.hex()[:_HASH_DIGITS]}"
+
+    def _kept(self, name: str | None, headers: Headers) -> str | None:
+        """A name that looks like a credential, or holds the request's key, is hashed as a key."""
+        if not name:
+            return None
+        if "://" in name:
+            name = without_credentials(name)
+        sent = name.encode(errors="replace")
+        keys = (_key([header]) or b"" for header in headers if header[0] in _KEY_HEADERS)
+        if looks_secret(name) or any(len(key) >= _SHORTEST_KEY and key in sent for key in keys):
+            return self._hash_of(_key([(b"authorization", sent)]) or sent)
+        return capped(name)
+
     def tenant_of_headers(self, headers: Headers) -> str | None:
         source = self.tenant_source
         if source == "key" and (key := _key(headers)):
-            digest = hmac.digest(self.secret, b"tenant\0" + key, "sha256")
-            return f"key-{digest.hex()[:_HASH_DIGITS]}"
+            return self._hash_of(key)
         if source and source.startswith("header:"):
-            return _capped(_header(headers, source.removeprefix("header:").encode()))
+            return self._kept(_header(headers, source.removeprefix("header:").encode()), headers)
         return None
 
-    def tenant_of_user(self, user: str | None) -> str | None:
-        return _capped(_user_and_session(user)[0]) if self.tenant_source == "user" else None
+    def tenant_of_user(self, user: str | None, headers: Headers) -> str | None:
+        is_named = self.tenant_source == "user"
+        return self._kept(_user_and_session(user)[0], headers) if is_named else None
 
     def session(self, headers: Headers, in_path: str | None) -> str | None:
         if not self.keeps_sessions:
             return None
         named = filter(None, (_header(headers, name) for name in _SESSION_HEADERS))
-        return _capped(in_path or next(named, None))
+        return self._kept(in_path or next(named, None), headers)
 
-    def session_of_user(self, user: str | None) -> str | None:
-        return _capped(_user_and_session(user)[1]) if self.keeps_sessions else None
+    def session_of_user(self, user: str | None, headers: Headers) -> str | None:
+        return self._kept(_user_and_session(user)[1], headers) if self.keeps_sessions else None

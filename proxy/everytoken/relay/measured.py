@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterator
 from functools import partial
 
+from msgspec.structs import replace
 from starlette.types import Receive, Scope, Send
 
 from everytoken.meter.observer import Observer, OpenRequest
@@ -17,7 +18,7 @@ from everytoken.relay.shared import Relay
 from everytoken.wire.intake import Arrival, Intake
 from everytoken.wire.reading import Reading
 from everytoken.wire.request import ENDPOINTS, Request
-from everytoken.wire.totals import Totals
+from everytoken.wire.totals import COUNTED_ROUTES, OTHER_ROUTE, Totals
 
 
 class Measured(Exchange):
@@ -73,8 +74,8 @@ class Measured(Exchange):
             raise RelayError("body_too_deep", message)
         facts.request = request = arrival.request
         facts.model = relay.engine.models.label(request.model)
-        facts.tenant = facts.tenant or relay.identity.tenant_of_user(request.user)
-        facts.session = facts.session or relay.identity.session_of_user(request.user)
+        facts.tenant = facts.tenant or relay.identity.tenant_of_user(request.user, self.headers)
+        facts.session = facts.session or relay.identity.session_of_user(request.user, self.headers)
         if facts.witness and arrival.lens:
             facts.witness.saw_request(request, self._body, arrival.lens)
         for observer in self._observers:
@@ -120,12 +121,14 @@ class Measured(Exchange):
         timeline = self._timeline
         record = timeline.snapshot(chunks=False)
         yield from timeline.describe(record)
-        observers, steps = self._observers, self.relay.steps
+        observers, steps, logged = self._observers, self.relay.steps, record
+        if record.status != 200 and record.endpoint not in (*ENDPOINTS, *COUNTED_ROUTES):
+            record = replace(record, endpoint=OTHER_ROUTE)
         late = [observer for observer in observers if steps and observer in steps.waiting]
         yield from _tell([each for each in observers if each not in late], timeline, record)
         self.relay.open_ids.discard(timeline.id)
         if self.relay.log:
-            self.relay.log.measured(record, cause)
+            self.relay.log.measured(logged, cause)
         if steps:
             yield from steps.hold(record, partial(_tell, late, timeline))
 
@@ -150,7 +153,9 @@ class Counted(Measured):
 
     async def _forward(self) -> None:
         self._totals = Totals()
-        await self._read_request()
+        kind = find(self.headers, b"content-type") or b""
+        if not kind.lower().startswith(b"multipart/"):  # a sound's bytes may look deeply nested
+            await self._read_request()
         await super()._forward()
         if self._timeline.engine_status == 200:
             self._timeline.add(Reading(usage=self._totals.usage, has_choices=False), None)

@@ -31,6 +31,8 @@ def _usage_note(report: Report, usage: Usage) -> str:
     note = "Every request counts here, however it ended, and embeddings too."
     if not report.usage_is_whole:
         note = "This may not be the period's exact usage: the warnings say why."
+        if report.groups and all(group.usage_is_whole for group in report.groups.values()):
+            note = "Each tenant's usage is whole. The sum lacks the tenants that were erased."
     if usage.uncounted:
         note += " Uncounted requests were served without a whole count of their tokens."
     if usage.engine_s:

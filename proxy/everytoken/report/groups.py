@@ -7,6 +7,7 @@ import polars as pl
 
 from everytoken.report.figures import Figures, figures_by
 from everytoken.report.keys import Key, joined
+from everytoken.selection import spelt
 from everytoken.store.billing import BILLED
 from everytoken.store.run import Run
 from everytoken.store.stats import Spread
@@ -16,6 +17,7 @@ from everytoken.store.usage import Usage
 class Group(Figures, kw_only=True):
     names: dict[str, str]  # by key; empty where its requests have none
     usage: Usage
+    usage_is_whole: bool  # another tenant's purge leaves it so
     untraced: int  # requests that are in `usage` alone, since their traces are gone
 
 
@@ -39,6 +41,11 @@ def usage_by(billed: pl.DataFrame, keys: Sequence[Key]) -> pl.DataFrame:
     return sums.sort(*times, -tokens, pl.any_horizontal(pl.col(by) == ""), *by)
 
 
+def _tenant_of(keys: Sequence[Key], names: Sequence[str]) -> str | None:
+    theirs = (name for key, name in zip(keys, names, strict=True) if key.name == "tenant")
+    return next((spelt(name or None) for name in theirs), None)
+
+
 def groups_of(run: Run, keys: Sequence[Key]) -> dict[str, Group]:
     """The run must have the keys' columns."""
     if run.billed is None or not keys:
@@ -53,6 +60,7 @@ def groups_of(run: Run, keys: Sequence[Key]) -> dict[str, Group]:
             **msgspec.structs.asdict(own),
             names={key.name: name for key, name in zip(keys, own_names, strict=True)},
             usage=usage,
+            usage_is_whole=run.has_whole_usage(_tenant_of(keys, own_names)),
             untraced=untraced,
         )
         for own, own_names, usage, untraced in zip(

@@ -78,7 +78,7 @@ def build_report(run: Run, by: Sequence[Key], chosen: Selection) -> Report:
         report.usage = Usage(*billed.select(*BILLED.columns).sum().row(0))
         if not chosen.tenants:
             report.bypassed_s = sum((engine.bypassed_s for engine in report.engines), 0.0)
-        report.usage_is_whole = run.is_whole
+        report.usage_is_whole = run.has_whole_usage()
         report.untraced = int(billed["untraced"].sum())
         report.tenants = billed["tenant"].drop_nulls().n_unique()
         warnings += [doubt for key in by for doubt in doubts_of(billed, key)]

@@ -18,11 +18,13 @@ import msgspec
 
 from everytoken.files import replacing
 from everytoken.meter.record import Record
+from everytoken.selection import spelt
 from everytoken.store.folder import first_name, locked, made_at, make_private, new_name, suffix_of
 from everytoken.store.usage import HOUR_S, Total, Totals
 
 FOLDER = "ledger"  # inside the folder of traces
 SUFFIX = ".json"
+NEWEST = ".everytoken-ledger"  # beside the folder, so that it outlives it: the newest book's name
 KILLED = "killed"  # a loss with this cause counts proxies, since nobody knows what they held
 
 _END_OF_TIME = 2e11  # a name has four digits for the year
@@ -34,10 +36,19 @@ class Loss(msgspec.Struct, kw_only=True):
     """Things that are gone, or were never written. It names no tenant."""
 
     kind: str  # traces, captures or steps
-    cause: str  # cap, age, dropped, damaged, purge or killed
+    cause: str  # cap, age, dropped, damaged, missing, purge or killed
     count: int
     first_at: float
     last_at: float
+    lots: set[int] = set()  # of the tenants that a purge erased. Empty if it may be anyone's
+
+    def may_be_of(self, tenant: str) -> bool:
+        return not self.lots or lot_of(tenant) in self.lots
+
+
+def lot_of(tenant: str) -> int:
+    """One of 256: it clears nearly all other tenants, and is too little to tell a name by."""
+    return hashlib.sha256(tenant.encode(errors="replace")).digest()[0]
 
 
 def merged(losses: Iterable[Loss]) -> list[Loss]:
@@ -46,6 +57,7 @@ def merged(losses: Iterable[Loss]) -> list[Loss]:
     for loss in losses:
         known = sums.setdefault((loss.kind, loss.cause), msgspec.structs.replace(loss, count=0))
         known.count += loss.count
+        known.lots = known.lots | loss.lots if known.lots and loss.lots else set()
         known.first_at = min(known.first_at, loss.first_at)
         known.last_at = max(known.last_at, loss.last_at)
     return [loss for loss in sums.values() if loss.count]
@@ -56,6 +68,7 @@ class Book(msgspec.Struct, kw_only=True):
 
     ledger: int = 1  # the format
     revision: int = 0  # of two copies, the higher is the later
+    previous: str | None = None  # the name of the book before it
     totals: list[Total] = []
     losses: list[Loss] = []
     deleted: list[str] = []  # the marks of files whose every trace is in the totals
@@ -93,6 +106,19 @@ def books_of(run: Path) -> list[Path]:
     return sorted(path for path in (run / FOLDER).glob("*") if suffix_of(path.name) == SUFFIX)
 
 
+def newest_name(run: Path) -> str | None:
+    """Even if that book has been deleted."""
+    names = [path.name for path in books_of(run)[-1:]]
+    with contextlib.suppress(OSError, ValueError):
+        names.append((run / NEWEST).read_text())
+    return max(filter(suffix_of, names), default=None)
+
+
+def reaches(book: Path, since_s: float) -> bool:
+    """Whether it may tell of anything so late."""
+    return ((made_at(book) or 0) // HOUR_S + 1) * HOUR_S > since_s
+
+
 def readable_books(run: Path) -> dict[Path, Book]:
     books = {}
     for path in books_of(run):
@@ -113,10 +139,23 @@ class Entries:
     def __bool__(self) -> bool:
         return bool(self.totals.rows or self.losses or self.deleted or self.purging)
 
-    def lose(self, kind: str, cause: str, count: int, *, period: tuple[float, float]) -> None:
-        first_at, last_at = period
-        loss = Loss(kind=kind, cause=cause, count=count, first_at=first_at, last_at=last_at)
+    def lose(
+        self,
+        kind: str,
+        cause: str,
+        count: int,
+        *,
+        period: tuple[float, float],
+        tenants: Iterable[str | None] = (),
+    ) -> None:
+        loss = Loss(kind=kind, cause=cause, count=count, first_at=period[0], last_at=period[1])
+        loss.lots = {lot_of(spelt(tenant)) for tenant in tenants}
         self.losses = merged([*self.losses, loss])
+
+    def lose_total(self, total: Total) -> None:
+        """A purge has erased it."""
+        period = total.first_at, total.last_at
+        self.lose("traces", "purge", total.traces, period=period, tenants=[total.tenant])
 
     def lose_file(self, path: Path, *, kind: str, cause: str, count: int) -> None:
         written_at = path.stat().st_mtime
@@ -149,14 +188,16 @@ def enter(run: Path, entries: Entries) -> None:
         for draft in folder.glob(".everytoken-*"):  # of a writer that was killed
             draft.unlink()
         path, book = newest(run)
-        begun_at = max((made_at(path) or 0 for path in books_of(run)[-1:]), default=0)
+        previous = newest_name(run)
+        begun_at = made_at(Path(previous or "")) or 0
         times = [total.last_at for total in entries.totals.rows.values()]
         latest_at = max([time.time(), *times, *(loss.last_at for loss in entries.losses)])
         is_full = len(book.totals) + len(book.deleted) >= _FULL_ENTRIES
-        if not path or is_full or latest_at // HOUR_S > begun_at // HOUR_S:
+        if not path or path.name != previous or is_full or latest_at // HOUR_S > begun_at // HOUR_S:
             path = folder / new_name(SUFFIX, at=min(max(latest_at, begun_at + 0.001), _END_OF_TIME))
             there = set(map(mark_of, os.listdir(run)))
             book = Book(  # so that the newest book always has the marks that still matter
+                previous=previous,
                 deleted=[mark for mark in book.deleted if mark in there],
                 purging={mark: names for mark, names in book.purging.items() if mark in there},
                 purged_bytes={m: size for m, size in book.purged_bytes.items() if m in there},
@@ -171,11 +212,16 @@ def enter(run: Path, entries: Entries) -> None:
             book.purging[mark] = sorted({*book.purging.get(mark, ()), *names})
             book.purged_bytes.pop(mark, None)
         write_book(path, book)
+        if path.name != previous:
+            with contextlib.suppress(OSError), replacing(run / NEWEST, like=run) as file:
+                file.write(path.name.encode())
 
 
-def enter_erased(run: Path, kind: str, arrivals: list[float]) -> None:
+def enter_erased(run: Path, kind: str, arrivals: list[float], tenants: Iterable[str]) -> None:
     entries = Entries()
-    entries.lose(kind, "purge", len(arrivals), period=(min(arrivals), max(arrivals)))
+    entries.lose(
+        kind, "purge", len(arrivals), period=(min(arrivals), max(arrivals)), tenants=tenants
+    )
     enter(run, entries)
 
 
@@ -199,9 +245,12 @@ class Backlog:
 
     def add(self, record: Record, *, cause: str, keeps_usage: bool = True) -> None:
         """A request that leaves no trace."""
-        if not keeps_usage:
-            return self.lose("traces", cause, 1, at=record.started_at)
         with self._lock:
+            if not keeps_usage:
+                period = record.started_at, record.started_at
+                return self._entries.lose(
+                    "traces", cause, 1, period=period, tenants=[record.tenant]
+                )
             if len(self._entries.totals.rows) >= _MOST_WAITING:
                 record = msgspec.structs.replace(record, tenant=None)
             self._entries.totals.add(record, cause=cause)
@@ -218,7 +267,7 @@ class Backlog:
         with self._lock:
             rows = self._entries.totals.rows
             for key in [key for key, total in rows.items() if is_theirs(total.tenant)]:
-                del rows[key]
+                self._entries.lose_total(rows.pop(key))
 
     def enter(self) -> None:
         """On an OSError, all of it goes on waiting."""

@@ -13,7 +13,7 @@ from everytoken.errors import UserError
 from everytoken.files import is_json_name, read_start
 from everytoken.selection import EVERYTHING, Selection
 from everytoken.store import books
-from everytoken.store.folder import CAPTURES, STEPS, TRACES, first_name, suffix_of
+from everytoken.store.folder import CAPTURES, RECEIPT, STEPS, TRACES, first_name, suffix_of
 from everytoken.store.schema import decode_head
 
 _KEY = re.compile(r'"(\w+)"\s*:')
@@ -59,6 +59,10 @@ def starts_a_trace(start: str) -> bool:
     if _START.match(start):
         return True
     return set(_KEY.findall(start)) >= {"started_at", "duration_s", "outcome"}
+
+
+def is_bookkeeping(path: Path) -> bool:
+    return path.name == books.NEWEST or suffix_of(path.name[1:]) == RECEIPT
 
 
 def walk(run: Path, *, hidden: bool, trouble: list[str]) -> Iterator[tuple[Path, list[Path]]]:
@@ -122,18 +126,11 @@ def _is_renamed(path: Path, found: Found) -> bool:
     return False
 
 
-def _ledgers_left_out(found: Found) -> Iterator[str]:
-    """A shell's `*.jsonl` names the traces that are left, and not the totals of the others."""
-    named = {run.parent for run in found.runs if suffix_of(first_name(run.name)) == TRACES}
-    read = {first_name(path.name) for path in found.books}
-    for folder in sorted(named):
-        if any(path.name not in read for path in books.books_of(folder)):
-            yield f"{folder / books.FOLDER} tells of other requests, and is left out: give {folder}"
-
-
 def _kind(path: Path, found: Found, *, is_named: bool) -> list[Path] | None:
     """The list that it belongs in."""
     ours = suffix_of(path.name.removesuffix(".gz"))
+    if is_bookkeeping(path):
+        return None
     if path.suffix == CAPTURES:
         return found.captures
     if ours == STEPS:
@@ -187,9 +184,9 @@ def find(runs: Iterable[Path], chosen: Selection = EVERYTHING) -> Found:
     # A shell's `*` names a proxy's other files along with its traces.
     homes = {path.parent for path in (*found.traces, *(book.parent for book in found.books))}
     parts = {*found.steps, *(path.parent for path in found.captures)}
+    parts.update(filter(is_bookkeeping, found.runs))
     found.without_traces = [
         run for run in found.without_traces if not (run in parts and run.parent in homes)
     ]
-    found.warnings += _ledgers_left_out(found)
     found.captures.sort(key=lambda path: (path.name, path))
     return found

@@ -7,6 +7,7 @@ replaces a file holds the lock of the folder itself. A closed file is never appe
 
 import contextlib
 import fcntl
+import hashlib
 import os
 import re
 import secrets
@@ -20,6 +21,7 @@ from everytoken.errors import UserError
 
 # Each kind of file has a suffix. Traces and steps share a folder, and so a cap.
 TRACES, STEPS, CAPTURES = ".jsonl", ".steps", ".capture"
+RECEIPT = ".receipt"
 
 _TIME = "%Y%m%dT%H%M%S.%f"
 _NAME = re.compile(r"everytoken-(\d{8}T\d{6}\.\d{6})Z-[0-9a-f]{8}(\.[a-z]+)")
@@ -30,10 +32,21 @@ class NoRoomError(OSError):
     """It does not fit under the cap, whatever is deleted."""
 
 
-def new_name(suffix: str, *, at: float | None = None) -> str:
-    """Names sort by age."""
+def tag_of(text: str, digits: int = 3) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:digits]
+
+
+def new_name(suffix: str, *, at: float | None = None, after: str | None = None) -> str:
+    """Names sort by age. One that comes `after` a book ends in its tag, and else at random."""
     made = datetime.now(timezone.utc) if at is None else datetime.fromtimestamp(at, timezone.utc)
-    return f"everytoken-{made:{_TIME}}Z-{secrets.token_hex(4)}{suffix}"
+    start = f"everytoken-{made:{_TIME}}Z-{tag_of(after) if after else ''}"
+    return start + (tag_of(start, 5) if after else secrets.token_hex(4)) + suffix
+
+
+def follows(path: Path) -> str | None:
+    """The tag in its name. The last five digits tell it from a random one."""
+    stem = first_name(path.name).rpartition(".")[0]
+    return stem[-8:-5] if stem[-5:] == tag_of(stem[:-5], 5) else None
 
 
 def suffix_of(name: str) -> str | None:
@@ -144,12 +157,13 @@ class CappedFolder:
         max_bytes: int,
         file_bytes: int,
         delete: Callable[[list[Path]], None],
+        newest_book: Callable[[], str | None] = lambda: None,
     ) -> None:
         self.path = path.absolute()
         self.file_bytes = file_bytes
         self._suffixes = suffixes
         self._max_bytes = max_bytes
-        self._delete = delete
+        self._delete, self._newest_book = delete, newest_book
         try:
             make_private(self.path)
             os.listdir(self.path)
@@ -163,7 +177,7 @@ class CappedFolder:
         make_private(self.path)
         with locked(self.path):
             self._make_room(max(first_bytes, self.file_bytes))
-            return OpenFile(self.path / new_name(suffix))
+            return OpenFile(self.path / new_name(suffix, after=self._newest_book()))
 
     def older_than(self, age_s: float) -> list[Path]:
         """The closed files that were started so long ago."""

@@ -8,9 +8,10 @@ from pathlib import Path
 from everytoken.errors import UserError
 from everytoken.files import read_text
 from everytoken.selection import EVERYTHING, Selection, local_time
-from everytoken.store.books import KILLED, Book, Loss, decode_book, mark_of, merged
+from everytoken.store.books import KILLED, Book, Loss, decode_book, mark_of, merged, reaches
 from everytoken.store.discovery import Found
-from everytoken.store.folder import first_name, made_at, suffix_of
+from everytoken.store.folder import first_name, suffix_of
+from everytoken.store.missing import missing_from
 from everytoken.store.orders import ABANDONED, abandoned_in
 from everytoken.store.schema import decode_head, read_records
 from everytoken.store.usage import HOUR_S, Total, Totals
@@ -22,6 +23,7 @@ _FATES = {
     "age": "were deleted for their age (--capture-max-age)",
     "dropped": "were dropped, for the cause in the proxy's log",
     "damaged": "were damaged, and then deleted",
+    "missing": "had been taken out of their file before the cap deleted it",
     "purge": "were erased by `everytoken purge`",
 }
 
@@ -57,6 +59,7 @@ class Ledger:
     untotalled: list[Loss] = field(default_factory=list)
     straddling: int = 0  # requests in totals that a bound of the period cuts through
     unreadable: list[str] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)  # as warnings
 
     @property
     def losses(self) -> list[Loss]:
@@ -79,6 +82,7 @@ class Ledger:
                     "only as totals, and a total counts where its first request arrived: for "
                     "exact usage, start and end the period on the hour (UTC)"
                 )
+            said += self.missing
         return said + self.unreadable
 
 
@@ -86,7 +90,7 @@ def _books(found: Found, chosen: Selection, unreadable: list[str]) -> list[tuple
     """Of a book and its copies, the latest."""
     books: dict[str, tuple[Path, Book]] = {}
     for path in found.books:
-        if ((made_at(path) or 0) // HOUR_S + 1) * HOUR_S <= chosen.since_s:
+        if not reaches(path, chosen.since_s):
             continue
         try:
             book = decode_book(read_text(path))
@@ -150,6 +154,7 @@ def read_ledger(found: Found, chosen: Selection = EVERYTHING) -> Ledger:
             if in_time and chosen.has_tenant(total.tenant):
                 totals.merge(total)
     _take_off(totals, found, books)
+    ledger.missing = missing_from(found, books, chosen)
     for total in totals.rows.values():
         if any(total.first_at < at <= total.last_at for at in (chosen.since_s, chosen.until_s)):
             ledger.straddling += total.traces
@@ -158,6 +163,8 @@ def read_ledger(found: Found, chosen: Selection = EVERYTHING) -> Ledger:
     losses = [loss for _, book in books for loss in book.losses]
     for folder in {folder.resolve() for folder in found.folders}:
         losses += abandoned_in(folder)
+    if chosen.tenants:
+        losses = [loss for loss in losses if any(map(loss.may_be_of, chosen.tenants))]
     ledger.untotalled = merged(
         loss for loss in losses if loss.last_at >= chosen.since_s and loss.first_at < chosen.until_s
     )

@@ -13,6 +13,7 @@ import polars as pl
 from everytoken.meter import formulas
 from everytoken.meter.record import Outcome
 from everytoken.store.answers import Answer
+from everytoken.store.books import Loss
 from everytoken.store.stats import Spread, Tally
 
 # A bench result says only that a request failed, not how.
@@ -98,7 +99,8 @@ class Run:
     billed: pl.DataFrame | None = None  # the usage of every request, also of those with no row
     step_files: list[Path] = field(default_factory=list)
     lost_steps: list[str] = field(default_factory=list)  # as warnings
-    is_whole: bool = True  # false if `billed` may lack requests, or have others
+    is_whole: bool = True  # false if `billed` may lack requests beyond `lost`, or have others
+    lost: list[Loss] = field(default_factory=list)
     dates: tuple[str, str] | None = None  # of the first request and the last
     selection: str | None = None  # which requests were chosen, if not all
     is_capture: bool = False
@@ -112,6 +114,10 @@ class Run:
     def detailed(self) -> bool:
         """Whether every row has its own times."""
         return not self.rows["is_summary"].any()
+
+    def has_whole_usage(self, tenant: str | None = None) -> bool:
+        """That of one tenant, as `--tenant` spells it, or else of all."""
+        return self.is_whole and not any(not tenant or loss.may_be_of(tenant) for loss in self.lost)
 
     @cached_property
     def completed(self) -> pl.DataFrame:

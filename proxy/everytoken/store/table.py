@@ -15,6 +15,7 @@ import polars as pl
 from everytoken.errors import UserError
 from everytoken.meter.record import Choice, Record
 from everytoken.selection import EVERYTHING, Selection
+from everytoken.store.books import Loss
 from everytoken.store.columns import CHOICES, COLUMNS, Builder, Derive
 from everytoken.store.discovery import Found, find
 from everytoken.store.folder import made_at
@@ -37,7 +38,8 @@ class Table:
     files: list[Path]
     ledger: Ledger  # of the chosen requests whose traces are gone
     warnings: list[str]  # of all that was deleted, dropped or damaged
-    is_whole: bool  # the rows and the ledger's totals are all the chosen requests, and no others
+    is_whole: bool  # but for `lost`, the rows and the totals are just the chosen requests
+    lost: list[Loss]  # traces whose usage is gone
     vanished: int  # files that were deleted during the reading, which the ledger may not know
     passed_over: tuple[float, float] | None  # the first and last arrival that was not chosen
 
@@ -182,7 +184,7 @@ def read_table(
             owners = []
     if reader.copies:
         reader.doubts.append(f"{reader.copies:,} request(s) appear twice, and are counted once")
-    is_lossy = any(loss.kind == "traces" for loss in ledger.untotalled) or ledger.unreadable
+    is_lossy = ledger.missing or ledger.unreadable
     lacks_files = not found.asides.issuperset(found.warnings)
     first_at, last_at = reader.passed_over
     return Table(
@@ -191,6 +193,7 @@ def read_table(
         ledger=ledger,
         warnings=[*found.warnings, *ledger.warnings("traces"), *reader.losses, *reader.doubts],
         is_whole=not (is_lossy or ledger.straddling or reader.losses or lacks_files),
+        lost=[loss for loss in ledger.untotalled if loss.kind == "traces"],
         vanished=reader.vanished,
         passed_over=(first_at, last_at) if first_at <= last_at else None,
     )

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from everytoken.files import replacing
-from everytoken.store import books
+from everytoken.store import books, receipts
 from everytoken.store.folder import STEPS, TRACES, CappedFolder, OpenFile, locked
 from everytoken.store.schema import decode_head
 
@@ -38,6 +38,9 @@ def _enter_traces(path: Path, entries: books.Entries, *, but: Sequence[str]) -> 
         except (msgspec.DecodeError, ValueError, RecursionError):
             damaged += bool(line.strip())
     entries.lose_file(path, kind="traces", cause="damaged", count=damaged)
+    receipt = receipts.read_receipt(receipts.receipt_of(path))
+    if receipt and (lacking := receipt.traces - count - damaged) > 0:
+        entries.lose("traces", "missing", lacking, period=(receipt.first_at, receipt.last_at))
     entries.deleted.append(books.mark_of(path.name))
     return count
 
@@ -51,10 +54,12 @@ class TraceFiles:
             max_bytes=max_bytes,
             file_bytes=max(max_bytes // _FILES_PER_CAP, min(max_bytes // 16, _SMALL_FILE_BYTES)),
             delete=self._delete,
+            newest_book=lambda: books.newest_name(self.path),
         )
         self.path = self._folder.path
         self._on_deleted = on_deleted
         self._open: dict[str, OpenFile] = {}
+        self._receipt = receipts.Receipt()  # of the open file of traces
         self._without_ids: set[Path] = set()
 
     def append(self, kind: str, lines: Sequence[Line], start: int) -> int:
@@ -66,7 +71,7 @@ class TraceFiles:
         if not (file and file.size + len(lines[start]) <= file_bytes and file.is_untouched):
             self._close(kind)
             file = self._open[kind] = self._folder.start(kind, first_bytes=len(lines[start]))
-        end, size = start + 1, file.size + len(lines[start])
+        end, size, is_new = start + 1, file.size + len(lines[start]), not file.size
         while end < len(lines) and size + len(lines[end]) <= file_bytes:
             size += len(lines[end])
             end += 1
@@ -75,6 +80,10 @@ class TraceFiles:
         except OSError:
             self._close(kind)
             raise
+        if kind == TRACES:
+            self._receipt = receipts.Receipt() if is_new else self._receipt
+            self._receipt.add(lines[start:end])
+            receipts.write_receipt(receipts.receipt_of(file.path), self._receipt)
         if size >= file_bytes:
             self._close(kind)
         return end - start
@@ -101,6 +110,7 @@ class TraceFiles:
                     traces += _enter_traces(path, entries, but=book.purging.get(mark, ()))
         books.enter(self.path, entries)
         for path in paths:
+            receipts.receipt_of(path).unlink(missing_ok=True)
             path.unlink(missing_ok=True)
         self._on_deleted(traces)
 
@@ -118,4 +128,5 @@ class TraceFiles:
                 if any(map(_IDS.search, _lines(path))):
                     with replacing(path, like=path) as new:
                         new.writelines(_IDS.sub(b'"token_ids":null', line) for line in _lines(path))
+                    receipts.settle(receipts.receipt_of(path), path)
             self._without_ids.add(path)

@@ -185,6 +185,7 @@ def read_traces(
         step_files=found.steps,
         lost_steps=table.ledger.warnings("steps"),
         is_whole=table.is_whole,
+        lost=table.lost,
         dates=(local_time(first_at), local_time(last_at)) if len(rows) else None,
         selection=selection.describe(),
         is_capture=load.is_capture,

@@ -19,8 +19,8 @@ from pathlib import Path
 from everytoken.errors import UserError
 from everytoken.store import books
 from everytoken.store.captures.format import FOLDER, SIGNATURE_START
-from everytoken.store.discovery import starts_a_trace, walk
-from everytoken.store.folder import CAPTURES, STEPS, TRACES, is_held, locked, suffix_of
+from everytoken.store.discovery import is_bookkeeping, starts_a_trace, walk
+from everytoken.store.folder import CAPTURES, RECEIPT, STEPS, TRACES, is_held, locked, suffix_of
 from everytoken.store.orders import give_orders
 from everytoken.store.purge import frames, lines, totals
 from everytoken.store.purge.mentions import names_them
@@ -64,7 +64,7 @@ def _kind(path: Path) -> str:
         return "captures" if is_plain else "packed"
     if _PACKED.match(start):
         return "packed"
-    if not path.stat().st_size or ours == STEPS:
+    if not path.stat().st_size or ours == STEPS or is_bookkeeping(path):
         return "nameless"
     if is_plain and (ours == books.SUFFIX or start.startswith(b'{"ledger":')):
         return "totals"
@@ -143,6 +143,7 @@ def purge(runs: Sequence[Path], search: Search) -> Erasure:
     """It goes on past any trouble, and `left` tells of it."""
     erasure, began_at = Erasure(), time.time()
     earlier = set(_files(runs, []))
+    search.receipts = {path.name: path for path in earlier if path.suffix == RECEIPT}
     folders = {path.parent.resolve() for path in earlier}
     folders |= {folder.parent for folder in folders if folder.name in (FOLDER, books.FOLDER)}
     erasure.proxies = give_orders(

@@ -14,9 +14,10 @@ from typing import Any
 import msgspec
 
 from everytoken.files import replacing
-from everytoken.store import books
+from everytoken.meter.record import is_key_hash
+from everytoken.store import books, receipts
 from everytoken.store.folder import TRACES, first_name, locked, suffix_of
-from everytoken.store.purge.search import Search, is_key_hash
+from everytoken.store.purge.search import Search
 from everytoken.store.schema import decode_head
 
 DAMAGED = -math.inf  # the arrival of what cannot be read, and may be theirs
@@ -149,6 +150,9 @@ def erase(path: Path, search: Search) -> int:
     if is_a_proxys and (damaged := arrivals.count(DAMAGED)):
         with contextlib.suppress(OSError):
             books.enter_damaged(path.parent, "traces", damaged, path=path)
+    receipt = receipts.receipt_of(path)
+    receipt = receipt if receipt.exists() else search.receipts.get(receipt.name, receipt)
+    receipts.lower(receipt, len(arrivals))
     if next(_others(path, search), None) is None:
         path.unlink()
     else:
@@ -158,8 +162,9 @@ def erase(path: Path, search: Search) -> int:
                 (packer or file).writelines(_others(path, search))
     known = [at for at in arrivals if at != DAMAGED]
     with contextlib.suppress(OSError):  # on a full disk, erasing comes first
+        receipts.settle(receipt, path)
         if keeps_usage:
             _settle_mark(path, search, is_a_proxys=is_a_proxys)
         elif known and is_a_proxys:
-            books.enter_erased(path.parent, "traces", known)
+            books.enter_erased(path.parent, "traces", known, search.met)
     return len(known)

@@ -2,8 +2,10 @@
 
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 
-is_key_hash = re.compile(r"key-[0-9a-f]{16}").fullmatch
+from everytoken.meter.record import is_key_hash
+
 # Release 0.2.0 stored Claude Code's whole user: its device, its account, which may be cut at a `~`,
 # and its session. Its tenant is now the account, or else the device.
 _PACKED_USER = re.compile(
@@ -20,6 +22,7 @@ class Search:
     met_keys: bool = False  # some tenant is the hash of a key
     secrets: set[str] = field(default_factory=set)  # which made those hashes, by digests' key ids
     totalled: set[tuple[str, float]] = field(default_factory=set)  # ids and arrivals
+    receipts: dict[str, Path] = field(default_factory=dict)  # by name, for files that were moved
 
     def _is_older_spelling(self, tenant: str) -> bool:
         if not (packed := _PACKED_USER.match(tenant)):

@@ -29,7 +29,7 @@ def erase(path: Path, search: Search) -> int:
     book, lost = _read(path), books.Entries()
     for total in book.totals:
         if search.is_theirs(total.tenant):
-            lost.lose("traces", "purge", total.traces, period=(total.first_at, total.last_at))
+            lost.lose_total(total)
     book.totals = [total for total in book.totals if not search.is_theirs(total.tenant)]
     book.losses = books.merged([*book.losses, *lost.losses])
     book.purging = {

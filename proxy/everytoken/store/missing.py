@@ -1,0 +1,80 @@
+"""Finds what somebody took out of a run by hand: traces, and books of the ledger."""
+
+import contextlib
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+
+from everytoken.selection import Selection, local_time
+from everytoken.store import books, receipts
+from everytoken.store.discovery import Found
+from everytoken.store.folder import RECEIPT, TRACES, first_name, follows, made_at, suffix_of, tag_of
+
+Books = Sequence[tuple[Path, books.Book]]
+
+
+def _traces(found: Found, read: Books, chosen: Selection) -> Iterator[str]:
+    """A file counts wherever in the run it lies. Under a new name, it is known by its times."""
+    deleted = {mark for _, book in read for mark in book.deleted}
+    copies = defaultdict(list)
+    for file in found.traces:
+        copies[first_name(file.name) if made_at(file) else None].append(file)
+    renamed = cache(lambda: sorted(receipts.arrivals_in(copies[None])))
+    paths = {path for folder in found.folders for path in folder.glob(f".everytoken-*{RECEIPT}")}
+    paths |= {receipts.receipt_of(run) for run in found.runs if made_at(run)}
+    lacking: dict[str, tuple[Path, int, receipts.Receipt]] = {}
+    for path in sorted(paths):
+        receipt, file = receipts.read_receipt(path), receipts.file_of(path)
+        if not receipt or receipt.last_at < chosen.since_s or receipt.first_at >= chosen.until_s:
+            continue
+        with contextlib.suppress(OSError):
+            if books.mark_of(file.name) in deleted or file.stat().st_size == receipt.size:
+                continue
+        count = receipt.traces - len(receipts.arrivals_in({file, *copies[file.name]}))
+        if count > 0 and not file.exists() and not copies[file.name]:
+            times = renamed()
+            count -= bisect_right(times, receipt.last_at) - bisect_left(times, receipt.first_at)
+        if count > 0 and receipts.read_receipt(path) == receipt:  # else the cap or a purge came
+            lacking[file.name] = file, count, receipt
+    if lacking:
+        files, counts, known = zip(*lacking.values(), strict=True)
+        first, last = min(r.first_at for r in known), max(r.last_at for r in known)
+        more = f" and {len(files) - 1:,} more file(s)" if files[1:] else ""
+        yield (
+            f"{sum(counts):,} trace(s) from {local_time(first)} to {local_time(last)} are missing "
+            f"from {files[0]}{more}, so usage is too low: it was cut, edited, moved or deleted"
+        )
+
+
+def _books(found: Found, read: Books, chosen: Selection) -> Iterator[str]:
+    """Each book is named by the next, and the newest by a file beside the traces."""
+    there = {first_name(path.name) for path in found.books}
+    named = [path.with_name(book.previous) for path, book in read if book.previous]
+    newest = {folder / books.FOLDER: books.newest_name(folder) for folder in found.folders}
+    # One that is there now was begun during this reading.
+    named += [at / name for at, name in newest.items() if name and not (at / name).exists()]
+    lacking = {
+        path.parent
+        for path in named
+        if path.name not in there and books.reaches(path, chosen.since_s)
+    }
+    # Copies of the traces alone have only their names to tell of a ledger.
+    tags = set(map(tag_of, there))
+    for file in found.traces:
+        if follows(file) not in (None, *tags) and (made_at(file) or 0) >= chosen.since_s:
+            lacking.add(file.parent / books.FOLDER)
+    # And a shell's `*.jsonl` names the traces that are left, and not the totals of the others.
+    homes = {run.parent for run in found.runs if suffix_of(first_name(run.name)) == TRACES}
+    for home in sorted(homes):
+        if any(path.name not in there for path in books.books_of(home)):
+            lacking.discard(home / books.FOLDER)
+            yield f"{home / books.FOLDER} tells of other requests, and is left out: give {home}"
+    for folder in sorted(lacking):
+        yield f"{folder} is missing, or some of its files are, so usage may be too low"
+
+
+def missing_from(found: Found, read: Books, chosen: Selection) -> list[str]:
+    """A warning for each kind. `read` are the books that may tell of the period."""
+    return [*_traces(found, read, chosen), *_books(found, read, chosen)]

@@ -1,0 +1,104 @@
+"""A bill is called whole only if it is: whatever was taken out by hand, and whoever was purged."""
+
+import gzip
+import os
+import shutil
+
+import pytest
+
+from everytoken.store import books
+from tests.support.command import everytoken
+from tests.traces.test_as_operators_do import bill
+from tests.traces.test_ledger import trace
+from tests.traces.test_purge import ALICE, purge
+from tests.traces.test_trace_writer import Writer, files
+
+CAP = 100_000
+
+
+def serve(run, numbers):
+    with Writer(run, max_bytes=CAP) as writer:
+        writer.write(*(trace(n * 60, tenant=(ALICE, "bob")[n % 2]) for n in numbers))
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """200 requests, a minute apart from noon. The first are in several books."""
+    monkeypatch.setattr(books, "_FULL_ENTRIES", 1)
+    monkeypatch.setattr("everytoken.store.folder._DELETED_AT_ONCE_BYTES", 1)
+    serve(tmp_path / "run", range(200))
+    assert len(books.books_of(tmp_path / "run")) > 2
+    return tmp_path / "run"
+
+
+def keep_lines(path, part):
+    path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[part]))
+
+
+HARMS = {
+    "emptied": lambda run: os.truncate(files(run)[0], 0),
+    "the newest emptied": lambda run: os.truncate(files(run)[-1], 0),
+    "without its last line": lambda run: keep_lines(files(run)[1], slice(-1)),
+    "without its first line": lambda run: keep_lines(files(run)[1], slice(1, None)),
+    "deleted": lambda run: files(run)[2].unlink(),
+    "no ledger": lambda run: shutil.rmtree(run / "ledger"),
+    "no first book": lambda run: books.books_of(run)[0].unlink(),
+    "no last book": lambda run: books.books_of(run)[-1].unlink(),
+}
+
+
+@pytest.mark.parametrize("harm", HARMS.values(), ids=HARMS)
+def test_what_was_taken_out_is_told_even_after_a_purge_and_the_cap(run, harm):
+    harm(run)
+    requests, is_whole = bill(run)
+    assert requests < 200 and not is_whole
+    assert "missing" in everytoken("explain", run, "--json").out
+    assert purge(run, "--keep-usage").code == 0
+    assert bill(run) == (requests, False)
+    serve(run, range(200, 400))
+    assert bill(run) == (requests + 200, False)
+
+
+def test_a_file_that_is_emptied_while_it_is_written_is_told(tmp_path):
+    with Writer(tmp_path) as writer:
+        writer.write(trace(0), trace(1))
+        os.truncate(files(tmp_path)[0], 0)
+        writer.write(trace(2))
+        assert bill(tmp_path) == (1, False)
+
+
+def test_a_copy_of_the_traces_alone_misses_its_ledger(run, tmp_path):
+    shutil.copytree(run, tmp_path / "copy", ignore=shutil.ignore_patterns(".*", "ledger"))
+    assert not bill(tmp_path / "copy")[1]
+    assert bill(tmp_path / "copy", run) == (200, True)
+
+
+def test_a_loss_weakens_only_its_own_period(run):
+    files(run)[0].unlink()
+    assert bill(run, "--since", "2026-03-01T15:00Z") == (20, True)
+
+
+def test_files_that_were_moved_zipped_or_renamed_are_not_missed(run, tmp_path):
+    moved, zipped, renamed, *_ = files(run)
+    (archive := tmp_path / "archive").mkdir()
+    shutil.move(moved, archive)
+    zipped.with_suffix(".jsonl.gz").write_bytes(gzip.compress(zipped.read_bytes()))
+    zipped.unlink()
+    assert not bill(run)[1]
+    assert purge(tmp_path, "--keep-usage").code == 0
+    renamed.rename(run / "keep.jsonl")
+    assert bill(tmp_path) == (200, True)
+
+
+def test_a_purge_leaves_the_other_tenants_bills_whole(run):
+    assert purge(run).code == 0
+    assert bill(run) == (100, False)
+    assert "Each tenant's usage is whole" in everytoken("report", run, "--by", "tenant").out
+    serve(run, [200])
+    assert bill(run, "--tenant", "bob") == (100, True)
+    assert bill(run, "--tenant", ALICE) == (1, False)
+    groups = everytoken("report", run, "--by", "tenant", "--json").json["groups"]
+    assert {name: group["usage_is_whole"] for name, group in groups.items()} == {
+        ALICE: False,
+        "bob": True,
+    }
