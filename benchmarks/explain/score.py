@@ -39,7 +39,7 @@ class Judged(NamedTuple):
 
 def _judge(run: Run, evidence: Evidence) -> Judged:
     ids = {request.id for request in run.requests}
-    chosen = np.array([each in ids for each in evidence.ids])
+    chosen = evidence.table["id"].is_in(list(ids)).to_numpy()
     since = evidence.rows["started_at"][chosen].min()
     until = max(request.sent_at + request.duration_s for request in run.requests)
     steps = np.concatenate([rank.steps for rank in evidence.ranks])

@@ -231,7 +231,7 @@ def test_batches_and_scenes_do_not_change_the_answer(monkeypatch):
     sent = [Sent(str(n), n, choose.choice([50, 6000]), 200, tenant="ab"[n % 2]) for n in range(60)]
     traces = serve(sent)
     whole, _ = explained(traces)
-    monkeypatch.setattr(evidence, "_BATCH_BYTES", 10_000)
+    monkeypatch.setattr(evidence, "_BATCH_CHUNKS", 1250)
     monkeypatch.setattr(scene, "_MOST_ITEMS", 40)
     pieces, _ = explained(traces)
     assert pieces.requests == whole.requests

@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-import numpy as np
 import typer
 
 from everytoken.cli.selecting import Since, Tenants, Until
@@ -53,7 +52,7 @@ def explain(
     found = find(runs, selection)
     evidence, chosen = load(found, selection)
     if request is not None:
-        chosen &= np.array([each == request for each in evidence.ids])
+        chosen &= (evidence.table["id"] == request).to_numpy()
         if not chosen.any():
             raise UserError(
                 f"none of the {selection.describe() or 'requests'} has the id {request!r}. An id "

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import importlib
 import sys
 import traceback
@@ -73,6 +74,8 @@ def _cause(error: Exception) -> str:
 def _run(name: str) -> int:
     if name != "serve":  # which must never wait for its output, and has its own way
         guard_streams()
+    if name in ("report", "explain", "compare", "export"):
+        gc.set_threshold(200_000)  # rows make no cycles, and looking for some is slow
     app = importlib.import_module(f"everytoken.cli.{name}").app
     code = app(sys.argv[2:], prog_name=f"everytoken {name}", standalone_mode=False)
     if name != "serve":

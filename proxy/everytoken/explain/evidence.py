@@ -28,7 +28,7 @@ TRAILING_PACES = 1.3  # or so many, right after one: a prefill's last step is of
 
 _BURST_US = 1000  # chunks that come closer together were sent at once
 _SATURATED_PACES = 4.0
-_BATCH_BYTES = 4 << 20
+_BATCH_CHUNKS = 1 << 17
 _NEIGHBOURS = np.array([-3, -2, -1, 1, 2, 3])
 _REFUSED = ("client_error", "rejected")
 _UNSENT = ("engine_unreachable", "connect_timeout", "upload_timeout")
@@ -61,7 +61,6 @@ GAP = np.dtype([("end_s", "f4"), ("length_s", "f4"), ("is_steady", "?")])
 class Evidence:
     table: pl.DataFrame
     rows: NDArray[np.void]  # its numbers. NaN is unknown, and a name is its place in a list
-    ids: list[str]
     tenants: list[str | None]
     replicas: list[str | None]  # the name of each engine, unless it is alone and has no label
     ranks: Sequence[Rank]
@@ -69,6 +68,9 @@ class Evidence:
     gaps: NDArray[np.void]
     gap_offsets: Ints  # request i has the gaps from gap_offsets[i] to gap_offsets[i + 1]
     warnings: list[str]
+
+    def id_of(self, row: int) -> str:
+        return str(self.table["id"][int(row)])
 
 
 def stall_from(pace_s: Floats) -> Floats:
@@ -97,7 +99,8 @@ class Collector:
         self._engines: dict[str | None, int] = {}
         self._best_paces_us: dict[int, float] = {}
         self._waiting: list[int] = []  # the chunks and the engine of each that is not yet reduced
-        self._times = bytearray()
+        self._times: list[bytes] = []
+        self._chunks = 0
         self._paces: list[Floats] = []
         self._gaps = bytearray()
         self._gap_counts: list[Ints] = []
@@ -107,11 +110,14 @@ class Collector:
         if count := len(times):
             if times[0] < 0:
                 raise ValueError("a time or a count is negative")
-            self._times += packer(count)(*times)
-            first_s = min(trace.duration_s, times[0] / 1e6)
-            last_s = min(trace.duration_s, max(times[0], times[-1]) / 1e6)
+            self._times.append(packer(count)(*times))
+            self._chunks += count
+            first_s, last_s = times[0] / 1e6, times[-1] / 1e6
+            if not first_s <= last_s <= trace.duration_s:
+                last_s = min(trace.duration_s, max(first_s, last_s))
+                first_s = min(trace.duration_s, first_s)
         self._waiting += count, self._engines.setdefault(trace.instance, len(self._engines))
-        if len(self._times) > _BATCH_BYTES:
+        if self._chunks > _BATCH_CHUNKS:
             self._reduce()
         is_served = trace.outcome not in _REFUSED and trace.error not in _UNSENT
         is_witness = count > 1 and not (trace.misses or trace.held_back_s)
@@ -123,9 +129,8 @@ class Collector:
         """Keep the pace and the slow gaps of the waiting requests, and drop their chunks."""
         rows = np.array(self._waiting, np.int64).view([("chunks", "i8"), ("engine", "i8")])
         # The last entry belongs to no request, and spares every look-up a test for emptiness.
-        self._times += bytes(8)
-        times_us = np.frombuffer(self._times, np.int64)
-        self._times, self._waiting = bytearray(), []
+        times_us = np.frombuffer(b"".join([*self._times, bytes(8)]), np.int64)
+        self._times, self._waiting, self._chunks = [], [], 0
         chunks = rows["chunks"].copy()
         firsts = np.cumsum(chunks) - chunks
         owners = np.repeat(np.arange(len(rows), dtype=np.int32), chunks)
@@ -198,7 +203,6 @@ class Collector:
             rows=rows,
             replicas=_replicas(table[np.unique(rows["engine"], return_index=True)[1]]),
             ranks=ranks,
-            ids=table["id"].to_list(),
             tenants=tenants,
             paces_s=np.concatenate(self._paces),
             gaps=np.frombuffer(self._gaps, GAP),

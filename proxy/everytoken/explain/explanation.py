@@ -45,7 +45,7 @@ def _names(evidence: Evidence, row: int, at: float = 0.0) -> dict[str, Any]:
     found = evidence.rows[row]
     counts = {name: found[name] for name in ("prompt_tokens", "cached_tokens")}
     return {
-        "id": evidence.ids[row],
+        "id": evidence.id_of(row),
         "tenant": evidence.tenants[found["tenant"]],
         "started_at": float(found["started_at"]),
         **{name: None if isnan(count) else int(count) for name, count in counts.items()},
@@ -129,7 +129,8 @@ def _by_tenant(evidence: Evidence, blame: dict[Kind, Blame]) -> Floats:
 def _tenants(
     evidence: Evidence, chosen: Bools, *, caused_s: Floats, suffered_s: Floats
 ) -> list[Tenant]:
-    rows, size = evidence.rows[["tenant", "engine_s"]][chosen], len(evidence.tenants)
+    rows = {name: evidence.rows[name][chosen] for name in ("tenant", "engine_s")}
+    size = len(evidence.tenants)
     counts = np.bincount(rows["tenant"], minlength=size)
     priced = np.bincount(rows["tenant"][~np.isnan(rows["engine_s"])], minlength=size)
     engine_s = sum_by(rows["tenant"], np.nan_to_num(rows["engine_s"]), size)

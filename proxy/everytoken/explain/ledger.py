@@ -233,9 +233,10 @@ class Ledger:
         self, victim: int, part: Part, span: tuple[float, float], share: float | Curve
     ) -> list[Charge]:
         reads = self._reads
-        found = np.arange(
-            np.searchsorted(reads.end, span[0]), np.searchsorted(reads.start, span[1])
-        )
+        first, end = reads.end.searchsorted(span[0]), reads.start.searchsorted(span[1])
+        if first >= end or span[0] >= span[1]:
+            return []
+        found = np.arange(first, end)
         found = found[reads.owner[found] != victim]
         starts, ends = (
             np.maximum(span[0], reads.start[found]),
@@ -245,15 +246,13 @@ class Ledger:
             seconds = share.area(starts, ends) * self._unseen_share[victim]
         else:
             seconds = (ends - starts) * share
+        columns = reads.owner[found], reads.is_again[found], starts, ends, seconds
         return [
-            Charge(
-                int(reads.owner[read]),
-                part,
-                "recompute" if reads.is_again[read] else "prefill",
-                *rest,
+            Charge(owner, part, "recompute" if is_again else "prefill", start, stop, own_s)
+            for owner, is_again, start, stop, own_s in zip(
+                *(c.tolist() for c in columns), strict=True
             )
-            for read, *rest in zip(found, starts, ends, seconds, strict=True)
-            if rest[-1] > 0
+            if own_s > 0
         ]
 
     @cached_property
@@ -261,7 +260,7 @@ class Ledger:
         return Curve.combining(ratio, self._decoding, self._holders)
 
     def charges(self, victim: int) -> list[Charge]:
-        scene, gaps = self._scene, self._scene.gaps
+        scene, gaps, origin = self._scene, self._scene.gaps, self._scene.origin
         if not self._suffered_s[victim := self._subjects[victim]]:
             return []
         wait, share = (scene.arrived[victim], self._turn[victim]), float(self._queue_share[victim])
@@ -283,13 +282,15 @@ class Ledger:
             held = zip(holders, starts, ends, seconds, strict=True)
             charges += [Charge(int(holder), "queue", "slot", *rest) for holder, *rest in held]
         return [
-            charge._replace(
-                culprit=int(scene.members[charge.culprit]),
-                start=scene.origin + float(charge.start),
-                end=scene.origin + float(charge.end),
-                seconds=float(charge.seconds),
+            Charge(
+                int(scene.members[culprit]),
+                part,
+                cause,
+                float(origin + start),
+                float(origin + end),
+                float(seconds),
             )
-            for charge in charges
+            for culprit, part, cause, start, end, seconds in charges
         ]
 
     @cached_property

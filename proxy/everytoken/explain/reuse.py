@@ -98,11 +98,13 @@ class Reuses:
             for name, column in zip(_FACTS.names or (), columns, strict=True):
                 self._facts[name][owners[found]] = column[found]
         if captured and len({rank.rank for rank in evidence.ranks}) > 1:
-            for name, number in zip(evidence.ids, self._facts["rank"].tolist(), strict=True):
+            for name, number in zip(
+                evidence.table["id"], self._facts["rank"].tolist(), strict=True
+            ):
                 self._ranks_of_ids.setdefault(name, set()).add(number)
 
     def _key(self, row: int) -> Key:
-        return self._evidence.ids[row], self._evidence.rows["started_at"][row]
+        return self._evidence.id_of(row), self._evidence.rows["started_at"][row]
 
     def of(self, row: int) -> Reuse | None:
         captured = self._captured.get(self._key(row)) if self._captured else None

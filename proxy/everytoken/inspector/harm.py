@@ -33,7 +33,7 @@ def named(evidence: Evidence, row: int, at: float = 0.0) -> Named:
     found = evidence.rows[row]
     prompt, cached = found["prompt_tokens"], found["cached_tokens"]
     return Named(
-        id=evidence.ids[row],
+        id=evidence.id_of(row),
         tenant=evidence.tenants[found["tenant"]],
         started_at=float(found["started_at"]),
         prompt_tokens=None if isnan(prompt) else int(prompt),

@@ -40,7 +40,7 @@ def row_of(table: pl.DataFrame, request_id: str, started_at: float | None) -> in
 def _lane(evidence: Evidence, row: int, losses: list[Loss]) -> dict[str, object]:
     found = evidence.rows[row]
     return {
-        "id": evidence.ids[row],
+        "id": evidence.id_of(row),
         "tenant": evidence.tenants[found["tenant"]],
         "outcome": OUTCOMES[found["outcome"]],
         "started_at": float(found["started_at"]),
@@ -126,7 +126,7 @@ def tell(evidence: Evidence, row: int) -> dict[str, Any]:
     ranked = sorted(
         others.tolist(),
         key=lambda other: (
-            -blamed_s.get((evidence.ids[other], started_at[other]), 0)
+            -blamed_s.get((evidence.id_of(other), started_at[other]), 0)
             - sum(seconds for _, _, seconds, _ in losses.get(other, ())),
             -overlap_s[other],
         ),

@@ -169,8 +169,9 @@ def find(runs: Iterable[Path], chosen: Selection = EVERYTHING) -> Found:
                 found.leave_out(warning, has_usage=False)
                 continue
             found.folders += [folder] * run.is_dir()
+            home = folder.resolve()
             for path in paths:
-                if (real := path.resolve()) not in kinds:
+                if (real := path.resolve() if path.is_symlink() else home / path.name) not in kinds:
                     kinds[real] = kind = _kind(path, found, is_named=path == run)
                     if has_period and suffix_of(path.name) == TRACES and _is_outside(path, chosen):
                         found.pruned += 1

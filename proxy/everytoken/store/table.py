@@ -1,6 +1,5 @@
 """One table of a run's requests, from which `report`, `compare`, `explain` and `inspect` work."""
 
-import gc
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -101,8 +100,6 @@ class _Reader:
 
     def read(self, file: Path) -> None:
         damaged = []
-        was_collecting = gc.isenabled()
-        gc.disable()  # rows make no cycles, and looking for some takes a 20th of the time
         try:
             for number, record in self._chosen_in(file):
                 if (identity := hash((record.id, record.started_at))) in self._seen:
@@ -119,9 +116,6 @@ class _Reader:
         except FileNotFoundError:
             self.vanished += 1
             self.losses.append(f"{file} was deleted while the run was read, and is left out")
-        finally:
-            if was_collecting:
-                gc.enable()
         if damaged:
             self.losses.append(f"{damaged[0]}; {len(damaged):,} such line(s) are left out")
 
