@@ -141,7 +141,17 @@ def test_a_penalty_counts_the_tokens_so_far(real_engine):
     assert len(set(plain)) == 1 < len(set(penalised))
 
 
-def test_an_answer_keeps_to_a_grammar(real_engine):
+def test_an_answer_keeps_to_a_grammar_alone_and_beside_a_free_one(real_engine):
+    assert_keeps_to_a_grammar(real_engine)
+    body = {"model": real_engine.model, "prompt": "Once", "max_tokens": 2000, "ignore_eos": True}
+    route = f"{real_engine.url}/v1/completions"
+    with httpx.stream("POST", route, json=body | {"stream": True}, timeout=600) as free:
+        next(lines := free.iter_lines())
+        assert_keeps_to_a_grammar(real_engine)
+        lines.close()
+
+
+def assert_keeps_to_a_grammar(real_engine):
     schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 1, "maxItems": 1}
     reply = post(
         real_engine,

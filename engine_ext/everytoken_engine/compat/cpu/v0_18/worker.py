@@ -1,8 +1,10 @@
 """The worker and its model runner."""
 
 import ctypes
+import dataclasses
 from typing import Any
 
+import numpy as np
 import torch
 from vllm import envs
 from vllm.forward_context import get_forward_context
@@ -23,9 +25,20 @@ class Runner(CPUModelRunner):
         seeded, unfinished = self.input_batch.generators, self.discard_request_mask.np
         hidden = {row: seeded.pop(row) for row in list(seeded) if unfinished[row]}
         try:
-            return super().sample_tokens(grammar_output)
+            return super().sample_tokens(grammar_output and self._for_all(grammar_output))
         finally:
             seeded.update(hidden)
+
+    def _for_all(self, grammars: Any) -> Any:
+        """To mask only some rows vLLM pins memory, which takes a card. So the rest allow all."""
+        names, masks = grammars.structured_output_request_ids, grammars.grammar_bitmask
+        others = [name for name in self.input_batch.req_ids if name not in names]
+        rows = len(others) * (1 + self.num_spec_tokens)
+        return dataclasses.replace(
+            grammars,
+            structured_output_request_ids=[*names, *others],
+            grammar_bitmask=np.pad(masks, ((0, rows), (0, 0)), constant_values=-1),
+        )
 
 
 class Worker(TorchCpuWorker):
