@@ -258,6 +258,20 @@ def test_a_document_that_two_tenants_ask_about_is_read_once():
     assert both[1].ttft_s < both[0].ttft_s / 2
 
 
+def test_prompts_that_waited_for_their_prefix_are_then_as_short_as_they_are():
+    engine, _ = warm(replace(CAPTURED, block=0))
+
+    def send(own, tokens, after_s):
+        length = 16_000 + tokens
+        return engine.send(length, after_s=after_s, hashes=hashes(length, shared=16_000, own=own))
+
+    first, *waiting = [send(f"agent-{n}", 96 * (n + 1), 0.1 * n) for n in range(6)]
+    engine.answer(first)
+    later = [send(f"later-{n}", 2000, 0) for n in range(6)]
+    engine.answer(*waiting, *later)
+    assert max(each.times[0] for each in waiting) < min(each.times[0] for each in later)
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_any_traffic_is_read_whole_and_once(seed):
     draw = random.Random(seed)

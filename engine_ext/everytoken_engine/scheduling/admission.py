@@ -54,7 +54,11 @@ class Door:
         """The reader that has yet to read a part of this prompt. A hash covers all before it."""
         for reader in self.readers:
             block = max(reader.offset + planned.get(reader, 0), prompt.offset) // hash_tokens
-            is_in_both = block < min(len(reader.hashes), len(prompt.hashes))
-            if is_in_both and reader.hashes[block] == prompt.hashes[block]:
+            if have_in_common(reader, prompt, block=block):
                 return reader
         return None
+
+
+def have_in_common(one: Prompt, other: Prompt, *, block: int) -> bool:
+    is_in_both = block < min(len(one.hashes), len(other.hashes))
+    return is_in_both and one.hashes[block] == other.hashes[block]

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from everytoken_engine.scheduling.admission import Door
+from everytoken_engine.scheduling.admission import Door, have_in_common
 from everytoken_engine.scheduling.allowance import LEAST_TOKENS, Allowance, Limits
 from everytoken_engine.scheduling.events import Pacing
 from everytoken_engine.scheduling.forecast import Shape
@@ -59,6 +59,7 @@ class Pacer:
         self._has_first_token = False  # the step that was planned last
         self._turns: dict[Prompt, tuple[Turn, float]] = {}
         self._door: Door | None = None
+        self._last_reads: list[tuple[Prompt, int, int]] = []  # each from where to where
         self._were_late: deque[bool] = deque(maxlen=_JUDGED_STEPS)
         self._said_at: float | None = None
 
@@ -69,6 +70,7 @@ class Pacer:
         """The tokens of each prompt, in the order in which those that wait should be admitted."""
         self._step += 1
         self._turns, self._door = {}, None
+        self._tell_the_followers(prompts)
         if not prompts or self._should_pause(batch):
             return {}
         self._door = door = Door(
@@ -96,6 +98,7 @@ class Pacer:
         has_images: bool = False,
     ) -> None:
         """What the engine made of the plan. Each prompt's offset is still that before the step."""
+        self._last_reads = [(each, each.offset, each.offset + n) for each, n in reads.items()]
         shape = batch.decodes
         for prompt, tokens in reads.items():
             shape = shape.with_read(offset=prompt.offset, tokens=tokens)
@@ -130,6 +133,18 @@ class Pacer:
         if not status.is_held and (self._said_at is None or now - self._said_at > _SAY_EVERY_S):
             self._said_at = now
             self._say(self._why_late(timing.lap.shape, timing.gap_s))
+
+    def _tell_the_followers(self, prompts: Sequence[Prompt]) -> None:
+        """Once a prompt's prefix has been read for it, it has less left, and so goes sooner."""
+        size = self._engine.hash_tokens
+        for reader, start, end in self._last_reads:
+            for prompt in prompts:
+                if (
+                    not prompt.is_admitted
+                    and have_in_common(reader, prompt, block=start // size)
+                    and not have_in_common(reader, prompt, block=end // size)
+                ):
+                    prompt.offset = self._engine.cached_tokens(prompt)
 
     def _is_short(self, prompt: Prompt) -> bool:
         read_s = self._forecast.read_s(offset=prompt.offset, tokens=prompt.unread)
