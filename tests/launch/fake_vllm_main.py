@@ -59,7 +59,7 @@ class Handler(BaseHTTPRequestHandler):
             context = int(option("--max-model-len", 32768))
             reply = {"count": len(request["prompt"].split()), "max_model_len": context}
         else:
-            record(kind="chat")
+            record(kind="chat", share=self.headers.get("x-everytoken-share"))
             is_wrong = os.environ.get("FAKE_WRONG", "\0") in request["messages"][0]["content"]
             message = {"content": "Rome" if is_wrong else "Paris"}
             reply = {"choices": [{"index": 0, "message": message, "finish_reason": "stop"}]}

@@ -260,3 +260,16 @@ def test_a_recording_is_the_load(sweeper, vllm):
     line += " --out few --tenant b --no-control"
     status, table, _ = sweeper.run(line, vllm.environment())
     assert status == 2 and table.splitlines()[-1].startswith("UNKNOWN too little evidence")
+
+
+def test_a_paced_variant_tells_the_engine_each_tenants_share(sweeper, vllm):
+    body = {"messages": [{"content": "Hi"}], "stream": False}
+    names = ["a", "b", None]
+    write(sweeper.folder / "prod", [request(n, body=body, tenant=n) for n in names])
+    line = "m --out out --replay prod --max-gap 0.1 --no-control --concurrency 1"
+    sweeper.run(f"{line} --tenant-weight b=3", vllm.environment())
+    keys = [event["env"].get("EVERYTOKEN_STEPS_KEY") for event in vllm.events("serve")]
+    shares = [event["share"] and event["share"].split()[1] for event in vllm.events("chat")]
+    assert list(map(bool, keys)) == [False, True]
+    assert shares[:3] == [None] * 3 and set(shares[3:]) == {"1.0", "3.0", None}
+    assert "other settings" in sweeper.run(f"{line} --tenant-weight b=2", vllm.environment())[2]

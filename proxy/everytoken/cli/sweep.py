@@ -18,6 +18,7 @@ from everytoken.errors import UserError
 from everytoken.gate.gate import CONTEST, SERVICE, ContestGate, load_gate
 from everytoken.gate.verdict import EXIT_CODES
 from everytoken.launch.display import display_for
+from everytoken.relay.pacing import parse_weights
 from everytoken.render.terminal import print_json
 from everytoken.selection import select
 
@@ -71,6 +72,9 @@ def command(
     kv_cache: Annotated[str, _variants("Such as auto,fp8,int8.", "TYPE,TYPE")] = "",
     kernels: Annotated[str, _variants("Such as auto,all,linear+fusions.", "SET,SET")] = "",
     max_gap: Annotated[str, _variants("Limits on gaps, such as 0.06,0.1.", "SECONDS,SECONDS")] = "",
+    tenant_weight: Annotated[
+        list[str] | None, _variants("A replayed tenant's share under --max-gap.", "NAME=WEIGHT")
+    ] = None,
     variant: Annotated[
         list[str] | None, _variants("As 'NAME: VARIABLE=VALUE --flag'. Repeatable.", "TEXT")
     ] = None,
@@ -128,7 +132,9 @@ def command(
         warmups=warmups,
         seed=seed,
     )
-    recording = None
+    recording, weights = None, parse_weights(tenant_weight or ())
+    if weights and not replay:
+        raise UserError("--tenant-weight needs a recording's tenants: give --replay RUN")
     if replay:
         if prompts or tier or load != Load(concurrency=load.concurrency, seed=seed):
             raise UserError(
@@ -136,7 +142,9 @@ def command(
                 "--output-tokens or --warmups"
             )
         check_recording(replay, concurrency=concurrency)
-        recording = Recording(path=replay, selection=selection, concurrency=concurrency)
+        recording = Recording(
+            path=replay, selection=selection, concurrency=concurrency, weights=weights
+        )
         limits = load_gate(gate or SERVICE)
     elif selection:
         raise UserError("--since, --until and --tenant choose from a recording: give --replay RUN")

@@ -166,7 +166,8 @@ class SweepFolder:
 
 def _load_of(plan: Plan) -> dict[str, object]:
     if plan.recording:
-        return {"--replay": [str(plan.recording.path.resolve()), *plan.recording.arguments()]}
+        words = [*plan.recording.arguments(), *plan.recording.weight_options()]
+        return {"--replay": [str(plan.recording.path.resolve()), *words]}
     return {"tiers": {name: str(tier.prompt_tokens) for name, tier in plan.gate.tiers.items()}}
 
 

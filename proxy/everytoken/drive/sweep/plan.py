@@ -72,6 +72,10 @@ class Recording:
     path: Path
     selection: Selection
     concurrency: int | None  # None: at the recorded times
+    weights: dict[str, float] = field(default_factory=dict)  # of tenants, in variants that pace
+
+    def weight_options(self) -> list[str]:
+        return [f"--tenant-weight={name}={weight}" for name, weight in sorted(self.weights.items())]
 
     def arguments(self) -> list[str]:
         """Of `everytoken replay`. Times are spelt out, since an age would move between variants."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import secrets
 import shutil
 import sys
 import tempfile
@@ -20,13 +21,16 @@ from everytoken.drive.sweep.prompts import TierPrompts, Workload, make_workload
 from everytoken.drive.sweep.variants import Variant
 from everytoken.errors import UserError, printable
 from everytoken.files import write_file
+from everytoken.launch import pacing
 from everytoken.launch.child import Child, reserve_port
 from everytoken.launch.command import Launch
 from everytoken.launch.display import LogDisplay
 from everytoken.launch.engine import Engine
 from everytoken.launch.log import EngineLog, Line
+from everytoken.relay import steps
 
 _EVERYTOKEN = (sys.executable, "-m", "everytoken")
+_TENANT_HEADER = "x-sweep-tenant"
 _LOGGED_REQUEST = '"output_tokens":'  # in the proxy's line for each generation
 _PROGRESS_S = 0.25
 
@@ -72,6 +76,10 @@ class Station:
         log = self._stack.enter_context(self._open_log("engine.log"))
         self._display = _VariantDisplay(variant.name, self._outer, log)
         flags, env = plan.flags_of(variant), plan.env_of(variant)
+        # The pacer tells tenants apart only by what a proxy signs with the steps' key.
+        self._gap_s = pacing.parse_max_gap_s(env.get(pacing.VARIABLE))
+        self._key = {steps.VARIABLE: secrets.token_hex(16)} if self._gap_s else {}
+        env |= self._key
         self._engine = Engine(plan.model, flags, plan.profile, env=env, display=self._display)
         self._stack.push_async_callback(self._engine.stop)
         try:
@@ -130,10 +138,13 @@ class Station:
         folder.clear()
         with tempfile.TemporaryDirectory(prefix=DRAFT, dir=folder.path) as name:
             out = Path(name).absolute() / "traces"
-            async with self._proxy() as url:  # which counts the requests as they end
+            shares = [f"--max-gap={self._gap_s}", f"--tenant=header:{_TENANT_HEADER}"]
+            shares = [*shares, *recording.weight_options()] if self._gap_s else []
+            async with self._proxy(*shares) as url:  # which counts the requests as they end
                 command = [*_EVERYTOKEN, "replay", str(recording.path.absolute()), url]
                 command += [f"--out={out}", f"--model={self._engine.served_name}"]
                 command += [f"--timeout={self._plan.timeout_s}", *recording.arguments()]
+                command += [f"--header={_TENANT_HEADER}:{{tenant}}"] if shares else []
                 status, cause = await self._run("replay", command, total=None)
             if status:
                 raise UserError(f"the replay failed: {cause}")
@@ -180,7 +191,7 @@ class Station:
         with reserve_port() as holder, self._open_log("proxy.log") as file:
             port = holder.getsockname()[1]
             address = [f"--upstream={self._engine.url}", f"--port={port}", "--admin-port=0"]
-            child = Child([*_EVERYTOKEN, "serve", *address, *options], env, on_line)
+            child = Child([*_EVERYTOKEN, "serve", *address, *options], env | self._key, on_line)
             try:
                 url = f"http://127.0.0.1:{port}"
                 if not await child.comes_up(f"{url}/livez"):
