@@ -185,6 +185,15 @@ def test_a_gap_is_advised_for_streams_on_an_engine_that_has_the_plugin_and_no_ga
     assert told(serve([*streams(stream=False), Sent("long", 3, LONG)]))[0].next_steps == []
 
 
+def test_an_engine_that_died_is_not_told_to_do_what_it_does():
+    silent = [Sent(f"silent-{n}", 9, output=300, stream=False) for n in range(3)]
+    late = [Sent(f"stream-{n}", 20, output=300) for n in range(3)]
+    traces = serve([Sent("early", 0), *silent, *late, Sent("long", 22, LONG)], pauses=[(1, 2)])
+    found, _ = explained(traces, traces.steps[:1])
+    assert found.told_count == 1 and found.cannot_tell[-1].startswith("Their steps are missing")
+    assert not found.next_steps and "-threshold" in explained(traces)[0].next_steps[0]
+
+
 def test_a_long_run_is_explained_in_stretches_to_the_same_end(monkeypatch):
     chats, long = mixed(0)
     traces = serve(chats + long, slots=5)
@@ -275,7 +284,7 @@ def test_a_prefix_on_another_rank_is_no_eviction(tmp_path):
     captured = [recordings.request(name, prompt, at=at) for name, at in (("a", 0), ("b", 5))]
     recordings.write(write(tmp_path, traces, traces.steps), captured)
     out = everytoken("explain", tmp_path, "--request", "b").out
-    assert "from a, but 1,984 were cached on another data-parallel rank" in out
+    assert "from a, but 1,920 were cached on another data-parallel rank" in out
 
 
 def test_images_of_one_size_are_cold_and_messages_are_said_to_be_left_out(tmp_path):

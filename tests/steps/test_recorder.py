@@ -179,13 +179,12 @@ def chain(document, tokens, own=""):
         ({}, 1024, (4096, "evicted")),
         ({"drops_last_block": True}, 3584, (4096, "draft")),
         ({"drops_last_block": True}, 3072, (4096, "evicted")),
-        ({"keeps_few_states": True}, 0, (4096, "state")),
+        ({"has_state": chain("d", 5000, "one")[4608 // 16 - 1].__eq__}, 0, (4096, "state")),
     ],
 )
 def test_the_second_question_on_a_document(kind, cached, expected):
     prefixes = Prefixes(hash_tokens=16, block_tokens=512, **kind)
     prefixes.note(first := chain("d", 5000, "one"), 5000)
-    prefixes.note_state(first, 4999)
     assert prefixes.judge(chain("d", 5000, "two"), prompt=5000, cached=cached) == expected
     assert prefixes.judge(chain("another image", 5000), prompt=5000, cached=0) == (0, "")
     assert prefixes.judge(first, prompt=5000, cached=0) == (4608, "evicted")

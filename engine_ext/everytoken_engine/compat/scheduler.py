@@ -8,7 +8,7 @@ import asyncio
 import functools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import msgspec
@@ -83,14 +83,23 @@ def _frame(core: Any, poll: str) -> str | None:
 
 
 def _recorder_for(scheduler: Any) -> Recorder:
+    cache = scheduler.kv_cache_manager
+    groups = cache.coordinator.single_type_managers
+    recurrent = [
+        each.kv_cache_group_id for each in groups if hasattr(each, "num_speculative_blocks")
+    ]
+
+    def has_state(block_hash: Hashable) -> bool:
+        return cache.block_pool.get_cached_block(block_hash, recurrent) is not None
+
     return Recorder(
         rank=scheduler.parallel_config.data_parallel_index,
         places=getattr(scheduler, "max_num_active_reqs", scheduler.max_num_running_reqs),
         budget=scheduler.max_num_scheduled_tokens,
         prefixes=Prefixes(
-            hash_tokens=scheduler.kv_cache_manager.block_pool.hash_block_size,
+            hash_tokens=cache.block_pool.hash_block_size,
             block_tokens=scheduler.block_size,
-            keeps_few_states=scheduler.need_mamba_block_aligned_split,
+            has_state=has_state if scheduler.need_mamba_block_aligned_split else None,
             drops_last_block=getattr(scheduler, "use_eagle", False),
         ),
     )

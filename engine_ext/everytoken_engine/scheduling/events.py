@@ -76,6 +76,7 @@ class Frame(msgspec.Struct, kw_only=True, gc=False):
     run: str  # new with each start of each rank
     rank: int
     places: int  # --max-num-seqs
+    block_tokens: int  # a hit of the prefix cache is a multiple of this
     now: float
     next: int  # the cursor to ask with next
     lost: int  # events that were dropped before they were fetched

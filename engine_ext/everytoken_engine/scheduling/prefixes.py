@@ -5,7 +5,7 @@ its place. They never leave the process.
 """
 
 from bisect import bisect_left
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from everytoken_engine.scheduling.events import Miss
@@ -34,7 +34,8 @@ class _Memory:
 class Prefixes:
     hash_tokens: int  # there is a hash for every so many
     block_tokens: int  # a hit is a multiple of this
-    keeps_few_states: bool = False  # a hybrid model, which can resume only where it kept its state
+    # A hybrid model resumes only where it kept its state. Whether the cache has one at a hash now.
+    has_state: Callable[[Hashable], bool] | None = None
     drops_last_block: bool = False  # as some drafts do
     _read: _Memory = field(default_factory=_Memory)
     _states: _Memory = field(default_factory=_Memory)
@@ -46,18 +47,14 @@ class Prefixes:
     def _grains(self, hashes: Sequence[Hashable], tokens: int) -> Sequence[Hashable]:
         return hashes[self._stride - 1 : tokens // self.hash_tokens : self._stride]
 
-    def _at(self, hashes: Sequence[Hashable], tokens: int) -> Sequence[Hashable]:
-        """The hash of the last whole block in so many tokens, if there is one."""
-        count = tokens // self.block_tokens * self.block_tokens // self.hash_tokens
-        return hashes[max(0, count - 1) : count]
+    def _between(self, hashes: Sequence[Hashable], since: int, until: int) -> Sequence[Hashable]:
+        return hashes[since // self.hash_tokens : until // self.hash_tokens]
 
-    def note(self, hashes: Sequence[Hashable], tokens: int) -> None:
+    def note(self, hashes: Sequence[Hashable], tokens: int, *, cached: int = 0) -> None:
+        """So many tokens have been read. Where states are kept differs by version, so it asks."""
         self._read.add(self._grains(hashes, tokens))
-
-    def note_state(self, hashes: Sequence[Hashable], tokens: int) -> None:
-        """A prompt ended here, or was resumed from here."""
-        if self.keeps_few_states:
-            self._states.add(self._at(hashes, tokens))
+        if self.has_state:
+            self._states.add([*filter(self.has_state, self._between(hashes, cached, tokens))])
 
     def judge(self, hashes: Sequence[Hashable], *, prompt: int, cached: int) -> tuple[int, Miss]:
         """How much of a prompt was read before, and why not all of that was cached."""
@@ -67,11 +64,12 @@ class Prefixes:
         seen = found * self._stride * self.hash_tokens // block * block
         if seen <= cached:
             return cached, ""
-        reach = cached + block * self.drops_last_block
-        if seen <= reach:
+        usable = seen - block * self.drops_last_block
+        if usable <= cached:
             return seen, "draft"
-        if self.keeps_few_states:
-            places = (self._at(hashes, tokens) for tokens in range(seen, reach, -block))
-            if not any(each in self._states for place in places for each in place):
-                return seen, "state"
+        if self.has_state and not self._had_state(hashes, cached, usable):
+            return seen, "draft" if self._had_state(hashes, usable, seen) else "state"
         return seen, "evicted"
+
+    def _had_state(self, hashes: Sequence[Hashable], since: int, until: int) -> bool:
+        return any(each in self._states for each in self._between(hashes, since, until))

@@ -115,7 +115,9 @@ class Recorder:
         self._reading.pop(name, None)
         self._decoding.discard(name)
         computed, known, hashes = guest.progress()
-        self._prefixes.note(hashes or (), min(computed, known))
+        self._prefixes.note(
+            hashes or (), min(computed, known), cached=guest.stay.cached_tokens or 0
+        )
         guest.stay.left = round(now, 6)
         guest.stay.output_tokens = known - guest.stay.prompt_tokens
         if self._plans:  # it may be in them, and then has its share
@@ -215,6 +217,7 @@ class Recorder:
             run=self._run,
             rank=self._rank,
             places=self._places,
+            block_tokens=self._prefixes.block_tokens,
             now=now,
             next=page.next,
             lost=page.lost,
@@ -238,7 +241,6 @@ class Recorder:
             else:
                 found = self._prefixes.judge(hashes, prompt=stay.prompt_tokens, cached=cached)
                 stay.seen_tokens, stay.miss = found
-                self._prefixes.note_state(hashes, cached)
         return guest
 
     def _read(self, name: str, tokens: int) -> tuple[_Guest, Read, float]:
@@ -249,8 +251,7 @@ class Recorder:
         if guest.unread <= 0:
             del self._reading[name]
             hashes = guest.progress().hashes or ()
-            self._prefixes.note(hashes, guest.offset)
-            self._prefixes.note_state(hashes, guest.offset - 1)
+            self._prefixes.note(hashes, guest.offset, cached=guest.stay.cached_tokens or 0)
         return guest, Read(guest.stay.number, guest.stay.tag, tokens, 0.0, guest.is_again), work
 
     def _hidden_end(self, plan: _Plan, work: float, now: float) -> float | None:

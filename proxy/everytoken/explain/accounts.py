@@ -1,6 +1,5 @@
 """Gives each chosen request to one account: the engine's if it told all of its steps."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,6 +10,7 @@ from everytoken.explain.evidence import Evidence
 from everytoken.explain.ledger import Ledger
 from everytoken.explain.scene import scenes
 from everytoken.explain.told import Told, are_whole, owners_of
+from everytoken.store.ranks import Rank
 
 _MOST_TOLD = 40_000  # requests to explain at once, which bounds memory
 
@@ -47,12 +47,16 @@ def accounts(evidence: Evidence, chosen: Bools) -> Iterator[Account]:
     yield from map(Ledger, scenes(evidence, untold))
 
 
+def ranks_of(evidence: Evidence, account: Account) -> list[Rank]:
+    """Those of its engine that told any steps, if not all that it needed."""
+    instance = evidence.table["instance"][int(account.rows[0])]
+    return [rank for rank in evidence.ranks if rank.instance == instance]
+
+
 def replica_of(evidence: Evidence, account: Account) -> str | None:
     """Its name as the operator knows it, with the rank if it has several."""
     row = int(account.rows[0])
     name = evidence.replicas[int(evidence.rows["engine"][row])]
-    instance = evidence.table["instance"][row]
-    ranks = Counter(rank.rank for rank in evidence.ranks if rank.instance == instance)
-    if account.rank is None or len(ranks) < 2:
+    if account.rank is None or len({rank.rank for rank in ranks_of(evidence, account)}) < 2:
         return name
     return f"{name}, rank {account.rank}" if name else f"rank {account.rank}"

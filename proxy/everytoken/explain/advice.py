@@ -3,6 +3,8 @@
 from collections import Counter, defaultdict
 
 from everytoken.explain.account import LEAST_LONG_TOKENS, Account, Blame, Kind, LongSteps, Symptoms
+from everytoken.explain.accounts import ranks_of, replica_of
+from everytoken.explain.evidence import Evidence
 from everytoken.explain.result import Tenant
 from everytoken.explain.words import seconds
 
@@ -16,6 +18,7 @@ _ASK_THE_ENGINE = (
     "The engine can tell: run it with the plugin, and give it and the proxy one "
     "EVERYTOKEN_STEPS_KEY."
 )
+_STEPS_ARE_MISSING = "Their steps are missing: the engine stopped, or they were lost or deleted."
 
 # Where the time went, and what helps.
 _STEPS = {
@@ -58,7 +61,7 @@ _DOUBTS = {
 def _behind_prefills(found: Symptoms, all_s: float) -> dict[str, float]:
     """By the names of the steps that would help."""
     long = found.long_steps
-    if long and long.is_paced:  # the pacer chose these steps, and its gap is the operator's choice
+    if long and long.is_paced:
         return {}
     lost_s = {"starved": found.starved_s}
     of_long = found.long_s / all_s if found.long_s else 0.0
@@ -80,22 +83,28 @@ def _threshold(tokens: int) -> int:
 
 
 class Findings:
-    def __init__(self) -> None:
+    def __init__(self, evidence: Evidence) -> None:
+        self._evidence = evidence
+        self._lacks_plugin = False
         self._lost_s: defaultdict[str, Counter[str | None]] = defaultdict(Counter)  # by replica
         self._long_steps: LongSteps | None = None  # those that did most harm
         self._worst_prompt = (0.0, _SHORTER_STEPS * _USUAL_THRESHOLD)
         self._replicas: set[str | None] = set()
         self._caused_s = 0.0
 
-    def add(self, account: Account, blame: dict[Kind, Blame], *, replica: str | None) -> None:
+    def add(self, account: Account, blame: dict[Kind, Blame]) -> None:
+        replica, ranks = replica_of(self._evidence, account), ranks_of(self._evidence, account)
         self._replicas.add(replica)
+        self._lacks_plugin |= not ranks
         found = account.symptoms()
         lost_s: defaultdict[str, float] = defaultdict(float)
         lost_s |= {kind: float(each.delay_s.sum()) for kind, each in account.waits().items()}
         lost_s |= {kind: float(each.seconds.sum()) for kind, each in blame.items()}
         self._caused_s += sum(lost_s[kind] for kind in blame)
-        lost_s |= _behind_prefills(found, lost_s["prefill"]) | {"unseen": found.unseen_s}
-        lost_s["beside unseen"] = found.beside_unseen_s
+        # The pacer chooses the steps, and its gap is the operator's choice.
+        if account.is_told or not any(rank.steps["is_paced"][-1] for rank in ranks):
+            lost_s |= _behind_prefills(found, lost_s["prefill"])
+        lost_s |= {"unseen": found.unseen_s, "beside unseen": found.beside_unseen_s}
         lost_s["starved"] += found.crowded_s
         if not account.is_told:
             lost_s["full or cache"] = lost_s.pop("full", 0.0)
@@ -130,7 +139,9 @@ class Findings:
             f"Cannot tell who caused {seconds(self._total_s(name))} spent {_DOUBTS[name]}."
             for name in self._worth_saying(list(_DOUBTS), parts)
         ]
-        return [*said, _ASK_THE_ENGINE] if said else []
+        return (
+            [*said, _ASK_THE_ENGINE if self._lacks_plugin else _STEPS_ARE_MISSING] if said else []
+        )
 
     def next_steps(self, parts: dict[str, float], tenants: list[Tenant]) -> list[str]:
         """Only for what cost a twentieth of the requests' time."""

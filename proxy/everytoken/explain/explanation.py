@@ -164,7 +164,7 @@ def explain(
     totals_s = np.zeros(len(PARTS))
     caused_s, suffered_s = np.zeros(tenant_count + 2), np.zeros(tenant_count)
     incidents = Incidents(evidence.tenants, rows["tenant"])
-    findings = advice.Findings()
+    findings = advice.Findings(evidence)
     requests: dict[int, Request] = {}
     told_count = 0
     for account in accounts(evidence, chosen):
@@ -175,7 +175,7 @@ def explain(
         caused_s += _by_tenant(evidence, blame)
         suffered_s += sum_by(rows["tenant"][account.rows], account.suffered_s, tenant_count)
         incidents.add(account, blame, replica=replica)
-        findings.add(account, blame, replica=replica)
+        findings.add(account, blame)
         for at in np.flatnonzero(is_shown[account.rows]).tolist():
             requests[int(account.rows[at])] = _request(evidence, account, at, parts[at])
 

@@ -38,7 +38,8 @@ _WORDS = {
     **_MISSES,
 }
 _FACTS = np.dtype(
-    [(name, "i8") for name in ("rank", "prompt", "cached", "seen", "miss")] + [("read_s", "f8")]
+    [(name, "i8") for name in ("rank", "block", "prompt", "cached", "seen", "miss")]
+    + [("read_s", "f8")]
 )
 
 
@@ -94,10 +95,12 @@ class Reuses:
             found = np.flatnonzero((owners >= 0) & (stays["cached_tokens"] >= 0))
             found = found[np.argsort(-stays["number"][found])]
             columns = [stays[f"{name}_tokens"] for name in ("prompt", "cached", "seen")]
-            columns = [np.full(len(stays), rank.rank), *columns, stays["miss"], read_s]
+            of_rank = (np.full(len(stays), each) for each in (rank.rank, rank.block_tokens or 1))
+            columns = [*of_rank, *columns, stays["miss"], read_s]
             for name, column in zip(_FACTS.names or (), columns, strict=True):
                 self._facts[name][owners[found]] = column[found]
-        if captured and len({rank.rank for rank in evidence.ranks}) > 1:
+        self._has_ranks = len({rank.rank for rank in evidence.ranks}) > 1
+        if captured and self._has_ranks:
             for name, number in zip(
                 evidence.table["id"], self._facts["rank"].tolist(), strict=True
             ):
@@ -110,7 +113,7 @@ class Reuses:
         captured = self._captured.get(self._key(row)) if self._captured else None
         if not len(self._facts) or self._facts["rank"][row] < 0:
             return captured
-        rank, prompt, cached, seen, miss, read_s = self._facts[row].tolist()
+        rank, block, prompt, cached, seen, miss, read_s = self._facts[row].tolist()
         reuse = Reuse(
             prompt_tokens=prompt,
             cached_tokens=cached,
@@ -119,11 +122,14 @@ class Reuses:
         )
         if captured and captured.earlier:
             ranks = self._ranks_of_ids.get(captured.earlier, {rank})
-            is_more = captured.reusable_tokens > reuse.reusable_tokens and not miss
+            reusable = captured.reusable_tokens // block * block
+            is_more = reusable > reuse.reusable_tokens and not miss
             if is_more and captured.cause == "changed":
-                reuse = msgspec.structs.replace(captured, cached_tokens=cached)
+                reuse = msgspec.structs.replace(
+                    captured, cached_tokens=cached, reusable_tokens=reusable
+                )
             elif is_more and ranks.isdisjoint((rank, -1)):
-                reuse.cause, reuse.reusable_tokens = "rank", captured.reusable_tokens
+                reuse.cause, reuse.reusable_tokens = "rank", reusable
             reuse.earlier = captured.earlier if reuse.reusable_tokens else None
         is_whole = reuse.cause in ("cold", "off")
         reuse.missed_tokens = prompt if is_whole else reuse.reusable_tokens - cached
@@ -148,9 +154,10 @@ class Reuses:
                 "told none of their steps, and no capture has their ids, as on /v1/messages."
             )
         if unseen:
+            other = " or was on another rank" * self._has_ranks
             lines.append(
-                f"For {unseen:,} of the cold ones, a prompt that changed cannot be told from a new "
-                "one. That takes --capture, and a route other than /v1/messages."
+                f"For {unseen:,} of the cold ones, a prompt that changed{other} cannot be told "
+                "from a new one. That takes --capture, and a route other than /v1/messages."
             )
         return lines
 

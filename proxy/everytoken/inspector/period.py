@@ -97,7 +97,7 @@ def about_period(
     victims = chosen & evidence.table.select(matches(asked)).to_series().to_numpy()
     victims &= (rows["started_at"] < until) & (ends_of(evidence) >= since)
     harm = Harm(evidence, victims, asked.period)
-    incidents, findings = Incidents(evidence.tenants, rows["tenant"]), Findings()
+    incidents, findings = Incidents(evidence.tenants, rows["tenant"]), Findings(evidence)
     pairs_s: Counter[tuple[int, int]] = Counter()
     caused_s, parts_s = np.zeros(len(rows)), np.zeros(len(PARTS) - 1)
     is_told = np.zeros(len(rows), bool)
@@ -105,7 +105,7 @@ def about_period(
         whole = account.blame(np.ones(len(account.rows), bool))
         replica = replica_of(evidence, account)
         incidents.add(cast(Account, _Within(account, asked.period)), whole, replica=replica)
-        findings.add(account, whole, replica=replica)
+        findings.add(account, whole)
         parts_s += account.parts.sum(axis=0)
         is_told[account.rows] = account.is_told
         for victim, (culprits, seconds) in harm.of(account):

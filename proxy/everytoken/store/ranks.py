@@ -34,6 +34,7 @@ class Rank:
     instance: str | None
     rank: int
     places: int
+    block_tokens: int  # 0 if unknown
     steps: Rows
     reads: Rows
     stays: Rows
@@ -175,7 +176,13 @@ class _Builder:
             for name in {"start", "end", "sent", "left"} & {*(rows.dtype.names or ())}:
                 rows[name] += np.interp(rows[name], now, offsets_s)
         first = self._first
-        return Rank(instance=first.instance, rank=first.rank, places=first.places, **tables)
+        return Rank(
+            instance=first.instance,
+            rank=first.rank,
+            places=first.places,
+            block_tokens=first.block_tokens,
+            **tables,
+        )
 
 
 def ranks_in(frames: Iterable[Frame], *, warnings: list[str]) -> list[Rank]:

@@ -75,6 +75,7 @@ class Frame(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     run: str  # new with each start of each rank
     rank: int
     places: int  # --max-num-seqs
+    block_tokens: int = 0  # a hit of the prefix cache is a multiple of this
     now: float
     next: int  # how many steps and stays the run has had, up to the last of these
     lost: int = 0  # of them, dropped by the engine just before these
