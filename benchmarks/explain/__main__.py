@@ -15,20 +15,19 @@ import signal
 import sys
 import tempfile
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import httpx
 import msgspec
 
 from benchmarks.explain import overhead
-from benchmarks.explain.cases import ADVICE, CULPRIT, REMOVALS
-from benchmarks.explain.load import Driver, Limits, Run, Sent
+from benchmarks.explain.cases import CULPRIT, REMOVALS
+from benchmarks.explain.load import Driver, Run, Sent
 from benchmarks.explain.servers import Engine
 
-PARTS = (*REMOVALS, "advice", "overhead")
+PARTS = (*REMOVALS, "overhead")
 USUAL_PARTS = {
-    "cpu": [*REMOVALS, "advice"],
+    "cpu": [*REMOVALS],
     "cpu-ranks": ["large"],
     "27b": ["large", "small", "overhead"],
     "27b-drafts": ["large"],
@@ -48,14 +47,6 @@ async def _measure(engine: Engine, driver: Driver, part: str, url: str, rounds: 
             is_removed = number % 4 in (1, 2)
             kept = [sent for sent in load if not (is_removed and sent.tenant == CULPRIT)]
             await run(part, kept, is_intervention=is_removed)
-    elif part == "advice":
-        await driver.limit(Limits())
-        speed = await driver.speed()
-        for name, advice in ADVICE.items():
-            after = replace(advice.after, max_gap_s=advice.gap_steps * speed.step_s)
-            for is_followed in (False, True):
-                await driver.limit(after if is_followed else advice.before)
-                await run(name, advice.load(speed), is_intervention=is_followed)
     else:
         with tempfile.TemporaryDirectory() as folder:
             steps = {n: await overhead.of_a_step(driver, n, Path(folder)) for n in (1, 128)}

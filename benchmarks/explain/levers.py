@@ -8,9 +8,6 @@ import json
 import time
 from pathlib import Path
 
-from everytoken_engine.compat.pacing import Paced
-from everytoken_engine.log import logger
-
 _HOOKS_OF_A_STEP = ("schedule", "get_grammar_bitmask", "update_from_output")
 
 
@@ -20,20 +17,16 @@ class _Levers:
         self._hooks = {name: getattr(scheduler, name) for name in _HOOKS_OF_A_STEP}
         self._allocate = self._cache.allocate_slots
         self._most_tokens = scheduler.max_num_scheduled_tokens
-        self._withheld, self.paced = [], None
         self._times_file, self._times, self._host_s = None, [], 0.0
 
-    def pull(self, *, budget, places, threshold, cache_tokens, max_gap_s, is_recording, times_file):
-        scheduler, pool = self._scheduler, self._cache.block_pool
+    def pull(self, *, budget, places, threshold, is_recording, times_file):
+        scheduler = self._scheduler
         recorder = scheduler.everytoken_recorder
         budget = min(budget, self._most_tokens)
         places = min(places, scheduler.scheduler_config.max_num_seqs)
         recorder._budget = scheduler.max_num_scheduled_tokens = budget
         recorder._places = scheduler.max_num_running_reqs = scheduler.max_num_active_reqs = places
         scheduler.scheduler_config.long_prefill_token_threshold = threshold
-        pool.free_blocks(self._withheld)
-        spare = pool.get_num_free_blocks() - cache_tokens // scheduler.block_size
-        self._withheld = pool.get_new_blocks(spare) if cache_tokens else []
 
         if self._times_file:
             Path(self._times_file).write_text(json.dumps(self._times))
@@ -43,10 +36,6 @@ class _Levers:
             setattr(scheduler, name, self._timed(call, name) if times_file else call)
         stock = type(self._cache).allocate_slots.__get__(self._cache)
         self._cache.allocate_slots = self._allocate if is_recording else stock
-
-        if self.paced:
-            self.paced.is_on = False
-        self.paced = Paced(scheduler, max_gap_s, logger) if max_gap_s else None
 
     def _timed(self, call, name):
         """For each step: its requests, its end, and the time spent in the scheduler."""
@@ -74,8 +63,6 @@ def register():
         if asked := (request.sampling_params.extra_args or {}).get("levers"):
             scheduler.levers = scheduler.levers or _Levers(scheduler)
             scheduler.levers.pull(**json.loads(asked))
-        if scheduler.levers and scheduler.levers.paced:
-            scheduler.levers.paced.join(request)
         add_request(scheduler, request)
 
     Scheduler.levers, Scheduler.add_request = None, add_request_and_pull

@@ -19,8 +19,6 @@ class Limits:
     budget: int = 2048  # --max-num-batched-tokens
     places: int = 16  # --max-num-seqs
     threshold: int = 0  # --long-prefill-token-threshold
-    cache_tokens: int = 0  # 0 is the whole cache
-    max_gap_s: float = 0.0
     is_recording: bool = True
     times_file: str | None = None
 
@@ -40,12 +38,11 @@ class Timed(msgspec.Struct):
     sent_at: float
     duration_s: float
     ttft_s: float
-    longest_gap_s: float
     chunks: int
 
 
 class Run(msgspec.Struct):
-    """A line of `runs.jsonl`. The intervention removes a tenant, or follows a next step."""
+    """A line of `runs.jsonl`. The intervention removes a tenant."""
 
     case: str
     is_intervention: bool
@@ -81,14 +78,12 @@ class Driver:
             times = [time.time() async for line in response.aiter_lines() if '"choices"' in line]
         if not times:
             raise RuntimeError(f"{name} got no answer")
-        gaps_s = [after - before for before, after in itertools.pairwise(times)]
         return Timed(
             id=name,
             tenant=sent.tenant,
             sent_at=began,
             duration_s=times[-1] - began,
             ttft_s=times[0] - began,
-            longest_gap_s=max(gaps_s, default=0.0),
             chunks=len(times),
         )
 

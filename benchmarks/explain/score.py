@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from benchmarks.explain.cases import ADVICE, CULPRIT, VICTIM
+from benchmarks.explain.cases import CULPRIT, VICTIM
 from benchmarks.explain.load import Run
 from everytoken.explain.evidence import Evidence
 from everytoken.explain.explanation import explain
@@ -21,7 +21,6 @@ from everytoken.store.discovery import find
 
 MOST_BLAME_ERROR, LEAST_HARM_TO_NOISE = 0.2, 10
 MOST_UNEXPLAINED, MOST_BUSY_ERROR = 0.02, 0.01
-MOST_LEFT_BY_ADVICE = 0.75
 MOST_OF_A_STEP, MOST_OF_THE_PROXY = 0.005, 0.1
 
 
@@ -51,8 +50,8 @@ def _judge(run: Run, evidence: Evidence) -> Judged:
     )
 
 
-def _victims(run: Run, figure: str) -> list[float]:
-    return [getattr(request, figure) for request in run.requests if request.tenant == VICTIM]
+def _victims_s(run: Run) -> float:
+    return sum(request.duration_s for request in run.requests if request.tenant == VICTIM)
 
 
 def blamed_s(explanation: Explanation) -> float:
@@ -102,8 +101,8 @@ def _of_removal(runs: list[Judged]) -> list[Finding]:
     return [
         *of_blame(
             blamed=[blamed_s(each.told) for each in present],
-            present=[sum(_victims(each.run, "duration_s")) for each in present],
-            absent=[sum(_victims(each.run, "duration_s")) for each in absent],
+            present=[_victims_s(each.run) for each in present],
+            absent=[_victims_s(each.run) for each in absent],
         ),
         Finding(f"the engine told of {told} of {count} requests", told == count),
         Finding(f"{unexplained:.2%} of their time is unexplained", unexplained < MOST_UNEXPLAINED),
@@ -116,21 +115,6 @@ def _of_removal(runs: list[Judged]) -> list[Finding]:
             f"the wrong tenant leads in {wrong} of {len(present)} runs, and none in "
             f"{leaders.count(None)}",
             not wrong,
-        ),
-    ]
-
-
-def _of_advice(name: str, runs: list[Judged]) -> list[Finding]:
-    if len(runs) < 2:
-        return [Finding("it was not followed", False)]
-    advice = ADVICE[name]
-    before, after = (mean(_victims(each.run, advice.figure)) for each in runs)
-    steps = (runs[0].inferred if advice.is_inferred else runs[0].told).next_steps
-    return [
-        Finding(f"it says {steps}", any(advice.words in step for step in steps)),
-        Finding(
-            f"following that takes {advice.figure} from {before:.2f} to {after:.2f} s",
-            after <= MOST_LEFT_BY_ADVICE * before,
         ),
     ]
 
@@ -166,10 +150,7 @@ def _findings(folder: Path) -> dict[str, list[Finding]]:
         evidence, _ = load(find([folder / "traces"], EVERYTHING), EVERYTHING)
         for run in msgspec.json.Decoder(Run).decode_lines(runs.read_bytes()):
             by_case[run.case].append(_judge(run, evidence))
-    findings = {
-        case: _of_advice(case, runs) if case in ADVICE else _of_removal(runs)
-        for case, runs in by_case.items()
-    }
+    findings = {case: _of_removal(runs) for case, runs in by_case.items()}
     if (overhead := folder / "overhead.json").exists():
         findings["overhead"] = _of_overhead(json.loads(overhead.read_text()))
     return findings or {"all": [Finding("nothing was measured", False)]}

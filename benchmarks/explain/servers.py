@@ -1,24 +1,19 @@
 """vLLM with the recorder and the benchmark's levers, and proxies before it, all on loopback."""
 
-import contextlib
 import fcntl
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
-import httpx
-
 from benchmarks.explain import levers
+from benchmarks.kernels import engines
 from benchmarks.kernels.engines import DRAFTS, FLAGS, FLASH
 from tests.support.proxy import running_proxy
 from tests.support.real_engine import engine_environment, free_port
 
-_START_LIMIT_S = 1800
 _KEY = {"EVERYTOKEN_STEPS_KEY": "benchmark"}
 # With 8 of SmolLM2-135M's 30 layers, a prefill is about as many steps long as the 27B's on a card.
 _SMALL = {
@@ -57,8 +52,8 @@ def _install_levers(site: Path) -> None:
     shutil.copy(levers.__file__, site)
 
 
-class Engine:
-    """It starts at once. On a card it only compiles, and takes the card at `wait_until_ready`."""
+class Engine(engines.Engine):
+    """It is started with other flags, and may be on the CPU."""
 
     def __init__(self, name: str, *, out: Path, scratch: Path, more_flags: list[str]) -> None:
         self.name, self.out, self.is_on_cpu = name, out / name, name in ON_THE_CPU
@@ -66,14 +61,14 @@ class Engine:
         self.out.mkdir(parents=True)
         _install_levers(site := scratch / name)
         _write_model(site / "model", is_small=self.is_on_cpu)
-        self._turn = (site / "turn").open("w")
-        fcntl.flock(self._turn, fcntl.LOCK_EX)
+        self.turn = (site / "turn").open("w")
+        fcntl.flock(self.turn, fcntl.LOCK_EX)
         paths = [str(site), str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
         environment = engine_environment(
             **_KEY,
             EVERYTOKEN_CPU=str(int(self.is_on_cpu)),
             PYTHONPATH=os.pathsep.join(filter(None, paths)),
-            BENCHMARK_TURN_FILE=self._turn.name,
+            BENCHMARK_TURN_FILE=self.turn.name,
             VLLM_ENGINE_READY_TIMEOUT_S="3600",
             OMP_NUM_THREADS="1",
             **({"CUDA_VISIBLE_DEVICES": ""} if self.is_on_cpu else {}),
@@ -83,8 +78,9 @@ class Engine:
         command += (_CPU_FLAGS if self.is_on_cpu else FLAGS).split()
         command += [*(ON_THE_CPU | ON_A_CARD)[name], "--served-model-name", "m"]
         command += ["--no-enable-prefix-caching", "--port", str(port), *more_flags]
-        with (self.out / "engine.log").open("wb") as log:
-            self._process = subprocess.Popen(
+        self.log = self.out / "engine.log"
+        with self.log.open("wb") as log:
+            self.process = subprocess.Popen(
                 command,
                 cwd=site,
                 env=environment,
@@ -94,31 +90,12 @@ class Engine:
                 start_new_session=True,
             )
 
-    def _wait(self, condition) -> None:
-        deadline = time.monotonic() + _START_LIMIT_S
-        while self._process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(httpx.TransportError):
-                if condition():
-                    return
-            time.sleep(0.25)
-        raise RuntimeError(f"vLLM did not start:\n{(self.out / 'engine.log').read_text()[-4000:]}")
-
     def wait_until_compiled(self) -> None:
         if self.is_on_cpu:
             self.wait_until_ready()
         else:
-            self._wait(Path(self._turn.name).with_suffix(".waiting").exists)
-
-    def wait_until_ready(self) -> None:
-        self._turn.close()
-        with httpx.Client(trust_env=False) as client:
-            self._wait(lambda: client.get(f"{self.url}/health").is_success)
+            super().wait_until_compiled()
 
     def proxy(self, traces: Path, *, fetches_steps: bool = True):
         flags = ["--trace-dir", traces, "--tenant", "header:x-team"]
         return running_proxy(self.url, *flags, env=_KEY if fetches_steps else {})
-
-    def stop(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()

@@ -1,6 +1,7 @@
 """A model of vLLM's scheduler. It leaves traces, and tells its steps to the plugin's recorder."""
 
 import itertools
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import msgspec
@@ -28,8 +29,10 @@ class Sent:
     stream: bool = True
     leaves_at: float = float("inf")
     paused: tuple[float, float] = (0, 0)  # it is preempted then, and read again afterwards
-    document: str | None = None  # prompts on one document begin alike
+    document: Hashable = None  # prompts on one document begin alike
     tag: int = field(default_factory=lambda: next(_tags))  # 0 if it bypasses the proxy
+    priority: int = 0  # only real vLLM heeds this and the next
+    choices: int = 1  # they share `output`
     unread: int = 0
     computed: int = 0
     times: list[float] = field(default_factory=list)
@@ -114,18 +117,22 @@ def serve(
                 recorder.left(request.id, now)
         if not (coming or waiting or running) or now > (frames[-1].now if frames else 0) + 1:
             frames.append(recorder.frame(Poll({f.run: f.next for f in frames[-1:]}, 1e9), now))
+    heard = [decode_frame(msgspec.json.encode(frame)) for frame in frames]
+    for frame in heard:
+        frame.pacing = Pacing(max_gap_s=1) if pauses else None
+    return served(requests, heard, reports_cached=reports_cached, **keys)
+
+
+def served(requests, frames, *, reports_cached=False, **keys):
     costs_s = {stay.tag: stay.engine_s for frame in frames for stay in frame.stays}
-    served = Served(
+    traces = Served(
         replace(_trace(request, reports_cached, keys), engine_s=costs_s[request.tag])
         for request in requests
         if request.tag
     )
-    heard = (decode_frame(msgspec.json.encode(frame)) for frame in frames)
     added = {"instance": keys.get("instance"), "offset_s": EPOCH}
-    added["pacing"] = Pacing(max_gap_s=1) if pauses else None
-    stored = (replace(each, **added) for each in heard)
-    served.steps = [msgspec.json.encode(frame) + b"\n" for frame in stored]
-    return served
+    traces.steps = [msgspec.json.encode(replace(frame, **added)) + b"\n" for frame in frames]
+    return traces
 
 
 def _trace(request, reports_cached, keys):

@@ -1,12 +1,11 @@
-"""The benchmark's scoring must be able to fail, and its cases must cover the advice."""
+"""The benchmark's scoring must be able to fail."""
 
 import msgspec
 import pytest
 
-from benchmarks.explain.cases import ADVICE, CULPRIT, VICTIM
+from benchmarks.explain.cases import CULPRIT, VICTIM
 from benchmarks.explain.load import Run, Timed
 from benchmarks.explain.score import of_blame, score
-from everytoken.explain import advice
 from tests.explain.scheduler import Sent, serve, write
 
 
@@ -35,13 +34,8 @@ def test_a_folder_is_scored_by_its_steps(tmp_path, has_steps, capsys):
     ]
     traces = serve([sent for load in loads for sent in load])
     write(tmp_path / "cpu/traces", traces, traces.steps if has_steps else traces.steps[:8])
-    timed = {t.id: Timed(t.id, t.tenant, t.started_at, t.duration_s, 0, 0, 0) for t in traces}
+    timed = {t.id: Timed(t.id, t.tenant, t.started_at, t.duration_s, 0, 0) for t in traces}
     runs = [Run("large", len(load) == 5, [timed[sent.id] for sent in load]) for load in loads]
     (tmp_path / "cpu/runs.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(runs))
     (tmp_path / "cpu/engine.log").touch()
     assert score(tmp_path) == has_steps, capsys.readouterr().out
-
-
-def test_every_setting_that_is_advised_has_a_case():
-    # The inferred "full or cache" is those two. A freeze's step only says where to look.
-    assert ADVICE.keys() == advice._STEPS.keys() - {"full or cache", "freeze"}

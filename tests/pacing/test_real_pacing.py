@@ -2,13 +2,10 @@
 
 import itertools
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-from tests.support.real_engine import engine_environment
+from tests.support.real_engine import run_module
 
 pytestmark = [pytest.mark.engine, pytest.mark.both_vllms]
 GAP_S = 0.1
@@ -16,24 +13,15 @@ STEPS_TO_LEARN = 15
 BLOCK_S = 0.01 + 0.001 * (128 + 8)  # a step of one block, beside decodes
 
 
-def python(*arguments):
-    command, root = [sys.executable, "-m", *arguments], Path(__file__).parents[2]
-    ran = subprocess.run(
-        command, cwd=root, env=engine_environment(), capture_output=True, text=True
-    )
-    assert ran.returncode == 0, ran.stdout[-8000:] + ran.stderr[-4000:]
-    return ran.stdout + ran.stderr
-
-
 @pytest.fixture(scope="module")
 def hybrid(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pacing")
-    log = python("tests.pacing.drive", "qwen", str(folder))
+    log = run_module("tests.pacing.drive", "qwen", str(folder))
     return json.loads((folder / "result.json").read_text()) | {"log": log}
 
 
 def test_vllms_own_schedulers_under_a_script():
-    python("pytest", "-q", "--tb=short", "tests/pacing/scheduler_checks.py")
+    run_module("pytest", "-q", "--tb=short", "tests/pacing/scheduler_checks.py")
 
 
 def gaps_s(run):

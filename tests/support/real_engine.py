@@ -66,6 +66,15 @@ def engine_environment(**extra):
     return env
 
 
+def run_module(*arguments, **variables):
+    """`python -m`, in a process that may start a CPU engine. Gives what it printed."""
+    command, root = [sys.executable, "-m", *arguments], Path(__file__).parents[2]
+    environment = engine_environment(**variables)
+    ran = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stdout[-8000:] + ran.stderr[-4000:]
+    return ran.stdout + ran.stderr
+
+
 @contextlib.contextmanager
 def running_engine(folder, *flags, env=None, names=(MODEL, ALIAS)):
     """Serve the model under `names`, of which replies carry the first. The log goes in `folder`."""
