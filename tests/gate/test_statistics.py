@@ -13,7 +13,7 @@ from everytoken.gate.changes import Latencies, Rate
 from everytoken.gate.matching import match
 from everytoken.gate.noise import Blocks, chance_of_counts
 from everytoken.gate.part import Part
-from everytoken.store.stats import time_covered, time_shares
+from everytoken.store.stats import time_shares
 from tests.gate.days import two_days
 from tests.gate.services import LOADS, finding_of, judge, scaled, two_runs
 from tests.support.runs import tiered
@@ -161,7 +161,6 @@ def test_fishers_test_is_exact():
 def test_shares_of_time_sum_to_the_busy_time():
     starts_s, durations_s = np.array([0.0, 1, 10, 10]), np.array([2.0, 2, 1, 0])
     assert time_shares(starts_s, durations_s).tolist() == [1.5, 1.5, 1, 0]
-    assert time_covered(starts_s, durations_s) == 4
 
 
 @pytest.mark.parametrize(

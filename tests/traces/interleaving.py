@@ -253,7 +253,7 @@ def unpacked(frame):
 
 if __name__ == "__main__":
     logging.disable()
-    trace_writer._BATCH_S = recorder._BATCH_S = 0.03
+    trace_writer.TraceWriter.batch_s = recorder.Recorder.batch_s = 0.03
     orders._LOOK_EVERY_S = 0.01
     seen = Counter()
     for seed in sys.argv[1:]:

@@ -1,8 +1,5 @@
 """The observer behind `--capture`. A thread hashes, compresses and writes, so no token waits."""
 
-import logging
-import threading
-import time
 from collections import OrderedDict, deque
 from pathlib import Path
 from typing import NamedTuple
@@ -13,28 +10,22 @@ from everytoken.capture.admission import Admission
 from everytoken.capture.lens import CaptureLens
 from everytoken.capture.store import Store
 from everytoken.capture.witness import CaptureWitness
-from everytoken.meter.observer import Headers, Observer, OpenRequest, Purge, Purges
+from everytoken.meter.observer import Headers, OpenRequest, Purge
 from everytoken.meter.record import Record
 from everytoken.store.captures.format import FOLDER, Content, Entry, Mode
 from everytoken.store.folder import NoRoomError
+from everytoken.store.scribe import Scribe
 
 _HELD_BYTES = 256 << 20  # by open requests and the queue together
 _LARGEST_PART_BYTES = 16 << 20  # parsing a body holds the interpreter's lock
 _QUEUED_BYTES_PER_TOKEN = 100  # a record's lists
 _MOST_QUEUED = 20_000
 _MOST_SESSIONS = 100_000
-_BATCH_S = 0.25  # every wake of the thread contends for the interpreter's lock
-_CLOSE_S = 10.0
-_RETRY_S = 1.0
-_WARN_EVERY_S = 60.0
-_TELL_OF_DELETING_EVERY_S = 3600.0
 _DROPS = {
     "memory": "a request is too large, or too many are open or waiting for the disk",
     "cap": "a request does not fit under --capture-max-bytes",
     "disk": "the disk failed",
 }
-
-_log = logging.getLogger(__name__)
 
 
 class _Ended(NamedTuple):
@@ -43,7 +34,8 @@ class _Ended(NamedTuple):
     witness: CaptureWitness
 
 
-class Recorder(Observer):
+class Recorder(Scribe):
+    batch_s = 0.25
     waits_for_engine = False
 
     def __init__(
@@ -60,14 +52,11 @@ class Recorder(Observer):
     ) -> None:
         folder = trace_dir / FOLDER
         self._store = Store(folder, max_bytes=max_bytes, max_age_s=max_age_s)
-        self._expire_every_s = max_age_s and min(60.0, max_age_s / 8)
         self._mode = mode
         self._lens = CaptureLens(wants_logprobs=logprobs)
         self._secret = secret
         self._tenant_source = tenant_source
         self._admission = Admission()
-        self._purges = Purges()
-        self._writing = threading.Lock()
         self._written = Counter(
             "everytoken_captures_written_total", "Requests captured.", registry=registry
         )
@@ -91,11 +80,7 @@ class Recorder(Observer):
         self._queue: deque[_Ended] = deque()
         self._reserved_bytes = 0  # only the loop adds to this,
         self._released_bytes = 0  # and only the thread to this
-        self._warn_at = self._tell_of_deleting_at = self._expire_at = 0.0
-        self._wake = threading.Event()
-        self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="capture", daemon=True)
-        self._thread.start()
+        super().__init__(self._store.folder, self._store.backlog, max_age_s=max_age_s)
 
     def opened(self, request: OpenRequest, headers: Headers) -> None:
         witness = CaptureWitness(
@@ -147,22 +132,16 @@ class Recorder(Observer):
             self._wake.set()
 
     def erase(self, purge: Purge) -> None:
-        self._purges.add(purge)
+        super().erase(purge)
         theirs = set(filter(purge.is_theirs, {tenant for tenant, _ in self._turns}))
         for session in [session for session in self._turns if session[0] in theirs]:
             del self._turns[session]
 
-    def settle(self, purge: Purge) -> None:
-        with self._writing:
-            self._flush()
-            self._store.close()
+    def _close_files(self) -> None:
+        self._store.close()
 
-    def close(self) -> None:
-        self._closing.set()
-        self._wake.set()
-        self._thread.join(_CLOSE_S)
-        if self._thread.is_alive():
-            _log.warning("gave up waiting for the last captures to reach %s", self._store.folder)
+    def _expire(self) -> None:
+        self._store.expire()
 
     def _reserve(self, size_bytes: int) -> bool:
         held_bytes = self._reserved_bytes - self._released_bytes
@@ -181,27 +160,12 @@ class Recorder(Observer):
             self._turns.popitem(last=False)
         return turn
 
-    def _run(self) -> None:
-        while not self._closing.is_set():
-            self._wake.clear()
-            with self._writing:
-                self._flush()
-            if not self._closing.is_set():
-                self._wake.wait(_RETRY_S if self._store.backlog else self._expire_every_s)
-                self._closing.wait(_BATCH_S)
-        with self._writing:
-            self._flush()
-            self._store.close()
-
     def _flush(self) -> None:
         batch = deque(self._queue.popleft() for _ in range(len(self._queue)))
         try:
             with self._store.batch():
                 while batch:
                     self._write(batch.popleft())
-                if self._expire_every_s and time.monotonic() >= self._expire_at:
-                    self._expire_at = time.monotonic() + self._expire_every_s / 2
-                    self._store.expire()
         except OSError as error:
             for ended in batch:
                 self._released_bytes += ended.witness.held_bytes
@@ -233,12 +197,9 @@ class Recorder(Observer):
             self._store.backlog.lose("captures", "dropped", 1, at=entry.started_at)
 
     def _count_deleted(self) -> None:
-        if self._store.deleted_bytes["cap"] and time.monotonic() >= self._tell_of_deleting_at:
-            self._tell_of_deleting_at = time.monotonic() + _TELL_OF_DELETING_EVERY_S
-            _log.warning(
-                "deleting the oldest captured requests in %s, to stay under --capture-max-bytes",
-                self._store.folder,
-            )
+        if self._store.deleted_bytes["cap"]:
+            what = f"deleting the oldest captured requests in {self._folder}"
+            self._warn(f"{what}, to stay under --capture-max-bytes", every_s=3600)
         for reason, size_bytes in self._store.deleted_bytes.items():
             self._deleted.labels(reason).inc(size_bytes)
             self._store.deleted_bytes[reason] = 0
@@ -248,8 +209,4 @@ class Recorder(Observer):
         if lost_at is not None:
             self._store.backlog.lose("captures", "dropped", 1, at=lost_at)
         self._dropped.labels(reason).inc()
-        if time.monotonic() >= self._warn_at:
-            self._warn_at = time.monotonic() + _WARN_EVERY_S
-            _log.warning(
-                "dropping captures for %s: %s", self._store.folder, cause or _DROPS[reason]
-            )
+        self._warn(f"dropping captures for {self._folder}: {cause or _DROPS[reason]}")

@@ -4,7 +4,6 @@ Files are deleted whole, and each stands alone.
 """
 
 import contextlib
-import os
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -15,7 +14,7 @@ import msgspec
 from everytoken.capture.likeness import Likeness, Marks, marks_of
 from everytoken.errors import UserError
 from everytoken.store.books import Backlog, Entries
-from everytoken.store.captures.file import CONTENT, ENTRY, CaptureFile, RecentParts, open_capture
+from everytoken.store.captures.file import CONTENT, ENTRY, CaptureFile, RecentParts, opened_capture
 from everytoken.store.captures.format import FRAME, SIGNATURE, Content, Entry, compress
 from everytoken.store.folder import CAPTURES, CappedFolder, OpenFile, locked
 
@@ -66,12 +65,9 @@ def _frame(
 
 
 def _count_requests(path: Path) -> int:
-    with contextlib.suppress(UserError):
-        if file := open_capture(path, recent=RecentParts(0)):
-            try:
-                return sum(not file.is_erased(frame) for frame in file.frames() if frame.is_whole)
-            finally:
-                os.close(file.descriptor)
+    with contextlib.suppress(UserError), opened_capture(path) as file:
+        if file:
+            return sum(not file.is_erased(frame) for frame in file.frames() if frame.is_whole)
     return 0
 
 
@@ -93,7 +89,7 @@ class Store:
 
     @contextlib.contextmanager
     def batch(self) -> Iterator[None]:
-        """`append` and `expire` are called within one."""
+        """`append` is called within one."""
         if self._open and not self._open.disk.is_untouched:
             self.close()
         yield

@@ -16,7 +16,7 @@ from everytoken.store import books
 from everytoken.store.folder import CAPTURES, RECEIPT, STEPS, TRACES, first_name, suffix_of
 from everytoken.store.schema import decode_head
 
-_KEY = re.compile(r'"(\w+)"\s*:')
+find_keys = re.compile(r'"(\w+)"\s*:').findall
 _START = re.compile(r'\s*\{"schema": ?\d+, ?"id"')
 _OF_A_REPLAY = ("replay.json", "replay.plan", "capacity.json")
 _PEEK_BYTES, _LONGEST_PEEKED_BYTES = 1 << 14, 1 << 22
@@ -58,7 +58,7 @@ def starts_a_trace(start: str) -> bool:
     """Whether a file that begins with this text holds traces."""
     if _START.match(start):
         return True
-    return set(_KEY.findall(start)) >= {"started_at", "duration_s", "outcome"}
+    return set(find_keys(start)) >= {"started_at", "duration_s", "outcome"}
 
 
 def is_bookkeeping(path: Path) -> bool:

@@ -1,7 +1,6 @@
 """Finds the files of a run, and tells traces from bench results by their content."""
 
 import json
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -11,18 +10,17 @@ from everytoken.selection import EVERYTHING, Selection
 from everytoken.store.accuracy import find_accuracy, is_accuracy_file
 from everytoken.store.bench import read_bench
 from everytoken.store.columns import COLUMNS, Derive
-from everytoken.store.discovery import Found, find
+from everytoken.store.discovery import Found, find, find_keys
 from everytoken.store.replayed import read_replayed
 from everytoken.store.run import TIER_RANGES, Run, Slo, Tiers
 from everytoken.store.trace_rows import read_traces
 
-_KEY = re.compile(r'"(\w+)"\s*:')
 _KEYS_OF_RUNS = {"total_output_tokens", "chunk_at_us"}
 _ACCURACY_HINT = "; to judge accuracy alone, give `compare` two accuracy.json files"
 
 
 def _is_bench(start: str) -> bool:
-    keys = set(_KEY.findall(start))
+    keys = set(find_keys(start))
     return keys >= {"duration", "completed"} or keys >= {"date", "endpoint_type"}
 
 
@@ -32,7 +30,7 @@ def _damage(file: Path, start: str) -> str | None:
         return "records a benchmark that failed"
     if not start.strip():
         return "is empty"
-    if _KEYS_OF_RUNS & set(_KEY.findall(start)):
+    if _KEYS_OF_RUNS & set(find_keys(start)):
         return "lacks some keys of a run"
     try:
         json.JSONDecoder().raw_decode(start.lstrip())

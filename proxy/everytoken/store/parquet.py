@@ -1,4 +1,4 @@
-"""The table of requests as a Parquet file, written one trace file at a time."""
+"""The table of requests as a Parquet file, written in parts."""
 
 import io
 import tempfile

@@ -152,9 +152,6 @@ class Run:
             pooled.add(tally.values, tally.counts)
         return pooled
 
-    def of_models(self, *models: str) -> "Run":
-        return replace(self, rows=self.rows.filter(pl.col("model").is_in(models)), gaps={})
-
     def within(self, *ranges: tuple[float, float]) -> "Run":
         """The requests whose tier is in one of the ranges; with no range, those without a tier."""
         holds = [_is_within(*edges) for edges in ranges] or [pl.col("size").is_null()]

@@ -61,19 +61,8 @@ class Tally:
         return Spread(count=count, mean=mean, p50=p50, p90=p90, p95=p95, p99=p99, max=top)
 
 
-def time_covered(starts_s: Floats, durations_s: Floats) -> float:
-    """The time during which at least one of the intervals is open."""
-    if not len(starts_s):
-        return 0.0
-    order = np.argsort(starts_s)
-    starts_s = starts_s[order] - starts_s.min()
-    reach_s = np.maximum.accumulate(starts_s + durations_s[order])
-    idle_s = np.maximum(starts_s[1:] - reach_s[:-1], 0).sum()
-    return float(reach_s[-1] - idle_s)
-
-
 def time_shares(starts_s: Floats, durations_s: Floats) -> Floats:
-    """Each interval's part of `time_covered`: a moment is split among those that are open."""
+    """Each interval's part of the time that they cover: a moment is split among the open ones."""
     starts_s = starts_s - starts_s.min()
     edges_s = np.concatenate([starts_s, starts_s + durations_s])
     order = np.argsort(edges_s, kind="stable")

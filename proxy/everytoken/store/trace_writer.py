@@ -1,7 +1,6 @@
 """One JSON line for each request, written by a thread so that the disk never delays a token."""
 
 import contextlib
-import logging
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -12,25 +11,18 @@ from msgspec.structs import replace
 from prometheus_client import CollectorRegistry, Counter
 
 from everytoken.errors import UserError
-from everytoken.meter.observer import Observer, OpenRequest, Purge, Purges
+from everytoken.meter.observer import OpenRequest
 from everytoken.meter.record import Choice, Record
 from everytoken.store.books import Backlog
 from everytoken.store.folder import STEPS, TRACES
 from everytoken.store.schema import decode_head
+from everytoken.store.scribe import Scribe
 from everytoken.store.trace_files import Line, TraceFiles
 
 DEFAULT_MAX_BYTES = 1 << 30
 
 _QUEUE_BYTES = 32 << 20
-# Every wake of the thread contends for the interpreter's lock, so lines are written in batches.
-_BATCH_S = 0.1
-_RETRY_S = 1.0
-_CLOSE_S = 10.0
-_WARN_EVERY_S = 60.0
-_TELL_OF_DELETING_EVERY_S = 3600.0
 _TOKENS_A_STEP = 1 << 15
-
-_log = logging.getLogger(__name__)
 
 
 def _encode_in_steps(record: Record, line: bytearray) -> Iterator[None]:
@@ -54,7 +46,7 @@ def _encode_in_steps(record: Record, line: bytearray) -> Iterator[None]:
     line += b"]}\n"
 
 
-class TraceWriter(Observer):
+class TraceWriter(Scribe):
     """The usage of a trace that cannot be written goes to the ledger, as soon as that can be."""
 
     takes_other_routes = True
@@ -71,7 +63,6 @@ class TraceWriter(Observer):
         if max_bytes <= 0:
             raise UserError(f"the cap on trace files must be above 0 bytes, not {max_bytes}")
         self._files = TraceFiles(directory, max_bytes=max_bytes, on_deleted=self._deleted)
-        self._backlog = Backlog(self._files.path)
         self._keep_ids = keep_ids
         self._max_bytes = max_bytes
         self._ids_max_age_s = ids_max_age_s
@@ -89,16 +80,10 @@ class TraceWriter(Observer):
             registry=registry,
         )
         self._digested: dict[str, bytearray] = {}
-        self._purges = Purges()
         self._lock = threading.Lock()  # of the queues
-        self._writing = threading.Lock()  # of the files
         self._queues: dict[str, list[Line]] = {TRACES: [], STEPS: []}
         self._queued_bytes = 0
-        self._warn_at = self._tell_of_deleting_at = self._expire_at = 0.0
-        self._wake = threading.Event()
-        self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="traces", daemon=True)
-        self._thread.start()
+        super().__init__(self._files.path, Backlog(self._files.path), max_age_s=ids_max_age_s)
 
     def _as_kept(self, record: Record) -> Record:
         if self._keep_ids:
@@ -143,45 +128,11 @@ class TraceWriter(Observer):
             self._queued_bytes += len(line)
         return None
 
-    def erase(self, purge: Purge) -> None:
-        self._purges.add(purge)
+    def _close_files(self) -> None:
+        self._files.close()
 
-    def settle(self, purge: Purge) -> None:
-        with self._writing:
-            self._flush()
-            self._files.close()
-            if not purge.keeps_usage:
-                self._backlog.forget(purge.is_theirs)
-
-    def close(self) -> None:
-        self._closing.set()
-        self._wake.set()
-        self._thread.join(_CLOSE_S)
-        if self._thread.is_alive():
-            _log.warning("gave up waiting for the last traces to reach %s", self._files.path)
-
-    def _run(self) -> None:
-        every_s = self._ids_max_age_s and min(60.0, self._ids_max_age_s / 8)
-        while not self._closing.is_set():
-            self._wake.wait(_RETRY_S if self._backlog else every_s)
-            self._wake.clear()
-            with self._writing:
-                self._flush()
-                if every_s and self._ids_max_age_s and time.monotonic() >= self._expire_at:
-                    self._expire_at = time.monotonic() + every_s / 2
-                    self._expire_ids(self._ids_max_age_s)
-            self._closing.wait(_BATCH_S)
-        with self._writing:
-            self._flush()
-            self._files.close()
-        if self._backlog:
-            _log.warning("the usage of dropped traces is lost: cannot write %s", self._files.path)
-
-    def _expire_ids(self, age_s: float) -> None:
-        try:
-            self._files.expire_ids(age_s)
-        except OSError as error:
-            self._warn("cannot take old token ids out of", error.strerror or str(error))
+    def _expire(self) -> None:
+        self._files.expire_ids(self._ids_max_age_s or 0)
 
     def _flush(self) -> None:
         with self._lock:
@@ -206,21 +157,11 @@ class TraceWriter(Observer):
 
     def _drop(self, record: Record, cause: str) -> None:
         self._backlog.add(record, cause="dropped")
-        self._warn("dropping traces for", cause)
+        self._warn(f"dropping traces for {self._folder}: {cause}")
         self._dropped.inc()
-
-    def _warn(self, what: str, cause: str) -> None:
-        if time.monotonic() >= self._warn_at:
-            self._warn_at = time.monotonic() + _WARN_EVERY_S
-            _log.warning("%s %s: %s", what, self._files.path, cause)
 
     def _deleted(self, traces: int) -> None:
         self._deletions.inc(traces)
-        if time.monotonic() >= self._tell_of_deleting_at:
-            self._tell_of_deleting_at = time.monotonic() + _TELL_OF_DELETING_EVERY_S
-            _log.warning(
-                "deleting the oldest traces in %s, to stay under %d bytes (--trace-max-bytes); "
-                "their usage is kept",
-                self._files.path,
-                self._max_bytes,
-            )
+        cap = f"{self._max_bytes} bytes (--trace-max-bytes); their usage is kept"
+        what = f"deleting the oldest traces in {self._folder}, to stay under {cap}"
+        self._warn(what, every_s=3600)

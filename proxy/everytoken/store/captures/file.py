@@ -1,5 +1,6 @@
 """Reads capture files, in memory that does not grow with them."""
 
+import contextlib
 import os
 import re
 from collections import OrderedDict
@@ -121,6 +122,14 @@ class CaptureFile:
                 yield Frame(offset, 0, 0, end - offset - FRAME.size)
             offset, frame = end, following or self._frame_at(end, size)
 
+    def entries(self) -> Iterator[tuple[Frame, Entry | None]]:
+        """None for one that is damaged or erased."""
+        for frame in self.frames():
+            try:
+                yield frame, self.entry(frame.offset) if frame.is_whole else None
+            except ValueError:
+                yield frame, None
+
     def is_erased(self, frame: Frame) -> bool:
         start = frame.erased_from
         data = os.pread(self.descriptor, frame.end - start, start)
@@ -175,16 +184,22 @@ def open_capture(
     raise UserError(f"{path} is not a capture file, or was changed in copying: it is binary")
 
 
+@contextlib.contextmanager
+def opened_capture(path: Path, flags: int = os.O_RDONLY) -> Iterator[CaptureFile | None]:
+    file = open_capture(path, recent=RecentParts(1 << 20), flags=flags)
+    try:
+        yield file
+    finally:
+        if file:
+            os.close(file.descriptor)
+
+
 def entries_of(
     file: CaptureFile, *, chosen: Selection = EVERYTHING, warnings: list[str]
 ) -> Iterator[tuple[Frame, Entry]]:
     """In the order that requests ended. What cannot be read is left out, with a warning."""
     damaged = 0
-    for frame in file.frames():
-        try:
-            entry = file.entry(frame.offset) if frame.is_whole else None
-        except ValueError:
-            entry = None
+    for frame, entry in file.entries():
         if entry:
             if chosen.holds(entry.started_at, entry.tenant):
                 yield frame, entry

@@ -6,31 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from everytoken.store import books
-from everytoken.store.captures.file import CaptureFile, Frame, RecentParts, open_capture
+from everytoken.store.captures.file import CaptureFile, Frame, opened_capture
 from everytoken.store.captures.format import FOLDER, FRAME
 from everytoken.store.purge.lines import DAMAGED
 from everytoken.store.purge.search import Search
 
-_RECENT_BYTES = 1 << 20
-
-
-@contextlib.contextmanager
-def _opened(path: Path, flags: int) -> Iterator[CaptureFile | None]:
-    file = open_capture(path, recent=RecentParts(_RECENT_BYTES), flags=flags)
-    try:
-        yield file
-    finally:
-        if file:
-            os.close(file.descriptor)
-
 
 def _doomed(file: CaptureFile, search: Search) -> Iterator[tuple[Frame, float]]:
     """Theirs, and whatever is too damaged to name its tenant: no reader could use that."""
-    for frame in file.frames():
-        try:
-            entry = file.entry(frame.offset) if frame.is_whole else None
-        except ValueError:
-            entry = None
+    for frame, entry in file.entries():
         if entry is None and not file.is_erased(frame):
             yield frame, DAMAGED
         elif entry and search.is_theirs(entry.tenant):
@@ -39,7 +23,7 @@ def _doomed(file: CaptureFile, search: Search) -> Iterator[tuple[Frame, float]]:
 
 def theirs(path: Path, search: Search, *, is_growing: bool = False) -> list[float]:
     """Their arrivals."""
-    with _opened(path, os.O_RDONLY) as file:
+    with opened_capture(path) as file:
         doomed = list(_doomed(file, search)) if file else []
     if is_growing and doomed and not doomed[-1][0].is_whole:
         doomed.pop()
@@ -57,7 +41,7 @@ def erase(path: Path, search: Search) -> int:
     """Give their number. Hold its folder's lock."""
     if not theirs(path, search):
         return 0
-    with _opened(path, os.O_RDWR) as file:
+    with opened_capture(path, os.O_RDWR) as file:
         if not file:
             return 0
         doomed = list(_doomed(file, search))
