@@ -77,10 +77,7 @@ class Benchmark:
         self._judge("CPU per chunk, to nginx's", ratios(rounds, "everytoken", "nginx"), "x", 1.8)
 
     async def steady(self) -> None:
-        rounds = await self._interleave(
-            await self._running_proxies(),
-            lambda server: measure.steady_cpu_us_per_chunk(server, CPU_STREAMS, seconds=3),
-        )
+        rounds = await self._interleave(await self._running_proxies(), self._steady)
         show(f"CPU per chunk, while {CPU_STREAMS} streams run", rounds, "us")
         self._judge("The same while streams run", ratios(rounds, "everytoken", "nginx"), "x", 1.8)
 
@@ -141,14 +138,19 @@ class Benchmark:
             show(f"Memory per stream: {OPEN_STREAMS:,} open, {label}", rounds, "KB")
             self._judge(f"Memory per open stream, {label}", rounds["everytoken"], "KB", 32)
 
-    async def _side_by_side(self, title: str, *starting: Awaitable[Server]) -> list[float]:
-        """The two run at the same time: the difference is smaller than the drift between turns."""
+    def _steady(self, server: Server) -> Awaitable[float]:
+        return measure.steady_cpu_us_per_chunk(server, CPU_STREAMS, seconds=3)
+
+    async def _side_by_side(
+        self, title: str, once: Callable[[Server], Awaitable[float]], *starting: Awaitable[Server]
+    ) -> list[float]:
+        """At the same time and on one core: the difference is smaller than the drift of turns."""
         pair = [await (await start).warm() for start in starting]
         rounds: Rounds = {proxy.name: [] for proxy in pair}
+        for proxy in pair:
+            os.sched_setaffinity(proxy.process.pid, {max(os.sched_getaffinity(0))})
         for _ in range(self._options.rounds):
-            for proxy, cpu_us in zip(
-                pair, await asyncio.gather(*map(self._cpu, pair)), strict=True
-            ):
+            for proxy, cpu_us in zip(pair, await asyncio.gather(*map(once, pair)), strict=True):
                 rounds[proxy.name].append(cpu_us)
             pair.reverse()
         for proxy in pair:
@@ -159,7 +161,8 @@ class Benchmark:
     async def traces(self) -> None:
         folder, start = self._rig.folder / "traces", self._rig.everytoken
         traced = start("--trace-dir", folder, name="everytoken --trace-dir")
-        times = await self._side_by_side("CPU per chunk, with traces and without", traced, start())
+        title = "CPU per chunk, with traces and without"
+        times = await self._side_by_side(title, self._cpu, traced, start())
         written = sum(path.read_bytes().count(b"\n") for path in folder.glob("*.jsonl"))
         if written < CPU_STREAMS * self._options.rounds:
             raise RigError(f"only {written} traces were written")
@@ -167,11 +170,16 @@ class Benchmark:
 
     async def peer(self) -> None:
         start, checkout = self._rig.everytoken, self._options.peer
-        for label in ("with", "without") if checkout else ():
-            flags = ("--trace-dir", self._rig.folder / "both") if label == "with" else ()
-            what = f"CPU per chunk, to the peer's, {label} traces"
+        traced = ("--trace-dir", self._rig.folder / "both")
+        cases = {
+            "traced, while streams run": (traced, self._steady),
+            "traced, over whole requests": (traced, self._cpu),
+            "untraced, over whole requests": ((), self._cpu),
+        }
+        for label, (flags, once) in cases.items() if checkout else ():
+            what = f"To the peer, {label}"
             theirs = start(*flags, name="everytoken, the peer", checkout=checkout)
-            self._judge(what, await self._side_by_side(what, start(*flags), theirs), "x", 1)
+            self._judge(what, await self._side_by_side(what, once, start(*flags), theirs), "x", 1)
 
 
 PARTS = ("cpu", "steady", "speculation", "stalls", "delivery", "ttft", "memory", "traces", "peer")

@@ -1,12 +1,17 @@
 """The definition of each figure, on a clock that the test sets."""
 
 import json
-from itertools import pairwise
+import random
+from itertools import accumulate, pairwise
 
 import pytest
 from msgspec.structs import replace
 from prometheus_client import CollectorRegistry
+from prometheus_client import Histogram as LibraryHistogram
+from prometheus_client.exposition import choose_encoder
 
+from everytoken.export.exposition import Exposition
+from everytoken.export.histogram import Edges, Histogram
 from everytoken.export.prometheus import Metrics
 from everytoken.meter.formulas import (
     longest_answer,
@@ -229,3 +234,28 @@ def test_a_client_that_left_is_judged_by_what_is_known_of_its_tokens(known, wait
 )
 def test_choices_do_not_add_up_to_a_longer_allowance(total, choices, longest):
     assert longest_answer(total, choices) == longest
+
+
+@pytest.mark.parametrize("accept", ["", "application/openmetrics-text; version=1.0.0"])
+def test_a_histogram_is_written_as_the_library_writes_it(accept):
+    registry = CollectorRegistry()
+    for name, models in (("one", ['a,le="+Inf"} 1\n\\é']), ("two", ["a", "b"])):
+        histogram = LibraryHistogram(name, "About.", ["model", "at"], registry=registry)
+        for model in models:
+            histogram.labels(model, "x").observe(0.3)
+    exposition = Exposition(accept)
+    list(exposition.add(registry))
+    assert exposition.text() == choose_encoder(accept)[0](registry)
+
+
+@pytest.mark.parametrize("most_tokens", [1, 3])
+def test_gaps_in_bulk_fall_where_single_ones_do(most_tokens):
+    chance, edges = random.Random(0), Edges(-4, 2, 10)
+    gaps_us = [0, 100, 101, 10**9, *(round(10 ** chance.uniform(1, 8.5)) for _ in range(500))]
+    tokens = [chance.randint(1, most_tokens) for _ in gaps_us]
+    bulk, single = Histogram(edges), Histogram(edges)
+    bulk.add_gaps([0, *accumulate(gaps_us)], [1, *tokens])
+    for gap_us, count in zip(gaps_us, tokens, strict=True):
+        for _ in range(count):
+            single.add(gap_us / count / 1e6)
+    assert bulk.buckets() == single.buckets() and bulk.sum_s == pytest.approx(single.sum_s)

@@ -1,16 +1,19 @@
 """The text of /metrics, made in steps. In a thread, it would contend with every token."""
 
+import copy
 import re
 from collections.abc import Iterator
 from types import SimpleNamespace
 
 from prometheus_client import CollectorRegistry, Metric
 from prometheus_client.exposition import choose_encoder
+from prometheus_client.utils import floatToGoString
 
 _EOF = b"# EOF\n"
 _HEADS = re.compile(rb"(?:#.*\n)*")
 _NAME = re.compile(rb"(?:# (?:HELP|TYPE) )?([\w:]*)")
 _TYPE = re.compile(rb"^# TYPE (\S+)", re.MULTILINE)
+_LAST_BUCKET = re.compile(r'^(.*[{,]le=")\+Inf(".*\} )\S+\n', re.MULTILINE)
 _SLICE_BYTES = 1 << 16
 
 
@@ -25,7 +28,7 @@ class Exposition:
         """A collector may cut a large family into several of one name, which follow each other."""
         name = None
         for family in registry.collect():
-            text = self._text_of(family)
+            text = self._text_of_buckets(family) or self._text_of(family)
             if family.name == name and (heads := _HEADS.match(text)):
                 text = text[heads.end() :]
             else:
@@ -39,6 +42,20 @@ class Exposition:
         if text.endswith(_EOF):
             text, self._ending = text.removesuffix(_EOF), _EOF
         return text
+
+    def _text_of_buckets(self, family: Metric) -> bytes | None:
+        """Of one histogram. The library would escape its labels again for each of 150 buckets."""
+        edges = [sample.labels.get("le") for sample in family.samples]
+        if family.type != "histogram" or edges.count("+Inf") != 1:
+            return None
+        rest, count = copy.copy(family), edges.index("+Inf")
+        buckets, rest.samples = family.samples[:count], family.samples[count:]
+        text = self._text_of(rest).decode()
+        if not (last := _LAST_BUCKET.search(text)):
+            return None
+        before, after = last.groups()
+        lines = (f"{before}{b.labels['le']}{after}{floatToGoString(b.value)}\n" for b in buckets)
+        return "".join((text[: last.start()], *lines, text[last.start() :])).encode()
 
     def append(self, text: bytes) -> Iterator[None]:
         """Another server's metrics, less those that have a name of ours, such as `process_`."""

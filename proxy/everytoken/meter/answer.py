@@ -12,6 +12,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import pairwise
 
 import msgspec
@@ -41,6 +42,7 @@ def key_of(secret: bytes) -> bytes:
     return hmac.digest(secret, b"answers", "sha256")
 
 
+@cache
 def id_of(key: bytes) -> str:
     """How a digest names its key."""
     return hashlib.sha256(key).hexdigest()[:8]

@@ -175,8 +175,12 @@ class Tap:
             return None
         before, index, reasoning, text, ids, after = found.groups()
         timeline = self._timeline
-        if (track := timeline.tracks.get(int(index))) is None or not track.at_us:
+        if (track := timeline.tracks.get(int(index))) is None:
             return None
+        if not track.at_us:
+            if b"\\" in text or not text.isascii():
+                return None
+            track.first_characters = len(text)
         timeline.catch_up()
         kind = REASONING if reasoning else CONTENT
         track.add_plain((now_ns - timeline.arrived_ns) // 1000, kind if text else SILENT, ids)

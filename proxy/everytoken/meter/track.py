@@ -63,7 +63,7 @@ class Track:
             self._answer_at_us = at_us
 
     def add_plain(self, at_us: int, kind: int, ids: bytes) -> None:
-        """A chunk that is not the first, with commas between its ids."""
+        """A chunk of text or of none, with commas between its ids."""
         each = ids.split(b",")
         self.at_us.append(at_us)
         self.kinds.append(kind)
