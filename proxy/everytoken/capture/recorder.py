@@ -35,6 +35,7 @@ class _Ended(NamedTuple):
 
 
 class Recorder(Scribe):
+    holds = "captures"
     batch_s = 0.25
     waits_for_engine = False
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import nan
 from pathlib import Path
 from typing import Any, get_args
@@ -69,8 +70,12 @@ class Evidence:
     gap_offsets: Ints  # request i has the gaps from gap_offsets[i] to gap_offsets[i + 1]
     warnings: list[str]
 
+    @cached_property
+    def _ids(self) -> pl.Series:
+        return self.table["id"]
+
     def id_of(self, row: int) -> str:
-        return str(self.table["id"][int(row)])
+        return str(self._ids.item(int(row)))
 
 
 def stall_from(pace_s: Floats) -> Floats:

@@ -234,7 +234,7 @@ class Ledger:
     ) -> list[Charge]:
         reads = self._reads
         first, end = reads.end.searchsorted(span[0]), reads.start.searchsorted(span[1])
-        if first >= end or span[0] >= span[1]:
+        if first >= end or span[0] >= span[1] or not share:
             return []
         found = np.arange(first, end)
         found = found[reads.owner[found] != victim]
@@ -267,7 +267,7 @@ class Ledger:
         charges = self._behind(victim, "queue", wait, share)
         answer = (self._unseen_from[victim], scene.ended[victim])
         charges += self._behind(victim, "stalled", answer, self._slowing)
-        for gap in np.flatnonzero(gaps.owner == victim):
+        for gap in np.flatnonzero(gaps.owner == victim).tolist():
             span = (gaps.start[gap], gaps.end[gap])
             charges += self._behind(victim, "stalled", span, self._gap_share[gap])
             if (beside := self._gap_beside[gap]) >= 0:

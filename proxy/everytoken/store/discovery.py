@@ -88,9 +88,11 @@ def walk(run: Path, *, hidden: bool, trouble: list[str]) -> Iterator[tuple[Path,
                 trouble.append(f"cannot read {folder}: {error.strerror}")
             continue
         # Hidden files are editors' and archivers' leavings, and our own drafts.
-        paths = [Path(entry.path) for entry in entries if hidden or entry.name[0] != "."]
-        yield folder, [path for path in paths if os.path.isfile(path)]
-        waiting += [path for path in reversed(paths) if os.path.isdir(path)]
+        entries = [entry for entry in entries if hidden or entry.name[0] != "."]
+        files = dict.fromkeys(entry.name for entry in entries if os.path.isfile(entry))
+        yield folder, [folder / name for name in files]
+        others = (entry for entry in reversed(entries) if entry.name not in files)
+        waiting += [folder / entry.name for entry in others if os.path.isdir(entry)]
 
 
 def edge_lines(path: Path) -> tuple[bytes, bytes]:

@@ -17,6 +17,7 @@ _log = logging.getLogger(__name__)
 class Scribe(Observer):
     """A subclass queues on the event loop and sets `_wake`. Its other work is under `_writing`."""
 
+    holds = "traces"
     batch_s = 0.1  # every wake of the thread contends for the interpreter's lock
 
     def __init__(self, folder: Path, backlog: Backlog, *, max_age_s: float | None) -> None:
@@ -27,7 +28,7 @@ class Scribe(Observer):
         self._quiet_until: dict[float, float] = {}
         self._writing = threading.Lock()
         self._wake, self._closing = threading.Event(), threading.Event()
-        self._thread = threading.Thread(target=self._run, name=type(self).__name__, daemon=True)
+        self._thread = threading.Thread(target=self._run, name=self.holds, daemon=True)
         self._thread.start()
 
     def _flush(self) -> None:
@@ -54,7 +55,7 @@ class Scribe(Observer):
         self._wake.set()
         self._thread.join(_CLOSE_S)
         if self._thread.is_alive():
-            _log.warning("gave up waiting for the last requests to reach %s", self._folder)
+            _log.warning("gave up waiting for the last %s to reach %s", self.holds, self._folder)
         elif self._backlog:
             _log.warning("the count of what was dropped is lost: cannot write %s", self._folder)
 
