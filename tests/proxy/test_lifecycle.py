@@ -14,7 +14,7 @@ import uvloop
 from everytoken.cli import serve, serving
 from everytoken.export.outlet import Outlet
 from tests.proxy.recordings import payloads
-from tests.proxy.rig import Rig, eventually, pair
+from tests.proxy.rig import ASK, Rig, eventually, pair, raw_request
 from tests.support.command import everytoken
 from tests.support.fake_engine import DONE, FakeEngine, finishing_when
 
@@ -55,9 +55,15 @@ async def test_an_engine_that_never_accepts():
         engine.port = full.getsockname()[1]
         with (
             socket.create_connection(full.getsockname()),  # takes the queue's one place
-            pair("--connect-timeout", 0.5, engine=engine) as running,
+            pair("--connect-timeout", 1.5, "--slo-ttft", 0.01, engine=engine) as running,
         ):
             async with Rig(*running) as rig:
+                plain = raw_request({**ASK, "stream": False}, headers=["x-request-id: gone"])
+                _, writer = await rig.connect(plain)
+                await asyncio.sleep(0.3)
+                writer.close()
+                assert (await rig.record("gone"))["engine_tokens"] == 0
+                assert rig.metric("slo_requests_total", result="missed") == 1
                 response = await rig.post()
     assert response.status_code == 504 and "--connect-timeout" in response.text
 

@@ -71,7 +71,7 @@ class TenantMetrics(Observer):
             label = f"\\{label}"
         if label not in self._named:
             was_served = record.outcome == "ok" or record.output_tokens > 0
-            was_served |= record.engine_tokens is not None
+            was_served |= None not in (record.engine_s, record.engine_tokens)
             if not was_served or len(self._named) >= self._max_tenants:
                 return OTHER
             self._named[label] = record.tenant

@@ -269,6 +269,9 @@ class Timeline:
             temperature=facts.request.temperature,
             max_tokens=facts.request.max_tokens,
             max_model_len=facts.max_model_len,
+            engine_tokens=0
+            if self.outcome and facts.request.is_read and not self.is_sent
+            else None,
             leg=self._leg(output_tokens),
             choices=self._choices(seen, output_tokens, source),
         )
