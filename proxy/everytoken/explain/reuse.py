@@ -150,14 +150,15 @@ class Reuses:
         prompted = int(np.count_nonzero(self._evidence.rows["prompt_tokens"][rows] > 0))
         if prompted > totals.count:
             lines.append(
-                f"{prompted - totals.count:,} of {prompted:,} requests are left out: the engine "
-                "told none of their steps, and no capture has their ids, as on /v1/messages."
+                f"{prompted - totals.count:,} of {prompted:,} requests are left out: no step "
+                "shows the engine reading them, and no capture has their ids."
             )
         if unseen:
             other = " or was on another rank" * self._has_ranks
             lines.append(
                 f"For {unseen:,} of the cold ones, a prompt that changed{other} cannot be told "
-                "from a new one. That takes --capture, and a route other than /v1/messages."
+                "from a new one. That takes --capture, and an answer from a route other than "
+                "/v1/messages."
             )
         return lines
 
