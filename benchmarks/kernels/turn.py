@@ -3,6 +3,7 @@
 Compiling is most of a start. While it compiles, a worker's layers share one weight of each shape.
 """
 
+import contextlib
 import fcntl
 import json
 import os
@@ -18,6 +19,7 @@ from vllm.v1.worker import gpu_worker
 
 from benchmarks.kernels.weights import randomise
 from everytoken_engine import compat
+from everytoken_kernels.recording import between_launches
 
 LARGE = 2**24  # elements
 
@@ -93,14 +95,18 @@ def watch_steps(model, path):
     mixtures = [each for each in model.modules() if hasattr(each, "shared_expert_gate")]
     routers = [each.gate.weight for each in mixtures if getattr(each, "gate", None) is not None]
 
+    def note(states, logits):
+        scores = (states.float() @ router.float().T for router in routers[-1:])
+        top = getattr(model.config.get_text_config(), "num_experts_per_tok", 0)
+        distinct = sum(len(each.topk(top).indices.unique()) for each in scores)
+        with contextlib.suppress(FileNotFoundError), path.open("r+") as file:
+            file.seek(0, os.SEEK_END)
+            print(json.dumps([len(states), bool(logits.isfinite().all()), distinct]), file=file)
+
     def watching(states, *args, **kwargs):
         logits = compute(states, *args, **kwargs)
         if path.exists():
-            scores = (states.float() @ router.float().T for router in routers[-1:])
-            top = getattr(model.config.get_text_config(), "num_experts_per_tok", 0)
-            distinct = sum(len(each.topk(top).indices.unique()) for each in scores)
-            with path.open("a") as file:
-                print(json.dumps([len(states), bool(logits.isfinite().all()), distinct]), file=file)
+            between_launches(lambda: note(states, logits))
         return logits
 
     model.compute_logits = watching

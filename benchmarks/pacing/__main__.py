@@ -40,6 +40,7 @@ def main():
     parser.add_argument("--max-gap", type=float, metavar="SECONDS")
     parser.add_argument("--trace", type=Path, help="a Mooncake trace, for `goodput`")
     parser.add_argument("--requests", type=int, help="how many of its requests")
+    parser.add_argument("--span", type=float, help="pace it, over the span that stock's run gave")
     parser.add_argument("--out", type=Path, default=Path("pacing-results"))
     parser.add_argument("--after", type=Path, help="take the card only once this file exists")
     parser.add_argument("--seconds", type=float, help="stop measuring after this long")
@@ -48,7 +49,8 @@ def main():
     names = arguments.parts or ["unpaced", "table"]
     if not {*names} <= {*PARTS} or ("goodput" in names and not arguments.trace):
         parser.error(f"the parts are {', '.join(PARTS)}, and the last needs --trace")
-    known = PARTS | {"goodput": functools.partial(parts.goodput, path=arguments.trace)}
+    goodput = functools.partial(parts.goodput, path=arguments.trace, span_s=arguments.span)
+    known = PARTS | {"goodput": goodput}
     given = {"max_gap_s": arguments.max_gap, "requests": arguments.requests}
     sizes = parts.CARD if arguments.card else parts.CPU
     sizes = dataclasses.replace(sizes, **{name: value for name, value in given.items() if value})

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from benchmarks.pacing.rig import WEIGHTS, random_prompt
+from benchmarks.pacing.rig import WEIGHTS, Answer, random_prompt
 
 _TRACE_BLOCK = 512  # tokens under one of Mooncake's hashes
+_SLO_GAPS = (1.5, 5)  # the limit on the P99 of a request's gaps: strict, and lax
 _LOAD = 0.9  # of what the engine does unpaced, when it is given everything at once
 
 
@@ -30,7 +31,7 @@ class Sizes:
     slo_ttft_s: float
 
 
-CARD = Sizes(0.06, (21_562, 96_000), 200, 9, 30_000, (480, 256, 1024), 1, 60, 10.0)
+CARD = Sizes(0.06, (21_562, 96_000), 200, 9, 30_000, (480, 1024, 2048), 1, 20, 10.0)
 CPU = Sizes(0.5, (1500,), 24, 3, 3000, (128, 64, 256), 32, 24, 20.0)
 
 
@@ -126,43 +127,62 @@ async def weights(rig, sizes):
     yield "weights 1 and 3", _gaps(rig, streams, [(began, ended)]) | {"tokens_ratio": ratio}
 
 
-async def _replay(rig, sizes, trace, *, span_s):
-    salt, block = random.random(), _TRACE_BLOCK // sizes.shrink
-    first, last = trace[0]["timestamp"], trace[-1]["timestamp"]
+def _send_trace(rig, sizes, trace, *, span_s):
+    """Its clock ticks only every 3 s, so the requests come in its order, at seeded random times."""
+    salt, block, dice = random.random(), _TRACE_BLOCK // sizes.shrink, random.Random(0)
     sent = []
-    for row in trace:
+    for row, share in zip(trace, sorted(dice.random() for _ in trace), strict=True):
         blocks = (random_prompt(block, f"{salt} {each}") for each in row["hash_ids"])
         prompt = [*itertools.chain(*blocks)][: max(1, row["input_length"] // sizes.shrink)]
         output = max(2, round(row["output_length"] / sizes.shrink**0.5))
-        after_s = span_s * (row["timestamp"] - first) / max(1, last - first)
-        sent.append((rig.send(prompt, output, after_s=after_s), len(prompt) + output))
+        answer = Answer()
+        task = rig.send(prompt, output, after_s=span_s * share, answer=answer)
+        sent.append((task, answer, len(prompt) + output))
+    return sent
+
+
+async def _least_span_s(rig, sizes, trace):
+    """Given all the requests at once, how long the engine takes to begin every answer."""
+    tasks, answers, _ = zip(*_send_trace(rig, sizes, trace, span_s=0), strict=True)
     began = time.monotonic()
-    answers = await asyncio.gather(*(task for task, _ in sent))
+    while not all(each.times or task.done() for task, each in zip(tasks, answers, strict=True)):
+        await asyncio.sleep(0.05)
     took_s = time.monotonic() - began
-    good = sum(
-        each.ttft_s <= sizes.slo_ttft_s
-        and np.percentile(each.gaps_s() or [0], 99) <= 1.5 * sizes.max_gap_s
-        for each in answers
-    )
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+    return took_s
+
+
+async def _replay(rig, sizes, trace, *, span_s):
+    sent, began = _send_trace(rig, sizes, trace, span_s=span_s), time.monotonic()
+    answers = await asyncio.gather(*(task for task, *_ in sent))
+    took_s = time.monotonic() - began
+    timely = [each for each in answers if each.ttft_s <= sizes.slo_ttft_s]
+    gaps_s = [np.percentile(each.gaps_s() or [0], 99) for each in timely]
+    good = [sum(gap <= times * sizes.max_gap_s for gap in gaps_s) for times in _SLO_GAPS]
     return {
         "seconds": round(took_s, 1),
-        "tokens_s": round(sum(tokens for _, tokens in sent) / took_s),
-        "good_requests": int(good),
-        "goodput_s": round(good / took_s, 3),
+        "tokens_s": round(sum(tokens for *_, tokens in sent) / took_s),
+        "timely": len(timely),
+        "goodput_s": round(good[0] / took_s, 3),
+        "lax_goodput_s": round(good[1] / took_s, 3),
         "ttft_p50_ms": _ms(statistics.median(each.ttft_s for each in answers)),
         "gap_p99_ms": _ms(np.percentile([gap for each in answers for gap in each.gaps_s()], 99)),
     }
 
 
-async def goodput(rig, sizes, path):
-    """A request is good if its TTFT is within the limit, and its gaps' P99 within 1.5 gaps."""
+async def goodput(rig, sizes, path, span_s=None):
+    """Unpaced and under each cap, which finds the span of the arrivals. Given that, paced."""
     rows = map(json.loads, path.read_text().splitlines())
     fitting = (row for row in rows if row["input_length"] <= 100_000)
     trace = list(itertools.islice(fitting, sizes.requests))
-    await rig.switch()
-    span_s = (await _replay(rig, sizes, trace, span_s=0))["seconds"] / _LOAD
-    variants = {"paced": {"is_paced": True}, "unpaced": {}}
-    variants |= {f"cap {cap}": {"cap": cap} for cap in sizes.caps}
+    variants = {"paced": {"is_paced": True}}
+    if span_s is None:
+        await rig.switch()
+        span_s = await _least_span_s(rig, sizes, trace) / _LOAD
+        yield "trace", {"span_s": round(span_s, 1)}
+        variants = {"unpaced": {}} | {f"cap {cap}": {"cap": cap} for cap in sizes.caps}
     for name, setting in variants.items():
         await rig.switch(**setting)
         yield f"trace, {name}", await _replay(rig, sizes, trace, span_s=span_s)

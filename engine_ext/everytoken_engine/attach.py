@@ -12,7 +12,7 @@ from everytoken_engine.log import logger, stay_stock, summary
 from everytoken_engine.models.loaded import Model
 from everytoken_engine.operations import choose, operations, projections
 from everytoken_engine.operations.attention import attention_obstacle
-from everytoken_engine.settings import ATTENTION, EIGHT_BIT, Request, first_unsupported
+from everytoken_engine.settings import ATTENTION, EIGHT_BIT, REPLAYS, Request, first_unsupported
 from everytoken_engine.tuning.choice import Choice
 from everytoken_engine.tuning.store import Tuner, machine
 from everytoken_engine.tuning.trial import Result
@@ -92,6 +92,8 @@ def _attach_kernels(
             ruled_out[kernel] = Result(
                 kernel, kernel, off=differing.off, error=differing.error, wrong=differing.wrong
             )
+    if REPLAYS in request.kernels:
+        choice.results.append(Result(REPLAYS, REPLAYS, off=_replay_obstacle(engine, choice)))
     if tuner:
         tuner.save(choice)
     choice.warm_up(engine.device)
@@ -112,7 +114,17 @@ def _attach_kernels(
     logger.info("everytoken: attached, and yet to be proved: %s", ", ".join(used))
     lost = [each.trial for each in choice.results if each.off]
     engine.key_compile_cache(f"{machine()['kernels']} {request} {used} {lost}")
-    return Attached(model=model, request=request, choice=choice, tuner=tuner)
+    replays = engine.use_replays() if choice.uses(REPLAYS) else None
+    return Attached(model=model, request=request, choice=choice, tuner=tuner, replays=replays)
+
+
+def _replay_obstacle(engine: Engine, choice: Choice) -> str | None:
+    if not (choice.uses("fusions") and choice.uses("decode_attention")):
+        return "it needs fusions and decode_attention"
+    try:
+        return first_unsupported(engine.replay_features())
+    except MOVED as failure:
+        return f"this build's runner could not be read ({summary(failure)})"
 
 
 def _choose(model: Model, request: Request, ruled_out: dict[str, Result], tuner: Tuner) -> Choice:

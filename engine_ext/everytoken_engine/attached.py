@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 import torch
 
+from everytoken_engine.compat.replays import PATIENCE, Replays
 from everytoken_engine.log import logger, summary
 from everytoken_engine.models.loaded import Model
 from everytoken_engine.operations import experts, gdn
 from everytoken_engine.proof.verdict import EIGHT_BITS, EXACT
 from everytoken_engine.proof.witness import Witness
-from everytoken_engine.settings import Request
+from everytoken_engine.settings import REPLAYS, Request
 from everytoken_engine.tuning.choice import Choice
 from everytoken_engine.tuning.store import Tuner
 from everytoken_kernels.linear.kernel import ROW_LIMITS
@@ -24,6 +25,7 @@ class Attached:
     request: Request
     choice: Choice
     tuner: Tuner | None  # the first rank's
+    replays: Replays | None
 
     @torch.inference_mode()
     def warm_up(self) -> None:
@@ -55,6 +57,7 @@ class Attached:
             engine,
             allowance=allowance,
             gdn_by_token=self.choice.uses(gdn.KERNEL) and engine.device != "cpu",
+            repeats=3 * PATIENCE if self.replays else 0,
         )
 
     def conclude(self, failure: str | None) -> None:
@@ -67,6 +70,12 @@ class Attached:
                     result.off, result.wrong = failure, True
             self.tuner.save(self.choice)
             return
+        if self.replays and not self.replays.played:
+            self.replays.stop()
+            reason = self.replays.failure or "none repeated"
+            self.choice.switch_off(REPLAYS, f"no step of the proof was replayed ({reason})")
+            self.tuner.save(self.choice)
+            logger.info("everytoken: %s: %s", REPLAYS, self.choice.describe(REPLAYS))
         if self.request.int8_cache:
             logger.info("everytoken: the KV cache is INT8")
         used = [kernel for kernel in self.request.kernels if self.choice.uses(kernel)]

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+ATTENTION = ("prefill_attention", "decode_attention")
+REPLAYS = "replays"
 # The kernels that give up no precision.
-EXACT = ("prefill_attention", "decode_attention", "linear", "gdn_prefill", "experts", "fusions")
-ATTENTION = EXACT[:2]
+EXACT = (*ATTENTION, "linear", "gdn_prefill", "experts", "fusions", REPLAYS)
 EIGHT_BIT = "low_precision_prefill"
 
 

@@ -110,6 +110,7 @@ def qwen(cards=1, kinds=KINDS):
     for shape in (attention, attention | {"page": 1552, "int8": True}):
         mixed = (*_decodes(21562, 784), (3000, 19384), (1094, 1094))
         yield PrefillCase(**shape, rows=mixed, gated=True)
+        yield PrefillCase(**shape, rows=((1, 900), (240, 21562)), gated=True)
         yield DecodeCase(**shape, rows=_decodes(21562), gated=True)
         yield DecodeCase(**shape, rows=((4, 21562),), most_new=4, gated=True)
         yield DecodeCase(**shape, rows=((8, 785), (0, 0), (5, 3000)), most_new=8, gated=True)

@@ -5,8 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from everytoken_kernels.attention import prefill as launcher
 from everytoken_kernels.attention.cases import DecodeCase, PrefillCase
 from everytoken_kernels.attention.prefill import prefill_attention
+from everytoken_kernels.attention.splits import count_splits
 from everytoken_kernels.case import error
 from everytoken_kernels.graph_prepare.kernel import prepare_decode
 from everytoken_kernels.int8_cache import kernel, reference
@@ -57,6 +59,25 @@ def test_keys_split_among_many_programs(rows, int8):
     shape = SHAPE | {"heads": 2, "kv_heads": 1, "most_new": rows[0][0]}
     case = DecodeCase(**shape, rows=rows, int8=int8)
     assert case.checker(DEVICE)({**case.candidates()[0], "programs": 42}) < case.tolerance
+
+
+@both_caches
+@pytest.mark.parametrize("splits", [2, 5])
+def test_the_keys_of_prompts_are_split_too(monkeypatch, splits, int8):
+    """Rows with every split, with a last one of a single key, with fewer, and with one."""
+    monkeypatch.setattr(launcher, "count_splits", lambda **_: splits)
+    rows = ((1, 300), (35, 639), (2, 130), (1, 129), (70, 200), (0, 0), (9, 9))
+    case = PrefillCase(**SHAPE, rows=rows, gated=not int8, int8=int8)
+    check = case.checker(DEVICE)
+    assert max(map(check, case.candidates())) < case.tolerance
+
+
+@pytest.mark.parametrize(
+    ("programs", "keys", "splits"),
+    [(4, 96_000, 32), (60, 13_595, 2), (128, 96_000, 1), (768, 21_562, 1), (4, 1000, 1)],
+)
+def test_keys_are_split_only_to_fill_the_card(programs, keys, splits):
+    assert count_splits(programs=programs, keys=keys, processors=132) == splits
 
 
 def far_cache(cache):

@@ -2,8 +2,8 @@
 
 Usage: python -m tests.plugin.generate MODEL_FOLDER RESULT_FILE [OPTIONS_AS_JSON]
 
-The options are vLLM's arguments, `transposed`, which is "all" or "squares", and `warm_up`, which
-asks in the interpreter for what a card always does.
+The options are vLLM's arguments, `transposed`, which is "all" or "squares", `compare_replays`, and
+`warm_up`, which asks in the interpreter for what a card always does.
 """
 
 import importlib.metadata
@@ -98,6 +98,41 @@ class Client:
             prompts = [{"prompt_token_ids": self.words(2)}] * len(batch)
             self.llm.generate(prompts, sampling, use_tqdm=False)
 
+    def long_answers(self):
+        """Batches that last, shrink and cross a page, with each kind of sampling."""
+        from vllm import SamplingParams
+
+        kinds = [{"temperature": 0}, {"temperature": 0.7, "top_k": 20, "top_p": 0.9}]
+        kinds += [{"min_p": 0.1, "presence_penalty": 1.5, "repetition_penalty": 1.2}]
+        kinds += [{"min_tokens": 15, "stop_token_ids": list(range(200)), "logit_bias": {300: 4}}]
+        page = self.llm.llm_engine.vllm_config.cache_config.block_size
+        answers = []
+        for batch in (kinds[:1], kinds[1:2], kinds):
+            sampling = [
+                SamplingParams(max_tokens=30 + 25 * row, seed=row, logprobs=2, **kind)
+                for row, kind in enumerate(batch)
+            ]
+            prompts = [
+                {"prompt_token_ids": self.words(page - 20 - row)} for row in range(len(batch))
+            ]
+            self.llm.reset_prefix_cache()
+            for reply in self.llm.generate(prompts, sampling, use_tqdm=False):
+                answers.append([reply.outputs[0].token_ids, reply.outputs[0].cumulative_logprob])
+        return answers
+
+
+def take_all_for_streams():
+    """`LLM` streams nothing, so the pacer would have nobody to protect."""
+    from everytoken_engine.scheduling.pacer import Pacer
+
+    prompt = Pacer.prompt
+    Pacer.prompt = lambda *args, is_stream: prompt(*args, is_stream=True)
+
+
+def paced_steps(llm):
+    paced = getattr(llm.llm_engine.engine_core.engine_core.scheduler, "everytoken_paced", None)
+    return paced.pacer.status.steps if paced and paced.is_on else 0
+
 
 def steps_by_accepted_drafts(llm):
     found = {metric.name.partition("spec_decode_num_")[2]: metric for metric in llm.get_metrics()}
@@ -117,6 +152,8 @@ def main(model, result_file, options="{}"):
         watcher.note_interpreted_launches()
     if transposed := options.pop("transposed", None):
         stand_ins.store_weights_transposed(only_squares=transposed == "squares")
+    take_all_for_streams()
+    compares_replays = options.pop("compare_replays", False)
     from vllm import LLM
 
     llm = LLM(model, **ENGINE | options)
@@ -129,6 +166,11 @@ def main(model, result_file, options="{}"):
         client.vary_sampling()
     seen = llm.collective_rpc("stop_watching")
     result |= {key: sorted({name for rank in seen for name in rank[key]}) for key in seen[0]}
+    result["paced_steps"] = paced_steps(llm)
+    if compares_replays:
+        result["with_replays"] = client.long_answers()
+        [result["replayed"]] = llm.collective_rpc("stop_replays")
+        result["without_replays"] = client.long_answers()
     Path(result_file).write_text(json.dumps(result))
 
 

@@ -4,6 +4,7 @@ On a card it runs with graphs, beside stock. Without one, it runs in Triton's in
 """
 
 import functools
+import importlib.metadata
 import json
 import os
 import re
@@ -41,6 +42,7 @@ EIGHT_BIT = {"_quantise_rows", "_multiply_8bit"}
 LAUNCHES = {"prefill_attention": "prefill_attention", "decode_attention": "_decode_attention"}
 LAUNCHES |= {"gdn_prefill": "_gdn_chunks", "fusions": "_gdn_decode"}
 ALL, INT8_CACHE = {"EVERYTOKEN_KERNELS": "all"}, {"EVERYTOKEN_KV_CACHE": "int8"}
+PACED = {"EVERYTOKEN_MAX_GAP": "0.005"}
 # As `serve` loads the model, and with the prefix cache that 0.35 has by default.
 AS_SERVED = {"language_model_only": False, "enable_prefix_caching": True}
 AS_SERVED |= {"mm_encoder_attn_backend": "TORCH_SDPA", "limit_mm_per_prompt": {"video": 0}}
@@ -107,6 +109,8 @@ for kind in (*WITH_EXPERTS, PARTLY_INT8):
     launches = EVERY if kind == PARTLY_INT8 else EVERY - DENSE | EXPERTS
     VARIANTS[f"stock-{kind}"] = Variant({}, set(), model=kind)
     VARIANTS[kind] = Variant(ALL, launches, model=kind, stock=f"stock-{kind}")
+for name in ("served", "drafts", "two-ranks"):
+    VARIANTS[f"paced-{name}"] = VARIANTS[name]._replace(variables=ALL | PACED)
 VARIANTS["experts-two-ranks"] = VARIANTS["experts"]._replace(options=TWO_RANKS)
 VARIANTS["experts-in-parallel"] = VARIANTS["experts"]._replace(
     launches=EVERY - DENSE, options=TWO_RANKS | {"enable_expert_parallel": True}
@@ -126,6 +130,11 @@ for kind in FORMATS:
     VARIANTS[f"drafts-{kind}-weights"] = Variant(
         ALL, VERIFYING, **drafting, stock=f"stock-drafts-{kind}-weights"
     )
+REPLAYED = ("served", "drafts", "experts-fp8-block", "drafts-experts")
+
+
+def has_replays():
+    return ON_CARD and importlib.metadata.version("vllm").startswith("0.36.")
 
 
 class Engines:
@@ -148,7 +157,8 @@ class Engines:
         if variant.model == "llama" and is_latest() and torch.__version__ < "2.14":
             env["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "1"  # its torch.compile needs the torch it pins
         arguments = [self._model(variant.model).folder, f"{name}.json"]
-        arguments.append(json.dumps(variant.options or {}))
+        options = {"compare_replays": True} if name in REPLAYED and has_replays() else {}
+        arguments.append(json.dumps(options | (variant.options or {})))
         with (self.folder / f"{name}.log").open("wb") as log:
             self.processes[name] = subprocess.Popen(
                 [sys.executable, "-m", "tests.plugin.generate", *arguments],
@@ -168,7 +178,9 @@ class Engines:
         return json.loads((self.folder / f"{name}.json").read_text()) | {"log": log}
 
     def in_use(self, name):
-        return re.search(r"kernels in use: (.*)", self.result(name)["log"])[1].split(", ")
+        """But for `replays`, which has its own test."""
+        listed = re.search(r"kernels in use: (.*)", self.result(name)["log"])[1]
+        return listed.removesuffix(", replays").split(", ")
 
     def _errors(self, name):
         """Also checks that the variant's kernels ran, and that none compiled inside a request."""
@@ -256,6 +268,21 @@ def test_drafts_are_verified_however_many_are_accepted(engines, name, times):
     assert len(ours["accepted"]) == 4 and min(ours["accepted"]) > 0
     assert sum(ours["accepted"]) == pytest.approx(sum(stock["accepted"]), rel=0.15)
     assert ours["batches"]["turn"][0]["cached"] > 0
+
+
+@pytest.mark.skipif(not has_replays(), reason="needs a card and vLLM 0.36")
+@pytest.mark.parametrize("name", card_only(*REPLAYED))
+def test_replayed_steps_give_the_same_tokens_and_logprobs_to_the_last_bit(engines, name):
+    result = engines.result(name)
+    print(name, result["replayed"], "steps were replayed")
+    assert re.search("kernels in use: .*replays", result["log"]) and result["replayed"] > 50
+    assert result["with_replays"] == result["without_replays"]
+
+
+@pytest.mark.parametrize("name", card_only("paced-served", "paced-drafts", "paced-two-ranks"))
+def test_paced_prompts_are_as_close_to_fp32_as_stocks_whole_ones(engines, name):
+    engines.assert_near_stock(name, times=1.25)
+    assert engines.result(name)["paced_steps"] > 20
 
 
 @pytest.mark.parametrize("name", [pytest.param("drafts-interpreted", marks=interpreted)])

@@ -13,7 +13,7 @@ def test_nothing_is_asked_for_by_default(value):
     [
         ("auto", Request(EXACT, timed=True)),
         ("all", Request(EXACT)),
-        ("auto,-fusions", Request(EXACT[:-1], timed=True)),
+        ("auto,-fusions", Request((*EXACT[:-2], "replays"), timed=True)),
         ("linear, prefill_attention", Request(("prefill_attention", "linear"))),
     ],
 )

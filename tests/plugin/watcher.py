@@ -60,6 +60,13 @@ class Watcher:
             print(f"A card would compile {name} in a request, for {variant}")
             self.compiled.append(name)
 
+    def stop_replays(self):
+        """Returns how many steps were replayed since the start."""
+        replays = getattr(getattr(self, "everytoken_attached", None), "replays", None)
+        if replays:
+            replays.stop()
+        return replays.played if replays else 0
+
     def stop_watching(self):
         _canary[(1,)](torch.zeros(1, device=self.device))
         self.watching.close()

@@ -10,7 +10,7 @@ from vllm import envs
 from vllm.distributed import get_tp_group
 from vllm.utils.torch_utils import set_random_seed
 
-from everytoken_engine.compat import backend, layers, opaque, part
+from everytoken_engine.compat import backend, layers, opaque, part, replays
 from everytoken_engine.compat.patches import Patch, Patches
 from everytoken_engine.compat.rehearsal import LEAST_PAGE, rehearsal
 from everytoken_engine.compat.steps import Limits
@@ -191,6 +191,12 @@ class Engine:
         if compilation.splitting_ops and opaque.STEP_OPERATOR not in compilation.splitting_ops:
             splitting = [*compilation.splitting_ops, opaque.STEP_OPERATOR]
             self.patches.set(Patch.SPLITTING, compilation, splitting_ops=splitting)
+
+    def replay_features(self) -> dict[str, object]:
+        return replays.features(self._worker)
+
+    def use_replays(self) -> replays.Replays:
+        return replays.Replays(self._worker, self.patches)
 
     def key_compile_cache(self, fingerprint: str) -> None:
         variables = envs.environment_variables | {"EVERYTOKEN_CHOICE": lambda: fingerprint}

@@ -109,6 +109,16 @@ class Patch(enum.Enum):
         "a fused layer's mixer reads the step's metadata, so piecewise graphs must leave it out",
         "operators that say so themselves",
     )
+    REPLAYS = _Entry(
+        "the V2 runner's execute_model and sample_tokens",
+        "its launches around the model's graph take longer than a small model's step",
+        "graphs that hold a whole step",
+    )
+    RECORDING = _Entry(
+        "AsyncOutput, create_forward_context and the sampler's use_flashinfer, for one step",
+        "each works on the host, which a recording must do again or do without",
+        "graphs that hold a whole step",
+    )
     # Only while the worker starts.
     REHEARSAL = _Entry(
         "a layer's kv_cache, and CacheConfig.kv_cache_layout",

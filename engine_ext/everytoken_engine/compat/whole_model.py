@@ -12,6 +12,7 @@ import triton
 from everytoken_engine.compat import layers, running, weights
 from everytoken_engine.compat.patches import Patch, Patches
 from everytoken_engine.compat.rehearsal import LEAST_PAGE, rehearsal
+from everytoken_kernels.recording import between_launches
 
 _ROUND_LENGTH = 4096  # stock's recurrence compiles for each width of its table
 
@@ -26,7 +27,7 @@ class WholeModel:
 
         def noting(*args: Any, **kwargs: Any) -> Any:
             if (logits := compute(*args, **kwargs)) is not None:
-                note(logits)
+                between_launches(functools.partial(note, logits))
             return logits
 
         patches.set(Patch.LOGITS, self._model, compute_logits=noting)

@@ -131,8 +131,11 @@ class Attention(Operation):
         yield prefill
         shape = {key: value for key, value in self.shapes.attention.items() if key != "heads"}
         int8, dtype = self.request.int8_cache, self.shapes.limits.dtype
+        assert isinstance(prefill.checked, PrefillCase)
+        context = min(self.shapes.limits.context, _CONTEXT)
+        deep = replace(prefill.checked, rows=((min(context, 9), context),))  # its keys are split
+        yield Trial(PREFILL, "deep prefill", deep, warm=True)
         if int8:  # few rows take another path
-            assert isinstance(prefill.checked, PrefillCase)
             short = replace(prefill.checked, rows=prefill.checked.rows[1:3])
             yield Trial(PREFILL, "short prefill", short)
         yield from self._decodes().values()

@@ -29,6 +29,7 @@ class Scope:
     drafts: int
     step_sizes: tuple[int, ...]  # in tokens: those of the graphs, and of our products' tiles
     batch_sizes: tuple[int, ...]  # in requests: those of the graphs
+    repeats: int = 0  # steps of one batch that reach a replay
 
 
 class Step(NamedTuple):
@@ -50,6 +51,8 @@ def run(core: Core, scope: Scope, *, seed: int = 0) -> Served:
     driver.long_prompts()
     driver.lone_prompts()
     driver.mixed()
+    if scope.repeats:
+        driver.repeated()
     driver.crowd()
     core.forget()
     return driver.served
@@ -91,6 +94,14 @@ class _Driver:
         first = self._submit(self._text[: self._shortest], new_tokens=_LONG_ANSWER)
         self._step(kind)
         self._finish([first, self._submit(self._text[: 4 * self._shortest])], kind=kind)
+
+    def repeated(self) -> None:
+        """The same few requests decode for long enough that their step is replayed."""
+        prompts = [self._text[: self._shortest + at] for at in range(min(3, self._scope.requests))]
+        names = [self._submit(prompt, new_tokens=self._room) for prompt in prompts]
+        for _ in range(self._scope.repeats):
+            self._step("steps that repeat")
+        self._core.abort(names)
 
     def crowd(self) -> None:
         """As many requests as the cache admits, then fewer and fewer."""

@@ -17,7 +17,10 @@ Text = tuple[int, ...]
 
 
 class Witness:
-    def __init__(self, engine: Engine, *, allowance: Allowance, gdn_by_token: bool) -> None:
+    def __init__(
+        self, engine: Engine, *, allowance: Allowance, gdn_by_token: bool, repeats: int = 0
+    ) -> None:
+        self._repeats = repeats
         self._engine, self._allowance, self._gdn_by_token = engine, allowance, gdn_by_token
         self._model, self._sketch = engine.whole_model(), Sketcher()
         self._served: list[torch.Tensor] = []
@@ -37,6 +40,7 @@ class Witness:
             drafts=limits.drafts,
             step_sizes=tuple(sorted({*tokens, *tiles})),
             batch_sizes=tuple(requests),
+            repeats=self._repeats,
         )
 
     @torch.inference_mode()

@@ -62,7 +62,8 @@ class Choice:
         won, lost = ([each for each in results if bool(each.off) == off] for off in (False, True))
         if not won:
             return f"stock, because {lost[0].off if lost else 'the model has no use for it'}"
-        text = f"on, error {max(each.error or 0 for each in won):.1e}"
+        errors = [each.error for each in won if each.error is not None]
+        text = f"on, error {max(errors):.1e}" if errors else "on"
         gains = [each.gain for each in won if each.gain]
         if gains:
             text += f", {' to '.join(dict.fromkeys(f'{f(gains):.2f}' for f in (min, max)))}x stock"

@@ -7,6 +7,7 @@ import torch
 from everytoken_kernels.cache_layout import Layout, layout_of
 
 HEAD_SIZES = (64, 128, 256)
+HOPPER_BLOCK_M = 128  # packed query rows in a program of the Gluon kernel
 LOG2_E = 1.4426950408889634
 
 

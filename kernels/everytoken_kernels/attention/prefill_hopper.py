@@ -11,11 +11,13 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from everytoken_kernels.attention.batch import HOPPER_BLOCK_M
+from everytoken_kernels.attention.splits import row_splits
 from everytoken_kernels.cache_layout import layout_of
 from everytoken_kernels.gluon_names import barrier
 from everytoken_kernels.primitives import find_tile, sigmoid
 
-BLOCK_M = gl.constexpr(128)
+BLOCK_M = gl.constexpr(HOPPER_BLOCK_M)
 _HALF = gl.constexpr(64)
 # A tile that crosses a page or a row's end is copied in pieces of 16 keys by 64 dimensions.
 _PIECE_KEYS = gl.constexpr(16)
@@ -49,7 +51,7 @@ def _copy_tile(
 ) -> None:
     PAGE: gl.constexpr = LAYOUT.PAGE
     BLOCK_ROWS: gl.constexpr = LAYOUT.BLOCK_STRIDE // LAYOUT.TOKEN_STRIDE
-    whole, pieces, k_offsets, kv_head, length = source
+    whole, pieces, k_offsets, kv_head, first_key, length = source
     # Each stride is so many whole rows of the copy engine's matrix, and so many columns.
     top = kv_head * (LAYOUT.HEAD_STRIDE // LAYOUT.TOKEN_STRIDE)
     top += VALUES * (LAYOUT.VALUE_STRIDE // LAYOUT.TOKEN_STRIDE)
@@ -61,7 +63,7 @@ def _copy_tile(
     HEAD: gl.constexpr = buffers.shape[2]
     DOWN: gl.constexpr = BLOCK_N // _PIECE_KEYS
     ACROSS: gl.constexpr = HEAD // _PIECE_DIMS
-    start = tile * BLOCK_N
+    start = first_key + tile * BLOCK_N
     slot = top + (gl.load(k_offsets + start // PAGE) >> 1) * BLOCK_ROWS + start % PAGE
     buffer = buffers.index(tile % BUFFERS)
     arrived = filled.index(tile % BUFFERS)
@@ -179,8 +181,8 @@ def _attend(
     KV_HEADS: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> None:
-    query, out, query_stride, gate_stride, gate_head_stride, scale = tensors
-    first_token, new, length, kv_head, tiles = span
+    query, out, log_totals, query_stride, gate_stride, gate_head_stride, scale = tensors
+    first_token, new, past, kv_head, tiles = span  # `past` counts from the split's first key
     HEAD: gl.constexpr = q.shape[1]
     BLOCK_N: gl.constexpr = k_ring[0].shape[1]
     ROWS: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
@@ -196,8 +198,9 @@ def _attend(
     barrier()
 
     score_rows = first_packed + gl.arange(0, _HALF, gl.SliceLayout(1, SCORES))
-    positions = length - new + gl.minimum(score_rows // GROUP, new - 1)
-    seen_by_all = (length - new + gl.minimum(first_packed // GROUP, new - 1) + 1) // BLOCK_N
+    positions = past + gl.minimum(score_rows // GROUP, new - 1)
+    seen_by_all = (past + gl.minimum(first_packed // GROUP, new - 1) + 1) // BLOCK_N
+    seen_by_all = gl.minimum(seen_by_all, tiles)
     acc = gl.zeros([_HALF, HEAD], gl.float32, OUTPUT)
     peak = gl.full([_HALF], float("-inf"), gl.float32, gl.SliceLayout(1, SCORES))
     scores = hopper.warpgroup_mma_wait(0, deps=[_start_scores(q, k_ring, tiles * 0)])
@@ -211,13 +214,15 @@ def _attend(
         state = _step(state, context, tile, True)
     acc, weights, peak, total = state
     acc = hopper.warpgroup_mma(weights, _take(v_ring, tiles - 1), acc)
+    at = (first_token + score_rows // GROUP) * KV_HEADS * GROUP + kv_head * GROUP
+    gl.store(log_totals + at + score_rows % GROUP, peak + gl.log2(total), score_rows < new * GROUP)
 
     # The query's buffer turns the result into rows that can be stored 16 bytes at a time.
     barrier()
     q.store((acc * _by_row(1.0 / total, acc)).to(q.dtype))
     barrier()
     result = q.load(ROWS)
-    if gate is not None:
+    if gate is not None and gl.num_programs(1) == 1:
         opening = gl.load(gate + token * gate_stride + head * gate_head_stride + dims)
         result = (result * sigmoid(opening)).to(q.dtype)
     gl.store(out + (token * KV_HEADS * GROUP + head) * HEAD + dims, result, packed < new * GROUP)
@@ -237,20 +242,22 @@ def _ring(
 
 
 @gluon.jit(
-    do_not_specialize=["rows", "shortest", "offset_stride"],
+    do_not_specialize=["rows", "shortest", "tokens", "offset_stride"],
     do_not_specialize_on_alignment=["lengths", "query_starts"],
 )
 def prefill_attention_hopper(
     query: gl.tensor,
     whole: gl.tensor,
     pieces: gl.tensor,
-    out: gl.tensor,
-    gate: gl.tensor,
+    out: gl.tensor,  # (splits, tokens, heads, HEAD)
+    log_totals: gl.tensor,
+    gate: gl.tensor,  # left to the merge, if there is one
     kv_offsets: gl.tensor,
     lengths: gl.tensor,
     query_starts: gl.tensor,
     rows: gl.tensor,
     shortest: gl.tensor,
+    tokens: gl.tensor,
     scale: gl.tensor,
     offset_stride: gl.tensor,
     query_stride: gl.tensor,
@@ -269,18 +276,24 @@ def prefill_attention_hopper(
     first_token = gl.load(query_starts + row)
     new = gl.load(query_starts + row + 1) - first_token
     length = gl.load(lengths + row)
-    first = tile * BLOCK_M
-    if (first < new * GROUP) & (new >= shortest) & (length >= new):
+    first, split = tile * BLOCK_M, gl.program_id(1)
+    share, used = row_splits(new, length, gl.num_programs(1))
+    if (first < new * GROUP) & (new >= shortest) & (length >= new) & (split < used):
+        first_key = split * share
         end = gl.minimum(length - new + (first + BLOCK_M - 1) // GROUP + 1, length)
-        tiles = gl.cdiv(end, BLOCK_N)
+        tiles = gl.cdiv(gl.where(split < used - 1, share, end - first_key), BLOCK_N)
         upper = gl.allocate_shared_memory(whole.dtype, [_HALF, HEAD], _TILE_LAYOUT)
         lower = gl.allocate_shared_memory(whole.dtype, [_HALF, HEAD], _TILE_LAYOUT)
         k_ring = _ring(whole.dtype, BUFFERS, BLOCK_N, HEAD)
         v_ring = _ring(whole.dtype, BUFFERS, BLOCK_N, HEAD)
         hopper.fence_async_shared()
-        source = (whole, pieces, kv_offsets + row * offset_stride, kv_head, length)
-        tensors = (query, out, query_stride, gate_stride, gate_head_stride, scale)
-        span = (first_token, new, length, kv_head, tiles)
+        source = (whole, pieces, kv_offsets + row * offset_stride, kv_head, first_key, length)
+        before = split * tokens * KV_HEADS * GROUP
+        tensors = (
+            query, out + before * HEAD, log_totals + before,
+            query_stride, gate_stride, gate_head_stride, scale,
+        )  # fmt: skip
+        span = (first_token, new, length - new - first_key, kv_head, tiles)
         second = first + _HALF
         gl.warp_specialize(
             [
