@@ -25,7 +25,8 @@ from everytoken_kernels.experts.weights import Mlps, Stack
 from everytoken_kernels.norm.reference import rms_norm
 
 LAYERS = 8
-CHECKING_S = 45  # what is not compiled and checked by then is left out
+CHECKING_S = 65  # what is not compiled and checked by then is left out
+BATCH = 6
 PROCESSES = min(os.cpu_count(), 16)
 
 
@@ -44,8 +45,7 @@ def check(deadline, batch):
 
 def checked(variants):
     """Every variant's fault, or False. They are left in Triton's cache."""
-    size = -(-len(variants) // PROCESSES)
-    batches = [variants[first : first + size] for first in range(0, len(variants), size)]
+    batches = [variants[first : first + BATCH] for first in range(0, len(variants), BATCH)]
     work = partial(check, time.time() + CHECKING_S)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([expert_tiles.__name__])

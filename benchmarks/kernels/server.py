@@ -70,9 +70,15 @@ def tiers(engine, url, lengths=TIERS):
     """Dummy weights cannot show how many drafts would be accepted, so drafts go by the step."""
     found = collections.defaultdict(list)
     for length in lengths:
-        (ttft, _), *_, (end, steps) = stream(url, length, OUTPUT_TOKENS)
+        others = [ttft_ms(url, length) for _ in range(REPEATS - 1)]
+        for _ in range(REPEATS):  # a first token that was held up would shorten the others' time
+            (ttft, _), *_, (end, steps) = stream(url, length, OUTPUT_TOKENS)
+            if ttft - max(others) < 0.05 * (end - ttft):
+                break
+        else:
+            raise RuntimeError(f"first tokens kept coming late, after {length} tokens")
         found["step_ms"].append((end - ttft) / (steps if engine.drafts else OUTPUT_TOKENS - 1))
-        median = statistics.median([ttft, *(ttft_ms(url, length) for _ in range(REPEATS - 1))])
+        median = statistics.median([ttft, *others])
         found["ttft_ms"].append(median)
         if not engine.drafts:
             found["tok_s"].append(1e3 * OUTPUT_TOKENS / (median + end - ttft))

@@ -32,7 +32,8 @@ class Attached:
         """Run each kind of step, so that no request waits for a compiler."""
         shapes, limits = self.model.shapes, self.model.shapes.limits
         # Triton compiles apart for sizes of 1, multiples of 16 and others, in stock kernels too.
-        prompts = (5, 32, 67, shapes.eight_bit_tokens, limits.chunk)
+        # From 0.36, stock's last norm also does so above 128 and 384.
+        prompts = (5, 32, 67, 144, 203, 403, shapes.eight_bit_tokens, limits.chunk)
         decodes = (2, *ROW_LIMITS, limits.requests)
         try:
             experts.warm_up_stock(self.model, self.choice)

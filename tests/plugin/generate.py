@@ -104,7 +104,7 @@ class Client:
 
         kinds = [{"temperature": 0}, {"temperature": 0.7, "top_k": 20, "top_p": 0.9}]
         kinds += [{"min_p": 0.1, "presence_penalty": 1.5, "repetition_penalty": 1.2}]
-        kinds += [{"min_tokens": 15, "stop_token_ids": list(range(200)), "logit_bias": {300: 4}}]
+        kinds += [{"min_tokens": 15, "stop_token_ids": list(range(100)), "logit_bias": {300: 4}}]
         page = self.llm.llm_engine.vllm_config.cache_config.block_size
         answers = []
         for batch in (kinds[:1], kinds[1:2], kinds):

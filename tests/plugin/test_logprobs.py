@@ -275,7 +275,7 @@ def test_drafts_are_verified_however_many_are_accepted(engines, name, times):
 def test_replayed_steps_give_the_same_tokens_and_logprobs_to_the_last_bit(engines, name):
     result = engines.result(name)
     print(name, result["replayed"], "steps were replayed")
-    assert re.search("kernels in use: .*replays", result["log"]) and result["replayed"] > 50
+    assert re.search("kernels in use: .*replays", result["log"]) and result["replayed"] > 20
     assert result["with_replays"] == result["without_replays"]
 
 

@@ -66,6 +66,14 @@ def flash_attention(
 
 
 def attention(case: Any, inputs: Any, *, backend: str) -> Call:
+    """With a gate it takes two more launches, as it does within our fusions."""
+    attend = _attention(case, inputs, backend=backend)
+    if inputs.gate is None:
+        return attend
+    return lambda: (attend(), inputs.out.mul_(inputs.gate.sigmoid()))
+
+
+def _attention(case: Any, inputs: Any, *, backend: str) -> Call:
     inputs.cache.nan_to_num_()  # vLLM zeroes each new block
     arguments = {
         "cu_seqlens_q": inputs.batch.query_starts,

@@ -28,14 +28,14 @@ PATIENCE = 4  # steps that repeat before one is recorded, which costs about two 
 def features(worker: Any) -> dict[str, object]:
     """What rules it out, and whether each is on."""
     if not compat.version().startswith("0.36."):
-        return {"any vLLM but 0.36": True}
+        return {f"vLLM {compat.version()}": True}
     from vllm.v1.worker.gpu.sample.sampler import Sampler
 
     config = worker.vllm_config
     sampler, drafting = worker.model_runner.sampler, config.speculative_config
     graphs = config.compilation_config.cudagraph_mode
     return {
-        "a card that is not NVIDIA's": worker.device.type != "cuda" or torch.version.hip,
+        "this card": worker.device.type != "cuda" or torch.version.hip,
         "a server without whole graphs": not graphs.has_full_cudagraphs(),
         "more than one rank": config.parallel_config.world_size_across_dp > 1,
         "this sampler": type(sampler) is not Sampler

@@ -92,14 +92,14 @@ class Attention(Operation):
     def _trial(
         self, kernel: str, name: str, timed: AttentionCase, *, rows: tuple[tuple[int, int], ...]
     ) -> Trial:
-        """It is checked on `rows`, and with the gate that the fusions would give it."""
+        """It is checked on `rows`. Both sides have the gate that the fusions would give them."""
         gated = bool(self.shapes.sections) and "fusions" in self.request.kernels
         peer = partial(peers.attention, backend=self.shapes.stock_attention)
         return Trial(
             kernel,
             name,
             checked=replace(timed, rows=rows, gated=gated),
-            timed=timed,
+            timed=replace(timed, gated=gated),
             peer=None if self.request.int8_cache else peer,
             warm=kernel == DECODE and self.shapes.limits.drafts > 0,
         )

@@ -12,6 +12,7 @@ import torch
 
 _BUCKETS = 512  # a distance between two sketches is then within about 3% of the true one
 _TIMES_TYPICAL, _TIMES_WORST = 3, 4
+_HIGH = 0.98
 _LEAST_ROWS = 4  # for a median
 
 
@@ -69,6 +70,8 @@ def judge(
         return Verdict(False, "stock's own logits are not finite, or are all alike")
     errors, typical_noise = _distances(served, stock), float(noise.median())
     worst_limit = allowance.limit(_TIMES_WORST * float(noise.max()), least=allowance.worst)
+    # Some rows go to another expert, and in a small step most may happen to.
+    high_noise = float(noise.quantile(_HIGH))
     rows_by_kind: dict[str, list[int]] = {}
     for row, kind in enumerate(kinds):
         rows_by_kind.setdefault(kind, []).append(row)
@@ -78,8 +81,8 @@ def judge(
             return Verdict(False, f"in {kind}, its logits are not finite")
         checks = [(float(own.max()), worst_limit)]
         if len(rows) >= _LEAST_ROWS:
-            usual = max(typical_noise, float(noise[rows].median()))
-            limit = allowance.limit(_TIMES_TYPICAL * usual, least=allowance.typical)
+            usual = _TIMES_TYPICAL * max(typical_noise, float(noise[rows].median()))
+            limit = allowance.limit(max(usual, high_noise), least=allowance.typical)
             checks.append((float(own.median()), limit))
         for error, limit in checks:
             if error > limit:

@@ -52,14 +52,13 @@ def portable(rows: int) -> list[Tiles]:
 
 
 def _hopper(rows: int, *, width: int, eight_bit: bool) -> Tiles:
-    """Tuned on an H100 at the 35B-A3B's shape, as `benchmarks.kernels.experts` runs them."""
+    """Tuned on an H200 at the 35B-A3B's shape, as `benchmarks.kernels.experts` runs them."""
     if rows <= _MOST_BY_ROW:
         down = Tile(4 if width <= 512 else 2, 512, 4)  # all of it waits in registers
         return Tiles(False, up=Tile(16 if eight_bit else 8, 1024, 4), down=down)
     if not eight_bit:
         return Tiles(True, up=Tile(32, 256, 2, 3, 8), down=Tile(64, 128, 2, 3, 8))
-    up = Tile(32, 128, 1, 4, 8) if rows <= 4 else Tile(16, 128, 1, 5, 8)
-    return Tiles(True, up=up, down=Tile(32, 128, 1, 3, 8))
+    return Tiles(True, up=Tile(32, 128, 2, 3, 8, 2), down=Tile(32, 128, 1, 3, 8))
 
 
 def candidates(rows: int, *, width: int, eight_bit: bool) -> list[Tiles]:
