@@ -89,7 +89,7 @@ class _HostConstants(TorchDispatchMode):
     """A graph would read host tensors again after they are freed. So they go to the card once."""
 
     def __init__(self, side_stream: torch.cuda.Stream) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._side_stream, self._kept = side_stream, list[torch.Tensor]()
 
     def __torch_dispatch__(

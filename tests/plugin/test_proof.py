@@ -174,6 +174,16 @@ def test_the_limit_follows_how_far_rounding_moves_stock(error, noise, allowance,
     assert verdict(error=error, noise=noise, allowance=allowance).passed == passes
 
 
+@pytest.mark.parametrize(("swapped", "passes"), [(40, True), (0, False)])
+def test_a_small_step_may_hold_mostly_rows_that_went_to_another_expert(swapped, passes):
+    stock, first, second = torch.randn(3, 200, 512, generator=torch.Generator().manual_seed(0))
+    error, noise = torch.full((2, 200, 1), 0.008)
+    error[:6], noise[200 - swapped :] = 0.035, 0.04
+    rows = {"served": stock + error * first, "stock": stock, "nudged": stock + noise * second}
+    kinds = ["a small step"] * 8 + ["the rest"] * 192
+    assert judge(**rows, kinds=kinds, allowance=EXACT).passed == passes
+
+
 @pytest.mark.parametrize("stock", [0.0, torch.nan])
 def test_a_stock_that_says_nothing_proves_nothing(stock):
     assert not verdict(error=0, noise=0, stock=stock).passed
