@@ -1,6 +1,7 @@
 """The `everytoken` command. Each subcommand's module holds a Typer `app` with one command."""
 
 import argparse
+import atexit
 import contextlib
 import gc
 import importlib
@@ -90,4 +91,5 @@ def main() -> None:
         code = _run(name)
     except Exception as error:
         _fail(error)
+    atexit.register(gc.freeze)  # or the interpreter would look through all that was imported
     sys.exit(code)

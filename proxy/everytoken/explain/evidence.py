@@ -138,7 +138,7 @@ class Collector:
         self._times, self._waiting, self._chunks = [], [], 0
         chunks = rows["chunks"].copy()
         firsts = np.cumsum(chunks) - chunks
-        owners = np.repeat(np.arange(len(rows), dtype=np.int32), chunks)
+        owners = np.repeat(np.arange(len(rows)), chunks)
         gaps_us = np.zeros(len(times_us), np.int64)
         np.subtract(times_us[1:], times_us[:-1], out=gaps_us[1:])
         gaps_us.clip(0, (1 << 36) - 1, out=gaps_us)
@@ -161,7 +161,9 @@ class Collector:
         counts = np.bincount(owners[slow], minlength=len(rows))
         usual = apart - counts
         all_us = np.add.reduceat(gaps_us, firsts)  # a first gap is 0, so a row with none sums to 0
-        usual_us = ratio(all_us - sum_by(owners[slow], own_us[slow] * 1.0, len(rows)), usual * 1.0)
+        usual_us = ratio(
+            all_us - sum_by(owners[slow], own_us[slow].astype(np.float64), len(rows)), usual * 1.0
+        )
         paces_us = np.where((usual >= PACE_GAPS // 2) & (chunks > PACE_GAPS), usual_us, paces_us)
         self._paces.append(np.where(chunks > 1, np.maximum(paces_us, _BURST_US) / 1e6, nan))
         self._gap_counts.append(counts)

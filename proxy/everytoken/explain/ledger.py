@@ -16,7 +16,7 @@ from everytoken.explain.account import (
     Symptoms,
     Waits,
 )
-from everytoken.explain.curve import Bools, Curve, Floats, Ints, ratio, sum_by
+from everytoken.explain.curve import Bools, Curve, Floats, Ints, pairs, ratio, sum_by
 from everytoken.explain.hidden import find_readers_beside, with_slow_reads
 from everytoken.explain.reads import find_reads, slack, uncached
 from everytoken.explain.scene import Scene
@@ -230,29 +230,23 @@ class Ledger:
         }
 
     def _behind(
-        self, victim: int, part: Part, span: tuple[float, float], share: float | Curve
+        self, victim: int, part: Part, spans: tuple[Floats, Floats], shares: Floats | Curve
     ) -> list[Charge]:
         reads = self._reads
-        first, end = reads.end.searchsorted(span[0]), reads.start.searchsorted(span[1])
-        if first >= end or span[0] >= span[1] or not share:
-            return []
-        found = np.arange(first, end)
-        found = found[reads.owner[found] != victim]
-        starts, ends = (
-            np.maximum(span[0], reads.start[found]),
-            np.minimum(span[1], reads.end[found]),
-        )
-        if isinstance(share, Curve):
-            seconds = share.area(starts, ends) * self._unseen_share[victim]
+        span, found = pairs(reads.end.searchsorted(spans[0]), reads.start.searchsorted(spans[1]))
+        starts = np.maximum(spans[0][span], reads.start[found])
+        ends = np.minimum(spans[1][span], reads.end[found])
+        if isinstance(shares, Curve):
+            seconds = shares.area(starts, ends) * self._unseen_share[victim]
         else:
-            seconds = (ends - starts) * share
+            seconds = (ends - starts) * shares[span]
         columns = reads.owner[found], reads.is_again[found], starts, ends, seconds
         return [
             Charge(owner, part, "recompute" if is_again else "prefill", start, stop, own_s)
             for owner, is_again, start, stop, own_s in zip(
                 *(c.tolist() for c in columns), strict=True
             )
-            if own_s > 0
+            if own_s > 0 and owner != victim
         ]
 
     @cached_property
@@ -264,16 +258,17 @@ class Ledger:
         if not self._suffered_s[victim := self._subjects[victim]]:
             return []
         wait, share = (scene.arrived[victim], self._turn[victim]), float(self._queue_share[victim])
-        charges = self._behind(victim, "queue", wait, share)
-        answer = (self._unseen_from[victim], scene.ended[victim])
-        charges += self._behind(victim, "stalled", answer, self._slowing)
-        for gap in np.flatnonzero(gaps.owner == victim).tolist():
-            span = (gaps.start[gap], gaps.end[gap])
-            charges += self._behind(victim, "stalled", span, self._gap_share[gap])
-            if (beside := self._gap_beside[gap]) >= 0:
-                charges.append(
-                    Charge(int(beside), "stalled", "prefill", *span, self._gap_beside_s[gap])
-                )
+        own, slow = slice(victim, victim + 1), np.flatnonzero(gaps.owner == victim)
+        waiting = scene.arrived[own], self._turn[own]
+        charges = self._behind(victim, "queue", waiting, self._queue_share[own])
+        if self._unseen_from[victim] < scene.ended[victim]:
+            answer = self._unseen_from[own], scene.ended[own]
+            charges += self._behind(victim, "stalled", answer, self._slowing)
+        stalls = gaps.start[slow], gaps.end[slow]
+        charges += self._behind(victim, "stalled", stalls, self._gap_share[slow])
+        for gap in slow[self._gap_beside[slow] >= 0]:
+            stall = gaps.start[gap], gaps.end[gap], self._gap_beside_s[gap]
+            charges.append(Charge(int(self._gap_beside[gap]), "stalled", "prefill", *stall))
         if self._slot_s[victim]:
             holders = np.flatnonzero((self._admitted < wait[1]) & (scene.ended > wait[0]))
             starts = self._admitted[holders].clip(wait[0])

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 
 from prometheus_client import CollectorRegistry, Metric
@@ -54,7 +54,8 @@ class Exposition:
         if not (last := _LAST_BUCKET.search(text)):
             return None
         before, after = last.groups()
-        lines = (f"{before}{b.labels['le']}{after}{floatToGoString(b.value)}\n" for b in buckets)
+        spelt: Callable[[float], str] = floatToGoString
+        lines = (f"{before}{b.labels['le']}{after}{spelt(b.value)}\n" for b in buckets)
         return "".join((text[: last.start()], *lines, text[last.start() :])).encode()
 
     def append(self, text: bytes) -> Iterator[None]:

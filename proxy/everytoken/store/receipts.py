@@ -63,7 +63,7 @@ def write_receipt(path: Path, receipt: Receipt) -> None:
 
 def arrivals_in(files: Iterable[Path]) -> list[float]:
     """Of each trace that can be read, once."""
-    seen = set()
+    seen: set[tuple[str, float]] = set()
     for file in files:
         with contextlib.suppress(OSError, UserError):  # which reading the traces will tell
             records: Iterable[tuple[int, Head]] = read_records(
