@@ -8,6 +8,7 @@ import pytest
 
 from everytoken.errors import UserError
 from everytoken.meter.record import Record
+from everytoken.relay.headers import ensure_request_id
 from everytoken.relay.identity import Identity, parse_labels, parse_tenant
 from everytoken.relay.secret import load_secret
 from everytoken.store.usage import Usage, billed_for
@@ -182,6 +183,7 @@ def test_a_name_that_is_a_credential_is_kept_as_a_keys_hash(name, is_secret):
         proxy(tenant_source="user").tenant_of_user(name, headers),
         proxy().session(headers, None),
     }
+    assert not is_secret or ensure_request_id([(b"x-request-id", name.encode()), *headers]) != name
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ _HOP_BY_HOP = frozenset(
 )
 # The connection to the engine sets its own, and no client names its share of prefill.
 NOT_TO_ENGINE = _HOP_BY_HOP | {b"host", b"content-length", b"expect", SHARE}
+KEY_HEADERS = (b"authorization", b"x-api-key", b"api-key")
+_SHORTEST_KEY = 12  # a shorter one, such as EMPTY, may be in a name by chance
 _USABLE_ID = re.compile(rb"[\w.:=+/-]{1,128}")
 
 
@@ -32,6 +34,22 @@ def find(headers: Headers, wanted: bytes) -> bytes | None:
     return None
 
 
+def key_in(headers: Headers) -> bytes | None:
+    """The same key is the same tenant, whichever SDK's header carries it."""
+    for name in KEY_HEADERS:
+        words = (find(headers, name) or b"").split()
+        if key := b" ".join(words[1:] if words and words[0].lower() == b"bearer" else words):
+            return key
+    return None
+
+
+def is_credential(name: str, headers: Headers) -> bool:
+    """Whether a client's name for something looks like one, or holds the request's own key."""
+    sent = name.encode(errors="replace")
+    keys = (key_in([header]) or b"" for header in headers if header[0] in KEY_HEADERS)
+    return looks_secret(name) or any(len(key) >= _SHORTEST_KEY and key in sent for key in keys)
+
+
 def new_request_id() -> str:
     """As long as vLLM's own, which builds the response's `id` from it."""
     return f"{getrandbits(64):016x}"
@@ -40,7 +58,11 @@ def new_request_id() -> str:
 def ensure_request_id(headers: Headers) -> str:
     """The client's request id if it is fit for a log, or a new one, added if there was none."""
     given = find(headers, REQUEST_ID)
-    if given is not None and _USABLE_ID.fullmatch(given) and not looks_secret(given.decode()):
+    if (
+        given is not None
+        and _USABLE_ID.fullmatch(given)
+        and not is_credential(given.decode(), headers)
+    ):
         return given.decode()
     request_id = new_request_id()
     if given is None:

@@ -12,16 +12,14 @@ from dataclasses import dataclass, field
 from everytoken.errors import UserError
 from everytoken.export.safe_text import looks_secret, without_credentials
 from everytoken.meter.observer import Headers
-from everytoken.relay.headers import find
+from everytoken.relay.headers import KEY_HEADERS, find, is_credential, key_in
 from everytoken.wire.reading import name_in
 
 _LONGEST_NAME = 128
 _HASH_DIGITS = 16
-_SHORTEST_KEY = 12  # a shorter one, such as EMPTY, may be in a name by chance
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _LABEL_NAME = re.compile(r"[A-Za-z_][\w.-]{0,63}", re.ASCII)
-_KEY_HEADERS = (b"authorization", b"x-api-key", b"api-key")
-_SECRET_HEADERS = (*_KEY_HEADERS, b"proxy-authorization", b"cookie")
+_SECRET_HEADERS = (*KEY_HEADERS, b"proxy-authorization", b"cookie")
 # Ours, Claude Code's, Codex's, and that of older versions of Codex.
 _SESSION_HEADERS = (b"x-session-id", b"x-claude-code-session-id", b"session-id", b"session_id")
 _OLD_CLAUDE_CODE_USER = re.compile(r"user_([^_]+)_account_([^_]*)_session_(.+)")
@@ -37,15 +35,6 @@ def capped(name: str | None) -> str | None:
 
 def _header(headers: Headers, name: bytes) -> str | None:
     return (find(headers, name) or b"").decode(errors="backslashreplace").strip()
-
-
-def _key(headers: Headers) -> bytes | None:
-    """The same key is the same tenant, whichever SDK's header carries it."""
-    for name in _KEY_HEADERS:
-        words = (find(headers, name) or b"").split()
-        if key := b" ".join(words[1:] if words and words[0].lower() == b"bearer" else words):
-            return key
-    return None
 
 
 def _user_and_session(user: str | None) -> tuple[str | None, str | None]:
@@ -104,20 +93,19 @@ class Identity:
         return f"key-{digest.hex()[:_HASH_DIGITS]}"
 
     def _kept(self, name: str | None, headers: Headers) -> str | None:
-        """A name that looks like a credential, or holds the request's key, is hashed as a key."""
+        """A name that is a credential is hashed as a key."""
         if not name:
             return None
         if "://" in name:
             name = without_credentials(name)
-        sent = name.encode(errors="replace")
-        keys = (_key([header]) or b"" for header in headers if header[0] in _KEY_HEADERS)
-        if looks_secret(name) or any(len(key) >= _SHORTEST_KEY and key in sent for key in keys):
-            return self._hash_of(_key([(b"authorization", sent)]) or sent)
+        if is_credential(name, headers):
+            sent = name.encode(errors="replace")
+            return self._hash_of(key_in([(b"authorization", sent)]) or sent)
         return capped(name)
 
     def tenant_of_headers(self, headers: Headers) -> str | None:
         source = self.tenant_source
-        if source == "key" and (key := _key(headers)):
+        if source == "key" and (key := key_in(headers)):
             return self._hash_of(key)
         if source and source.startswith("header:"):
             return self._kept(_header(headers, source.removeprefix("header:").encode()), headers)
