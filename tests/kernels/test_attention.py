@@ -77,7 +77,11 @@ def test_the_keys_of_prompts_are_split_too(monkeypatch, splits, int8):
     [(4, 96_000, 32), (60, 13_595, 2), (128, 96_000, 1), (768, 21_562, 1), (4, 1000, 1)],
 )
 def test_keys_are_split_only_to_fill_the_card(programs, keys, splits):
-    assert count_splits(programs=programs, keys=keys, processors=132) == splits
+    assert count_splits(programs=programs, keys=keys, split_bytes=1, processors=132) == splits
+
+
+def test_many_decodes_beside_a_short_prompt_do_not_multiply_its_scratch():
+    assert count_splits(programs=4, keys=96_000, split_bytes=16 << 20, processors=132) == 4
 
 
 def far_cache(cache):

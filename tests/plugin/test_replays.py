@@ -46,6 +46,7 @@ def step(*, new_block_ids=(None, None), **changes):
         encoder_input_updates free_encoder_mm_hashes has_structured_output_requests"""
     fields = dict.fromkeys(empty.split()) | {"num_scheduled_tokens": {"a": 1, "b": 1}}
     fields |= {"scheduled_spec_decode_tokens": {}, "num_spec_tokens_to_schedule": 0}
+    fields |= {"total_num_scheduled_tokens": 2}
     cached = SimpleNamespace(new_block_ids=new_block_ids)
     return SimpleNamespace(**fields | changes, scheduled_cached_reqs=cached)
 
@@ -85,6 +86,7 @@ def test_nor_is_a_step_that_could_not_be_recorded_or_a_large_one(monkeypatch):
     assert "P" not in Runner(monkeypatch, can_record=False).run(20)
     many = dict.fromkeys(range(replays.MOST_REQUESTS + 1), 1)
     assert "P" not in Runner(monkeypatch).run(20, num_scheduled_tokens=many)
+    assert "P" not in Runner(monkeypatch).run(20, total_num_scheduled_tokens=replays.MOST_ROWS + 1)
 
 
 def test_the_step_before_a_recording_samples_as_the_recording_will(monkeypatch):

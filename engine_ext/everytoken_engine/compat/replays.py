@@ -22,6 +22,7 @@ from everytoken_engine.log import logger, summary
 from everytoken_kernels.recording import Recording, Studio, Unrecordable, between_launches
 
 MOST_REQUESTS = 16  # with more, the card is the slower
+MOST_ROWS = 64  # of logits, which a recording keeps outside the memory that vLLM has counted
 PATIENCE = 4  # steps that repeat before one is recorded, which costs about two steps on the host
 
 
@@ -52,6 +53,7 @@ def _batch(planned: Any) -> object:
     """What two steps must share. None for a step that does more than decode."""
     if (
         not 0 < len(planned.num_scheduled_tokens) <= MOST_REQUESTS
+        or planned.total_num_scheduled_tokens > MOST_ROWS
         or planned.scheduled_new_reqs
         or planned.finished_req_ids
         or planned.preempted_req_ids
@@ -82,6 +84,7 @@ class Replays:
         self._runner = runner = worker.model_runner
         self._execute, self._sample = runner.execute_model, runner.sample_tokens
         self._studio = Studio()
+        self._pool_rows = 0  # the most that its pool has held
         self._batch: object = None
         self._repeats = 0
         self._recording: Recording | None = None  # the last one, which keeps the pool
@@ -143,6 +146,11 @@ class Replays:
 
             between_launches(start)
 
+        if (
+            planned.total_num_scheduled_tokens > self._pool_rows
+        ):  # the old blocks would be too small
+            self._pool_rows = planned.total_num_scheduled_tokens
+            self._studio.pool = torch.cuda.graph_pool_handle()
         recording = Recording(self._studio)
         try:
             with Patches() as patches, recording.capturing():
@@ -156,9 +164,11 @@ class Replays:
         except Exception as failure:  # nothing has run on the card, so stock can take the step
             logger.debug("everytoken: a step of %d could not be recorded", count, exc_info=True)
             self.failure = summary(failure)
+            logger.info(
+                "everytoken: steps of %d requests are not replayed: %s", count, self.failure
+            )
             self._refused.add(count)
-            if not self._recording:  # a pool ends with its last graph
-                self._studio = Studio()
+            self._pool_rows = 0  # a pool ends with its last graph
             return False
         self._recording = recording
         return True

@@ -140,7 +140,9 @@ def prefill_attention(
         settings = HOPPER_PORTABLE
     block_m = settings.get("BLOCK_M", HOPPER_BLOCK_M)
     busy = tile_count((tokens - first) * group - 1, rows - first, block_m) * kv_heads
-    splits = count_splits(programs=max(busy, 1), keys=batch.longest, processors=processors())
+    splits = count_splits(
+        programs=max(busy, 1), keys=batch.longest, split_bytes=out.nbytes, processors=processors()
+    )
     grid = (tile_count(tokens * group, rows, block_m) * kv_heads, splits)
     partial = query.new_empty((splits, *out.shape)) if splits > 1 else out
     log_totals = query.new_empty((splits, tokens, heads), dtype=torch.float32)

@@ -15,13 +15,15 @@ _UNIT = tl.constexpr(64)  # a split begins on a tile of keys
 _LEAST_KEYS = 512
 _OVERHEAD_KEYS = 256  # a program's start, its end and its merge take as long as so many
 _MOST_SPLITS = 32
-_MOST_WAVES = 8  # which bounds the scratch
+_MOST_WAVES = 8
+_SCRATCH_BYTES = 64 << 20
 _MERGED_ROWS = 8
 
 
-def count_splits(*, programs: int, keys: int, processors: int) -> int:
+def count_splits(*, programs: int, keys: int, split_bytes: int, processors: int) -> int:
     """The number with which the last wave of programs ends soonest."""
     most = min(keys // _LEAST_KEYS, _MOST_WAVES * processors // programs, _MOST_SPLITS)
+    most = min(most, _SCRATCH_BYTES // split_bytes)
     return min(
         range(1, max(most, 1) + 1),
         key=lambda splits: -(-programs * splits // processors) * (keys / splits + _OVERHEAD_KEYS),
