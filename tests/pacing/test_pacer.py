@@ -211,6 +211,26 @@ def test_tenants_share_by_weight_however_many_prompts_they_send(machine, counts,
     assert p99(stream.gaps_s(began)) < 0.07
 
 
+@pytest.mark.parametrize("weights", [(1, 3), (0.1, 1), (1, 100)])
+def test_short_prompts_are_shared_by_weight_from_the_first(weights):
+    engine, _ = warm()
+    light = [engine.send(500, share=Share(t, weights[0])) for t in "abc" for _ in range(8)]
+    heavy = [engine.send(500, share=Share("d", weights[1])) for _ in range(6)]
+    engine.answer(*heavy)
+    assert tokens_read(light, max(each.reads[-1][0] for each in heavy)) <= 3 * 3 * 500
+
+
+def test_more_weight_never_makes_a_short_prompt_wait_longer():
+    def ttft_s(weight):
+        engine, _ = warm()
+        for _ in range(20):
+            engine.send(600, share=Share("a"))
+        engine.answer(short := engine.send(64, after_s=0.2, share=Share("b", weight)))
+        return short.ttft_s
+
+    assert max(ttft_s(3), ttft_s(100)) <= ttft_s(1) < 3 * GAP_S
+
+
 def test_a_tenant_saves_up_nothing_while_it_is_away():
     engine, _ = warm()
     engine.answer(engine.send(500, share=Share("b")), engine.send(4 * LONG, share=Share("a")))

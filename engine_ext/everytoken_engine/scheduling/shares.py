@@ -90,14 +90,15 @@ class Shares:
             self._neglect = 0
             lines[by_age[0].share.tenant].taken.add(by_age[0])
             yield Turn(by_age[0], 0.0)
-        heads = list(filter(None, map(self._head_of, lines.values())))
+        least_s = min((self._accounts[tenant].had_s for tenant in lines), default=0.0)
+        heads = [head for line in lines.values() if (head := self._head_of(line, least_s))]
         heapq.heapify(heads)
         while heads:
             turn = heapq.heappop(heads)[-1]
             self._neglect *= turn.prompt is not by_age[0]
             (line := lines[turn.prompt.share.tenant]).taken.add(turn.prompt)
             yield turn
-            if head := self._head_of(line):
+            if head := self._head_of(line, least_s):
                 heapq.heappush(heads, head)
 
     def charge(self, turn: Turn, seconds: float) -> None:
@@ -122,8 +123,11 @@ class Shares:
             account.had_s = max(account.had_s, self._level_s)
         return {tenant: _Line(prompts) for tenant, prompts in theirs.items()}
 
-    def _head_of(self, line: _Line) -> tuple[float, int, int, Turn] | None:
-        """A tenant's next turn, after its place among the other tenants'."""
+    def _head_of(self, line: _Line, least_s: float) -> tuple[bool, float, int, int, Turn] | None:
+        """A tenant's next turn, after its place among the other tenants'.
+
+        Credit says who may go early, but not in what order: over a weight, it favours the light.
+        """
         oldest, urgent = line.oldest(), line.most_urgent()
         if not (oldest and urgent):
             return None
@@ -135,8 +139,8 @@ class Shares:
         else:
             turn = Turn(urgent, _OWED_TO_THE_OLDEST)
         prompt = turn.prompt
-        place_s = account.had_s - self._credit_of(prompt) / prompt.share.weight
-        return place_s, prompt.unread, prompt.number, turn
+        is_early = (account.had_s - least_s) * prompt.share.weight < self._credit_of(prompt)
+        return not is_early, account.had_s, prompt.unread, prompt.number, turn
 
     def _credit_of(self, prompt: Prompt) -> float:
         return self._credit_s if self._is_short(prompt) else 0.0
