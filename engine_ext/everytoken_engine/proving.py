@@ -15,6 +15,7 @@ def prove(request: Request, core: Core) -> None:
     try:
         if (scope := core.ask_workers(worker.begin_proof)) is None:
             return
+        logger.info("everytoken: proving the whole model")
         served = steps.run(core, scope)
         passed, words = core.ask_workers(worker.judge, served)
     except Exception as failure:

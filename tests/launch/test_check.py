@@ -61,6 +61,7 @@ def test_what_the_rules_allow_passes(check, flags):
         ("--async-scheduling", "async-scheduling", "locked"),
         ("--stream-interval 8", "stream-interval", "locked"),
         ("--served-model-name other", "served-model-name", "locked"),
+        ("--enable-return-routed-experts", "enable-return-routed-experts", "locked"),
         ("--chat-template t.jinja", "chat-template", "locked"),
         ("--override-generation-config.max_new_tokens 9", "override-generation-config", "locked"),
         ('--speculative-config \'{"method": "mtp"}\'', "speculative-config", "forbidden"),
@@ -135,6 +136,7 @@ def test_unknown_and_missing_flags_are_noted(check):
         ("-- deep.sh", "nested too deeply"),
         ("-- doubling.sh", "variables make more than"),
         ("""-- "vllm serve m --seed '1" """, "no closing quotation"),
+        ("-- --config a.yaml --config=b.yaml", "only one --config file"),
         ("-- --config c.json", "only a .yaml or .yml file"),
     ],
 )

@@ -133,12 +133,14 @@ def _show(report: dict[str, Any]) -> None:
         table = Table(box=box.SIMPLE_HEAD, show_edge=False)
         for title in ("Kernel", "Trial", "Error", "Ours, us", "Stock, us", "Gain", "State"):
             table.add_column(title, overflow="fold")
+        above = None
         for each in choice["results"]:
+            reason, above = "as above" if each["off"] == above else each["off"], each["off"]
             error, ours, stock = each["error"], each["ours_us"], each["stock_us"]
             table.add_row(
                 *(each["kernel"], each["trial"], "" if error is None else f"{error:.1e}"),
                 *(f"{us:,.1f}" if us else "" for us in (ours, stock)),
                 f"{stock / ours:.2f}x" if ours and stock else "",
-                f"stock: {each['off']}" if each["off"] else "on",
+                f"stock: {reason}" if each["off"] else "on",
             )
         console.print(table)

@@ -41,6 +41,8 @@ def read_flags(
     A word of `unseen` is a shell variable of unknown value, so it may stand anywhere.
     """
     options = options or installed_options()
+    if sum(word.partition("=")[0] == "--config" for word in arguments) > 1:
+        raise UserError("vLLM flags: vLLM takes only one --config file")
     settings, rest = _parse(arguments, options, origin="vLLM flags")
     model = rest.pop(0) if rest and not rest[0].startswith("-") else None
     rest = [word for word in rest if word not in unseen]

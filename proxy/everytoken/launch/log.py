@@ -17,7 +17,11 @@ _PHASES = (
     (re.compile(r"Loading weights took|Model loading took"), "compiling and warming up"),
     (re.compile(r"Capturing CUDA graphs"), "capturing graphs"),
     (re.compile(r"init engine .* took"), "starting the API server"),
+    (re.compile(r"everytoken: proving the whole model"), "proving the kernels against stock"),
+    (re.compile(r"everytoken: proved the whole model"), "starting the API server"),
 )
+_RESTART = re.compile(r"everytoken: kernels in use: none, .*Starting stock")
+_WARNING = re.compile(r"\S+:\d+: \w*Warning: ")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _PREFIX = re.compile(
     r"(?:\((?P<process>[^()]*pid=\d+)\) ?)*(?:\[rank\d+\]: ?)?"
@@ -62,6 +66,8 @@ class EngineLog:
         text = plain[prefix.end() :]
         line = Line(plain, prefix["process"], prefix["level"], text, time.monotonic())
         self._lines.append(line)
+        if _RESTART.search(text):
+            self._phases_done = 0
         for index in range(self._phases_done, len(_PHASES)):
             if _PHASES[index][0].search(text):
                 self._phases_done = index + 1
@@ -101,7 +107,8 @@ def _message(lines: list[Line]) -> str:
     parts = [match[1] or match[2]]
     for line in lines[1:6]:
         is_same_writer = (line.process, line.level) == (first.process, first.level)
-        if not is_same_writer or line.text.startswith(_TRACEBACK) or _EXCEPTION.match(line.text):
+        is_another = _EXCEPTION.match(line.text) or _WARNING.match(line.text)
+        if not is_same_writer or is_another or line.text.startswith(_TRACEBACK):
             break
         parts.append(line.text)
     return " ".join(_PYDANTIC_NOISE.sub("", part) for part in parts)

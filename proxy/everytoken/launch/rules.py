@@ -150,6 +150,7 @@ _RULES: dict[str, _Rule] = {
             "enable-per-request-metrics": _OFF,
             "per-request-spec-decode-metrics": ("none",),
             "return-sampling-mask": _OFF,
+            "enable-return-routed-experts": _OFF,
             "aux-output-config": _UNSET,
             "sse-keep-alive-interval": (0,),
             "fingerprint-mode": ("full",),
