@@ -135,3 +135,5 @@ def test_with_the_cache_off_nothing_is_said_of_what_could_be_reused():
     off = Reuse(prompt_tokens=9, cached_tokens=0, reusable_tokens=0, missed_tokens=9, cause="off")
     (line,) = summary([off])
     assert line.startswith("9 tokens of 1 request did not use the prefix cache")
+    # An engine whose cache is on says the same of a request that skips it.
+    assert all("skipped" in each and "--enable" not in each for each in (line, off.sentence()))

@@ -311,7 +311,27 @@ def test_a_request_of_several_prompts_is_not_its_own_culprit(budget):
     assert not by_id["wide"].culprits
     assert by_id["wide"].parts["prefill"] >= 9000 * TOKEN_S
     assert caused(found) == {"batch": approx(9000 * TOKEN_S, rel=0.05)}
-    assert [incident.requests for incident in found.incidents] == [1]
+    (incident,) = found.incidents
+    assert incident.requests == 1 and incident.delay_s <= incident.seconds
+
+
+@pytest.mark.parametrize("choices", [1, 3])
+def test_the_cache_is_told_for_all_of_a_requests_prompts_and_once_for_their_choices(
+    tmp_path, choices
+):
+    earlier = Sent("earlier", 0, 1100, document="d")
+    firsts = [Sent("new", 5, 500), Sent("lost", 5, 1100, document="d")]
+    firsts[1].tag = tag = firsts[0].tag
+    more = [
+        Sent(f"{each.id}-{n}", 5, each.prompt, cached=384, tag=tag)
+        for n in range(choices - 1)
+        for each in firsts
+    ]
+    traces = serve([earlier, *firsts, *more])
+    write(tmp_path, [traces[0], replace(traces[-1], id="wide", prompt_tokens=1600)], traces.steps)
+    (wide,) = everytoken("explain", tmp_path, "--request", "wide", "--json").json["requests"]
+    names = ("cause", "prompt_tokens", "cached_tokens", "missed_tokens")
+    assert [wide["cache"][name] for name in names] == ["evicted", 1600, 0, 1024]
 
 
 @pytest.mark.parametrize("others", [0, 1])

@@ -23,6 +23,14 @@ class _Event(NamedTuple):
     victims: int
     culprit: int | None = None
 
+    def joined(self, other: "_Event") -> "_Event":
+        return self._replace(
+            delay_s=self.delay_s + other.delay_s,
+            start=min(self.start, other.start),
+            end=max(self.end, other.end),
+            victims=self.victims + other.victims,
+        )
+
 
 @dataclass
 class _Group:
@@ -34,21 +42,14 @@ class _Group:
     def add_prefill(self, event: _Event, culprit: int) -> None:
         key = event.start if culprit < 0 else culprit
         if old := self.prefills.get(key):
-            event = max(old, event)._replace(
-                delay_s=old.delay_s + event.delay_s, victims=old.victims + event.victims
-            )
+            event = old.joined(event)
         self.prefills[key] = event
 
     def events(self) -> list[_Event]:
         waits: list[_Event] = []
         for event in sorted(self.waits, key=lambda event: event.start):
             if waits and event.start <= waits[-1].end:
-                old = waits.pop()
-                event = old._replace(
-                    delay_s=old.delay_s + event.delay_s,
-                    end=max(old.end, event.end),
-                    victims=old.victims + event.victims,
-                )
+                event = waits.pop().joined(event)
             waits.append(event)
         return [*self.prefills.values(), *waits]
 

@@ -13,11 +13,11 @@ import msgspec
 import numpy as np
 
 from everytoken import units
-from everytoken.explain.curve import Ints, sum_by
+from everytoken.explain.curve import Ints, ratio, sum_by
 from everytoken.explain.evidence import Evidence
 from everytoken.explain.told import owners_of, places_of
 from everytoken.store.captures.blocks import shape_tokens_at
-from everytoken.store.ranks import MISSES
+from everytoken.store.ranks import MISSES, Rank, Rows
 
 Cause = Literal[
     "hit", "cold", "changed", "evicted", "state", "draft", "rank", "off", "missed", "unknown"
@@ -34,7 +34,7 @@ _MISSES: dict[str, str] = {
 _WORDS = {
     "cold": "were cold, with nothing earlier to reuse",
     "changed": "were read again after a change in the prompt",
-    "off": "did not use the prefix cache (--enable-prefix-caching)",
+    "off": "did not use the prefix cache, which is off or was skipped, as for prompt_logprobs",
     **_MISSES,
 }
 _FACTS = np.dtype(
@@ -78,27 +78,50 @@ class Reuse(msgspec.Struct, kw_only=True, gc=False):
         return f"the prompt changed {where} since {self.earlier}: {missed} were read again{cost}"
 
 
+def _sequences(rank: Rank, rows: Rows) -> Rows:
+    """The facts of each that the rank admitted for a traced request."""
+    stays, reads = rank.stays, rank.reads[~rank.reads["is_again"]]
+    found = np.zeros(len(stays), [*_FACTS.descr, ("owner", "i8"), ("number", "i8")])
+    found["rank"], found["block"] = rank.rank, rank.block_tokens or 1
+    found["owner"] = owners_of(stays["tag"], rows)
+    found["number"], found["miss"] = stays["number"], stays["miss"]
+    found["prompt"], found["cached"] = stays["prompt_tokens"], stays["cached_tokens"]
+    found["seen"] = np.maximum(stays["seen_tokens"], stays["cached_tokens"])
+    reader = places_of(reads["stay"], stays["number"]) + 1
+    seconds = reads["share"] * rank.steps["seconds"][reads["step"]]
+    found["read_s"] = sum_by(reader, seconds, len(stays) + 1)[1:]
+    return found[(found["owner"] >= 0) & (found["cached"] >= 0)]
+
+
+def _facts_of(evidence: Evidence) -> Rows:
+    """Summed over each request's prompts. Of a prompt's choices, the first reads it for them all.
+
+    Usage counts a prompt once, which tells the choices. Where it cannot, the first stands for all.
+    """
+    size = len(evidence.rows)
+    found = np.concatenate([_sequences(rank, evidence.rows) for rank in evidence.ranks])
+    read = sum_by(found["owner"], found["prompt"] * 1.0, size)
+    choices = ratio(read, evidence.rows["prompt_tokens"])
+    is_known = (choices >= 1) & (choices % 1 == 0)
+    lengths = found["prompt"] * is_known[found["owner"]]
+    found = found[np.lexsort((found["number"], lengths, found["owner"]))]
+    place = np.arange(len(found)) - np.searchsorted(found["owner"], found["owner"])
+    found = found[place % np.where(is_known, choices, np.inf)[found["owner"]] == 0]
+    facts = np.full(size, -1, _FACTS)
+    for name in ("rank", "block", "miss"):
+        np.maximum.at(facts[name], found["owner"], found[name])
+    for name in ("prompt", "cached", "seen", "read_s"):
+        facts[name] = sum_by(found["owner"], found[name] * 1.0, size)
+    return facts
+
+
 class Reuses:
     def __init__(self, evidence: Evidence, captured: Mapping[Key, Reuse] | None) -> None:
         """`captured` is None for a run without captures."""
         self._evidence, self._captured = evidence, captured or {}
         self._has_source = captured is not None or bool(evidence.ranks)
-        self._facts = np.full(len(evidence.rows) if evidence.ranks else 0, -1, _FACTS)
+        self._facts = _facts_of(evidence) if evidence.ranks else np.zeros(0, _FACTS)
         self._ranks_of_ids: dict[str, set[int]] = {}
-        for rank in evidence.ranks:
-            stays, reads = rank.stays, rank.reads[~rank.reads["is_again"]]
-            reader = places_of(reads["stay"], stays["number"]) + 1
-            seconds = reads["share"] * rank.steps["seconds"][reads["step"]]
-            read_s = sum_by(reader, seconds, len(stays) + 1)[1:]
-            owners = owners_of(stays["tag"], evidence.rows)
-            # Of a request's choices, the first reads the prompt for them all.
-            found = np.flatnonzero((owners >= 0) & (stays["cached_tokens"] >= 0))
-            found = found[np.argsort(-stays["number"][found])]
-            columns = [stays[f"{name}_tokens"] for name in ("prompt", "cached", "seen")]
-            of_rank = (np.full(len(stays), each) for each in (rank.rank, rank.block_tokens or 1))
-            columns = [*of_rank, *columns, stays["miss"], read_s]
-            for name, column in zip(_FACTS.names or (), columns, strict=True):
-                self._facts[name][owners[found]] = column[found]
         self._has_ranks = len({rank.rank for rank in evidence.ranks}) > 1
         if captured and self._has_ranks:
             for name, number in zip(
@@ -117,7 +140,7 @@ class Reuses:
         reuse = Reuse(
             prompt_tokens=prompt,
             cached_tokens=cached,
-            reusable_tokens=max(seen, cached),
+            reusable_tokens=seen,
             cause=MISSES[miss] or ("hit" if cached else "cold"),  # type: ignore[arg-type]
         )
         if captured and captured.earlier:
@@ -157,8 +180,8 @@ class Reuses:
             other = " or was on another rank" * self._has_ranks
             lines.append(
                 f"For {unseen:,} of the cold ones, a prompt that changed{other} cannot be told "
-                "from a new one. That takes --capture, and an answer from a route other than "
-                "/v1/messages."
+                "from a new one. That takes --capture, and an answer to a single prompt from a "
+                "route other than /v1/messages."
             )
         return lines
 
