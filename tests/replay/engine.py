@@ -56,7 +56,7 @@ class Model:
 
     async def __call__(self, call):
         fields = call.json
-        if fields.get("model") != "m":
+        if fields.get("model") != "m" and not fields.get("any_model"):
             return await call.reply({"error": {"message": "no such model"}}, 404)
         given = fields.get("prompt") or fields.get("messages") or fields["input"]
         if "system" in fields:

@@ -20,6 +20,7 @@ from tests.replay.engine import logprob_of, modelled_engine
 from tests.replay.recordings import CHAT, SECRET, converse, post, read, spelt
 from tests.support.command import everytoken
 from tests.support.proxy import proxy_in_a_thread
+from tests.traces.test_trace_writer import wait_for
 
 MESSAGES = [{"role": "user", "content": "The password is tangerine. " * 5}]
 REQUESTS = [
@@ -118,6 +119,24 @@ def test_full_keeps_salts_and_secret_names_apart_without_keeping_them(
         assert [call.cached > 0 for call in served[-4:]] == [False, False, True, False]
     monkeypatch.setenv("EVERYTOKEN_SECRET", SECRET["EVERYTOKEN_SECRET"])
     assert everytoken("purge", tmp_path, "--tenant", key).out.startswith("Erased 4 captured")
+
+
+@pytest.mark.parametrize("mode", ["shape", "full"])
+def test_no_key_is_kept_as_a_model_a_route_or_a_setting(engine, tmp_path, mode):
+    (route, body), own = REQUESTS[0], "plain+HUSH/word1"
+    serving = capturing(engine, tmp_path, mode, "--request-log")
+    with serving as proxy, httpx.Client(trust_env=False) as client:
+        client.headers["authorization"] = f"Bearer {own}"
+        for name in (own, "sk-HUSH1a2b3c4d5e6f", "https://a:HUSH@h/x", "hf-research-team/x"):
+            text = json.dumps(body | {"model": name, "any_model": True, "x": [{"a": own}]})
+            for spelt_as in (text, text.replace("+", "\\u002b")):
+                assert client.post(proxy.url + route, content=spelt_as).status_code == 200
+            client.post(f"{proxy.url}/v1/models/{name}", json={})
+        wait_for(lambda: "/v1/models/hf-research-team/x" in proxy.log())
+        log = proxy.log()
+    kept = read(tmp_path)
+    assert len(kept) == 8 and "HUSH" not in str((kept, list(traces.read(tmp_path)), log))
+    assert "hf-research-team/x" in str(kept)
 
 
 @pytest.mark.parametrize("mode", ["shape", "full"])

@@ -2,15 +2,15 @@
 
 import hashlib
 
+from everytoken.meter.keys import KEY_HEADERS
 from everytoken.meter.observer import Headers
 from everytoken.meter.record import Record
 
-_KEY_HEADERS = (b"authorization", b"x-api-key", b"api-key")
 _MOST_KEYS = 100_000
 
 
 def key_mark(headers: Headers) -> bytes:
-    keys = b"\n".join(value for name, value in headers if name in _KEY_HEADERS)
+    keys = b"\n".join(value for name, value in headers if name in KEY_HEADERS)
     return hashlib.blake2b(keys, digest_size=12).digest()
 
 

@@ -1,5 +1,6 @@
 """Takes credentials out of a request's body, by their names, their looks, and out of URLs."""
 
+import contextlib
 import hmac
 import json
 import re
@@ -153,12 +154,13 @@ def _settings(fields: dict[str, Any]) -> dict[str, Any]:
     return {n: v for n, v in fields.items() if n not in _PROMPT and n not in _CONVERSATION}
 
 
-def with_hashes(body: bytes, *, secret: bytes, user: str | None) -> bytes:
-    """In place of the cache's salt and of a secret `user`, so that a replay keeps clients apart.
+def with_hashes(body: bytes, *, secret: bytes, user: str | None, keys: list[bytes]) -> bytes:
+    """In place of the cache's salt, a secret `user` and the request's own `keys`.
 
-    The other members keep their spelling, on which the prompt's hash depends.
+    So a replay keeps clients apart. The other members keep their spelling, on which the prompt's
+    hash depends.
     """
-    if not (user or b"cache_salt" in body or b"\\u00" in body):
+    if not (user or keys or b"cache_salt" in body or b"\\u00" in body):
         return body
     try:
         fields: dict[str, Any] = _decode_members(body)
@@ -168,6 +170,16 @@ def with_hashes(body: bytes, *, secret: bytes, user: str | None) -> bytes:
         except (ValueError, AttributeError, RecursionError):
             return body
     hashes: dict[str, Any] = {}
+    for name, raw in _settings(fields).items() if keys else ():
+        spelt = hashed = bytes(raw)
+        if b"\\" in spelt:  # a key may be spelt with escapes
+            with contextlib.suppress(ValueError, RecursionError):
+                spelt = hashed = json.dumps(json.loads(spelt)).encode()
+        for key in keys:
+            digest = hmac.digest(secret, b"key\0" + key, "sha256").hex()[:16]
+            hashed = hashed.replace(key, b"hash-" + digest.encode())
+        if hashed != spelt:
+            hashes[name] = msgspec.Raw(hashed)
     if salt := json.loads(bytes(fields.get("cache_salt", b"null"))):
         hashes["cache_salt"] = hmac.digest(secret, b"salt\0%a" % (salt,), "sha256").hex()
     if user:

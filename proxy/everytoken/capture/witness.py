@@ -10,6 +10,7 @@ from everytoken.capture.admission import key_mark
 from everytoken.capture.credentials import with_hashes, without_credentials
 from everytoken.capture.lens import CaptureLens, Finding, priority_in
 from everytoken.meter.answer import key_of
+from everytoken.meter.keys import keys_in
 from everytoken.meter.observer import Headers
 from everytoken.meter.record import Record, is_key_hash
 from everytoken.store.captures.blocks import chains_of, count_ids
@@ -29,6 +30,7 @@ class CaptureWitness:
         "_body",
         "_cache_salt",
         "_is_full",
+        "_keys",
         "_logprobs",
         "_media",
         "_output",
@@ -48,6 +50,7 @@ class CaptureWitness:
     ) -> None:
         self.lens = lens
         self.key = key_mark(headers)
+        self._keys = keys_in(headers) if full else []
         self.priority = priority_in(dict(headers).get(b"x-vllm-priority"))
         self.priority_in_header = self.priority is not None
         self._media: tuple[bytes, ...] = ()
@@ -110,7 +113,7 @@ class CaptureWitness:
         content.answer_key = key_of(secret)
         is_hashed = entry.tenant_source == "user" and is_key_hash(record.tenant or "")
         user = record.tenant if is_hashed else None
-        body = with_hashes(bytes(self._body or b""), secret=secret, user=user)
+        body = with_hashes(bytes(self._body or b""), secret=secret, user=user, keys=self._keys)
         content.body = without_credentials(body)
         entry.is_scrubbed = content.body not in (None, body)
         content.prompts, content.outputs = prompts, outputs

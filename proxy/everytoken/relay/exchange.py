@@ -14,7 +14,13 @@ from everytoken.relay.budget import Claim
 from everytoken.relay.client_connection import WEBSOCKET, ClientConnection
 from everytoken.relay.engine_connection import ClosedUnansweredError, EngineConnection, Parts
 from everytoken.relay.failure import RelayError
-from everytoken.relay.headers import NOT_TO_ENGINE, end_to_end, ensure_request_id, find
+from everytoken.relay.headers import (
+    NOT_TO_ENGINE,
+    end_to_end,
+    ensure_request_id,
+    find,
+    without_keys,
+)
 from everytoken.relay.pool import UnreachableError
 from everytoken.relay.response import Response
 from everytoken.relay.routes import Target
@@ -22,6 +28,7 @@ from everytoken.relay.shared import SHUTTING_DOWN, Relay
 from everytoken.relay.upload import Upload
 from everytoken.wire.errors import says_overloaded
 from everytoken.wire.jsonedit import Text
+from everytoken.wire.request import ENDPOINTS
 
 logger = logging.getLogger(__name__)
 
@@ -72,10 +79,10 @@ class Exchange:
     ) -> None:
         self.relay = relay
         self.headers = end_to_end(scope["headers"], NOT_TO_ENGINE)  # for the engine
-        identity = relay.identity
+        identity, path = relay.identity, target.path
         facts = Facts(
             id=ensure_request_id(self.headers),
-            endpoint=target.path,
+            endpoint=path if path in ENDPOINTS else without_keys(path, self.headers),
             started_at=relay.clock.now(),
             tenant=identity.tenant_of_headers(scope["headers"]),
             session=identity.session(scope["headers"], target.session),

@@ -3,7 +3,8 @@
 import re
 from random import getrandbits
 
-from everytoken.export.safe_text import looks_secret
+from everytoken.export.safe_text import looks_secret, without_credentials
+from everytoken.meter.keys import keys_in
 from everytoken.meter.observer import Headers
 
 REQUEST_ID = b"x-request-id"
@@ -14,8 +15,6 @@ _HOP_BY_HOP = frozenset(
 )
 # The connection to the engine sets its own, and no client names its share of prefill.
 NOT_TO_ENGINE = _HOP_BY_HOP | {b"host", b"content-length", b"expect", SHARE}
-KEY_HEADERS = (b"authorization", b"x-api-key", b"api-key")
-_SHORTEST_KEY = 12  # a shorter one, such as EMPTY, may be in a name by chance
 _USABLE_ID = re.compile(rb"[\w.:=+/-]{1,128}")
 
 
@@ -34,20 +33,18 @@ def find(headers: Headers, wanted: bytes) -> bytes | None:
     return None
 
 
-def key_in(headers: Headers) -> bytes | None:
-    """The same key is the same tenant, whichever SDK's header carries it."""
-    for name in KEY_HEADERS:
-        words = (find(headers, name) or b"").split()
-        if key := b" ".join(words[1:] if words and words[0].lower() == b"bearer" else words):
-            return key
-    return None
-
-
 def is_credential(name: str, headers: Headers) -> bool:
     """Whether a client's name for something looks like one, or holds the request's own key."""
     sent = name.encode(errors="replace")
-    keys = (key_in([header]) or b"" for header in headers if header[0] in KEY_HEADERS)
-    return looks_secret(name) or any(len(key) >= _SHORTEST_KEY and key in sent for key in keys)
+    return looks_secret(name) or any(key in sent for key in keys_in(headers))
+
+
+def without_keys(path: str, headers: Headers) -> str:
+    """A route or a model's name, with a dash for each part that is a credential."""
+    for key in keys_in(headers):
+        path = path.replace(key.decode(errors="replace"), "-")
+    parts = (without_credentials(path) if "://" in path else path).split("/")
+    return "/".join("-" if looks_secret(part) else part for part in parts)
 
 
 def new_request_id() -> str:

@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 
 from everytoken.errors import UserError
 from everytoken.export.safe_text import looks_secret, without_credentials
+from everytoken.meter.keys import KEY_HEADERS, key_in
 from everytoken.meter.observer import Headers
-from everytoken.relay.headers import KEY_HEADERS, find, is_credential, key_in
+from everytoken.relay.headers import find, is_credential
 from everytoken.wire.reading import name_in
 
 _LONGEST_NAME = 128

@@ -11,7 +11,7 @@ from everytoken.meter.observer import Observer, OpenRequest
 from everytoken.meter.record import Record
 from everytoken.relay.exchange import Exchange, log_fault
 from everytoken.relay.failure import RelayError
-from everytoken.relay.headers import find, new_request_id
+from everytoken.relay.headers import find, new_request_id, without_keys
 from everytoken.relay.helpers import HelperError
 from everytoken.relay.routes import Target
 from everytoken.relay.shared import Relay
@@ -72,8 +72,10 @@ class Measured(Exchange):
         if arrival.is_too_deep:
             message = f"the JSON nests over {intake.max_depth} levels (--max-json-depth)"
             raise RelayError("body_too_deep", message)
-        facts.request = request = arrival.request
-        facts.model = relay.engine.models.label(request.model)
+        request = arrival.request
+        if request.model and not relay.engine.models.knows(request.model):
+            request = request._replace(model=without_keys(request.model, self.headers))
+        facts.request, facts.model = request, relay.engine.models.label(request.model)
         facts.tenant = facts.tenant or relay.identity.tenant_of_user(request.user, self.headers)
         facts.session = facts.session or relay.identity.session_of_user(request.user, self.headers)
         if facts.witness and arrival.lens:
