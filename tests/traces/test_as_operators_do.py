@@ -12,10 +12,12 @@ from everytoken.store import books
 from everytoken.store.discovery import find
 from everytoken.store.folder import lock, new_name
 from everytoken.store.ledger import read_ledger
+from everytoken.store.orders import Warden
 from tests.replay.recordings import request, write
 from tests.support.command import everytoken
 from tests.traces.test_ledger import trace
 from tests.traces.test_purge import ALICE, lines, purge, put
+from tests.traces.test_trace_writer import Writer, files
 
 
 def bill(*runs):
@@ -82,6 +84,51 @@ def test_a_kill_is_told_before_the_next_start(kept):
         lock(proxy.fileno())
         assert bill(kept.parent) == (3, True)
     assert bill(kept.parent) == (3, False)
+
+
+def test_a_mirror_is_whole_once_it_has_the_clean_stop(kept, tmp_path_factory):
+    run, mirror = kept.parent, tmp_path_factory.mktemp("mirror")
+    (warden := Warden(run)).start([], on_loop=lambda function: function())
+    shutil.copytree(run, mirror, dirs_exist_ok=True)
+    assert (bill(mirror), bill(mirror, run)) == ((3, False), (3, True))
+    warden.close()
+    assert (bill(mirror), bill(mirror, run)) == ((3, False), (3, True))
+    shutil.copytree(run, mirror, dirs_exist_ok=True)
+    assert bill(mirror) == (3, True)
+    assert purge(mirror, "--keep-usage").code == 0
+    assert bill(mirror) == (3, True)
+
+
+@pytest.mark.parametrize("part", ["ledger", "."])
+def test_an_earlier_ledger_put_back_is_told_even_after_more_serving(tmp_path, part):
+    def serve(start):
+        with Writer(run, max_bytes=10_000) as writer:
+            writer.write(*map(trace, range(start, start + 60)))
+
+    run = tmp_path / "run"
+    serve(0)
+    backup = shutil.copytree(run, tmp_path / "backup")
+    serve(60)
+    assert bill(run) == bill(backup, run) == (120, True)
+    if len(books.books_of(run)) > 1:
+        pytest.skip("the hour turned, so the backup's book is not the one that grew")
+    shutil.copytree(backup / part, run / part, dirs_exist_ok=True)
+    for start in (120, 180):
+        requests, is_whole = bill(run)
+        assert requests < start and not is_whole
+        serve(start)
+
+
+@pytest.mark.parametrize("options", [[], ["--keep-usage"]])
+def test_a_purge_of_a_renamed_file_leaves_other_bills_whole(tmp_path, options):
+    with Writer(tmp_path) as writer:
+        writer.write(*(trace(n, tenant=[ALICE, "bob"][n % 2]) for n in range(6)))
+    files(tmp_path)[0].rename(renamed := tmp_path / "keep.jsonl")
+    assert purge(tmp_path, *options).code == 0
+    assert bill(tmp_path, "--tenant", "bob") == (3, True)
+    assert bill(tmp_path) == ((6, True) if options else (3, False))
+    renamed.write_text(renamed.read_text().partition("\n")[2])
+    assert bill(tmp_path, "--tenant", "bob") == (2, False)
 
 
 def test_a_purge_of_part_of_a_folder_fails_while_the_rest_has_the_tenant(kept):

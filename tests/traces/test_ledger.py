@@ -131,6 +131,7 @@ def test_the_next_start_notes_a_kill(tmp_path, is_killed):
         [mark] = tmp_path.glob(".everytoken-proxy-*")
         warden.close()
         if is_killed and not start:  # which leaves this file, with no lock on it
+            (tmp_path / books.STOPPED).unlink()
             mark.touch()
             os.utime(mark, (NOON + 60, NOON + 60))
     report = everytoken("report", tmp_path, "--json").json

@@ -20,11 +20,13 @@ from everytoken.files import replacing
 from everytoken.meter.record import Record
 from everytoken.selection import spelt
 from everytoken.store.folder import first_name, locked, made_at, make_private, new_name, suffix_of
+from everytoken.store.receipts import read_receipt, receipts_in
 from everytoken.store.usage import HOUR_S, Total, Totals
 
 FOLDER = "ledger"  # inside the folder of traces
 SUFFIX = ".json"
 NEWEST = ".everytoken-ledger"  # beside the folder, so that it outlives it: the newest book's name
+STOPPED = ".everytoken-stopped"  # beside it too: a line for each proxy that stopped cleanly
 KILLED = "killed"  # a loss with this cause counts proxies, since nobody knows what they held
 
 _END_OF_TIME = 2e11  # a name has four digits for the year
@@ -68,7 +70,9 @@ class Book(msgspec.Struct, kw_only=True):
 
     ledger: int = 1  # the format
     revision: int = 0  # of two copies, the higher is the later
+    additions: int = 0  # later receipts and the next book repeat it, so an earlier copy shows
     previous: str | None = None  # the name of the book before it
+    previous_additions: int = 0
     totals: list[Total] = []
     losses: list[Loss] = []
     deleted: list[str] = []  # the marks of files whose every trace is in the totals
@@ -175,6 +179,12 @@ def newest(run: Path) -> tuple[Path | None, Book]:
     return None, Book()
 
 
+def _additions_told(run: Path, name: str | None) -> int:
+    """To that book, by the newest receipt."""
+    receipts = filter(None, map(read_receipt, receipts_in(run)[-1:]))
+    return sum(each.additions for each in receipts if each.book == mark_of(name or ""))
+
+
 def enter(run: Path, entries: Entries) -> None:
     """On an OSError, none of them is entered."""
     if not entries:
@@ -193,11 +203,15 @@ def enter(run: Path, entries: Entries) -> None:
         times = [total.last_at for total in entries.totals.rows.values()]
         latest_at = max([time.time(), *times, *(loss.last_at for loss in entries.losses)])
         is_full = len(book.totals) + len(book.deleted) >= _FULL_ENTRIES
-        if not path or path.name != previous or is_full or latest_at // HOUR_S > begun_at // HOUR_S:
+        additions = book.additions if path and path.name == previous else -1
+        told = _additions_told(run, previous)
+        # A book that is gone or outdated is not added to, which would hide that.
+        if not path or additions < told or is_full or latest_at // HOUR_S > begun_at // HOUR_S:
             path = folder / new_name(SUFFIX, at=min(max(latest_at, begun_at + 0.001), _END_OF_TIME))
             there = set(map(mark_of, os.listdir(run)))
             book = Book(  # so that the newest book always has the marks that still matter
                 previous=previous,
+                previous_additions=max(additions, told),
                 deleted=[mark for mark in book.deleted if mark in there],
                 purging={mark: names for mark, names in book.purging.items() if mark in there},
                 purged_bytes={m: size for m, size in book.purged_bytes.items() if m in there},
@@ -208,6 +222,7 @@ def enter(run: Path, entries: Entries) -> None:
         book.totals = list(totals.rows.values())
         book.losses = merged([*book.losses, *entries.losses])
         book.deleted += entries.deleted
+        book.additions += 1
         for mark, names in entries.purging.items():
             book.purging[mark] = sorted({*book.purging.get(mark, ()), *names})
             book.purged_bytes.pop(mark, None)

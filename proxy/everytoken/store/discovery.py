@@ -62,7 +62,7 @@ def starts_a_trace(start: str) -> bool:
 
 
 def is_bookkeeping(path: Path) -> bool:
-    return path.name == books.NEWEST or suffix_of(path.name[1:]) == RECEIPT
+    return path.name in (books.NEWEST, books.STOPPED) or suffix_of(path.name[1:]) == RECEIPT
 
 
 def walk(run: Path, *, hidden: bool, trouble: list[str]) -> Iterator[tuple[Path, list[Path]]]:

@@ -161,8 +161,7 @@ def read_ledger(found: Found, chosen: Selection = EVERYTHING) -> Ledger:
         if chosen.holds(total.first_at, total.tenant):
             ledger.totals.append(total)
     losses = [loss for _, book in books for loss in book.losses]
-    for folder in {folder.resolve() for folder in found.folders}:
-        losses += abandoned_in(folder)
+    losses += abandoned_in({folder.resolve() for folder in found.folders})
     if chosen.tenants:
         losses = [loss for loss in losses if any(map(loss.may_be_of, chosen.tenants))]
     ledger.untotalled = merged(

@@ -10,7 +10,7 @@ from pathlib import Path
 from everytoken.selection import Selection, local_time
 from everytoken.store import books, receipts
 from everytoken.store.discovery import Found
-from everytoken.store.folder import RECEIPT, TRACES, first_name, follows, made_at, suffix_of, tag_of
+from everytoken.store.folder import TRACES, first_name, follows, made_at, suffix_of, tag_of
 
 Books = Sequence[tuple[Path, books.Book]]
 
@@ -22,7 +22,7 @@ def _traces(found: Found, read: Books, chosen: Selection) -> Iterator[str]:
     for file in found.traces:
         copies[first_name(file.name) if made_at(file) else None].append(file)
     renamed = cache(lambda: sorted(receipts.arrivals_in(copies[None])))
-    paths = {path for folder in found.folders for path in folder.glob(f".everytoken-*{RECEIPT}")}
+    paths = {path for folder in found.folders for path in receipts.receipts_in(folder)}
     paths |= {receipts.receipt_of(run) for run in found.runs if made_at(run)}
     lacking: dict[str, tuple[Path, int, receipts.Receipt]] = {}
     for path in sorted(paths):
@@ -75,6 +75,21 @@ def _books(found: Found, read: Books, chosen: Selection) -> Iterator[str]:
         yield f"{folder} is missing, or some of its files are, so usage may be too low"
 
 
+def _outdated(found: Found, read: Books) -> Iterator[str]:
+    """Books over which an earlier copy was put, as from a backup."""
+    told = [(books.mark_of(b.previous), b.previous_additions) for _, b in read if b.previous]
+    for folder in found.folders if read else ():
+        known = filter(None, map(receipts.read_receipt, receipts.receipts_in(folder)))
+        told += [(receipt.book, receipt.additions) for receipt in known]
+    most = dict(sorted(told))
+    for path, book in read:
+        if book.additions < (additions := most.get(books.mark_of(path.name), 0)):
+            with contextlib.suppress(OSError, ValueError):
+                if books.read_book(path).additions >= additions:  # during this reading
+                    continue
+            yield f"{path} is an earlier copy than the files beside it, so usage may be too low"
+
+
 def missing_from(found: Found, read: Books, chosen: Selection) -> list[str]:
     """A warning for each kind. `read` are the books that may tell of the period."""
-    return [*_traces(found, read, chosen), *_books(found, read, chosen)]
+    return [*_traces(found, read, chosen), *_books(found, read, chosen), *_outdated(found, read)]

@@ -13,7 +13,7 @@ import re
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -47,14 +47,29 @@ def _loss_of(proxy: Path, cause: str) -> books.Loss:
     return books.Loss(kind="traces", cause=cause, count=1, first_at=first_at, last_at=last_at)
 
 
-def abandoned_in(folder: Path) -> list[books.Loss]:
-    """The proxies that have left their file there, and of which the ledger does not know yet."""
-    losses = []
-    for proxy in folder.glob(".everytoken-proxy-*"):
+def _stopped_in(folder: Path) -> list[str]:
+    """A mirror that deletes nothing keeps the file of such a proxy."""
+    try:
+        return (folder / books.STOPPED).read_text(errors="replace").split()
+    except OSError:
+        return []
+
+
+def abandoned_in(folders: Collection[Path]) -> list[books.Loss]:
+    """The proxies that have left their file, but neither run nor stopped in any of the folders.
+
+    The ledger does not know of them yet.
+    """
+    losses, sound = {}, set()
+    for proxy in (path for folder in folders for path in folder.glob(".everytoken-proxy-*")):
         with contextlib.suppress(OSError):
-            if _PROXY.fullmatch(proxy.name) and not is_held(proxy):
-                losses.append(_loss_of(proxy, ABANDONED))
-    return losses
+            if is_held(proxy):
+                sound.add(proxy.name)
+            elif _PROXY.fullmatch(proxy.name):
+                losses[proxy] = _loss_of(proxy, ABANDONED)
+    for folder in folders if losses else ():
+        sound.update(_stopped_in(folder))
+    return [loss for proxy, loss in losses.items() if proxy.name not in sound]
 
 
 def _clear_away(proxy: Path) -> None:
@@ -63,9 +78,10 @@ def _clear_away(proxy: Path) -> None:
         with contextlib.suppress(OSError):
             order.unlink()
     with contextlib.suppress(OSError):
-        entries = books.Entries()
-        entries.losses.append(_loss_of(proxy, books.KILLED))
-        books.enter(proxy.parent, entries)
+        if proxy.name not in _stopped_in(proxy.parent):
+            entries = books.Entries()
+            entries.losses.append(_loss_of(proxy, books.KILLED))
+            books.enter(proxy.parent, entries)
         proxy.unlink()
 
 
@@ -143,6 +159,9 @@ class _Post:
                 os.unlink(name, dir_fd=self.folder)
 
     def close(self) -> None:
+        opener = partial(os.open, mode=0o600, dir_fd=self.folder)
+        with contextlib.suppress(OSError), open(books.STOPPED, "a", opener=opener) as stopped:
+            stopped.write(f"{self.name}\n")
         with contextlib.suppress(OSError):
             self.remove([*self.orders(), self.name])
         os.close(self.file)

@@ -27,6 +27,8 @@ class Receipt(msgspec.Struct):
     size: int = 0  # in bytes. A file of another size is counted
     first_at: float = 1e18  # arrivals
     last_at: float = 0.0
+    book: str = ""  # the mark of the ledger's newest book when the file was begun,
+    additions: int = 0  # and how often that had been added to
 
     def add(self, lines: Iterable[bytes | bytearray]) -> None:
         for line in lines:
@@ -42,6 +44,11 @@ def receipt_of(file: Path) -> Path:
 
 def file_of(receipt: Path) -> Path:
     return receipt.with_name(receipt.stem[1:] + TRACES)
+
+
+def receipts_in(folder: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted(folder.glob(f".everytoken-*{RECEIPT}"))
 
 
 def read_receipt(path: Path) -> Receipt | None:
@@ -78,6 +85,18 @@ def lower(path: Path, count: int) -> None:
     if receipt := read_receipt(path):
         receipt.traces = max(0, receipt.traces - count)
         write_receipt(path, receipt)
+
+
+def lower_by_times(paths: Iterable[Path], arrivals: list[float]) -> int:
+    """The same for a renamed file, which is known by its times. Give how many were known."""
+    known = 0
+    for path in paths:
+        if receipt := read_receipt(path):
+            count = sum(receipt.first_at <= at <= receipt.last_at for at in arrivals)
+            if count:
+                lower(path, count)
+            known += count
+    return known
 
 
 def settle(path: Path, file: Path) -> None:

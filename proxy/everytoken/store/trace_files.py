@@ -81,12 +81,19 @@ class TraceFiles:
             self._close(kind)
             raise
         if kind == TRACES:
-            self._receipt = receipts.Receipt() if is_new else self._receipt
+            self._receipt = self._new_receipt() if is_new else self._receipt
             self._receipt.add(lines[start:end])
             receipts.write_receipt(receipts.receipt_of(file.path), self._receipt)
         if size >= file_bytes:
             self._close(kind)
         return end - start
+
+    def _new_receipt(self) -> receipts.Receipt:
+        with contextlib.suppress(OSError):
+            path, book = books.newest(self.path)
+            if path:
+                return receipts.Receipt(book=books.mark_of(path.name), additions=book.additions)
+        return receipts.Receipt()
 
     def close(self) -> None:
         """The next line starts a new file."""

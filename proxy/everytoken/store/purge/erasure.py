@@ -25,6 +25,7 @@ from everytoken.store.orders import give_orders
 from everytoken.store.purge import frames, lines, totals
 from everytoken.store.purge.mentions import names_them
 from everytoken.store.purge.search import Search
+from everytoken.store.receipts import receipt_of
 
 _THEIRS = {"traces": lines.theirs, "captures": frames.theirs, "totals": totals.theirs}
 _ERASE = {"traces": lines.erase, "captures": frames.erase, "totals": totals.erase}
@@ -144,6 +145,8 @@ def purge(runs: Sequence[Path], search: Search) -> Erasure:
     erasure, began_at = Erasure(), time.time()
     earlier = set(_files(runs, []))
     search.receipts = {path.name: path for path in earlier if path.suffix == RECEIPT}
+    owned = {receipt_of(path).name for path in earlier}
+    search.orphans = [path for path in earlier if path.suffix == RECEIPT and path.name not in owned]
     folders = {path.parent.resolve() for path in earlier}
     folders |= {folder.parent for folder in folders if folder.name in (FOLDER, books.FOLDER)}
     erasure.proxies = give_orders(

@@ -153,6 +153,7 @@ def erase(path: Path, search: Search) -> int:
     receipt = receipts.receipt_of(path)
     receipt = receipt if receipt.exists() else search.receipts.get(receipt.name, receipt)
     receipts.lower(receipt, len(arrivals))
+    was_a_proxys = is_a_proxys or receipts.lower_by_times(search.orphans, arrivals)
     if next(_others(path, search), None) is None:
         path.unlink()
     else:
@@ -165,6 +166,6 @@ def erase(path: Path, search: Search) -> int:
         receipts.settle(receipt, path)
         if keeps_usage:
             _settle_mark(path, search, is_a_proxys=is_a_proxys)
-        elif known and is_a_proxys:
+        elif known and was_a_proxys:
             books.enter_erased(path.parent, "traces", known, search.met)
     return len(known)

@@ -23,6 +23,7 @@ class Search:
     secrets: set[str] = field(default_factory=set)  # which made those hashes, by digests' key ids
     totalled: set[tuple[str, float]] = field(default_factory=set)  # ids and arrivals
     receipts: dict[str, Path] = field(default_factory=dict)  # by name, for files that were moved
+    orphans: list[Path] = field(default_factory=list)  # receipts whose file's name is nowhere
 
     def _is_older_spelling(self, tenant: str) -> bool:
         if not (packed := _PACKED_USER.match(tenant)):
