@@ -114,8 +114,13 @@ def _attach_kernels(
     logger.info("everytoken: attached, and yet to be proved: %s", ", ".join(used))
     lost = [each.trial for each in choice.results if each.off]
     engine.key_compile_cache(f"{machine()['kernels']} {request} {used} {lost}")
-    replays = engine.use_replays() if choice.uses(REPLAYS) else None
+    replays = engine.use_replays(_say_unrecorded) if choice.uses(REPLAYS) else None
     return Attached(model=model, request=request, choice=choice, tuner=tuner, replays=replays)
+
+
+def _say_unrecorded(count: int, failure: Exception) -> None:
+    logger.debug("everytoken: a step could not be recorded", exc_info=True)
+    logger.info("everytoken: steps of %d requests are not replayed: %s", count, summary(failure))
 
 
 def _replay_obstacle(engine: Engine, choice: Choice) -> str | None:

@@ -73,8 +73,7 @@ class Attached:
             return
         if self.replays and not self.replays.played:
             self.replays.stop()
-            reason = self.replays.failure or "none repeated"
-            self.choice.switch_off(REPLAYS, f"no step of the proof was replayed ({reason})")
+            self.choice.switch_off(REPLAYS, "no step of the proof was replayed")
             self.tuner.save(self.choice)
             logger.info("everytoken: %s: %s", REPLAYS, self.choice.describe(REPLAYS))
         if self.request.int8_cache:

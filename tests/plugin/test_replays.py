@@ -20,7 +20,7 @@ class Runner:
         monkeypatch.setattr(replays, "Studio", object)
         monkeypatch.setattr(replays.Replays, "_record", lambda *_: can_record)
         monkeypatch.setattr(replays.Replays, "_play", lambda _: self._note("P"))
-        self.replays = replays.Replays(SimpleNamespace(model_runner=self), Patches())
+        replays.Replays(SimpleNamespace(model_runner=self), Patches(), print)
 
     def _note(self, mark):
         self.history += mark

@@ -195,8 +195,8 @@ class Engine:
     def replay_features(self) -> dict[str, object]:
         return replays.features(self._worker)
 
-    def use_replays(self) -> replays.Replays:
-        return replays.Replays(self._worker, self.patches)
+    def use_replays(self, on_failure: replays.OnFailure) -> replays.Replays:
+        return replays.Replays(self._worker, self.patches, on_failure)
 
     def key_compile_cache(self, fingerprint: str) -> None:
         variables = envs.environment_variables | {"EVERYTOKEN_CHOICE": lambda: fingerprint}

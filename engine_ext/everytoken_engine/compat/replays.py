@@ -11,6 +11,7 @@ these is recorded. Nor is FlashInfer's sampler, which takes its random numbers f
 """
 
 import copy
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -18,8 +19,9 @@ from vllm import forward_context
 
 from everytoken_engine import compat
 from everytoken_engine.compat.patches import Patch, Patches
-from everytoken_engine.log import logger, summary
 from everytoken_kernels.recording import Recording, Studio, Unrecordable, between_launches
+
+OnFailure = Callable[[int, Exception], None]  # with the count of requests that were not recorded
 
 MOST_REQUESTS = 16  # with more, the card is the slower
 MOST_ROWS = 64  # of logits, which a recording keeps outside the memory that vLLM has counted
@@ -78,9 +80,9 @@ def _refuse_forward(*args: object, **kwargs: object) -> NoReturn:
 
 class Replays:
     played = 0
-    failure: str | None = None  # of the last step that could not be recorded
 
-    def __init__(self, worker: Any, patches: Patches) -> None:
+    def __init__(self, worker: Any, patches: Patches, on_failure: OnFailure) -> None:
+        self._on_failure = on_failure
         self._runner = runner = worker.model_runner
         self._execute, self._sample = runner.execute_model, runner.sample_tokens
         self._studio = Studio()
@@ -146,11 +148,9 @@ class Replays:
 
             between_launches(start)
 
-        if (
-            planned.total_num_scheduled_tokens > self._pool_rows
-        ):  # the old blocks would be too small
-            self._pool_rows = planned.total_num_scheduled_tokens
-            self._studio.pool = torch.cuda.graph_pool_handle()
+        rows = planned.total_num_scheduled_tokens
+        if rows > self._pool_rows:  # or the old pool would keep blocks that are too small
+            self._pool_rows, self._studio.pool = rows, torch.cuda.graph_pool_handle()
         recording = Recording(self._studio)
         try:
             with Patches() as patches, recording.capturing():
@@ -162,11 +162,7 @@ class Replays:
                 self._execute(planned)
                 self._sample(None)
         except Exception as failure:  # nothing has run on the card, so stock can take the step
-            logger.debug("everytoken: a step of %d could not be recorded", count, exc_info=True)
-            self.failure = summary(failure)
-            logger.info(
-                "everytoken: steps of %d requests are not replayed: %s", count, self.failure
-            )
+            self._on_failure(count, failure)
             self._refused.add(count)
             self._pool_rows = 0  # a pool ends with its last graph
             return False
