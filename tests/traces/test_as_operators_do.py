@@ -79,6 +79,19 @@ def test_a_packed_file_is_read_or_missed(kept, suffix, packer, billed):
     assert any(".capture" in warning for warning in find([kept.parent]).warnings)
 
 
+def test_a_purge_erases_from_a_gzipped_ledger_and_keeps_the_others_totals(kept):
+    entries = books.Entries()
+    entries.totals.add(trace(8, tenant="bob"), cause="cap")
+    books.enter(kept.parent, entries)
+    for path in books.books_of(kept.parent):
+        put(path.parent, gzip.compress(path.read_bytes()), f"{path.name}.gz")
+        path.unlink()
+    assert purge(kept.parent).code == 0
+    for path in (kept.parent / "ledger").iterdir():
+        assert ALICE not in str(books.read_book(path))
+    assert bill(kept.parent, "--tenant", "bob") == (2, True)
+
+
 def test_a_kill_is_told_before_the_next_start(kept):
     with put(kept.parent, b"", ".everytoken-proxy-" + "0" * 16).open() as proxy:
         lock(proxy.fileno())

@@ -7,10 +7,12 @@ moment is a request counted twice, or not at all.
 """
 
 import contextlib
+import gzip
 import hashlib
 import os
 import threading
 import time
+import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -96,13 +98,18 @@ def decode_book(text: bytes | str) -> Book:
 
 
 def read_book(path: Path) -> Book:
-    return decode_book(path.read_bytes())
+    text = path.read_bytes()
+    try:
+        return decode_book(gzip.decompress(text) if path.suffix == ".gz" else text)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ValueError(str(error)) from None
 
 
 def write_book(path: Path, book: Book) -> None:
     book.revision += 1
+    text = msgspec.json.encode(book) + b"\n"
     with replacing(path, like=path.parent) as file:
-        file.write(msgspec.json.encode(book) + b"\n")
+        file.write(gzip.compress(text) if path.suffix == ".gz" else text)
 
 
 def books_of(run: Path) -> list[Path]:

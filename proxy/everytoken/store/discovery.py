@@ -131,6 +131,8 @@ def _is_renamed(path: Path, found: Found) -> bool:
 def _kind(path: Path, found: Found, *, is_named: bool) -> list[Path] | None:
     """The list that it belongs in."""
     ours = suffix_of(path.name.removesuffix(".gz"))
+    if ours == TRACES:  # even if its start is damaged
+        return found.traces
     if is_bookkeeping(path):
         return None
     if path.suffix == CAPTURES:
@@ -139,8 +141,6 @@ def _kind(path: Path, found: Found, *, is_named: bool) -> list[Path] | None:
         return found.steps
     if ours == books.SUFFIX:
         return found.books
-    if ours == TRACES:  # even if its start is damaged
-        return found.traces
     if not (is_named or is_json_name(path)):
         return found.traces if _is_renamed(path, found) else None
     try:
@@ -156,7 +156,7 @@ def find(runs: Iterable[Path], chosen: Selection = EVERYTHING) -> Found:
     """The files of these files and folders, at any depth, but for traces outside the period."""
     found = Found(runs=list(runs))
     has_period = bool(Selection(since_s=chosen.since_s, until_s=chosen.until_s))
-    kinds: dict[Path, list[Path] | None] = {}
+    kinds: dict[str, list[Path] | None] = {}  # by real names, which hash faster than paths
     for run in found.runs:
         has_traces = False
         recorded: list[Path] = []
@@ -171,9 +171,11 @@ def find(runs: Iterable[Path], chosen: Selection = EVERYTHING) -> Found:
                 found.leave_out(warning, has_usage=False)
                 continue
             found.folders += [folder] * run.is_dir()
-            home = folder.resolve()
+            home = os.path.realpath(folder)
             for path in paths:
-                if (real := path.resolve() if path.is_symlink() else home / path.name) not in kinds:
+                is_link = os.path.islink(path)
+                real = os.path.realpath(path) if is_link else os.path.join(home, path.name)
+                if real not in kinds:
                     kinds[real] = kind = _kind(path, found, is_named=path == run)
                     if has_period and suffix_of(path.name) == TRACES and _is_outside(path, chosen):
                         found.pruned += 1

@@ -67,7 +67,8 @@ def _kind(path: Path) -> str:
         return "packed"
     if not path.stat().st_size or ours == STEPS or is_bookkeeping(path):
         return "nameless"
-    if is_plain and (ours == books.SUFFIX or start.startswith(b'{"ledger":')):
+    is_a_book = ours == books.SUFFIX or start.startswith(b'{"ledger":')
+    if is_a_book and is_plain != (path.suffix == ".gz"):
         return "totals"
     first = start.lstrip().partition(b"\n")[0].decode("utf-8-sig", "replace")
     is_ours = first.startswith("{") and (starts_a_trace(first) or _EPISODE.match(first))
