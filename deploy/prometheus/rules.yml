@@ -24,15 +24,47 @@ groups:
           sum by (instance, model) (rate(everytoken_slo_requests_total{result="missed"}[6h]))
             / (sum by (instance, model) (rate(everytoken_slo_requests_total{result!="unknown"}[6h])) > 0)
 
+      # A tenant's series begins above zero, which `increase` does not count. One with fewer samples
+      # than that of `(none)` began within the window, so its whole value is new.
+      - record: instance_tenant_result:everytoken_slo_requests:increase5m
+        expr: |
+          sum by (instance, tenant, result) (
+            everytoken_tenant_slo_requests_total and (
+              count_over_time(everytoken_tenant_slo_requests_total[5m])
+                < ignoring (tenant) group_left
+              count_over_time(everytoken_tenant_slo_requests_total{tenant="(none)"}[5m])
+            ) or increase(everytoken_tenant_slo_requests_total[5m])
+          )
+
+      - record: instance_tenant_result:everytoken_slo_requests:increase30m
+        expr: |
+          sum by (instance, tenant, result) (
+            everytoken_tenant_slo_requests_total and (
+              count_over_time(everytoken_tenant_slo_requests_total[30m])
+                < ignoring (tenant) group_left
+              count_over_time(everytoken_tenant_slo_requests_total{tenant="(none)"}[30m])
+            ) or increase(everytoken_tenant_slo_requests_total[30m])
+          )
+
+      - record: instance_tenant_result:everytoken_slo_requests:increase1h
+        expr: |
+          sum by (instance, tenant, result) (
+            everytoken_tenant_slo_requests_total and (
+              count_over_time(everytoken_tenant_slo_requests_total[1h])
+                < ignoring (tenant) group_left
+              count_over_time(everytoken_tenant_slo_requests_total{tenant="(none)"}[1h])
+            ) or increase(everytoken_tenant_slo_requests_total[1h])
+          )
+
       - record: instance_tenant:everytoken_slo_missed:ratio_rate5m
         expr: |
-          sum by (instance, tenant) (rate(everytoken_tenant_slo_requests_total{result="missed"}[5m]))
-            / (sum by (instance, tenant) (rate(everytoken_tenant_slo_requests_total{result!="unknown"}[5m])) > 0)
+          sum by (instance, tenant) (instance_tenant_result:everytoken_slo_requests:increase5m{result="missed"})
+            / (sum by (instance, tenant) (instance_tenant_result:everytoken_slo_requests:increase5m{result!="unknown"}) > 0)
 
       - record: instance_tenant:everytoken_slo_missed:ratio_rate1h
         expr: |
-          sum by (instance, tenant) (rate(everytoken_tenant_slo_requests_total{result="missed"}[1h]))
-            / (sum by (instance, tenant) (rate(everytoken_tenant_slo_requests_total{result!="unknown"}[1h])) > 0)
+          sum by (instance, tenant) (instance_tenant_result:everytoken_slo_requests:increase1h{result="missed"})
+            / (sum by (instance, tenant) (instance_tenant_result:everytoken_slo_requests:increase1h{result!="unknown"}) > 0)
 
       # At this rate, 2% of a 30-day budget goes in 1h. The short window ends the alert soon
       # after the misses stop.
@@ -51,7 +83,7 @@ groups:
             {{ $value | humanizePercentage }} of requests to {{ $labels.model }} on
             {{ $labels.instance }} missed the SLO in the last 1h
           worst_tenant: &most-missed >-
-            {{ range printf "topk(1, sum by (tenant) (increase(everytoken_tenant_slo_requests_total{instance=%q, result='missed'}[30m])) > 0)" $labels.instance | query }}{{ .Labels.tenant }}{{ else }}not known{{ end }}
+            {{ range printf "topk(1, sum by (tenant) (instance_tenant_result:everytoken_slo_requests:increase30m{instance=%q, result='missed'}) > 0)" $labels.instance | query }}{{ .Labels.tenant }}{{ else }}not known{{ end }}
           command: &explain >-
             everytoken explain
             {{ range printf "everytoken_trace_dir_info{instance=%q}" $labels.instance | query }}'{{ .Labels.path }}'{{ else }}TRACE_DIR{{ end }}
@@ -83,7 +115,7 @@ groups:
           instance_tenant:everytoken_slo_missed:ratio_rate1h > 14.4 * 0.01
             and instance_tenant:everytoken_slo_missed:ratio_rate5m > 14.4 * 0.01
             and sum by (instance, tenant) (
-              increase(everytoken_tenant_slo_requests_total{result="missed"}[1h])
+              instance_tenant_result:everytoken_slo_requests:increase1h{result="missed"}
             ) > 2.5
         for: 2m
         labels:
@@ -111,7 +143,7 @@ groups:
             {{ $value | humanizePercentage }} of requests to {{ $labels.instance }} may have missed
             the SLO, and cannot be judged
           worst_tenant: >-
-            {{ range printf "topk(1, sum by (tenant) (increase(everytoken_tenant_slo_requests_total{instance=%q, result='unknown'}[10m])) > 0)" $labels.instance | query }}{{ .Labels.tenant }}{{ else }}not known{{ end }}
+            {{ range printf "topk(1, sum by (tenant) (instance_tenant_result:everytoken_slo_requests:increase30m{instance=%q, result='unknown'}) > 0)" $labels.instance | query }}{{ .Labels.tenant }}{{ else }}not known{{ end }}
           command: *explain
           runbook_url: docs/runbook.md#requests-cannot-be-judged
 

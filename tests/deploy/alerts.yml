@@ -58,6 +58,27 @@ tests:
               runbook_url: docs/runbook.md#requests-miss-the-slo
       - {alertname: EverytokenTenantSloBurn, eval_time: 66m}
 
+  - name: a new tenant's first requests all miss before a scrape, and an old one's missed long ago
+    interval: 1m
+    input_series:
+      - series: everytoken_tenant_slo_requests_total{instance="a", tenant="(none)", result="missed"}
+        values: 0x60
+      - series: everytoken_tenant_slo_requests_total{instance="a", tenant="old", result="missed"}
+        values: 9x60
+      - series: everytoken_tenant_slo_requests_total{instance="a", tenant="new", result="missed"}
+        values: _x10 5x50
+    alert_rule_test:
+      - {alertname: EverytokenTenantSloBurn, eval_time: 3m}
+      - alertname: EverytokenTenantSloBurn
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {instance: a, tenant: new, severity: warning}
+            exp_annotations:
+              summary: 100% of the requests of new on a missed the SLO in the last 1h
+              command: everytoken explain TRACE_DIR --since 1h
+              runbook_url: docs/runbook.md#requests-miss-the-slo
+      - {alertname: EverytokenTenantSloBurn, eval_time: 16m}
+
   - name: a tenth of requests miss
     interval: 1m
     input_series:
