@@ -74,6 +74,7 @@ def main(name, folder, more="{}"):
         return Result(trial.kernel, trial.name, settings=settings_of(Vector(1, 1, 1, 1)))
 
     store.run_trial = run_trial
+    store.Choice.warm_up = lambda *_: None
     check._compare = lambda *_, **__: None
     worker_class = resolve_obj_by_qualname(config.parallel_config.worker_cls)
     worker = worker_class(config, 0, 0, "", is_driver_worker=True)

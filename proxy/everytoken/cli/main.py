@@ -5,6 +5,7 @@ import atexit
 import contextlib
 import gc
 import importlib
+import os
 import sys
 import traceback
 from pathlib import Path
@@ -77,6 +78,7 @@ def _run(name: str) -> int:
         guard_streams()
     if name in ("report", "explain", "compare", "export"):
         gc.set_threshold(200_000)  # rows make no cycles, and looking for some is slow
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's others would only spin
     app = importlib.import_module(f"everytoken.cli.{name}").app
     code = app(sys.argv[2:], prog_name=f"everytoken {name}", standalone_mode=False)
     if name != "serve":
