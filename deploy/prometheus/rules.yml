@@ -34,7 +34,7 @@ groups:
                 < ignoring (tenant) group_left
               count_over_time(everytoken_tenant_slo_requests_total{tenant="(none)"}[5m])
             ) or increase(everytoken_tenant_slo_requests_total[5m])
-          )
+          ) > 0
 
       - record: instance_tenant_result:everytoken_slo_requests:increase30m
         expr: |
@@ -44,7 +44,7 @@ groups:
                 < ignoring (tenant) group_left
               count_over_time(everytoken_tenant_slo_requests_total{tenant="(none)"}[30m])
             ) or increase(everytoken_tenant_slo_requests_total[30m])
-          )
+          ) > 0
 
       - record: instance_tenant_result:everytoken_slo_requests:increase1h
         expr: |
@@ -54,7 +54,7 @@ groups:
                 < ignoring (tenant) group_left
               count_over_time(everytoken_tenant_slo_requests_total{tenant="(none)"}[1h])
             ) or increase(everytoken_tenant_slo_requests_total[1h])
-          )
+          ) > 0
 
       - record: instance_tenant:everytoken_slo_missed:ratio_rate5m
         expr: |
