@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.deploy.fleet import Prometheus, instance, running_prometheus
 from tests.deploy.programs import ROOT, eventually, output, program
-from tests.deploy.traffic import MODEL, Script, ask_at_once, scripted_engine
+from tests.deploy.traffic import MODEL, Script, abandon, ask_at_once, scripted_engine
 from tests.support.proxy import running_proxy
 
 pytestmark = pytest.mark.slow
@@ -127,6 +127,9 @@ def story(request, tmp_path_factory):
         faults = [*["crash"] * 20, "refuse", "cut", "garble"]
         ask_at_once([(slow.url, Script(fault=fault)) for fault in faults])
         failed_at = prometheus.wait_for_scrapes(1, targets)
+        abandon(fast.url, 30, after_s=LIMITS_S["ttft"] + 2)
+        read_records(folder / "traces0", len(requests) // 2 + 30)
+        prometheus.wait_for_scrapes(1, targets)
         late = stack.enter_context(running_prometheus(folder / "late", [slow], hurried=True))
         engines[1].stop()
         fast.process.terminate()

@@ -1,6 +1,7 @@
 """An engine that does what each request's prompt says, and a client that counts what it gets."""
 
 import asyncio
+import contextlib
 import json
 import time
 from dataclasses import asdict, dataclass
@@ -19,7 +20,7 @@ class Script:
     output_tokens: int = 4  # the last one is silent
     ttft_s: float = 0.0
     tpot_s: float = 0.0
-    fault: str | None = None  # refuse, crash, cut or garble
+    fault: str | None = None  # refuse, crash, freeze, cut or garble
 
     @property
     def request(self):
@@ -44,6 +45,8 @@ async def follow_script(call):
     script = Script(**json.loads(call.json["messages"][0]["content"]))
     if status := {"refuse": 400, "crash": 500}.get(script.fault):
         return await call.reply({"error": {"message": "no", "code": status}}, status)
+    if script.fault == "freeze":
+        return await asyncio.sleep(script.ttft_s)
     await call.start()
     await call.send(role(range(script.prompt_tokens), model=MODEL))
     await asyncio.sleep(script.ttft_s)
@@ -71,6 +74,21 @@ async def ask(client, url, script):
     reply = await client.post(url + CHAT, json=script.request)
     is_whole = reply.content.endswith(token("", None, "stop", model=MODEL) + DONE)
     return Answer(reply.status_code, is_whole, reply.text.count('"delta"') - 1)
+
+
+def abandon(url, count, *, after_s):
+    """Unstreamed requests to a frozen engine, with nothing to bound their answers."""
+    request = Script(ttft_s=2 * after_s, fault="freeze").request | {"stream": False}
+
+    async def ask_and_leave(client):
+        with contextlib.suppress(httpx.ReadTimeout):
+            await client.post(url + CHAT, json=request, timeout=after_s)
+
+    async def ask_all():
+        async with new_client() as client:
+            await asyncio.gather(*(ask_and_leave(client) for _ in range(count)))
+
+    asyncio.run(ask_all())
 
 
 def ask_at_once(requests):
