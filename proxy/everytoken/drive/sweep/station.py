@@ -28,6 +28,7 @@ from everytoken.launch.display import LogDisplay
 from everytoken.launch.engine import Engine
 from everytoken.launch.log import EngineLog, Line
 from everytoken.relay import steps
+from everytoken.store.books import STOPPED
 
 _EVERYTOKEN = (sys.executable, "-m", "everytoken")
 _TENANT_HEADER = "x-sweep-tenant"
@@ -129,7 +130,11 @@ class Station:
                 raise UserError(f"`vllm bench serve` failed in tier {tier}: {cause}")
             folder.traces.mkdir(mode=0o700, exist_ok=True)
             for file in (draft / "traces").iterdir():
-                shutil.move(file, folder.traces)
+                if file.name == STOPPED:  # every tier's proxy has its line there
+                    with (folder.traces / STOPPED).open("ab") as stopped:
+                        stopped.write(file.read_bytes())
+                else:
+                    shutil.move(file, folder.traces)
             (draft / "result.json").replace(folder.result(tier))
 
     async def replay(self, recording: Recording) -> None:
