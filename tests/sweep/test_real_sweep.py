@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from everytoken import traces
 from everytoken.drive.sweep.bench import bench_command
 from everytoken.drive.sweep.plan import Load
 from everytoken.drive.sweep.prompts import TierPrompts
@@ -47,9 +48,8 @@ def test_a_real_sweep(sweeper):
     assert abs(comparison["accuracy"]["perplexity"]["change"]) < 1e-3
 
     # Every request went through the proxy, the two warm-ups too.
-    files = sweeper.folder.glob("out/block-32*/traces/*")
-    traces = [json.loads(line) for file in files for line in file.read_text().splitlines()]
-    assert [(trace["outcome"], trace["output_tokens"]) for trace in traces] == [("ok", 4)] * 5
+    read = traces.read(sweeper.folder / "out/block-32_kernels-auto/traces")
+    assert [(trace.outcome, trace.output_tokens) for trace in read] == [("ok", 4)] * 5
 
 
 @pytest.mark.both_vllms

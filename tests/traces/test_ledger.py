@@ -19,6 +19,7 @@ from everytoken.store.captures.index import index_of
 from everytoken.store.discovery import find
 from everytoken.store.folder import new_name
 from everytoken.store.ledger import read_ledger
+from everytoken.store.moving import move_into
 from everytoken.store.orders import Warden
 from everytoken.store.schema import decode_trace, read_records
 from everytoken.store.usage import Usage
@@ -90,6 +91,17 @@ def test_a_mirror_that_keeps_deleted_files_counts_them_once(tmp_path):
         shutil.copytree(prod, mirror, dirs_exist_ok=True)
     assert billed(prod) == billed(mirror) == usage_of(sent)
     assert not read_ledger(find([mirror])).losses
+
+
+def test_folders_that_are_moved_into_one_make_one_whole_bill(tmp_path):
+    sent, both = list(map(trace, range(100))), tmp_path / "both"
+    for start in (0, 50):
+        with Writer(source := tmp_path / str(start), max_bytes=10_000) as writer:
+            writer.write(*sent[start : start + 50])
+        (source / books.STOPPED).write_text(f"{start}\n")
+        move_into(both, source=source)
+    assert billed(both) == usage_of(sent) and not read_ledger(find([both])).missing
+    assert (both / books.STOPPED).read_text() == "0\n50\n"
 
 
 def test_a_failure_between_totals_and_deletion_doubles_nothing(tmp_path, monkeypatch):

@@ -84,8 +84,10 @@ class VariantFolder:
         return self.path / f"tier-{quote(tier, safe='+')}.json"
 
     def clear(self) -> None:
-        for file in (*self.path.glob(_RESULTS), *self.traces.glob("*")):
+        for file in self.path.glob(_RESULTS):
             file.unlink()
+        if self.traces.exists():
+            shutil.rmtree(self.traces)
 
     def started(self, configuration: Configuration) -> None:
         if self.configuration != configuration and any(self.path.glob(_RESULTS)):

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import secrets
-import shutil
 import sys
 import tempfile
 import time
@@ -28,7 +27,7 @@ from everytoken.launch.display import LogDisplay
 from everytoken.launch.engine import Engine
 from everytoken.launch.log import EngineLog, Line
 from everytoken.relay import steps
-from everytoken.store.books import STOPPED
+from everytoken.store.moving import move_into
 
 _EVERYTOKEN = (sys.executable, "-m", "everytoken")
 _TENANT_HEADER = "x-sweep-tenant"
@@ -128,13 +127,7 @@ class Station:
                 status, cause = await self._run(f"tier {tier}", command, total)
             if status or not (draft / "result.json").exists():
                 raise UserError(f"`vllm bench serve` failed in tier {tier}: {cause}")
-            folder.traces.mkdir(mode=0o700, exist_ok=True)
-            for file in (draft / "traces").iterdir():
-                if file.name == STOPPED:  # every tier's proxy has its line there
-                    with (folder.traces / STOPPED).open("ab") as stopped:
-                        stopped.write(file.read_bytes())
-                else:
-                    shutil.move(file, folder.traces)
+            move_into(folder.traces, source=draft / "traces")
             (draft / "result.json").replace(folder.result(tier))
 
     async def replay(self, recording: Recording) -> None:
