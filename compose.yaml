@@ -48,7 +48,7 @@ services:
   proxy:
     image: everytoken-proxy:local
     pull_policy: build
-    build:
+    build: &proxy-build
       context: .
       dockerfile: docker/proxy.Dockerfile
     command: [serve]
@@ -93,7 +93,7 @@ services:
       - traces:/traces
       # The secret. It is apart from the traces, so that a copy of those does not give it away.
       - state:/state
-      # Room for `explain` and `inspect`, on disk.
+      # Room for `explain`, on disk.
       - /tmp
     networks: [engine, default]
     # This also stops the proxy first, so that the engine outlives the streams that drain.
@@ -116,6 +116,21 @@ services:
       interval: 10s
       timeout: 5s
       start_period: 30s
+
+  # The saved traces: docker compose run --rm --service-ports inspect [--since 1h]
+  inspect:
+    profiles: [inspect]
+    image: everytoken-proxy:local
+    build: *proxy-build
+    entrypoint: [everytoken, inspect, /traces, --host, 0.0.0.0, --port, "8091"]
+    environment:
+      EVERYTOKEN_SECRET:
+    ports:
+      - 127.0.0.1:${INSPECT_PORT:-8091}:8091
+    volumes: ["traces:/traces:ro", "state:/state:ro", /tmp]
+    read_only: true
+    cap_drop: [ALL]
+    security_opt: [no-new-privileges:true]
 
   prometheus:
     image: prom/prometheus:v3.5.1

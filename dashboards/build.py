@@ -17,7 +17,6 @@ INSTANCE = 'instance=~"$instance"'
 PROXY = f'model=~"$model", {INSTANCE}'
 PROCESS = f'job="everytoken", {INSTANCE}'
 ENGINE = f'model_name=~"$model", {INSTANCE}'
-FAILED = 'outcome=~"engine_error|truncated|timeout|rejected"'
 JUDGED = 'result!="unknown"'
 TTFT = "everytoken_time_to_first_token_seconds"
 TPOT = "everytoken_time_per_output_token_seconds"
@@ -72,10 +71,9 @@ def quantile(q: float, histogram: str, *, by: str, window: str = STEP) -> str:
     return f"histogram_quantile({q}, {samples(histogram, by=f'le, {by}', window=window)}) >= 0"
 
 
-def share(counter: str, part: str, *, among: str = PROXY) -> str:
-    """Over the whole range. A part that has never happened has no series, and counts as 0."""
-    whole = rate(counter, among, window=RANGE)
-    return f"({rate(counter, f'{part}, {PROXY}', window=RANGE)} or 0 * {whole}) / ({whole} > 0)"
+def share(part: str, whole: str) -> str:
+    """A part that has never happened has no series, and counts as 0."""
+    return f"({part} or 0 * {whole}) / ({whole} > 0)"
 
 
 def limit(metric: str) -> str:
@@ -175,7 +173,10 @@ def verdict() -> list[stat.Panel]:
             "An unstreamed one is judged by its duration, and a failure is a miss. "
             "Needs --slo-ttft or --slo-tpot. The objective is 99%.",
             "percentunit",
-            share("everytoken_slo_requests_total", 'result="met"', among=f"{JUDGED}, {PROXY}"),
+            share(
+                rate("everytoken_slo_requests_total", f'result="met", {PROXY}', window=RANGE),
+                rate("everytoken_slo_requests_total", f"{JUDGED}, {PROXY}", window=RANGE),
+            ),
             steps("red", (0.99, "green")),
         ).decimals(2),
         figure(
@@ -199,7 +200,10 @@ def verdict() -> list[stat.Panel]:
             "Share of requests in the time range that ended in an engine error, a cut stream, a "
             "time-out or a rejection. Clients that erred or left are not failures.",
             "percentunit",
-            share("everytoken_requests_total", FAILED),
+            share(
+                rate("everytoken_failures_total", PROXY, window=RANGE),
+                rate("everytoken_requests_total", PROXY, window=RANGE),
+            ),
             steps("green", (0.001, "orange"), (0.01, "red")),
         ).decimals(2),
         figure(

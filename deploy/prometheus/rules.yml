@@ -151,11 +151,10 @@ groups:
     rules:
       - alert: EverytokenErrors
         expr: |
-          sum by (instance) (
-            rate(everytoken_requests_total{outcome=~"engine_error|timeout|rejected"}[10m])
-          ) / sum by (instance) (rate(everytoken_requests_total[10m])) > 0.01
+          sum by (instance) (rate(everytoken_failures_total{outcome!="truncated"}[10m]))
+            / sum by (instance) (rate(everytoken_requests_total[10m])) > 0.01
             and sum by (instance) (
-              increase(everytoken_requests_total{outcome=~"engine_error|timeout|rejected"}[10m])
+              increase(everytoken_failures_total{outcome!="truncated"}[10m])
             ) > 2.5
         for: 2m
         labels:
@@ -163,7 +162,7 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests to {{ $labels.instance }} failed"
           worst_tenant: >-
-            {{ range printf "topk(1, sum by (tenant) (increase(everytoken_tenant_requests_total{instance=%q, outcome=~'engine_error|timeout|rejected'}[10m])) > 0)" $labels.instance | query }}{{ .Labels.tenant }}{{ else }}not known{{ end }}
+            {{ range printf "topk(1, sum by (tenant) (increase(everytoken_tenant_failures_total{instance=%q, outcome!='truncated'}[10m])) > 0)" $labels.instance | query }}{{ .Labels.tenant }}{{ else }}not known{{ end }}
           command: &report >-
             everytoken report
             {{ range printf "everytoken_trace_dir_info{instance=%q}" $labels.instance | query }}'{{ .Labels.path }}'{{ else }}TRACE_DIR{{ end }}

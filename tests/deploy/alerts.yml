@@ -163,11 +163,17 @@ tests:
         values: 0+94x20
       - series: everytoken_requests_total{instance="a", outcome="engine_error"}
         values: 0+1x20
+      - series: everytoken_failures_total{instance="a", outcome="engine_error"}
+        values: 0+1x20
       - series: everytoken_requests_total{instance="a", outcome="timeout"}
+        values: 0+2x20
+      - series: everytoken_failures_total{instance="a", outcome="timeout"}
         values: 0+2x20
       - series: everytoken_requests_total{instance="a", outcome="rejected"}
         values: 0+3x20
-      - series: everytoken_tenant_requests_total{instance="a", tenant="chat", outcome="rejected"}
+      - series: everytoken_failures_total{instance="a", outcome="rejected"}
+        values: 0+3x20
+      - series: everytoken_tenant_failures_total{instance="a", tenant="chat", outcome="rejected"}
         values: 0+3x20
       - series: everytoken_tenant_requests_total{instance="a", tenant="batch", outcome="ok"}
         values: 0+94x20
@@ -175,8 +181,14 @@ tests:
         values: 0+199x20
       - series: everytoken_requests_total{instance="b", outcome="engine_error"}
         values: 0+1x20
+      - series: everytoken_failures_total{instance="b", outcome="engine_error"}
+        values: 0+1x20
       - series: everytoken_requests_total{instance="c", outcome="client_error"}
         values: 0+50x20
+      - series: everytoken_requests_total{instance="c", outcome="timeout"}
+        values: 0+50x20
+      - series: everytoken_failures_total{instance="c", outcome="timeout"}
+        values: 0+0x20
       - series: everytoken_requests_total{instance="c", outcome="cancelled"}
         values: 0+50x20
     alert_rule_test:

@@ -32,7 +32,7 @@ class Project:
 
     def __init__(self, models):
         names = ("EVERYTOKEN_PORT", "EVERYTOKEN_ADMIN_PORT", "PROMETHEUS_PORT", "GRAFANA_PORT")
-        self.ports = {name: free_port() for name in names}
+        self.ports = {name: free_port() for name in (*names, "INSPECT_PORT")}
         self.env = {name: value for name, value in os.environ.items() if "EVERYTOKEN" not in name}
         self.env |= {name: str(port) for name, port in self.ports.items()} | {
             "COMPOSE_PROJECT_NAME": f"everytoken-test-{uuid.uuid4().hex[:8]}",
@@ -159,17 +159,17 @@ def test_the_manuals_commands_work_as_written(project):
 
 def test_both_inspectors_list_the_requests(project):
     (command,) = (each for each in commands_in("deploy.md") if each[0] == "run")
-    project.ports["inspect"] = port = free_port()
-    arguments = [each.replace(":8091:", f":{port}:") for each in command[1:]]
-    project.run("run", "--detach", *arguments)
+    container = project.run("run", "--detach", *command[1:]).split()[-1]
 
     def lists_them(client):
         with suppress(httpx.TransportError):
             return project.ids[0] in client.get("/api/requests").text
 
-    for name in ("EVERYTOKEN_ADMIN_PORT", "inspect"):
+    for name in ("EVERYTOKEN_ADMIN_PORT", "INSPECT_PORT"):
         with project.client(name) as client:
             eventually(lambda client=client: lists_them(client), name)
+    assert output("docker", "inspect", "--format={{json .State.Health}}", container) == "null\n"
+    output("docker", "stop", container)
 
 
 @pytest.mark.skipif(not HAS_GRAFANA, reason="WITHOUT_GRAFANA is set")

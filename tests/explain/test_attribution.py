@@ -186,6 +186,29 @@ def test_a_slow_client_blames_nobody():
     assert by_id["slow"].culprits == []
 
 
+@pytest.mark.parametrize("is_told", [False, True])
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_slow_upload_adds_to_the_clients_part_and_changes_no_blame(is_told, stream):
+    traces = serve([*streams(), Sent("long", 3, LONG), Sent("slow", 4, stream=stream)])
+    steps, quick = traces.steps * is_told, traces[-1]
+    slow = replace(
+        quick,
+        started_at=quick.started_at - 3,
+        upload_s=3.0,
+        duration_s=quick.duration_s + 3,
+        ttft_s=quick.ttft_s and quick.ttft_s + 3,
+        choices=[
+            replace(choice, chunk_at_us=[at + 3_000_000 for at in choice.chunk_at_us])
+            for choice in quick.choices
+        ],
+    )
+    (_, before), (_, after) = (explained([*traces[:-1], last], steps) for last in (quick, slow))
+    for name, request in before.items():
+        parts = request.parts | {"client": 3 * (name == "slow")}
+        assert after[name].parts == approx(parts, abs=1e-3)
+        assert blamed(after[name], "queue") == approx(blamed(request, "queue"), abs=1e-3)
+
+
 def test_the_engines_queue_time_is_used():
     _, by_id = explained([timed("a", 0, [3, 3.02, 3.04], queue_s=2.5)])
     assert (by_id["a"].parts["queue"], by_id["a"].parts["prefill"]) == (2.5, 0.5)
@@ -259,6 +282,7 @@ def odd_traces(draw):
         cached_tokens=draw(MAYBE),
         queue_s=draw(MAYBE),
         held_back_s=draw(st.sampled_from([0, 0, 0, 2])),
+        upload_s=draw(MAYBE),
         ttft_s=None,
     )
     return replace(trace, choices=trace.choices * draw(st.sampled_from([0, 1, 1, 1, 2])))

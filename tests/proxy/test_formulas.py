@@ -154,6 +154,8 @@ def test_slo_counts_are_exact(ttft_ms, pace_ms, result):
         ("client_error", 0.1, None, {}, None),
         ("cancelled", 0.5, None, {}, None),
         ("cancelled", 2.0, None, {}, False),
+        ("cancelled", 2.0, None, {"upload_s": 1.5}, None),
+        ("timeout", 2.0, None, {"status": 408}, None),
         ("ok", 9.0, 0.5, {}, False),
         ("ok", 9.0, 0.5, {"held_back_s": 4.0}, True),
     ],
@@ -169,6 +171,8 @@ def test_whose_fault_a_miss_is(outcome, duration_s, ttft_s, more, verdict):
         (3.5, 11, {}, True),
         (3.51, 11, {}, False),
         (9.0, 11, {"held_back_s": 6.0}, True),
+        (9.0, 11, {"upload_s": 5.5}, True),
+        (9.0, 11, {"upload_s": 5.4}, False),
         (9.0, 0, {}, None),
         (9.0, 11, {"ttft_limit_s": None}, None),
         (9.0, 11, {"tpot_limit_s": None}, None),
@@ -207,6 +211,7 @@ def test_a_client_that_gives_up_on_a_whole_answer_that_is_overdue_is_a_miss(
     [
         ({}, 1.0, None),
         ({}, 1.01, "unknown"),
+        ({"upload_s": 5.0}, 6.0, None),
         ({"output_unknown": False}, 99, None),  # it left during its own upload
         ({"max_tokens": 11}, 3.5, "unknown"),
         ({"max_model_len": 11}, 3.51, "missed"),

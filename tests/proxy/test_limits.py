@@ -88,6 +88,7 @@ async def test_open_streams(new_rig):
     writer.close()
     rig.engine.handler = say_hi
     await eventually(lambda: rig.outcomes() == {"rejected": 1, "cancelled": 1})
+    assert rig.metric("failures_total") == rig.metric("failures_total", outcome="rejected") == 1
     assert (await rig.post()).status_code == 200
 
 

@@ -116,6 +116,7 @@ async def test_slow_uploads_that_fill_the_budget_give_way(
         await asyncio.sleep(0.02)
     assert (await other).is_success
     await eventually(lambda: rig.outcomes() == {"ok": 1, "timeout": 1})
+    assert rig.metric("failures_total") == 0
     if count == 1 and not trickles:
         answer = await asyncio.wait_for(slow[0][0].read(), 30)
         assert answer.startswith(b"HTTP/1.1 408") and b"--max-buffered-bytes" in answer
@@ -137,3 +138,16 @@ async def test_idle_uploads_give_up_their_places(new_rig, impatient, option, sen
         await rig.connect(sent)
     await asyncio.sleep(0.3)
     assert await rig.status_of(raw_request()) == 200
+
+
+async def test_a_slow_upload_is_the_clients_time_and_no_miss(new_rig):
+    rig = await new_rig("--slo-ttft", 1, "--slo-tpot", 1)
+    requests = [raw_request({**ASK, "stream": stream}) for stream in (True, False)]
+    writers = [(await rig.connect(request[:-5]))[1] for request in requests]
+    await eventually(lambda: rig.proxy.metric("requests_in_flight") == 2)
+    await asyncio.sleep(1.1)
+    for writer, request in zip(writers, requests, strict=True):
+        writer.write(request[-5:])
+    await eventually(lambda: len(rig.records()) == 2)
+    assert all(1.1 <= record["upload_s"] < record["duration_s"] for record in rig.records())
+    assert rig.metric("slo_requests_total", result="met") == 2

@@ -38,6 +38,7 @@ _UNSENT = ("engine_unreachable", "connect_timeout", "upload_timeout")
 _TIMES = ("started_at", "duration_s", "held_back_s", "queue_s", "prompt_tokens", "cached_tokens")
 KEYS = (
     *_TIMES,
+    "upload_s",
     "tenant",
     "outcome",
     "instance",
@@ -198,6 +199,8 @@ class Collector:
             pl.col(*_TIMES, "engine_s").cast(pl.Float64),
             "output_tokens",
             *_DERIVED,
+            # It can reach the engine only after this, and did so before its first token.
+            upload_s=pl.min_horizontal(pl.col("upload_s").fill_null(0), "first_s", "duration_s"),
             tag=pl.col("steps_tag").fill_null(0),
             tenant=_places(pl.col("tenant"), tenants),
             outcome=_places(pl.col("outcome"), OUTCOMES),

@@ -55,7 +55,8 @@ class Ledger:
         self._suffered_s = np.where(scene.is_subject & (waited_s >= least_s), waited_s, 0.0)
 
         self._subjects = subjects = np.flatnonzero(scene.is_subject)
-        parts = (self._queue_s, self._prefill_s, self._decode_s, self._stalled_s, self._client_s)
+        client_s = scene.rows["upload_s"] + self._client_s
+        parts = (self._queue_s, self._prefill_s, self._decode_s, self._stalled_s, client_s)
         paused_s = sum_by(scene.gaps.owner, self._gap_unknown_s * is_pause, len(scene))
         self.rows = scene.members[subjects]
         self.parts = np.column_stack(parts)[subjects]
@@ -136,7 +137,9 @@ class Ledger:
         freed = ends[np.searchsorted(ends, self._turn - scene.pace / 2) - 1]
         tokens = uncached(scene)
         shown = scene.is_timed & (tokens >= LEAST_LONG_TOKENS)
-        quickest = (rows["first_s"][shown] / tokens[shown]).min() if shown.any() else 0.0
+        quickest = (
+            ((scene.first - scene.arrived)[shown] / tokens[shown]).min() if shown.any() else 0.0
+        )
         likely_s = _READ_MARGIN * quickest * tokens + slack(scene.pace)
         is_in_doubt = scene.is_timed & (freed > scene.arrived)
         return np.where(is_in_doubt, np.fmax(self._turn - freed, likely_s), np.inf)

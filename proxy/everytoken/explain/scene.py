@@ -39,10 +39,11 @@ class Scene:
         self.is_subject = is_subject
         self.rows = rows = evidence.rows[members]
         self.origin = float(rows["started_at"].min())
-        self.arrived: Floats = rows["started_at"] - self.origin
-        self.first: Floats = self.arrived + rows["first_s"]
-        self.last: Floats = self.arrived + rows["last_s"]
-        self.ended: Floats = self.arrived + rows["duration_s"]
+        self._started: Floats = rows["started_at"] - self.origin
+        self.arrived: Floats = self._started + rows["upload_s"]  # with all of its body
+        self.first: Floats = self._started + rows["first_s"]
+        self.last: Floats = self._started + rows["last_s"]
+        self.ended: Floats = self._started + rows["duration_s"]
         self.is_timed: Bools = rows["chunks"] > 0
         self.is_witness: Bools = rows["is_witness"]
         self.pace = self._paces(evidence.paces_s[members])
@@ -78,7 +79,7 @@ class Scene:
         counts = evidence.gap_offsets[self.members + 1] - offsets
         owner = np.repeat(np.arange(len(self)), counts)
         kept = evidence.gaps[np.arange(len(owner)) + (offsets - np.cumsum(counts) + counts)[owner]]
-        end = self.arrived[owner] + kept["end_s"]
+        end = self._started[owner] + kept["end_s"]
         start = end - kept["length_s"]
         tails = np.flatnonzero(self.is_timed)
         is_tail = np.arange(len(owner) + len(tails)) >= len(owner)
@@ -105,7 +106,7 @@ class Scene:
 def scenes(evidence: Evidence, chosen: Bools) -> Iterator[Scene]:
     """Each chosen request is the subject of one scene. No scene mixes two engines."""
     rows = evidence.rows
-    order = np.lexsort((rows["started_at"], rows["engine"]))
+    order = np.lexsort((rows["started_at"] + rows["upload_s"], rows["engine"]))
     sizes = 1 + np.diff(evidence.gap_offsets)
     for ours in np.split(order, np.flatnonzero(np.diff(rows["engine"][order])) + 1):
         arrived = rows["started_at"][ours]

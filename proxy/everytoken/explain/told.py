@@ -71,8 +71,8 @@ class Told:
         self.rows = rows
         self._rank, self._stays = rank, stays
         self._subjects = evidence_rows[rows]
-        self._arrived = self._subjects["started_at"]
-        self._ended = self._arrived + self._subjects["duration_s"]
+        self._arrived = self._subjects["started_at"] + self._subjects["upload_s"]
+        self._ended = self._subjects["started_at"] + self._subjects["duration_s"]
         self._readers = owners_of(rank.reads["tag"], evidence_rows)
         self._weigh_the_steps()
         self._follow_the_requests()
@@ -227,7 +227,7 @@ class Told:
                 self._sum(worked_s * (self._state == _READING) + other_s) + intake_s,
                 self._sum(worked_s * (self._state != _READING)) + delivery_s,
                 self._sum(waited_s * is_late),
-                client_s,
+                self._subjects["upload_s"] + client_s,
             ]
         )
         self.paused_s = self._sum(self._held_s["cache"] * is_late)

@@ -93,6 +93,7 @@ def _attributes(record: Record, facts: Facts) -> dict[str, AttributeValue]:
         "everytoken.ttft_s": record.ttft_s,
         "everytoken.first_answer_s": record.first_answer_s,
         "everytoken.tpot_s": max(tpots_s, default=None),
+        "everytoken.upload_s": record.upload_s,
         "everytoken.held_back_s": record.held_back_s,
         "everytoken.queue_s": record.queue_s,
         "everytoken.error": record.error,

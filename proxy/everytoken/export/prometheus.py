@@ -15,7 +15,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from everytoken.export.histogram import Edges, Histogram
-from everytoken.meter.formulas import SLO_RESULTS, TIERS, UNKNOWN, slo_result
+from everytoken.meter.formulas import FAILURES, SLO_RESULTS, TIERS, UNKNOWN, is_failure, slo_result
 from everytoken.meter.observer import Headers, Observer, OpenRequest
 from everytoken.meter.record import CountSource, Outcome, Record
 from everytoken.meter.timeline import Timeline
@@ -43,6 +43,7 @@ _HISTOGRAMS = {
 _TOKENS = ("prompt_tokens", "output_tokens", "silent_tokens")
 _COUNTERS = {
     "requests": ("Requests that ended, by outcome.", (*_ROUTE, "outcome")),
+    "failures": ("Requests that failed, but not by their own fault.", (*_ROUTE, "outcome")),
     "prompt_tokens": ("Prompt tokens.", _TIER),
     "output_tokens": ("Generated tokens.", _TIER),
     "silent_tokens": ("Tokens that arrived with nothing visible.", _TIER),
@@ -117,6 +118,8 @@ class Metrics(Observer):
         for tpot_s in tpots_s:
             self._histograms[_TPOT][labels].add(tpot_s)
         self._counters["requests"][(*route, str(record.outcome))] += 1
+        if is_failure(record.outcome, record.status):
+            self._counters["failures"][(*route, str(record.outcome))] += 1
         self._counters["measuring_misses"][route] += record.misses
         if record.output_tokens:
             self._counters["counted_requests"][(*route, record.count_source)] += 1
@@ -185,6 +188,8 @@ class Metrics(Observer):
         self._counters["measuring_misses"][route] = 0
         for outcome in get_args(Outcome):
             self._counters["requests"][(*route, outcome)] = 0
+        for outcome in FAILURES:
+            self._counters["failures"][(*route, outcome)] = 0
         for result in SLO_RESULTS if self._has_slo else ():
             self._counters["slo_requests"][(*route, result)] = 0
         for source in get_args(CountSource):

@@ -9,7 +9,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily
 
 from everytoken.export.safe_text import escaped
-from everytoken.meter.formulas import SLO_RESULTS, slo_result
+from everytoken.meter.formulas import FAILURES, SLO_RESULTS, is_failure, slo_result
 from everytoken.meter.observer import Observer, Purge, Purges
 from everytoken.meter.record import Outcome, Record
 from everytoken.store.usage import Usage, billed_for
@@ -21,6 +21,7 @@ _LIKE_SHARED = re.compile(r"\\*\((?:none|other)\)")
 
 _COUNTERS = {
     "requests": ("Requests that ended, by tenant and outcome.", ("tenant", "outcome")),
+    "failures": ("Requests that failed, but not by their own fault.", ("tenant", "outcome")),
     "prompt_tokens": ("Prompt tokens, those of embeddings included.", ("tenant",)),
     "cached_tokens": ("Prompt tokens that the engine said were cached.", ("tenant",)),
     "output_tokens": ("Generated tokens.", ("tenant",)),
@@ -57,6 +58,8 @@ class TenantMetrics(Observer):
         """Start its counters at zero, since `rate` cannot see a series' first step."""
         for outcome in get_args(Outcome):
             self._counts["requests"].setdefault((label, outcome), 0)
+        for outcome in FAILURES:
+            self._counts["failures"].setdefault((label, outcome), 0)
         for name in (*_TOKENS, "engine_seconds"):
             self._counts[name].setdefault((label,), 0)
         for result in SLO_RESULTS if self._has_slo else ():
@@ -83,6 +86,8 @@ class TenantMetrics(Observer):
             return
         label, usage = self._label(record), Usage(*billed_for(record))
         self._counts["requests"][label, str(record.outcome)] += usage.requests
+        if is_failure(record.outcome, record.status):
+            self._counts["failures"][label, str(record.outcome)] += usage.requests
         for name in _TOKENS:
             self._counts[name][(label,)] += getattr(usage, name)
         self._counts["engine_seconds"][(label,)] += usage.engine_s

@@ -3,10 +3,11 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 
-from everytoken.meter.record import Record
+from everytoken.meter.record import Outcome, Record
 
 UNKNOWN = "unknown"
 SLO_RESULTS = ("met", "missed", UNKNOWN)
+FAILURES: tuple[Outcome, ...] = ("engine_error", "truncated", "timeout", "rejected")
 TIERS = ("0-4K", "4-8K", "8-16K", "16-32K", "32K+")
 _TIER_STARTS = (4 * 1024, 8 * 1024, 16 * 1024, 32 * 1024)
 
@@ -42,6 +43,11 @@ def most_tokens(
     return min(filter(None, (max_tokens, max_model_len, the_next)), default=0)
 
 
+def is_failure(outcome: str | None, status: int | None) -> bool:
+    """Whether the service failed. A 4xx, such as for too slow an upload, is the client's doing."""
+    return outcome in FAILURES and not (status is not None and 400 <= status < 500)
+
+
 def meets_slo(
     outcome: str | None,
     duration_s: float,
@@ -52,27 +58,28 @@ def meets_slo(
     ttft_limit_s: float | None,
     tpot_limit_s: float | None,
     status: int | None = None,
+    upload_s: float = 0.0,
     held_back_s: float = 0.0,
     tokens: int = 0,
 ) -> bool | None:
     """Whether a request met the limits, or None where that is not shown.
 
-    A failure is a miss. A client's own mistake is not judged, nor is the pace of a stream that
-    its client held back. An answer that came whole is judged by its duration and `tokens`, its
-    `longest_answer`. A client that left is a miss only if it was already kept too long: for its
-    stream's first token, or for a whole answer of `tokens`, which are then its `most_tokens`.
+    A failure is a miss. A client's own mistake is not judged, nor is the time of its upload, nor
+    the pace of a stream that it held back. An answer that came whole is judged by its duration and
+    `tokens`, its `longest_answer`. A client that left is a miss only if it was already kept too
+    long: for its stream's first token, or for a whole answer of `tokens`, then its `most_tokens`.
     """
-    if outcome in (None, "client_error") or (status is not None and 400 <= status < 500):
-        return None
-    waited_s = duration_s if ttft_s is None else ttft_s
-    late = streamed and ttft_limit_s is not None and waited_s > ttft_limit_s
-    if outcome not in ("ok", "cancelled"):
+    if is_failure(outcome, status):
         return False
+    if outcome not in ("ok", "cancelled") or (status is not None and 400 <= status < 500):
+        return None
+    waited_s = (duration_s if ttft_s is None else ttft_s) - upload_s
+    late = streamed and ttft_limit_s is not None and waited_s > ttft_limit_s
     if outcome == "ok" and ttft_s is not None:
         slow = tpot_limit_s is not None and max(filter(None, tpots_s), default=0) > tpot_limit_s
         return not (late or (slow and not held_back_s))
     limit_s = allowed_duration_s(tokens, ttft_limit_s=ttft_limit_s, tpot_limit_s=tpot_limit_s)
-    in_time = None if limit_s is None else duration_s - held_back_s <= limit_s
+    in_time = None if limit_s is None else duration_s - upload_s - held_back_s <= limit_s
     if outcome == "ok":
         return in_time
     return False if late or in_time is False else None
@@ -103,6 +110,7 @@ def record_meets_slo(
         ttft_limit_s=ttft_limit_s,
         tpot_limit_s=tpot_limit_s,
         status=record.status,
+        upload_s=record.upload_s or 0.0,
         held_back_s=record.held_back_s,
         tokens=tokens,
     )
@@ -125,4 +133,5 @@ def slo_result(
     limit_s = allowed_duration_s(
         _tokens_seen(record) + 1, ttft_limit_s=ttft_limit_s, tpot_limit_s=tpot_limit_s
     )
-    return UNKNOWN if limit_s and record.duration_s - record.held_back_s > limit_s else None
+    served_s = record.duration_s - (record.upload_s or 0.0) - record.held_back_s
+    return UNKNOWN if limit_s and served_s > limit_s else None

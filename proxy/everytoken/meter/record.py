@@ -71,6 +71,7 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     duration_s: float
     ttft_s: float | None = None
     first_answer_s: float | None = None
+    upload_s: float | None = None  # how long the proxy waited for the request's body
     held_back_s: float = 0.0  # how long a slow client kept the proxy from reading the engine
     prompt_tokens: int | None = None
     tier: str = "unknown"

@@ -1,6 +1,7 @@
 """Everything measured of one request while it is open, and the record that follows from it."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from everytoken.meter import pace
 from everytoken.meter.answer import Words
@@ -29,6 +30,8 @@ class Timeline:
         "_hands_nothing_over",
         "_prompts",
         "_queue_s",
+        "_upload_ns",
+        "_upload_since_ns",
         "_usage",
         "arrived_ns",
         "backlog",
@@ -73,6 +76,18 @@ class Timeline:
         self._prompts: dict[int, int] = {}  # tokens of each prompt of a batch
         self._usage = _NO_USAGE
         self._queue_s: float | None = None
+        self._upload_ns = 0
+        self._upload_since_ns: int | None = None
+
+    @contextmanager
+    def uploading(self) -> Iterator[None]:
+        """Around each wait for more of the request's body."""
+        self._upload_since_ns = since_ns = self._clock()
+        try:
+            yield
+        finally:
+            self._upload_ns += self._clock() - since_ns
+            self._upload_since_ns = None
 
     def catch_up(self) -> None:
         """Before anything reads the tracks or adds to them."""
@@ -230,6 +245,7 @@ class Timeline:
         output_tokens, source = self._count(seen)
         prompt_tokens = self._prompt_tokens()
         ended_ns = self._clock() if self._ended_ns is None else self._ended_ns
+        since_ns = ended_ns if self._upload_since_ns is None else self._upload_since_ns
         is_kept = seen <= MAX_KEPT_TOKENS and not any(track.ids_unkept for track in tracks)
         record = Record(
             id=self.id,
@@ -242,6 +258,7 @@ class Timeline:
             duration_s=(ended_ns - self.arrived_ns) // 1000 / 1e6,
             ttft_s=_seconds([track.at_us[0] for track in tracks if track.at_us]),
             first_answer_s=_seconds([at for track in tracks for at in track.answer_times_us()]),
+            upload_s=(self._upload_ns + ended_ns - since_ns) // 1000 / 1e6,
             held_back_s=self.held_back_ns // 1000 / 1e6,
             prompt_tokens=prompt_tokens,
             tier=tier_of(prompt_tokens),

@@ -185,6 +185,7 @@ class Exchange:
         upload = Upload(
             self.relay,
             self._claim,
+            self._timeline,
             client=self._client,
             receive=self._receive,
             interrupt=self.interrupt,

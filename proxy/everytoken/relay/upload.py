@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from starlette.types import Message, Receive
 
+from everytoken.meter.timeline import Timeline
 from everytoken.relay.budget import Claim
 from everytoken.relay.client_connection import PATIENCE_S, ClientConnection
 from everytoken.relay.failure import RelayError
@@ -18,19 +19,29 @@ _LEAST_BYTES_PER_S = 1 << 20
 class Upload:
     """Time spent waiting for room does not count as the client's."""
 
-    __slots__ = ("_claim", "_client", "_interrupt", "_lead_s", "_left_s", "_receive", "_relay")
+    __slots__ = (
+        "_claim",
+        "_client",
+        "_interrupt",
+        "_lead_s",
+        "_left_s",
+        "_receive",
+        "_relay",
+        "_timeline",
+    )
 
     def __init__(
         self,
         relay: Relay,
         claim: Claim,
+        timeline: Timeline,
         *,
         client: ClientConnection,
         receive: Receive,
         interrupt: Callable[[RelayError], None],
     ) -> None:
         self._relay, self._claim, self._client = relay, claim, client
-        self._receive, self._interrupt = receive, interrupt
+        self._receive, self._interrupt, self._timeline = receive, interrupt, timeline
         self._left_s = relay.settings.upload_timeout_s
         self._lead_s = PATIENCE_S
 
@@ -69,7 +80,8 @@ class Upload:
         late = loop.call_later(self._left_s, self._is_late)
         slow = loop.call_later(self._lead_s, budget.note_slow, self._claim, self._give_way)
         try:
-            message = await self._receive()
+            with self._timeline.uploading():
+                message = await self._receive()
         finally:
             late.cancel()
             slow.cancel()

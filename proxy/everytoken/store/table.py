@@ -78,12 +78,13 @@ def bundles_of(choice: Choice) -> list[int] | None:
 
 
 def _check(record: Record) -> None:
-    took_s, held_s = record.duration_s, record.held_back_s
+    took_s, held_s, upload_s = record.duration_s, record.held_back_s, record.upload_s or 0.0
     ttft_s, queue_s, engine_s = record.ttft_s or 0.0, record.queue_s or 0.0, record.engine_s or 0.0
-    if not isfinite(record.started_at + took_s + held_s + ttft_s + queue_s + engine_s):
+    if not isfinite(record.started_at + took_s + held_s + upload_s + ttft_s + queue_s + engine_s):
         raise ValueError("a time is not a finite number")
     made, read, cached = record.output_tokens, record.prompt_tokens or 0, record.cached_tokens or 0
-    if took_s < 0 or held_s < 0 or ttft_s < 0 or queue_s < 0 or made | read | cached < 0:
+    is_negative = took_s < 0 or held_s < 0 or upload_s < 0 or ttft_s < 0 or queue_s < 0
+    if is_negative or made | read | cached < 0:
         raise ValueError("a time or a count is negative")
     if made + read + cached > _MOST_TOKENS:
         raise ValueError("a count is too large")

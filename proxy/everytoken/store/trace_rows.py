@@ -35,13 +35,16 @@ from everytoken.wire.request import ENDPOINTS
 _KEYS = (
     *("endpoint", "model", "stream", "outcome", "error", "status", "duration_s", "ttft_s"),
     *("first_answer_s", "prompt_tokens", "output_tokens", "held_back_s", "count_source", "misses"),
-    "leg",
+    *("upload_s", "leg"),
 )
 # A report needs these only for its doubts.
-_DOUBTED = {"id", "endpoint", "held_back_s", "count_source", "misses", "leg"}
+_DOUBTED = {"id", "endpoint", "upload_s", "held_back_s", "count_source", "misses", "leg"}
 _READINGS = 3
+_SLOW_UPLOAD_S = 0.25
 _DOUBTS = {
-    "were held back by a slow client, which adds to their times": pl.col("held_back_s") > 0,
+    "were held back by a slow client, which adds to their times": (
+        (pl.col("held_back_s") > 0) | (pl.col("upload_s") > _SLOW_UPLOAD_S)
+    ),
     "have token counts that are lower bounds: no ids and no usage": (
         (pl.col("count_source") == "chunks") & (pl.col("output_tokens") > 0)
     ),

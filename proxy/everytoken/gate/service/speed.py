@@ -205,6 +205,7 @@ def _meets_slo(row: dict[str, Any], limits: ServiceLimits) -> bool | None:
         ttft_limit_s=limits.slo_ttft_s,
         tpot_limit_s=limits.slo_tpot_s,
         status=row["status"],
+        upload_s=row["upload_s"] or 0,
         held_back_s=row["held_back_s"] or 0,
         tokens=tokens,
     )
@@ -213,7 +214,7 @@ def _meets_slo(row: dict[str, Any], limits: ServiceLimits) -> bool | None:
 def share_within_slo(run: Run, limits: ServiceLimits) -> float | None:
     """As `report` counts goodput, and with a limit on gaps. None if no request can be judged."""
     rows = run.rows.select(
-        *("outcome", "status", "stream", "output_tokens", "held_back_s"),
+        *("outcome", "status", "stream", "output_tokens", "upload_s", "held_back_s"),
         *("duration_s", "ttft_s", "tpot_s", "more_tpots_s", "gap_s"),
         *_BOUNDS,
     )

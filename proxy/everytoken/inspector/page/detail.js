@@ -222,6 +222,8 @@ function drawNotes() {
   const notes = [
     reasonOf(record),
     !record.stream && record.outcome === "ok" && "Not streamed, so its tokens have no times.",
+    record.upload_s > 0.25 &&
+      `Its client took ${duration(record.upload_s)} to send it. That wait is not the engine's.`,
     record.held_back_s > 0 &&
       `A slow client held this stream back for ${duration(record.held_back_s)}. ` +
         "That wait is not the engine's.",
