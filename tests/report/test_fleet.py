@@ -65,7 +65,7 @@ def test_a_bill_is_whole_and_the_other_figures_say_what_they_cover(fleet):
     assert f"288 requests, of which {traced} are traced" in out
     assert f"covers only the {traced} traced request(s), from 2026-03-02" in out
     lines = [line.split() for line in out.splitlines()]
-    assert ["b", "96", "576,000", "0", "1,056", "0", "288", "s", "75.0%"] in lines
+    assert ["b", "96", "576,000", "unknown", "1,056", "0", "288", "s", "75.0%"] in lines
     assert any(line[:1] == ["b"] and line[2:4] == ["of", "96"] for line in lines)
 
 
@@ -136,9 +136,12 @@ def test_tenants_names_stay_text_in_tables_and_legends(tmp_path):
 
 
 def test_unknown_engine_time_is_not_shown_as_none(tmp_path):
-    rows = [trace(0, tenant="a", engine_s=2.0), trace(1, tenant="b")]
+    rows = [trace(0, tenant="a", engine_s=2.0, cached_tokens=16), trace(1, tenant="b")]
     out = everytoken("report", write(tmp_path / "run.jsonl", rows), "--by", "tenant").out
-    assert ["b", "1", "6,000", "0", "11", "0", "-", "-", "1"] in map(str.split, out.splitlines())
+    assert ["b", "1", "6,000", "unknown", "11", "0", "-", "-", "1"] in map(
+        str.split, out.splitlines()
+    )
+    assert [line.split()[3] for line in out.splitlines()[5:8:2]] == ["16", "16+"]
 
 
 def test_a_months_page_has_dates_and_a_line_for_each_leader(tmp_path):

@@ -208,12 +208,13 @@ def test_usage_by_tenant_counts_every_token_of_every_replica(tmp_path):
         "uncounted": 1,  # it was cancelled before its cache hits were told
         "engine_s": 0,
         "untimed": 4,
+        "cache_unknown": 3,
     }
     assert (report["groups"]["a"]["completed"], report["groups"]["b"]["ttft_s"]["p99"]) == (2, 3)
     lines = [
         line.split() for line in everytoken("report", *runs, "--by", "tenant").out.splitlines()
     ]
-    assert ["a", "4", "18,007", "1,000", "27", "1"] in lines
+    assert ["a", "4", "18,007", "1,000+", "27", "1"] in lines
 
 
 @pytest.mark.parametrize(

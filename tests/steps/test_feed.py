@@ -12,7 +12,7 @@ from pytest import approx
 
 from everytoken import traces
 from everytoken.relay import steps
-from everytoken.store.steps import decode_frame
+from everytoken.store.steps import Stay, decode_frame
 from everytoken_engine.scheduling import journal, route
 from everytoken_engine.scheduling.events import Poll
 from everytoken_engine.scheduling.prefixes import Prefixes
@@ -143,6 +143,24 @@ def test_an_abandoned_whole_answer_is_judged_by_the_tokens_that_the_engine_made(
         for name in ("slo_requests_total", "tenant_slo_requests_total"):
             assert tuple(proxy.metric(name, result=r) for r in ("missed", "unknown")) == results
         assert proxy.metric("tenant_slo_requests_total", tenant="a") == results[0]
+
+
+@pytest.mark.parametrize(
+    ("stays", "cached"),
+    [
+        ([(90, 32)], 32),
+        ([(90, 80), (90, 0)], 0),
+        ([(60, 32), (30, 16)], 48),
+        ([(90, None)], None),
+        ([(50, 16)], None),
+    ],
+    ids=["one", "choices", "prompts", "never-admitted", "another-length"],
+)
+def test_the_steps_give_the_cached_tokens_of_a_prompt_of_90(stays, cached):
+    cost = steps._Cost()
+    for length, hit in stays:
+        cost.add(Stay(number=0, tag=1, sent=0, prompt_tokens=length, cached_tokens=hit))
+    assert cost.cached_of(90) == cached
 
 
 def test_no_client_reads_the_steps():

@@ -54,6 +54,8 @@ async def test_every_route_is_joined_to_its_steps(real_engine, tmp_path, monkeyp
     assert sum(each.engine_s for each in found) + bypassed["engine_s"] == approx(busy_s, rel=1e-3)
     read = rank.stays["prompt_tokens"] - rank.stays["cached_tokens"]
     assert rank.reads["tokens"].sum() == read.sum()
+    least = [min(s["cached_tokens"] for s in stays if s["tag"] == each.steps_tag) for each in found]
+    assert [each.cached_tokens for each in found] == least and max(least) > 0
 
     assert everytoken("report", tmp_path, "--json").json["bypassed_s"] == bypassed["engine_s"]
     told = everytoken("explain", tmp_path, "--json").json

@@ -100,6 +100,9 @@ class _Cost:
     tokens: int = 0
     _earlier_tokens: int = 0  # of the rounds before the last
     _left: float = 0.0
+    _prompt_tokens: int = 0
+    _cached_tokens: int = 0
+    _least_cached: dict[int, int] = field(default_factory=dict)  # by the prompt's length
 
     def add(self, stay: Stay) -> None:
         if stay.sent >= self._left:
@@ -107,6 +110,19 @@ class _Cost:
         self.seconds += stay.engine_s
         self.tokens = max(self.tokens, self._earlier_tokens + stay.output_tokens)
         self._left = max(self._left, stay.left)
+        if (cached := stay.cached_tokens) is not None:
+            self._prompt_tokens += (length := stay.prompt_tokens)
+            self._cached_tokens += cached
+            self._least_cached[length] = min(cached, self._least_cached.get(length, cached))
+
+    def cached_of(self, prompt_tokens: int) -> int | None:
+        """Usage adds up several prompts, but counts once one that choices share.
+
+        Later choices hit what the first has just read, which spared the request nothing.
+        """
+        if prompt_tokens == self._prompt_tokens:
+            return self._cached_tokens
+        return self._least_cached.get(prompt_tokens)
 
 
 @dataclass
@@ -266,6 +282,9 @@ class StepFeed(Observer):
         cost = self._costs.get(tag)
         if cost and is_whole and tag not in self._doubted:
             record = replace(record, engine_s=round(cost.seconds, 6), engine_tokens=cost.tokens)
+            # A decoding engine counts what another sent it as cached.
+            if record.cached_tokens is None and record.prompt_tokens and record.leg != "decode":
+                record = replace(record, cached_tokens=cost.cached_of(record.prompt_tokens))
         yield from held.tell(record)
         self._costs.pop(tag, None)
         self._doubted.discard(tag)

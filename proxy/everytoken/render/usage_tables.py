@@ -35,6 +35,8 @@ def _usage_note(report: Report, usage: Usage) -> str:
             note = "Each tenant's usage is whole. The sum lacks the tenants that were erased."
     if usage.uncounted:
         note += " Uncounted requests were served without a whole count of their tokens."
+    if usage.cache_unknown:
+        note += f" The engine did not tell the cached tokens of {usage.cache_unknown:,} request(s)."
     if usage.engine_s:
         note += " Engine time is their share of the engine's steps."
         note += " Untimed requests are missing from it." * bool(usage.untimed)
@@ -43,11 +45,17 @@ def _usage_note(report: Report, usage: Usage) -> str:
     return note
 
 
+def _cached(usage: Usage) -> str:
+    if not usage.cache_unknown:
+        return f"{usage.cached_tokens:,}"
+    return f"{usage.cached_tokens:,}+" if usage.cached_tokens else "unknown"
+
+
 def _usage_cells(usage: Usage, *, of_all: Usage, bypassed_s: float) -> dict[str, str]:
     cells = {
         "Requests": f"{usage.requests:,}",
         "Prompt tokens": f"{usage.prompt_tokens:,}",
-        "Cached": f"{usage.cached_tokens:,}",
+        "Cached": _cached(usage),
         "Output tokens": f"{usage.output_tokens:,}",
         "Uncounted": f"{usage.uncounted:,}",
     }

@@ -17,6 +17,7 @@ class Usage(msgspec.Struct, gc=False):
     uncounted: int = 0  # requests of which some tokens are not known
     engine_s: float = 0.0
     untimed: int = 0  # those that an engine worked on without telling their `engine_s`
+    cache_unknown: int = 0  # and those of which it did not tell the cached tokens
 
     def add(self, record: Record) -> None:
         self.merge(Usage(*billed_for(record)))
@@ -26,15 +27,16 @@ class Usage(msgspec.Struct, gc=False):
             setattr(self, name, getattr(self, name) + sign * getattr(other, name))
 
 
-def billed_for(record: Record) -> tuple[int, int, int, int, int, float, int]:
+def billed_for(record: Record) -> tuple[int, int, int, int, int, float, int, int]:
     """The fields of its `Usage`. One that is still open has none yet."""
     outcome, output, cached = record.outcome, record.output_tokens, record.cached_tokens
     if outcome is None:
-        return 0, 0, 0, 0, 0, 0.0, 0
+        return 0, 0, 0, 0, 0, 0.0, 0, 0
     was_served = output > 0 or record.output_unknown or outcome in ("ok", "cancelled")
     engine_s, untimed = record.engine_s or 0.0, int(was_served and record.engine_s is None)
+    unknown = int(was_served and cached is None and record.leg != "decode")
     if record.leg == "prefill":  # the decoding engine's trace has the same request, in full
-        return 0, 0, cached or 0, 0, 0, engine_s, untimed
+        return 0, 0, cached or 0, 0, 0, engine_s, untimed, unknown
     is_uncounted = was_served and (
         record.prompt_tokens is None
         or record.output_unknown
@@ -42,7 +44,8 @@ def billed_for(record: Record) -> tuple[int, int, int, int, int, float, int]:
         # Cache hits are told with the usage, at the very end.
         or (outcome != "ok" and cached is None)
     )
-    return 1, record.prompt_tokens or 0, cached or 0, output, int(is_uncounted), engine_s, untimed
+    prompt = record.prompt_tokens or 0
+    return 1, prompt, cached or 0, output, int(is_uncounted), engine_s, untimed, unknown
 
 
 class Total(msgspec.Struct, kw_only=True, omit_defaults=True):
