@@ -13,7 +13,9 @@ from everytoken.capture.credentials import without_credentials
 from everytoken.capture.store import Store
 from everytoken.errors import UserError
 from everytoken.store.captures.index import index_of
+from everytoken.store.discovery import find
 from everytoken.store.folder import NoRoomError
+from everytoken.store.ledger import read_ledger
 from tests.replay.recordings import read, request, stored_bytes, write
 
 
@@ -94,10 +96,11 @@ def test_two_proxies_share_a_folder_and_its_cap(tmp_path):
         with quiet.batch():
             quiet.append(*request("quiet", at=-1))
         for turn in conversation(1):
-            with busy.batch():
+            with quiet.batch(), busy.batch():
                 busy.append(*turn)
         assert busy.deleted_bytes["cap"] and stored_bytes(tmp_path) <= 100_000
     assert read(tmp_path)[0][0].id == "quiet"
+    assert {loss.cause for loss in read_ledger(find([tmp_path])).losses} == {"cap"}
 
 
 def test_files_are_private_and_expire(tmp_path, monkeypatch):

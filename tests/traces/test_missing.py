@@ -3,13 +3,22 @@
 import gzip
 import os
 import shutil
+import time
+from contextlib import closing
+from datetime import datetime
 
 import pytest
 
+from everytoken.capture.store import Store
 from everytoken.store import books
+from everytoken.store.captures.index import index_of
+from everytoken.store.discovery import find
+from everytoken.store.ledger import read_ledger
+from everytoken.store.orders import Warden
+from tests.replay.recordings import request
 from tests.support.command import everytoken
 from tests.traces.test_as_operators_do import bill
-from tests.traces.test_ledger import trace
+from tests.traces.test_ledger import NOON, trace
 from tests.traces.test_purge import ALICE, purge
 from tests.traces.test_trace_writer import Writer, files
 
@@ -67,6 +76,55 @@ def test_a_file_that_is_emptied_while_it_is_written_is_told(tmp_path):
         assert bill(tmp_path) == (1, False)
 
 
+def replace_by_backup(run):
+    shutil.rmtree(run)
+    run.with_name("backup").rename(run)
+
+
+REMOVALS = {
+    "deleted": shutil.rmtree,
+    "moved": lambda run: run.rename(run.with_name("moved")),
+    "emptied": lambda run: os.system(f"find {run} -mindepth 1 -delete"),
+    "emptied but for hidden files": lambda run: os.system(f"rm -r {run}/*"),
+    "replaced": replace_by_backup,
+    "captures deleted": lambda run: shutil.rmtree(run / "capture"),
+    "captures cut": lambda run: os.truncate(next(run.glob("capture/*")), 0),
+    "left alone": lambda run: None,
+}
+
+
+@pytest.mark.parametrize("how", REMOVALS)
+def test_a_folder_that_goes_under_a_running_proxy_is_missed(tmp_path, how):
+    def said(*runs):
+        with closing(index_of(runs)) as index:
+            return bill(*runs), "went missing" in str(index.warnings)
+
+    def send(number):
+        writer.write(trace(number))
+        warden.ended(trace(number))
+        with store.batch():
+            store.append(*request(number))
+
+    run = tmp_path / "run"
+    store = Store(run / "capture", max_bytes=CAP, max_age_s=None)
+    with closing(Warden(run)) as warden, closing(store), Writer(run) as writer:
+        warden.start([], on_loop=lambda function: function())
+        send(0)
+        if how == "replaced":
+            shutil.copytree(run, tmp_path / "backup")
+        send(1)
+        REMOVALS[how](run)
+        send(2)
+    requests = 3 if how.startswith(("captures", "left")) else 1 + (how == "replaced")
+    assert said(run) == ((requests, requests == 3), how != "left alone")
+    assert ("missing" in everytoken("explain", run, "--json").out) == (requests < 3)
+    if how == "moved":
+        assert said(tmp_path) == ((3, True), False)
+    serve(run, [later := int(time.time() - NOON) // 60 + 60])
+    since = datetime.fromtimestamp(NOON + later * 60 - 60).isoformat()
+    assert bill(run, "--since", since) == (1, True)
+
+
 def test_a_copy_of_the_traces_alone_misses_its_ledger(run, tmp_path):
     shutil.copytree(run, tmp_path / "copy", ignore=shutil.ignore_patterns(".*", "ledger"))
     assert not bill(tmp_path / "copy")[1]
@@ -102,3 +160,16 @@ def test_a_purge_leaves_the_other_tenants_bills_whole(run):
         ALICE: False,
         "bob": True,
     }
+
+
+def test_a_purge_keeps_just_enough_of_a_hash_to_clear_a_tenant_whose_hash_is_alike(tmp_path):
+    def starts_alike(name):
+        return [books.lot_of(name, n) == books.lot_of(ALICE, n) for n in (10, 11)] == [True, False]
+
+    twin = next(filter(starts_alike, (f"team-{n}" for n in range(100_000))))
+    with Writer(tmp_path, max_bytes=10_000) as writer:
+        writer.write(trace(0, tenant=twin), *(trace(n, tenant=ALICE) for n in range(1, 50)))
+    assert purge(tmp_path).code == 0
+    assert bill(tmp_path, "--tenant", twin) == (1, True)
+    (loss,) = read_ledger(find([tmp_path])).untotalled
+    assert loss.may_be_of(ALICE) and list(map(len, loss.lots)) == [11]

@@ -16,6 +16,7 @@ from everytoken.errors import UserError
 from everytoken.store.books import Backlog, Entries
 from everytoken.store.captures.file import CONTENT, ENTRY, CaptureFile, RecentParts, opened_capture
 from everytoken.store.captures.format import FRAME, SIGNATURE, Content, Entry, compress
+from everytoken.store.captures.watch import Watch
 from everytoken.store.folder import CAPTURES, CappedFolder, OpenFile, locked
 
 _FILES_PER_CAP = 16
@@ -86,6 +87,7 @@ class Store:
         self.deleted_bytes = {"cap": 0, "age": 0}
         self._max_age_s = max_age_s
         self._open: _OpenCapture | None = None
+        self._watch = Watch(self.folder, self.backlog)
 
     @contextlib.contextmanager
     def batch(self) -> Iterator[None]:
@@ -93,6 +95,7 @@ class Store:
         if self._open and not self._open.disk.is_untouched:
             self.close()
         yield
+        self._watch.look()
         self._enter_losses()
 
     def append(self, entry: Entry, content: Content) -> None:
@@ -110,6 +113,7 @@ class Store:
         except OSError:
             self.close()
             raise
+        self._watch.sizes[self._open.disk.path.name] = self._open.disk.size
 
     def expire(self) -> None:
         """Delete each file whose first request is past the age."""
@@ -142,3 +146,4 @@ class Store:
         self._enter_losses()
         for path in paths:
             path.unlink(missing_ok=True)
+            self._watch.sizes.pop(path.name, None)

@@ -24,6 +24,7 @@ class Purge(NamedTuple):
     keeps_usage: bool
     # The id and arrival of everyone's open requests, as a body may yet name its tenant.
     open_requests: frozenset[tuple[str, float]] = frozenset()
+    lot_bits: int = 8  # how much of its name's hash the ledger may keep
 
 
 class Purges:

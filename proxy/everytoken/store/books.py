@@ -13,12 +13,13 @@ import os
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
 
 from everytoken.files import replacing
+from everytoken.meter.observer import Purge
 from everytoken.meter.record import Record
 from everytoken.selection import spelt
 from everytoken.store.folder import first_name, locked, made_at, make_private, new_name, suffix_of
@@ -30,6 +31,7 @@ SUFFIX = ".json"
 NEWEST = ".everytoken-ledger"  # beside the folder, so that it outlives it: the newest book's name
 STOPPED = ".everytoken-stopped"  # beside it too: a line for each proxy that stopped cleanly
 KILLED = "killed"  # a loss with this cause counts proxies, since nobody knows what they held
+REMOVED = "removed"  # and one with this counts files, which went from under a running proxy
 
 _END_OF_TIME = 2e11  # a name has four digits for the year
 _FULL_ENTRIES = 5000  # a book is written anew for each addition
@@ -40,19 +42,37 @@ class Loss(msgspec.Struct, kw_only=True):
     """Things that are gone, or were never written. It names no tenant."""
 
     kind: str  # traces, captures or steps
-    cause: str  # cap, age, dropped, damaged, missing, purge or killed
+    cause: str  # cap, age, dropped, damaged, missing, purge, killed or removed
     count: int
     first_at: float
     last_at: float
-    lots: set[int] = set()  # of the tenants that a purge erased. Empty if it may be anyone's
+    lots: set[str] = set()  # of the tenants that a purge erased. Empty if it may be anyone's
+    files: dict[str, int] = {}  # those removed, with their sizes. A reader may find them elsewhere
 
     def may_be_of(self, tenant: str) -> bool:
-        return not self.lots or lot_of(tenant) in self.lots
+        return not self.lots or _hash_bits(tenant).startswith(tuple(self.lots))
 
 
-def lot_of(tenant: str) -> int:
-    """One of 256: it clears nearly all other tenants, and is too little to tell a name by."""
-    return hashlib.sha256(tenant.encode(errors="replace")).digest()[0]
+def _hash_bits(tenant: str) -> str:
+    first, second = hashlib.sha256(tenant.encode(errors="replace")).digest()[:2]
+    return f"{first:08b}{second:08b}"
+
+
+def lot_of(tenant: str | None, bits: int) -> str:
+    """The start of its name's hash, which countless names share."""
+    return _hash_bits(spelt(tenant))[:bits]
+
+
+def bits_to_tell(tenants: Iterable[str], *, others: Iterable[str | None]) -> int:
+    """The fewest, from 8 to 16, with which the tenants' lots hold none of the others.
+
+    More would clear more of the tenants that are yet to come, and also confirm a guessed name.
+    """
+    theirs, rest = ({lot_of(name, 16) for name in names} for names in (tenants, others))
+    for bits in range(8, 16):
+        if {lot[:bits] for lot in theirs}.isdisjoint(lot[:bits] for lot in rest):
+            return bits
+    return 16
 
 
 def merged(losses: Iterable[Loss]) -> list[Loss]:
@@ -62,6 +82,7 @@ def merged(losses: Iterable[Loss]) -> list[Loss]:
         known = sums.setdefault((loss.kind, loss.cause), msgspec.structs.replace(loss, count=0))
         known.count += loss.count
         known.lots = known.lots | loss.lots if known.lots and loss.lots else set()
+        known.files = known.files | loss.files
         known.first_at = min(known.first_at, loss.first_at)
         known.last_at = max(known.last_at, loss.last_at)
     return [loss for loss in sums.values() if loss.count]
@@ -130,9 +151,9 @@ def reaches(book: Path, since_s: float) -> bool:
     return ((made_at(book) or 0) // HOUR_S + 1) * HOUR_S > since_s
 
 
-def readable_books(run: Path) -> dict[Path, Book]:
+def readable_books(run: Path, *, since_s: float = 0) -> dict[Path, Book]:
     books = {}
-    for path in books_of(run):
+    for path in (path for path in books_of(run) if reaches(path, since_s)):
         with contextlib.suppress(ValueError):
             books[path] = read_book(path)
     return books
@@ -157,16 +178,18 @@ class Entries:
         count: int,
         *,
         period: tuple[float, float],
-        tenants: Iterable[str | None] = (),
+        lots: Iterable[str] = (),
     ) -> None:
         loss = Loss(kind=kind, cause=cause, count=count, first_at=period[0], last_at=period[1])
-        loss.lots = {lot_of(spelt(tenant)) for tenant in tenants}
+        loss.lots = set(lots)
         self.losses = merged([*self.losses, loss])
 
-    def lose_total(self, total: Total) -> None:
+    def lose_total(self, total: Total, *, lot_bits: int) -> None:
         """A purge has erased it."""
         period = total.first_at, total.last_at
-        self.lose("traces", "purge", total.traces, period=period, tenants=[total.tenant])
+        self.lose(
+            "traces", "purge", total.traces, period=period, lots=[lot_of(total.tenant, lot_bits)]
+        )
 
     def lose_file(self, path: Path, *, kind: str, cause: str, count: int) -> None:
         written_at = path.stat().st_mtime
@@ -239,11 +262,9 @@ def enter(run: Path, entries: Entries) -> None:
                 file.write(path.name.encode())
 
 
-def enter_erased(run: Path, kind: str, arrivals: list[float], tenants: Iterable[str]) -> None:
+def enter_erased(run: Path, kind: str, arrivals: list[float], lots: Iterable[str]) -> None:
     entries = Entries()
-    entries.lose(
-        kind, "purge", len(arrivals), period=(min(arrivals), max(arrivals)), tenants=tenants
-    )
+    entries.lose(kind, "purge", len(arrivals), period=(min(arrivals), max(arrivals)), lots=lots)
     enter(run, entries)
 
 
@@ -265,14 +286,12 @@ class Backlog:
     def __bool__(self) -> bool:
         return bool(self._entries)
 
-    def add(self, record: Record, *, cause: str, keeps_usage: bool = True) -> None:
+    def add(self, record: Record, *, cause: str, purge: Purge | None = None) -> None:
         """A request that leaves no trace."""
         with self._lock:
-            if not keeps_usage:
-                period = record.started_at, record.started_at
-                return self._entries.lose(
-                    "traces", cause, 1, period=period, tenants=[record.tenant]
-                )
+            if purge and not purge.keeps_usage:
+                at, lot = record.started_at, lot_of(record.tenant, purge.lot_bits)
+                return self._entries.lose("traces", cause, 1, period=(at, at), lots=[lot])
             if len(self._entries.totals.rows) >= _MOST_WAITING:
                 record = msgspec.structs.replace(record, tenant=None)
             self._entries.totals.add(record, cause=cause)
@@ -281,15 +300,22 @@ class Backlog:
         with self._lock:
             self._entries.lose(kind, cause, count, period=(at, at))
 
+    def miss(self, kind: str, name: str, size: int = 0) -> None:
+        """A file has gone, and with it what may be of any time until now."""
+        entries = Entries()
+        entries.lose(kind, REMOVED, 1, period=(0, time.time()))
+        entries.losses[0].files = {name: size}
+        self.absorb(entries)
+
     def absorb(self, entries: Entries) -> None:
         with self._lock:
             self._entries.absorb(entries)
 
-    def forget(self, is_theirs: Callable[[str | None], bool]) -> None:
+    def forget(self, purge: Purge) -> None:
         with self._lock:
             rows = self._entries.totals.rows
-            for key in [key for key, total in rows.items() if is_theirs(total.tenant)]:
-                self._entries.lose_total(rows.pop(key))
+            for key in [key for key, total in rows.items() if purge.is_theirs(total.tenant)]:
+                self._entries.lose_total(rows.pop(key), lot_bits=purge.lot_bits)
 
     def enter(self) -> None:
         """On an OSError, all of it goes on waiting."""

@@ -8,11 +8,20 @@ from pathlib import Path
 from everytoken.errors import UserError
 from everytoken.files import read_text
 from everytoken.selection import EVERYTHING, Selection, local_time
-from everytoken.store.books import KILLED, Book, Loss, decode_book, mark_of, merged, reaches
+from everytoken.store.books import (
+    KILLED,
+    REMOVED,
+    Book,
+    Loss,
+    decode_book,
+    mark_of,
+    merged,
+    reaches,
+)
 from everytoken.store.discovery import Found
 from everytoken.store.folder import first_name, suffix_of
 from everytoken.store.missing import missing_from
-from everytoken.store.orders import ABANDONED, abandoned_in
+from everytoken.store.orders import ABANDONED, abandoned_in, sound_in
 from everytoken.store.schema import decode_head, read_records
 from everytoken.store.usage import HOUR_S, Total, Totals
 
@@ -35,6 +44,12 @@ def _sentence(loss: Loss) -> str:
             f"{loss.count:,} proxy(s) did not stop cleanly{doubt}, last at "
             f"{local_time(loss.last_at)}: any requests that were open or had just ended have no "
             "trace"
+        )
+    if loss.cause == REMOVED:
+        what = "traces" if loss.kind == "traces" else f"{loss.count:,} file(s) of captured requests"
+        return (
+            f"{what} from before {local_time(loss.last_at)} went missing under a running proxy, "
+            "as when a folder is deleted, emptied, moved or replaced"
         )
     fate = _FATES.get(loss.cause, "are gone").format(cap=_CAPS.get(loss.kind, "--trace-max-bytes"))
     period = f"from {local_time(loss.first_at)} to {local_time(loss.last_at)}"
@@ -144,6 +159,18 @@ def _take_off(totals: Totals, found: Found, books: list[tuple[Path, Book]]) -> N
                 totals.subtract(total)
 
 
+def _is_made_good(loss: Loss, found: Found) -> bool:
+    """Whether what was removed has only been moved, to a place that is being read too."""
+    if not loss.files:
+        return False
+    there = {(name, 0) for name in sound_in(found.folders)}
+    for path in found.captures:
+        with contextlib.suppress(OSError):
+            if path.stat().st_size >= (size := loss.files.get(path.name, 0)):
+                there.add((path.name, size))
+    return there.issuperset(loss.files.items())
+
+
 def read_ledger(found: Found, chosen: Selection = EVERYTHING) -> Ledger:
     """Call it before reading the traces. It takes files that are gone by now out of `found`."""
     ledger, totals = Ledger(), Totals()
@@ -160,7 +187,7 @@ def read_ledger(found: Found, chosen: Selection = EVERYTHING) -> Ledger:
             ledger.straddling += total.traces
         if chosen.holds(total.first_at, total.tenant):
             ledger.totals.append(total)
-    losses = [loss for _, book in books for loss in book.losses]
+    losses = [loss for _, book in books for loss in book.losses if not _is_made_good(loss, found)]
     losses += abandoned_in({folder.resolve() for folder in found.folders})
     if chosen.tenants:
         losses = [loss for loss in losses if any(map(loss.may_be_of, chosen.tenants))]

@@ -20,7 +20,7 @@ from pathlib import Path
 from everytoken.meter.observer import Headers, Observer, OpenRequest, Purge
 from everytoken.meter.record import Record
 from everytoken.store import books
-from everytoken.store.folder import is_held, lock
+from everytoken.store.folder import is_held, lock, made_at
 
 ABANDONED = "abandoned"  # a cause of loss: a kill, or a copy of a running proxy's folder
 
@@ -55,20 +55,26 @@ def _stopped_in(folder: Path) -> list[str]:
         return []
 
 
+def sound_in(folders: Collection[Path]) -> set[str]:
+    """The files of proxies that run in one of the folders, or have stopped there."""
+    sound = {name for folder in folders for name in _stopped_in(folder)}
+    for proxy in (path for folder in folders for path in folder.glob(".everytoken-proxy-*")):
+        with contextlib.suppress(OSError):
+            sound.update([proxy.name] * is_held(proxy))
+    return sound
+
+
 def abandoned_in(folders: Collection[Path]) -> list[books.Loss]:
     """The proxies that have left their file, but neither run nor stopped in any of the folders.
 
     The ledger does not know of them yet.
     """
-    losses, sound = {}, set()
+    losses = {}
     for proxy in (path for folder in folders for path in folder.glob(".everytoken-proxy-*")):
         with contextlib.suppress(OSError):
-            if is_held(proxy):
-                sound.add(proxy.name)
-            elif _PROXY.fullmatch(proxy.name):
+            if _PROXY.fullmatch(proxy.name) and not is_held(proxy):
                 losses[proxy] = _loss_of(proxy, ABANDONED)
-    for folder in folders if losses else ():
-        sound.update(_stopped_in(folder))
+    sound = sound_in(folders) if losses else set()
     return [loss for proxy, loss in losses.items() if proxy.name not in sound]
 
 
@@ -107,10 +113,10 @@ def _is_awaited(proxy: Path, orders: list[Path]) -> bool:
 
 
 def give_orders(
-    folders: Iterable[Path], tenants: Iterable[str], *, keeps_usage: bool, trouble: list[str]
+    folders: Iterable[Path], tenants: Iterable[str], *, lot_bits: int | None, trouble: list[str]
 ) -> int:
-    """Wait until each proxy has obeyed, and give their number."""
-    salt, usage = secrets.token_hex(8), "keep" if keeps_usage else "all"
+    """Wait until each proxy has obeyed, and count them. Without `lot_bits`, usage is kept."""
+    salt, usage = secrets.token_hex(8), lot_bits or "keep"
     endings = [f"{salt}.{usage}.{_hashed(tenant, salt)}" for tenant in tenants]
     given: dict[Path, list[Path]] = {}
     for folder in folders:
@@ -150,6 +156,16 @@ class _Post:
     def is_deleted(self) -> bool:
         return not os.fstat(self.file).st_nlink
 
+    def is_in(self, folder: Path) -> bool:
+        """A copy of it does not count."""
+        try:
+            return os.path.samestat((folder / self.name).stat(), os.fstat(self.file))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def has_data(self) -> bool:
+        return any(name == books.FOLDER or made_at(Path(name)) for name in os.listdir(self.folder))
+
     def orders(self) -> list[str]:
         return [name for name in os.listdir(self.folder) if name.startswith(f"{self.name}.")]
 
@@ -160,8 +176,10 @@ class _Post:
 
     def close(self) -> None:
         opener = partial(os.open, mode=0o600, dir_fd=self.folder)
-        with contextlib.suppress(OSError), open(books.STOPPED, "a", opener=opener) as stopped:
-            stopped.write(f"{self.name}\n")
+        with contextlib.suppress(OSError):
+            if not self.is_deleted:  # or else the line would vouch for a folder that was emptied
+                with open(books.STOPPED, "a", opener=opener) as stopped:
+                    stopped.write(f"{self.name}\n")
         with contextlib.suppress(OSError):
             self.remove([*self.orders(), self.name])
         os.close(self.file)
@@ -169,14 +187,20 @@ class _Post:
 
 
 class Warden(Observer):
-    """Carries out purges' orders in a proxy. It is to be closed after the observers that write."""
+    """Carries out purges' orders in a proxy. It is to be closed after the observers that write.
+
+    If its file goes, so has whatever would tell of a loss. It then tells the folder that is there.
+    """
 
     takes_other_routes = True
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder.absolute()
         self._open: set[tuple[str, float]] = set()
-        self._posts: list[_Post] = []
+        self._posts: list[_Post] = []  # a purge of a folder that was moved must reach it too
+        self._post: _Post | None = None  # the one in `_folder`
+        self._has_data = False  # whether that folder ever had any
+        self._backlog = books.Backlog(self._folder)
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -197,6 +221,7 @@ class Warden(Observer):
 
     def ended(self, record: Record) -> None:
         self._open.discard((record.id, record.started_at))
+        self._has_data = True
 
     def close(self) -> None:
         self._closing.set()
@@ -204,13 +229,22 @@ class Warden(Observer):
             self._thread.join(_LOOK_EVERY_S * 4)
 
     def _keep_posted(self) -> None:
-        for post in [post for post in self._posts if post.is_deleted]:
-            self._posts.remove(post)
-            post.close()
-        if not any((self._folder / post.name).exists() for post in self._posts):
-            self._posts.append(_Post(self._folder))
-        for post in self._posts:
-            os.utime(post.file)
+        if self._post and not self._post.is_in(self._folder):
+            if self._has_data:
+                self._backlog.miss("traces", self._post.name)
+            self._post, self._has_data = None, False
+        for post in list(self._posts):
+            if post.is_deleted and post is not self._post:
+                self._posts.remove(post)
+                post.close()
+            else:
+                os.utime(post.file)
+        if not self._post:
+            self._post = _Post(self._folder)
+            self._posts.append(self._post)
+        if not self._has_data and self._post.has_data():
+            self._has_data = True
+        self._backlog.enter()
 
     def _run(
         self, observers: Sequence[Observer], on_loop: Callable[[Callable[[], None]], object]
@@ -224,6 +258,8 @@ class Warden(Observer):
                         post.remove(orders)
                 except OSError:
                     continue  # the order stays, so its purge fails
+        with contextlib.suppress(OSError):
+            self._keep_posted()
         while self._posts:
             self._posts.pop().close()
 
@@ -237,7 +273,11 @@ class Warden(Observer):
         for salt, usage, hashed in (n.split(".")[2:] for n in orders if n.count(".") == 4):
             hashes.setdefault((salt, usage), set()).add(hashed)
         purges = [
-            Purge(is_theirs=partial(_is_among, salt, some), keeps_usage=usage == "keep")
+            Purge(
+                is_theirs=partial(_is_among, salt, some),
+                keeps_usage=usage == "keep",
+                lot_bits=int(usage) if usage.isdecimal() else 8,
+            )
             for (salt, usage), some in hashes.items()
         ]
         erased = threading.Event()

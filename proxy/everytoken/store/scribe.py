@@ -48,7 +48,7 @@ class Scribe(Observer):
             self._flush()
             self._close_files()
             if purge and not purge.keeps_usage:
-                self._backlog.forget(purge.is_theirs)
+                self._backlog.forget(purge)
 
     def close(self) -> None:
         self._closing.set()

@@ -102,7 +102,7 @@ class TraceWriter(Scribe):
             msgspec.json.encode(self._as_kept(record)) + b"\n"
         )
         if purge := self._purges.of(record):
-            self._backlog.add(record, cause="purge", keeps_usage=purge.keeps_usage)
+            self._backlog.add(record, cause="purge", purge=purge)
         elif cause := self._queue(TRACES, line):
             self._drop(record, cause)
         if not self._wake.is_set():

@@ -141,8 +141,20 @@ def _beside(runs: Sequence[Path]) -> Iterator[tuple[Path, Path]]:
                     yield home, path
 
 
+def _choose_lots(runs: Sequence[Path], search: Search) -> None:
+    """Meet every tenant first, so that what the ledger will keep casts doubt on no other."""
+    for path in _files(runs, []):
+        with contextlib.suppress(*_TROUBLE):
+            if (kind := _kind(path)) in ("traces", "totals"):
+                _THEIRS[kind](path, search)
+    others = search.others - search.tenants
+    search.lot_bits = books.bits_to_tell(search.tenants, others=[None, *others])
+
+
 def purge(runs: Sequence[Path], search: Search) -> Erasure:
     """It goes on past any trouble, and `left` tells of it."""
+    if not search.keeps_usage:
+        _choose_lots(runs, search)
     erasure, began_at = Erasure(), time.time()
     earlier = set(_files(runs, []))
     search.receipts = {path.name: path for path in earlier if path.suffix == RECEIPT}
@@ -150,8 +162,9 @@ def purge(runs: Sequence[Path], search: Search) -> Erasure:
     search.orphans = [path for path in earlier if path.suffix == RECEIPT and path.name not in owned]
     folders = {path.parent.resolve() for path in earlier}
     folders |= {folder.parent for folder in folders if folder.name in (FOLDER, books.FOLDER)}
+    lot_bits = None if search.keeps_usage else search.lot_bits
     erasure.proxies = give_orders(
-        sorted(folders), search.tenants, keeps_usage=search.keeps_usage, trouble=erasure.left
+        sorted(folders), search.tenants, lot_bits=lot_bits, trouble=erasure.left
     )
     # Totals go last, since the cap may meanwhile turn traces into totals.
     for kinds in (["draft"], ["captures", "traces"], ["totals"]):

@@ -54,5 +54,5 @@ def erase(path: Path, search: Search) -> int:
     known = [at for _, at in doomed if at != DAMAGED]
     if known and path.parent.name == FOLDER:
         with contextlib.suppress(OSError):  # on a full disk, erasing comes first
-            books.enter_erased(path.parents[1], "captures", known, search.met)
+            books.enter_erased(path.parents[1], "captures", known, search.lots)
     return len(known)

@@ -167,5 +167,5 @@ def erase(path: Path, search: Search) -> int:
         if keeps_usage:
             _settle_mark(path, search, is_a_proxys=is_a_proxys)
         elif known and was_a_proxys:
-            books.enter_erased(path.parent, "traces", known, search.met)
+            books.enter_erased(path.parent, "traces", known, search.lots)
     return len(known)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from everytoken.meter.record import is_key_hash
+from everytoken.store.books import lot_of
 
 # Release 0.2.0 stored Claude Code's whole user: its device, its account, which may be cut at a `~`,
 # and its session. Its tenant is now the account, or else the device.
@@ -19,11 +20,17 @@ class Search:
     tenants: set[str]  # it gains the older spellings that are met
     keeps_usage: bool = False
     met: set[str] = field(default_factory=set)  # of `tenants`
+    others: set[str] = field(default_factory=set)  # the tenants met that are not among them
+    lot_bits: int = 8
     met_keys: bool = False  # some tenant is the hash of a key
     secrets: set[str] = field(default_factory=set)  # which made those hashes, by digests' key ids
     totalled: set[tuple[str, float]] = field(default_factory=set)  # ids and arrivals
     receipts: dict[str, Path] = field(default_factory=dict)  # by name, for files that were moved
     orphans: list[Path] = field(default_factory=list)  # receipts whose file's name is nowhere
+
+    @property
+    def lots(self) -> set[str]:
+        return {lot_of(tenant, self.lot_bits) for tenant in self.met}
 
     def _is_older_spelling(self, tenant: str) -> bool:
         if not (packed := _PACKED_USER.match(tenant)):
@@ -39,6 +46,5 @@ class Search:
         self.met_keys = self.met_keys or is_key_hash(tenant) is not None
         if tenant not in self.tenants and self._is_older_spelling(tenant):
             self.tenants.add(tenant)
-        if tenant in self.tenants:
-            self.met.add(tenant)
+        (self.met if tenant in self.tenants else self.others).add(tenant)
         return tenant in self.tenants

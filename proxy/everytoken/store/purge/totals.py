@@ -29,7 +29,7 @@ def erase(path: Path, search: Search) -> int:
     book, lost = _read(path), books.Entries()
     for total in book.totals:
         if search.is_theirs(total.tenant):
-            lost.lose_total(total)
+            lost.lose_total(total, lot_bits=search.lot_bits)
     book.totals = [total for total in book.totals if not search.is_theirs(total.tenant)]
     book.losses = books.merged([*book.losses, *lost.losses])
     book.purging = {
