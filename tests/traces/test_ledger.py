@@ -22,6 +22,7 @@ from everytoken.store.ledger import read_ledger
 from everytoken.store.moving import move_into
 from everytoken.store.orders import Warden
 from everytoken.store.schema import decode_trace, read_records
+from everytoken.store.table import read_table
 from everytoken.store.usage import Usage
 from tests.replay.engine import modelled_engine
 from tests.replay.recordings import CHAT, SECRET, post, request, write
@@ -261,3 +262,12 @@ def test_files_outside_a_period_are_not_read_and_a_long_request_is_found(tmp_pat
     second = Selection(NOON + 86_400, NOON + 86_400 + 81_000)
     assert find([tmp_path], second).traces == files(tmp_path)[1:3]
     assert billed(tmp_path, second)[None].requests == 4
+
+
+def test_of_a_files_lines_before_a_period_only_the_nearest_are_read(tmp_path, monkeypatch):
+    monkeypatch.setattr("everytoken.store.schema._EARLIER_LINES", 3)
+    records = [trace(100 * n) for n in range(10)]
+    records.insert(8, trace(1, duration_s=750.0))
+    (tmp_path / new_name(".jsonl")).write_bytes(msgspec.json.Encoder().encode_lines(records))
+    rows = read_table([tmp_path], Selection(since_s=NOON + 700), with_neighbours=True).rows
+    assert rows["id"].to_list() == ["500", "600", "700", "1", "800", "900"]

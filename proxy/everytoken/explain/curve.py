@@ -61,6 +61,6 @@ def sum_by(keys: Ints, values: Floats, size: int) -> Floats:
 
 def pairs(firsts: Ints, ends: Ints) -> tuple[Ints, Ints]:
     """Each place, beside each number from its first to before its end."""
-    counts = (ends - firsts).clip(0)
-    places = np.repeat(np.arange(len(counts)), counts)
-    return places, np.arange(len(places)) + (firsts - np.cumsum(counts) + counts)[places]
+    counts = np.maximum(ends - firsts, 0)
+    places = np.arange(len(counts)).repeat(counts)
+    return places, np.arange(len(places)) + (firsts - counts.cumsum() + counts)[places]

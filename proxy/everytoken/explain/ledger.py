@@ -237,6 +237,8 @@ class Ledger:
     ) -> list[Charge]:
         reads = self._reads
         span, found = pairs(reads.end.searchsorted(spans[0]), reads.start.searchsorted(spans[1]))
+        if not len(found):
+            return []
         starts = np.maximum(spans[0][span], reads.start[found])
         ends = np.minimum(spans[1][span], reads.end[found])
         if isinstance(shares, Curve):
@@ -256,14 +258,20 @@ class Ledger:
     def _per_holder(self) -> Curve:
         return Curve.combining(ratio, self._decoding, self._holders)
 
+    @cached_property
+    def _gaps_by_owner(self) -> tuple[Ints, Ints]:
+        order = np.argsort(owners := self._scene.gaps.owner, kind="stable")
+        return order, owners[order].searchsorted(np.arange(len(self._scene) + 1))
+
     def charges(self, victim: int) -> list[Charge]:
         scene, gaps, origin = self._scene, self._scene.gaps, self._scene.origin
         if not self._suffered_s[victim := self._subjects[victim]]:
             return []
         wait, share = (scene.arrived[victim], self._turn[victim]), float(self._queue_share[victim])
-        own, slow = slice(victim, victim + 1), np.flatnonzero(gaps.owner == victim)
+        order, firsts = self._gaps_by_owner
+        own, slow = slice(victim, victim + 1), order[firsts[victim] : firsts[victim + 1]]
         waiting = scene.arrived[own], self._turn[own]
-        charges = self._behind(victim, "queue", waiting, self._queue_share[own])
+        charges = self._behind(victim, "queue", waiting, self._queue_share[own]) if share else []
         if self._unseen_from[victim] < scene.ended[victim]:
             answer = self._unseen_from[own], scene.ended[own]
             charges += self._behind(victim, "stalled", answer, self._slowing)

@@ -38,7 +38,7 @@ def load(
     chosen = selected(evidence, selection)
     if not chosen.any():
         started_at = evidence.rows["started_at"]
-        which = "those nearest in time" if found.pruned else "they"
+        which = "those nearest in time" if found.pruned or found.from_s else "they"
         held = f"{which} run from {local_time(started_at.min())} to {local_time(started_at.max())}"
         if selection.tenants:
             names = sorted(name for name in evidence.tenants if name is not None)

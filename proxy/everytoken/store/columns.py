@@ -1,6 +1,7 @@
 """The table's columns. They follow from `Record`, so a new trace key is added there alone."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -61,6 +62,11 @@ CHOICES = Derive(
 )
 
 
+@lru_cache(maxsize=256)  # most batches have the same empty columns
+def _nulls(name: str, kind: pl.DataType, count: int) -> pl.Series:
+    return pl.Series(name, dtype=kind).clear(count)
+
+
 class Builder:
     """Records in, a frame out. Rows wait as tuples, and become columns in batches."""
 
@@ -86,7 +92,7 @@ class Builder:
 
     def _series(self, name: str, values: Sequence[Any]) -> pl.Series:
         if not values or (values[0] is None and values.count(None) == len(values)):
-            return pl.Series(name, dtype=self._types[name]).clear(len(values))
+            return _nulls(name, self._types[name], len(values))
         if name in self._objects:
             values = [msgspec.json.encode(value).decode() if value else None for value in values]
         return pl.Series(name, values, self._types[name], strict=False)

@@ -7,20 +7,19 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import msgspec
-
 from everytoken.errors import UserError
 from everytoken.files import is_json_name, read_start
 from everytoken.selection import EVERYTHING, Selection
 from everytoken.store import books
 from everytoken.store.folder import CAPTURES, RECEIPT, STEPS, TRACES, first_name, suffix_of
-from everytoken.store.schema import decode_head
+from everytoken.store.schema import end_of
 
 find_keys = re.compile(r'"(\w+)"\s*:').findall
 _START = re.compile(r'\s*\{"schema": ?\d+, ?"id"')
 _OF_A_REPLAY = ("replay.json", "replay.plan", "capacity.json")
 _PEEK_BYTES, _LONGEST_PEEKED_BYTES = 1 << 14, 1 << 22
 _DISORDER_S = 600.0  # a proxy writes lines as requests end, give or take moments
+_LEAD_S = 60.0  # what ended so shortly before a period may have begun a backlog in it
 _LONGEST_REQUEST_S = 86_400.0
 
 
@@ -36,6 +35,7 @@ class Found:
     others: list[Path] = field(default_factory=list)  # JSON, such as bench results
     folders: list[Path] = field(default_factory=list)  # that were read whole
     pruned: int = 0  # trace files that lie wholly outside the period
+    from_s: dict[Path, float] = field(default_factory=dict)  # of those that begin well before it
     without_traces: list[Path] = field(default_factory=list)  # of `runs`
     warnings: list[str] = field(default_factory=list)
     asides: set[str] = field(default_factory=set)  # of `warnings`, those that leave usage whole
@@ -65,14 +65,19 @@ def is_bookkeeping(path: Path) -> bool:
     return path.name in (books.NEWEST, books.STOPPED) or suffix_of(path.name[1:]) == RECEIPT
 
 
-def walk(run: Path, *, hidden: bool, trouble: list[str]) -> Iterator[tuple[Path, list[Path]]]:
-    """Each folder at any depth, with its files. Links are followed, but never back up."""
+def _is_file(entry: os.DirEntry[str]) -> bool:
+    """Only a link takes a call to the system."""
+    return os.path.isfile(entry) if entry.is_symlink() else entry.is_file()
+
+
+def walk(run: Path, *, hidden: bool, trouble: list[str]) -> Iterator[tuple[Path, dict[Path, bool]]]:
+    """Each folder at any depth, with whether each file is a link. None is followed back up."""
     if not run.exists():
         raise UserError(f"{run}: no such file or folder")
     if not run.is_dir():
         if not run.is_file():
             raise UserError(f"{run} is not a regular file: save the run to a file first")
-        yield run.parent, [run]
+        yield run.parent, {run: run.is_symlink()}
         return
     seen = set(run.resolve().parents)
     waiting = [run]
@@ -89,32 +94,37 @@ def walk(run: Path, *, hidden: bool, trouble: list[str]) -> Iterator[tuple[Path,
             continue
         # Hidden files are editors' and archivers' leavings, and our own drafts.
         entries = [entry for entry in entries if hidden or entry.name[0] != "."]
-        files = dict.fromkeys(entry.name for entry in entries if os.path.isfile(entry))
-        yield folder, [folder / name for name in files]
+        files = {entry.name: entry.is_symlink() for entry in entries if _is_file(entry)}
+        yield folder, {folder / name: is_link for name, is_link in files.items()}
         others = (entry for entry in reversed(entries) if entry.name not in files)
         waiting += [folder / entry.name for entry in others if os.path.isdir(entry)]
 
 
 def edge_lines(path: Path) -> tuple[bytes, bytes]:
     """A file's first line and its last whole one. A very long line comes cut."""
-    with path.open("rb") as file:
+    with open(path, "rb", _PEEK_BYTES) as file:
         first, size = file.readline(_LONGEST_PEEKED_BYTES), os.fstat(file.fileno()).st_size
         for count in (_PEEK_BYTES, _PEEK_BYTES << 4, _LONGEST_PEEKED_BYTES):
             file.seek(max(0, size - count))
-            _, is_whole, last = file.read(count).rpartition(b"\n")[0].rpartition(b"\n")
-            if is_whole or count >= size:
+            tail = file.read(count)
+            end = max(0, tail.rfind(b"\n"))
+            if (start := tail.rfind(b"\n", 0, end) + 1) or count >= size:
                 break
-    return first, last
+    return first, tail[start:end]
 
 
-def _is_outside(path: Path, chosen: Selection) -> bool:
+def _is_outside(path: Path, chosen: Selection, found: Found) -> bool:
     """By a proxy's first and last lines, since copying changes a file's own times."""
     try:
-        first, last = map(decode_head, edge_lines(path))
-    except (OSError, ValueError, msgspec.DecodeError, RecursionError):
+        first, last = (end_of(line.decode(errors="replace")) for line in edge_lines(path))
+    except OSError:
         return False
-    earliest, latest = sorted(each.started_at + each.duration_s for each in (first, last))
-    return latest + _DISORDER_S < chosen.since_s or earliest - _LONGEST_REQUEST_S > chosen.until_s
+    from_s, until_s = chosen.since_s - _DISORDER_S, chosen.until_s + _LONGEST_REQUEST_S
+    if (first < from_s and last < from_s) or (first > until_s and last > until_s):
+        return True
+    if first < chosen.since_s - _LEAD_S:
+        found.from_s[path] = chosen.since_s - _LEAD_S
+    return False
 
 
 def _is_renamed(path: Path, found: Found) -> bool:
@@ -172,12 +182,15 @@ def find(runs: Iterable[Path], chosen: Selection = EVERYTHING) -> Found:
                 continue
             found.folders += [folder] * run.is_dir()
             home = os.path.realpath(folder)
-            for path in paths:
-                is_link = os.path.islink(path)
-                real = os.path.realpath(path) if is_link else os.path.join(home, path.name)
+            for path, is_link in paths.items():
+                real = os.path.realpath(path) if is_link else f"{home}/{path.name}"
                 if real not in kinds:
                     kinds[real] = kind = _kind(path, found, is_named=path == run)
-                    if has_period and suffix_of(path.name) == TRACES and _is_outside(path, chosen):
+                    if (
+                        has_period
+                        and suffix_of(path.name) == TRACES
+                        and _is_outside(path, chosen, found)
+                    ):
                         found.pruned += 1
                     elif kind is not None:
                         kind.append(path)

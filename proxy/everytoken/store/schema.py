@@ -5,7 +5,10 @@ read and given to Python with no other change.
 """
 
 import errno
+from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import chain
+from math import nan
 from pathlib import Path
 from typing import Protocol, TypeVar
 
@@ -17,6 +20,7 @@ from everytoken.meter.record import SCHEMA, Record
 from everytoken.store.folder import suffix_of
 
 _ONE_A_LINE = "; a trace is one JSON object a line, as `jq -c` writes it"
+_EARLIER_LINES = 500  # from which `explain` learns an engine's speed, however short the period
 
 
 class _Versioned(Protocol):
@@ -37,25 +41,55 @@ class Head(Record, kw_only=True, gc=False):
     choices: msgspec.Raw = msgspec.Raw(b"[]")  # type: ignore[assignment]
 
 
+class _Times(msgspec.Struct, gc=False):
+    started_at: float
+    duration_s: float
+    schema: int = SCHEMA
+
+
 # Not strict: a trace that went through a data frame has counts such as 6000.0.
 decode_trace = msgspec.json.Decoder(Record, strict=False).decode
 decode_head = msgspec.json.Decoder(Head, strict=False).decode
+_decode_times = msgspec.json.Decoder(_Times, strict=False).decode
+
+
+def end_of(line: str) -> float:
+    """When its request ended, by what a proxy writes before the choices. Otherwise NaN."""
+    try:
+        times = _decode_times(line[: line.index(',"choices":')] + "}")
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return nan
+    return times.started_at + times.duration_s if times.schema == SCHEMA else nan
+
+
+def _near(lines: Iterator[tuple[int, str]], from_s: float) -> Iterator[tuple[int, str]]:
+    kept: deque[tuple[int, str]] = deque(maxlen=_EARLIER_LINES)
+    for number, line in lines:
+        kept.append((number, line))
+        if not end_of(line) < from_s:
+            break
+    yield from chain(kept, lines)
 
 
 def read_records(
-    path: Path, *, decode: Callable[[str], R], warnings: list[str]
+    path: Path, *, decode: Callable[[str], R], warnings: list[str], from_s: float | None = None
 ) -> Iterator[tuple[int, R]]:
     """A file's records, each with its line's number.
 
     A cut line is left out with a warning, and so is a damaged one in a file that a proxy wrote. In
     any other file that is an error, since it more likely shows a fault of the tool that made it.
+    Of the lines at its start that ended before `from_s`, only the last few hundred are read.
     """
-    if not suffix_of(path.name.removesuffix(".gz")):
-        yield from _records(path, decode=decode, warnings=warnings, damaged=None)
+    is_ours = bool(suffix_of(path.name.removesuffix(".gz")))
+    lines = read_lines(path, checked=not is_ours)
+    if from_s is not None:
+        lines = _near(lines, from_s)
+    if not is_ours:
+        yield from _records(path, lines, decode=decode, warnings=warnings, damaged=None)
         return
     damaged: list[int] = []
     try:
-        yield from _records(path, decode=decode, warnings=warnings, damaged=damaged)
+        yield from _records(path, lines, decode=decode, warnings=warnings, damaged=damaged)
     except UnreadableError as error:
         if not path.exists():
             raise FileNotFoundError(errno.ENOENT, "it was deleted meanwhile", str(path)) from None
@@ -66,9 +100,14 @@ def read_records(
 
 
 def _records(
-    path: Path, *, decode: Callable[[str], R], warnings: list[str], damaged: list[int] | None
+    path: Path,
+    lines: Iterator[tuple[int, str]],
+    *,
+    decode: Callable[[str], R],
+    warnings: list[str],
+    damaged: list[int] | None,
 ) -> Iterator[tuple[int, R]]:
-    for number, line in read_lines(path, checked=damaged is None):
+    for number, line in lines:
         try:
             record = decode(line)
             schema = record.schema

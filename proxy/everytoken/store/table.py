@@ -99,10 +99,10 @@ class _Reader:
         self._builder, self._chosen, self._decode = builder, chosen, _decoder(unread)
         self._seen: set[int] = set()
 
-    def read(self, file: Path) -> None:
+    def read(self, file: Path, from_s: float | None) -> None:
         damaged = []
         try:
-            for number, record in self._chosen_in(file):
+            for number, record in self._chosen_in(file, from_s):
                 if (identity := hash((record.id, record.started_at))) in self._seen:
                     self.copies += 1
                     continue
@@ -120,11 +120,12 @@ class _Reader:
         if damaged:
             self.losses.append(f"{damaged[0]}; {len(damaged):,} such line(s) are left out")
 
-    def _chosen_in(self, file: Path) -> Iterator[tuple[int, Record]]:
+    def _chosen_in(self, file: Path, from_s: float | None) -> Iterator[tuple[int, Record]]:
         selects = bool(self._chosen)
         # A proxy writes each line as its request ends, so in its files the ends only go forward.
         is_watched, latest_s = made_at(file) is not None, -inf
-        for number, record in read_records(file, decode=self._decode, warnings=self.losses):
+        records = read_records(file, decode=self._decode, warnings=self.losses, from_s=from_s)
+        for number, record in records:
             at = record.started_at
             # A proxy that names its instance keeps a clock that cannot step.
             if is_watched and record.instance is None:
@@ -170,7 +171,7 @@ def read_table(
     owners: list[pl.Series] = []
     for file in files:
         before = len(builder)
-        reader.read(file)
+        reader.read(file, found.from_s.get(file))
         owners.append(
             pl.Series("folder", [places[file]], folders).new_from_index(0, len(builder) - before)
         )

@@ -166,7 +166,7 @@ def read_traces(
         found = replace(find(found.runs, selection), without_traces=[])
     if not parts.rows and not table.ledger.totals and selection:
         first, last = map(local_time, table.passed_over or (0, 0))
-        is_known = table.passed_over and not found.pruned
+        is_known = table.passed_over and not (found.pruned or found.from_s)
         span = f": its requests arrived from {first} to {last}" if is_known else ""
         raise UserError(
             "; ".join([f"{name} holds no {selection.describe()}{span}", *table.warnings])
