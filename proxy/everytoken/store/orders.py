@@ -55,24 +55,26 @@ def _stopped_in(folder: Path) -> list[str]:
         return []
 
 
+def _proxies_in(folders: Iterable[Path]) -> list[Path]:
+    paths = (path for folder in folders for path in folder.glob(".everytoken-proxy-*"))
+    return [path for path in paths if _PROXY.fullmatch(path.name)]
+
+
 def sound_in(folders: Collection[Path]) -> set[str]:
     """The files of proxies that run in one of the folders, or have stopped there."""
-    sound = {name for folder in folders for name in _stopped_in(folder)}
-    for proxy in (path for folder in folders for path in folder.glob(".everytoken-proxy-*")):
+    sound: set[str] = set()
+    for proxy in _proxies_in(folders):
         with contextlib.suppress(OSError):
             sound.update([proxy.name] * is_held(proxy))
-    return sound
+    return sound.union(*map(_stopped_in, folders))
 
 
 def abandoned_in(folders: Collection[Path]) -> list[books.Loss]:
-    """The proxies that have left their file, but neither run nor stopped in any of the folders.
-
-    The ledger does not know of them yet.
-    """
+    """The proxies that have left their file, but are not sound. The ledger has yet to know."""
     losses = {}
-    for proxy in (path for folder in folders for path in folder.glob(".everytoken-proxy-*")):
+    for proxy in _proxies_in(folders):
         with contextlib.suppress(OSError):
-            if _PROXY.fullmatch(proxy.name) and not is_held(proxy):
+            if not is_held(proxy):
                 losses[proxy] = _loss_of(proxy, ABANDONED)
     sound = sound_in(folders) if losses else set()
     return [loss for proxy, loss in losses.items() if proxy.name not in sound]
@@ -94,10 +96,8 @@ def _clear_away(proxy: Path) -> None:
 def _running_in(folder: Path) -> list[Path]:
     """What proxies that were killed have left is cleared away."""
     running = []
-    for proxy in folder.glob(".everytoken-proxy-*"):
+    for proxy in _proxies_in([folder]):
         with contextlib.suppress(FileNotFoundError):
-            if not _PROXY.fullmatch(proxy.name):
-                continue
             if is_held(proxy):
                 running.append(proxy)
             else:
