@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.kernels.fp8_rounding import round_as_a_card_does
+from tests.kernels.interpreter import adjust_the_interpreter
 
 if not torch.cuda.is_available():
     assert "triton" not in sys.modules, "Triton chooses its interpreter when it is first imported"
@@ -16,7 +16,7 @@ if not torch.cuda.is_available():
 
         # The knob outlives the variable, which other tests' processes must not inherit.
         triton.knobs.runtime.interpret = True
-        round_as_a_card_does()
+        adjust_the_interpreter()
 
 
 @pytest.fixture(autouse=True)

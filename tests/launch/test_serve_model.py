@@ -15,7 +15,7 @@ import pytest
 from everytoken_engine.settings import read_max_gap_s, read_steps_key
 from tests.launch.fake_vllm import descendants, is_running, wait_until
 from tests.support.proxy import BANNER, RunningProxy
-from tests.support.real_engine import MODEL, START_LIMIT_S, engine_environment
+from tests.support.real_engine import MODEL, START_LIMIT_S, engine_environment, own_cache
 from tests.support.sockets import LOOPBACK, listening_addresses
 
 
@@ -149,7 +149,7 @@ def test_the_defaults_use_a_card_if_there_is_one_and_stop_cleanly(serve, tmp_pat
 
     on_card = torch.cuda.is_available()
     model = SmallLlama(tmp_path / "llama", "bfloat16", "cuda" if on_card else "cpu")
-    env = engine_environment(VLLM_CACHE_ROOT=str(tmp_path / "cache"))
+    env = engine_environment(**own_cache(tmp_path / "cache"))
     defaulted = ("EVERYTOKEN_", "VLLM_HOST_IP", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
     env = {name: value for name, value in env.items() if not name.startswith(defaulted)}
     # Other tests' engines may share the card, and would spoil vLLM's measure of its own memory.

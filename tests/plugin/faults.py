@@ -11,6 +11,7 @@ import torch
 from everytoken_engine import attach
 from everytoken_engine.operations import fusions, mixers, projections
 from everytoken_kernels.linear.kernel import new_arrivals
+from tests.kernels.interpreter import adjust_the_interpreter
 
 BATCH_SIZE = 24  # which has a graph of its own
 
@@ -63,4 +64,6 @@ def _plant(fault):
     attach.start = start_and_plant
 
 
+if os.environ.get("TRITON_INTERPRET") == "1":
+    adjust_the_interpreter()
 _plant(os.environ["PLANTED_FAULT"])

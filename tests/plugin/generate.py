@@ -18,7 +18,7 @@ os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 if importlib.metadata.version("vllm").startswith(("0.18", "0.21")):  # which trace the model
     os.environ["TORCHDYNAMO_DISABLE"] = "0"
 
-from tests.kernels.fp8_rounding import round_as_a_card_does
+from tests.kernels.interpreter import adjust_the_interpreter
 from tests.plugin import pictures, stand_ins, watcher
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -148,7 +148,7 @@ def main(model, result_file, options="{}"):
     if INTERPRETED:
         stand_ins.run_as_on_a_card(warm_up=warm_up)
         stand_ins.run_experts_in_pytorch()
-        round_as_a_card_does()
+        adjust_the_interpreter()
         watcher.note_interpreted_launches()
     if transposed := options.pop("transposed", None):
         stand_ins.store_weights_transposed(only_squares=transposed == "squares")

@@ -22,7 +22,7 @@ from tests.plugin import small_models
 from tests.plugin.quantised import FORMATS, PARTLY_INT8
 from tests.plugin.stand_ins import is_latest
 from tests.plugin.watcher import CANARY
-from tests.support.real_engine import INTERPRETED, engine_environment
+from tests.support.real_engine import INTERPRETED, engine_environment, own_cache
 
 pytestmark = [pytest.mark.slow, pytest.mark.engine]
 ON_CARD = torch.cuda.is_available()
@@ -152,7 +152,7 @@ class Engines:
         paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
         env = engine_environment(PYTHONPATH=os.pathsep.join(filter(None, paths)))
         env = {key: value for key, value in env.items() if not key.startswith("EVERYTOKEN_")}
-        env |= variant.variables | {"VLLM_CACHE_ROOT": str(self.folder / f"cache-{name}")}
+        env |= variant.variables | own_cache(self.folder / f"cache-{name}")
         env |= {} if ON_CARD else {"EVERYTOKEN_CPU": "1", "TRITON_INTERPRET": "1"}
         if variant.model == "llama" and is_latest() and torch.__version__ < "2.14":
             env["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "1"  # its torch.compile needs the torch it pins

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from tests.plugin import small_models
-from tests.support.real_engine import engine_environment, free_port
+from tests.support.real_engine import engine_environment, free_port, own_cache
 
 pytestmark = [pytest.mark.slow, pytest.mark.engine, pytest.mark.spread]
 ON_CARD = torch.cuda.is_available()
@@ -40,7 +40,7 @@ class Server:
         command += ["--port", str(port), "--worker-extension-cls", "tests.plugin.faults.Extension"]
         paths = filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])
         env = engine_environment(PYTHONPATH=os.pathsep.join(paths), **variables)
-        env |= {"VLLM_CACHE_ROOT": str(self.cache), "EVERYTOKEN_KERNELS": kernels}
+        env |= own_cache(self.cache) | {"EVERYTOKEN_KERNELS": kernels}
         env |= {"EVERYTOKEN_CPU": "0"} if ON_CARD else {"TRITON_INTERPRET": "1"}
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(

@@ -10,6 +10,7 @@ import pytest
 
 from benchmarks.kernels.model import QWEN_27B, write_model
 from tests.plugin.stand_ins import is_latest
+from tests.support.real_engine import own_cache
 
 pytestmark = [pytest.mark.slow, pytest.mark.engine]
 ALL = {"EVERYTOKEN_KERNELS": "all"}
@@ -24,7 +25,7 @@ def folder(tmp_path_factory):
 
 def run(folder, program, *arguments, env):
     paths = os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
-    env = os.environ | env | {"VLLM_CACHE_ROOT": str(folder), "PYTHONPATH": paths}
+    env = os.environ | env | own_cache(folder) | {"PYTHONPATH": paths}
     env |= {"VLLM_NO_USAGE_STATS": "1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
     env |= {"HIP_VISIBLE_DEVICES": ""} if is_latest() else {}  # or 0.35 turns Triton off
     env.pop("PYTHONDONTWRITEBYTECODE", None)

@@ -66,6 +66,19 @@ def engine_environment(**extra):
     return env
 
 
+def own_cache(folder):
+    """The variable for a cache in `folder`, which shares only what vLLM knows of its models.
+
+    To learn that again, each engine would import vLLM in one more process.
+    """
+    known = Path.home() / ".cache/vllm/modelinfos"
+    for each in (known, folder):
+        each.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        (folder / known.name).symlink_to(known)
+    return {"VLLM_CACHE_ROOT": str(folder)}
+
+
 def run_module(*arguments, **variables):
     """`python -m`, in a process that may start a CPU engine. Gives what it printed."""
     command, root = [sys.executable, "-m", *arguments], Path(__file__).parents[2]

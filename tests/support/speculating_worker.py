@@ -8,6 +8,9 @@ from unittest import mock
 
 from everytoken_engine.compat import part_name
 from everytoken_engine.compat.cpu.v0_18 import worker
+from tests.kernels.interpreter import adjust_the_interpreter
+
+adjust_the_interpreter()
 
 
 class Runner(worker.Runner):
