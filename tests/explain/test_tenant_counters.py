@@ -39,6 +39,7 @@ def test_requests_tokens_and_slo_results_are_counted():
     assert counted(*records, failed, ttft_limit_s=1) == {
         ("requests", "a", "ok"): 3,
         ("requests", "a", "engine_error"): 1,
+        ("failures", "a", "engine_error"): 1,
         ("prompt_tokens", "a"): 207,
         ("cached_tokens", "a"): 128,
         ("output_tokens", "a"): 10,

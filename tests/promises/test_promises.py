@@ -41,6 +41,7 @@ def test_routes_metrics_the_request_log_and_trace_keys(release, tmp_path):
     assert_kept(release, "proxy", interface.observe_proxy(tmp_path / "traces"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", interface.COMMANDS, ids=lambda line: line[:60])
 def test_exit_codes_and_json_keys(release, shell, line):
     if line not in load(release / "interface.json"):

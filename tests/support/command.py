@@ -1,6 +1,7 @@
 """The command line, run in this process."""
 
 import contextlib
+import functools
 import io
 import json
 from pathlib import Path
@@ -8,8 +9,11 @@ from typing import NamedTuple
 from unittest import mock
 
 import pytest
+import typer.main
 
 from everytoken.cli.main import main
+
+typer.main.get_command = functools.cache(typer.main.get_command)  # or each call builds its parser
 
 PUBLISHED = Path(__file__).parents[3] / "shared" / "data"
 needs_published = pytest.mark.skipif(

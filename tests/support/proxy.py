@@ -1,6 +1,7 @@
 """The real `everytoken serve`, in a process of its own or in a thread of this one."""
 
 import asyncio
+import functools
 import logging
 import os
 import re
@@ -39,11 +40,17 @@ class RunningProxy:
 
     def samples(self):
         text = httpx.get(self.metrics_url, trust_env=False, verify=False, timeout=60).text
-        return [s for family in text_string_to_metric_families(text) for s in family.samples]
+        return [_sample(line) for line in text.split("\n") if line and not line.startswith("#")]
 
     def metric(self, name, **labels):
         """The sum over all series of `everytoken_<name>` that have these labels."""
         return total(self.samples(), name, **labels)
+
+
+@functools.lru_cache(maxsize=1 << 16)  # most lines are those of the last scrape
+def _sample(line):
+    [family] = text_string_to_metric_families(line)
+    return family.samples[0]
 
 
 def total(samples, name, **labels):

@@ -22,7 +22,7 @@ class Gaps:
     """One tier's gaps. Chunk times wait in a buffer, and are tallied in bulk."""
 
     def __init__(self) -> None:
-        self._counts = np.zeros(_COUNTED_US + 1, np.int64)  # the last is for what is not counted
+        self._counts = np.zeros(1, np.int64)  # by microseconds, up to the longest so far
         self._others = Tally()
         self._unsorted: list[tuple[Floats, Ints]] = []
         self._unsorted_count = 0
@@ -62,7 +62,10 @@ class Gaps:
             shares = tokens[shared].astype(np.int64)
             self._unsorted.append((gaps_us[shared] / 1e6 / shares, shares))
             self._unsorted_count += len(shares) + 16  # which stands for the arrays themselves
-        gaps_us[others] = _COUNTED_US
+        gaps_us[others] = 0
+        self._counts[0] -= len(others)
+        if (size := 1 << int(gaps_us.max()).bit_length()) > len(self._counts):
+            self._counts = np.pad(self._counts, (0, size - len(self._counts)))
         np.add.at(self._counts, gaps_us, np.int64(1))  # three times as quick as with an int
         self._clear()
         if self._unsorted_count > _UNSORTED:
@@ -77,7 +80,7 @@ class Gaps:
         if self._times:
             self._flush()
         self._sort()
-        gaps_us = np.flatnonzero(self._counts[:-1])
+        gaps_us = np.flatnonzero(self._counts)
         tally = Tally()
         tally.add(gaps_us / 1e6, self._counts[gaps_us])
         tally.add(self._others.values, self._others.counts)
