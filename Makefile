@@ -40,8 +40,10 @@ LATER_TESTS := $(addprefix test-,$(BETWEEN) $(NEWEST))
 run: $(VENV)/.engine $(if $(filter $(SMALL_MODEL),$(MODEL)),$(filter-out .venv/%,$(VENV)/.model))
 	@exec $(VENV)/bin/everytoken serve $(MODEL) $(ARGS)
 
+# These tests often wait, and their tables are too small to gain from threads.
+check: WORKERS := 3
 check: .venv-plain/.dev lint-plain
-	$(PYTEST) -m 'not engine and not slow' $(ARGS)
+	POLARS_MAX_THREADS=1 $(PYTEST) -m 'not engine and not slow' $(ARGS)
 
 test: test-$(OLDEST) test-$(NEWEST)
 
