@@ -54,8 +54,10 @@ async def test_every_route_is_joined_to_its_steps(real_engine, tmp_path, monkeyp
     assert sum(each.engine_s for each in found) + bypassed["engine_s"] == approx(busy_s, rel=1e-3)
     read = rank.stays["prompt_tokens"] - rank.stays["cached_tokens"]
     assert rank.reads["tokens"].sum() == read.sum()
-    least = [min(s["cached_tokens"] for s in stays if s["tag"] == each.steps_tag) for each in found]
-    assert [each.cached_tokens for each in found] == least and max(least) > 0
+    for each in found:  # two prompts add up, and two choices share one
+        hits = [stay["cached_tokens"] for stay in stays if stay["tag"] == each.steps_tag]
+        assert each.cached_tokens == (sum if each.endpoint == "/v1/completions" else min)(hits)
+    assert any(each.cached_tokens for each in found)
 
     assert everytoken("report", tmp_path, "--json").json["bypassed_s"] == bypassed["engine_s"]
     told = everytoken("explain", tmp_path, "--json").json
