@@ -18,6 +18,8 @@ from everytoken_engine.tuning.store import Tuner, machine
 from everytoken_engine.tuning.trial import Result
 from everytoken_kernels.case import DTYPES
 
+_REPLAYS_NEED = ("fusions", "decode_attention")
+
 
 def start(worker: Any, request: Request, *, interpreted: bool) -> Attached | None:
     """None if no kernel is attached."""
@@ -43,12 +45,10 @@ def start(worker: Any, request: Request, *, interpreted: bool) -> Attached | Non
 
 
 def _obstacles(model: Model, request: Request) -> dict[str, Result]:
-    return {
-        kernel: Result(kernel, kernel, off=reason)
-        for operation in operations(model.shapes, request)
-        for kernel, reason in operation.obstacles(model).items()
-        if reason
-    }
+    found = {REPLAYS: _replay_obstacle(model.engine)} if REPLAYS in request.kernels else {}
+    for operation in operations(model.shapes, request):
+        found |= operation.obstacles(model)
+    return {kernel: Result(kernel, kernel, off=why) for kernel, why in found.items() if why}
 
 
 def _attach_references(model: Model, request: Request, ruled_out: dict[str, Result]) -> None:
@@ -92,8 +92,11 @@ def _attach_kernels(
             ruled_out[kernel] = Result(
                 kernel, kernel, off=differing.off, error=differing.error, wrong=differing.wrong
             )
-    if REPLAYS in request.kernels:
-        choice.results.append(Result(REPLAYS, REPLAYS, off=_replay_obstacle(engine, choice)))
+    if REPLAYS in request.kernels and REPLAYS not in ruled_out:
+        lacking = " and ".join(name for name in _REPLAYS_NEED if not choice.uses(name))
+        choice.results.append(
+            Result(REPLAYS, REPLAYS, off=f"it needs {lacking}" if lacking else None)
+        )
     if tuner:
         tuner.save(choice)
     choice.warm_up(engine.device)
@@ -123,9 +126,7 @@ def _say_unrecorded(count: int, failure: Exception) -> None:
     logger.info("everytoken: steps of %d requests are not replayed: %s", count, summary(failure))
 
 
-def _replay_obstacle(engine: Engine, choice: Choice) -> str | None:
-    if not (choice.uses("fusions") and choice.uses("decode_attention")):
-        return "it needs fusions and decode_attention"
+def _replay_obstacle(engine: Engine) -> str | None:
     try:
         return first_unsupported(engine.replay_features())
     except MOVED as failure:

@@ -24,7 +24,7 @@ def _try_now() -> store.SavedChoice:
     from everytoken_engine.operations import choose
     from everytoken_engine.tuning.trial import run_trial
 
-    request = read_request({**os.environ, "EVERYTOKEN_KERNELS": "auto"})
+    request = read_request({**os.environ, "EVERYTOKEN_KERNELS": "auto,-replays"})  # no server
     shapes = qwen_27b(
         stock_attention=peers.default_backend(head=256),
         order=compat.part().cache_order,

@@ -140,8 +140,31 @@ def test_prefill_alone_never_costs_a_faster_decode(choose, backend, kept):
     ],
 )
 def test_a_near_tie_does_not_cost_decode_its_gain(choose, one, many, kept):
-    choice = choose(changes={"stock_attention": "FLASH_ATTN"}, decode_attention=[[one], [many]])
-    assert len(winners(choice)) == 2 * kept
+    env, flash = {"EVERYTOKEN_KERNELS": "auto,-replays"}, {"stock_attention": "FLASH_ATTN"}
+    assert len(winners(choose(env, changes=flash, decode_attention=[[one], [many]]))) == 2 * kept
+
+
+@pytest.mark.parametrize(
+    ("one", "ruled_out", "kept"),
+    [
+        ({"us": 13.6}, [], True),
+        ({"us": 15.1}, [], False),
+        ({"us": 1, "wrong": 9}, [], False),
+        ({"us": 13.6}, ["replays"], False),
+        ({"us": 13.6}, ["fusions"], False),
+        ({"us": 13.6}, ["decode_attention"], False),
+    ],
+)
+def test_decode_may_lose_a_few_microseconds_where_replays_need_it(choose, one, ruled_out, kept):
+    from everytoken_engine.tuning.trial import Result
+
+    choice = choose(
+        changes={"stock_attention": "FLASH_ATTN"},
+        ruled_out={kernel: Result(kernel, kernel, off="no") for kernel in ruled_out},
+        prefill_attention=[[{"us": 1}]],
+        decode_attention=[[one], [{"us": 10}]],
+    )
+    assert choice.uses("decode_attention") == choice.uses("prefill_attention") == kept
 
 
 def test_fusions_need_a_backend_that_reads_the_cache_that_they_write(choose):

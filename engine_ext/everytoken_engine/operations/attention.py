@@ -11,7 +11,7 @@ from everytoken_engine.compat import layers, peers
 from everytoken_engine.compat.steps import AttentionStep
 from everytoken_engine.models.loaded import Model
 from everytoken_engine.operations.operation import SAMPLE_TOKENS, Operation, Sample, sample_input
-from everytoken_engine.settings import ATTENTION, first_unsupported
+from everytoken_engine.settings import ATTENTION, REPLAYS, first_unsupported
 from everytoken_engine.tuning.choice import Choice
 from everytoken_engine.tuning.trial import Trial
 from everytoken_kernels.attention.batch import HEAD_SIZES
@@ -27,6 +27,9 @@ _CONTEXT = 21562
 _CACHED = 16384
 TIMED_CHUNK = 4096
 _CONCURRENCY = 10
+# Replays need our decode. They save a host-bound step over a millisecond, and this costs 16 layers
+# under a tenth of that.
+_SLACK_FOR_REPLAYS_US = 5.0
 
 
 class _Decodes(NamedTuple):
@@ -149,7 +152,11 @@ class Attention(Operation):
         choice.win_as_one(PREFILL)
         if stock == "TRITON_ATTN":
             return  # it serves any batch size of decode that we lose, on the same cache
-        choice.win_on_balance(DECODE)
+        may_replay = all(
+            kernel in self.request.kernels and not choice.first_loss(kernel)
+            for kernel in (REPLAYS, "fusions")
+        )
+        choice.win_on_balance(DECODE, slack_us=_SLACK_FOR_REPLAYS_US if may_replay else 0.0)
         if self.request.timed and not choice.uses(DECODE):
             choice.switch_off(PREFILL, f"decode needs {stock}'s backend")
 

@@ -47,12 +47,19 @@ class Choice:
         if loss := self.first_loss(kernel):
             self.switch_off(kernel, loss)
 
-    def win_on_balance(self, kernel: str) -> None:
-        """As one, but a near tie in one trial does not undo a larger gain in another."""
+    def win_on_balance(self, kernel: str, *, slack_us: float) -> None:
+        """As one, but a near tie in one trial does not undo a larger gain in another.
+
+        It also wins if it loses no trial by `slack_us` or more.
+        """
         results = [each for each in self.results if each.kernel == kernel]
         gains = [each.gain for each in results if each.gain]
         only_slower = all(each.gain for each in results if each.off)
-        if gains and only_slower and min(gains) > _NEAR_TIE and math.prod(gains) > 1:
+        is_ahead = min(gains, default=0) > _NEAR_TIE and math.prod(gains) > 1
+        is_close = all(
+            (each.ours_us or 0) - (each.stock_us or math.inf) < slack_us for each in results
+        )
+        if only_slower and (is_ahead or is_close):
             for each in results:
                 each.off = None
         self.win_as_one(kernel)
