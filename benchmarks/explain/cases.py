@@ -15,6 +15,7 @@ class Removal:
     on_a_card: Limits
     streamed_of_two: int = 1
     has_rival: bool = False  # a third tenant's shorter prompts arrive with the culprit's
+    answers: int = 0  # if any, the culprit sends a burst of these, and no long prompts
     cpu_read_steps: int = _READ_STEPS  # more, where the harm would drown in a CPU's noise
 
     def load(self, speed: Speed, *, ranks: int, is_on_cpu: bool) -> list[Sent]:
@@ -26,6 +27,10 @@ class Removal:
             for n in range(_CHATS)
             for rank in range(ranks)
         ]
+        if self.answers:
+            return load + [
+                Sent(CULPRIT, 30 * step_s, 8, output, n % 2 == 0) for n in range(self.answers)
+            ]
         for n, at_s in enumerate([58 * step_s, 188 * step_s]):
             load.append(Sent(CULPRIT, at_s, prompt, 2, n < self.streamed_of_two))
             if self.has_rival:
@@ -37,6 +42,7 @@ _LARGE = Limits(budget=2048), Limits(budget=4096)
 REMOVALS = {
     "large": Removal(*_LARGE),
     "small": Removal(Limits(budget=12, places=12), Limits(budget=256), cpu_read_steps=95),
+    "backlog": Removal(Limits(places=4), Limits(4096, places=4), answers=6),
     "unstreamed": Removal(*_LARGE, streamed_of_two=0),
     "threshold": Removal(
         Limits(threshold=128), Limits(4096, threshold=1024), streamed_of_two=2, has_rival=True

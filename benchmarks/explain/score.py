@@ -80,7 +80,8 @@ def of_blame(*, blamed: list[float], present: list[float], absent: list[float]) 
 
 def _leader(explanation: Explanation) -> str | None:
     first = explanation.tenants[0]
-    return first.tenant if first.caused_s else None
+    is_in_doubt = any("in a backlog" in each for each in explanation.cannot_tell)
+    return first.tenant if first.caused_s and not is_in_doubt else None
 
 
 def _of_removal(runs: list[Judged]) -> list[Finding]:

@@ -20,10 +20,9 @@ from everytoken.explain import advice
 from everytoken.store.steps import decode_frame
 from everytoken_engine.compat import part_name
 from everytoken_engine.scheduling.pacer import Pacer
+from tests.explain.asking import explained, told
 from tests.explain.scheduler import Sent
-from tests.explain.stepped import BLOCK, STEP_S, serve
-from tests.explain.test_attribution import explained
-from tests.explain.test_told import told
+from tests.explain.stepped import BLOCK, STEP_S, TOKEN_S, serve
 from tests.plugin import small_models
 
 pytestmark = pytest.mark.engine
@@ -112,18 +111,37 @@ def test_under_priorities_a_tenant_is_blamed_for_what_its_absence_saves(dense, c
     assert in_order_s != approx(duration_s(traces), rel=0.1)
 
 
-def test_in_a_backlog_the_rest_goes_to_the_victims_who_then_hold_up_each_other(dense):
-    victims, batch = some("chat", 10, 0, 170, 40, every_s=1), some("batch", 6, 3.3, 8, 60)
-    both, alone = (serve(dense, sent, max_num_seqs=5) for sent in (victims + batch, victims))
-    saved_s, (found, by_id), (quiet, _) = (
-        duration_s(both) - duration_s(alone),
-        told(both),
-        told(alone),
-    )
-    print(f"in a backlog: {blamed_s(found):.2f} s blamed, {saved_s:.2f} s saved")
-    to_chat_s = sum(each.seconds for sent in victims for each in by_id[sent.id].culprits)
-    assert to_chat_s - quiet.tenants[0].caused_s == approx(saved_s, rel=0.1)
-    assert blamed_s(found) > 0.5 * saved_s
+BACKLOGS = {
+    "places": (some("batch", 6, 3.3, 8, 60), {"max_num_seqs": 5}),
+    "tokens": (some("batch", 2, 3.3, 1200, 2), {"max_num_batched_tokens": 128}),
+    "cache": (some("batch", 4, 3.3, 300, 60), cache_of(10)),
+    "cache, with preemptions": (some("batch", 4, 3.3, 240, 60), cache_of(9)),
+}
+
+
+@pytest.mark.parametrize("limit", BACKLOGS)
+def test_in_a_backlog_a_tenant_is_blamed_for_what_its_absence_saves(dense, limit):
+    victims, (batch, flags) = some("chat", 12, 0, 170, 30, every_s=1), BACKLOGS[limit]
+    both, alone = (serve(dense, sent, **flags) for sent in (victims + batch, victims))
+    saved_s, (found, _) = duration_s(both) - duration_s(alone), told(both)
+    print(f"a backlog for {limit}: {blamed_s(found):.2f} s blamed, {saved_s:.2f} s saved")
+    assert blamed_s(found) == approx(saved_s, rel=MOST_BLAME_ERROR) and saved_s > 10
+    assert found.tenants[0].tenant == "batch"
+    causes = {each.cause for request in found.requests for each in request.culprits}
+    assert "backlog" in causes and ("recompute" in causes or "preemptions" not in limit)
+
+
+def test_under_pacing_a_wait_for_the_cache_is_blamed_on_those_who_hold_it(dense):
+    sent = [*some("holder", 1, 0, 1300, 150), *some("reader", 1, 4, 380, 1)]
+    sent += some("out", 1, 4.1, 500, 1)
+    _, by_id = told(serve(dense, sent, max_gap=0.1, **cache_of(16)))
+    assert by_id["out-0"].parts["queue"] > 0.5
+    lost_s = Counter()
+    for each in by_id["out-0"].culprits:
+        lost_s[each.tenant, each.cause] += each.seconds
+    # The reader keeps what its tokens added to the steps, and its share of the cache.
+    assert lost_s["reader", "prefill"] < 1.05 * 380 * TOKEN_S
+    assert lost_s["holder", "cache"] > 3 * lost_s["reader", "cache"] > 0
 
 
 def test_choices_that_outnumber_the_places_do_not_blame_their_request(dense):

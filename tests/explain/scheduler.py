@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from math import inf
 
 import msgspec
 from msgspec.structs import replace
@@ -18,7 +19,7 @@ PACE_S, TOKEN_S = 0.02, 0.0002
 _tags = itertools.count(1)
 
 
-@dataclass
+@dataclass(eq=False)
 class Sent:
     id: str
     at: float
@@ -36,6 +37,10 @@ class Sent:
     unread: int = 0
     computed: int = 0
     times: list[float] = field(default_factory=list)
+
+    @property
+    def size(self):
+        return self.prompt + self.output
 
     def progress(self):
         hashes = [(self.document or self.id, n) for n in range(self.prompt // 128)]
@@ -63,6 +68,7 @@ def serve(
     budget=4096,
     threshold=10**9,
     slots=64,
+    cache=inf,
     hang=(0, 0),
     pauses=(),
     rank=0,
@@ -72,7 +78,7 @@ def serve(
 ):
     """`hang` is when the engine stops, and for how long. In `pauses`, a pacer lets it read nothing.
 
-    `keys` go into every trace.
+    `cache` is in tokens, and a request takes room for its whole answer. `keys` go into every trace.
     """
     prefixes = Prefixes(hash_tokens=128, block_tokens=128)
     recorder = Recorder(rank=rank, places=slots, budget=budget, prefixes=prefixes)
@@ -90,7 +96,11 @@ def serve(
         is_reading = not any(since <= now < until for since, until in pauses)
         if decoding_takes_tokens:
             left -= sum(not request.unread for request in running)
+        room, is_cache_full = cache - sum(each.size for each in running), False
         for request in [*running, *waiting[: slots - len(running)]]:
+            if left and request in waiting and (room := room - request.size) < 0:
+                is_cache_full = True
+                break
             if request.paused[0] <= now < request.paused[1]:
                 if request.computed:
                     recorder.preempted(request.id)
@@ -103,7 +113,10 @@ def serve(
                 if request in waiting:
                     running.append(waiting.pop(0))
             request.computed += tokens.get(request.id, 0)
-        load = Load(len(running) - paused, len(waiting) + paused, 0.25, paused > 0, not is_reading)
+        is_cache_full |= paused > 0
+        used = sum(each.size for each in running) / cache if cache < inf else 0.25
+        counts = len(running) - paused, len(waiting) + paused
+        load = Load(*counts, used, is_cache_full, not is_reading)
         recorder.planned(step := now, tokens, load, now)
         now += PACE_S + (budget - left) * TOKEN_S
         if hang[1] and now >= hang[0]:

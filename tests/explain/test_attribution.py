@@ -1,5 +1,4 @@
 import random
-import warnings
 
 import msgspec
 import numpy as np
@@ -10,32 +9,9 @@ from msgspec.structs import replace
 from pytest import approx
 
 from everytoken.explain import evidence, scene
-from everytoken.explain.explanation import explain
 from everytoken.meter.record import Choice
+from tests.explain.asking import LONG, LONG_S, blamed, caused, explained
 from tests.explain.scheduler import EPOCH, PACE_S, TOKEN_S, Sent, serve, streams
-
-LONG = 20_000
-LONG_S = LONG * TOKEN_S
-
-
-def explained(traces, steps=()):
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        found = explain(
-            evidence.evidence_of(traces, steps), np.ones(len(traces), bool), slowest=len(traces)
-        )
-    for request in found.requests:
-        assert sum(request.parts.values()) == approx(request.duration_s, abs=1e-5)
-        assert min(request.parts.values()) >= 0
-        for part in ("queue", "stalled"):
-            blamed_s = sum(each.seconds for each in request.culprits if each.part == part)
-            assert blamed_s <= request.parts[part] + 1e-3
-    return found, {request.id: request for request in found.requests}
-
-
-def blamed(request, part="stalled", least_s=0.1):
-    culprits = [each for each in request.culprits if each.part == part]
-    return {each.id: each.seconds for each in culprits if each.seconds >= least_s}
 
 
 def timed(name, at, times_s, **fields):
@@ -294,3 +270,42 @@ def test_parts_sum_to_the_duration_for_any_traces(traces):
     found, _ = explained(traces)
     assert found.request_count == len(traces)
     assert b"null," not in msgspec.json.encode([found.parts, *(r.parts for r in found.requests)])
+
+
+def test_an_unstreamed_answer_that_a_prompt_stalled_is_not_taken_for_that_prompt():
+    sent = [*streams(), Sent("victim", 2, 353, 79, stream=False), Sent("long", 3.4, LONG)]
+    assert blamed(explained(serve(sent))[1]["stream-0"])["long"] == approx(LONG_S, rel=0.05)
+
+
+def test_a_slow_read_that_ends_just_after_another_request_is_no_full_batch():
+    earlier = [Sent(f"earlier-{n}", 0, 1, 50) for n in range(4)]
+    long, chat = Sent("long", 3, 1400, tenant="batch"), Sent("chat", 3.5, 8, tenant="chat")
+    ending = Sent("ending", 2, 1, 166, tenant="chat")
+    traces = serve([*earlier, *streams(2, prompt=1), ending, long, chat], budget=12)
+    assert 0 < long.times[0] - ending.times[-1] < 0.15
+    assert caused(explained(traces)[0]).keys() == {"batch"}
+
+
+def test_a_wait_among_unstreamed_requests_is_not_called_its_own_prefill():
+    holders = [Sent(f"holder-{n}", 20, output=200, stream=False) for n in range(2)]
+    earlier = [*streams(1, 100), Sent("long", 10, 5000)]
+    found, by_id = explained(serve([*earlier, *holders, Sent("late", 20.5, 1000)], slots=2))
+    assert by_id["late"].parts["prefill"] < 1 < 3 < by_id["late"].parts["unexplained"]
+    assert any("before a first token" in each for each in found.cannot_tell)
+
+
+def test_each_choice_of_a_request_holds_a_place():
+    wide = [Sent(f"wide-{n}", 20, 8, 200) for n in range(3)]
+    *earlier, one, two, three, late = serve(
+        [*streams(3, 100), Sent("on", 0, output=1500), *wide, Sent("late", 20.5, 600, cached=550)],
+        slots=4,
+    )
+    choices = [replace(each.choices[0], index=n) for n, each in enumerate((one, two, three))]
+    _, by_id = explained([*earlier, replace(one, id="wide", choices=choices), late])
+    assert by_id["late"].parts["queue"] == approx(3.5, rel=0.1)
+
+
+def test_a_request_that_leaves_the_queue_frees_no_place():
+    late = [Sent("late", 1, 600, cached=550), Sent("gone", 1.1, leaves_at=2)]
+    _, by_id = explained(serve([*streams(2, 200), *late], slots=2))
+    assert by_id["late"].parts["queue"] == approx(3, rel=0.1)

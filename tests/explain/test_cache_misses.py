@@ -1,9 +1,14 @@
 import pytest
+from msgspec.structs import replace
 
 from everytoken.explain import cache_misses
 from everytoken.explain.reuse import Reuse, Totals
 from everytoken.selection import Selection
+from tests.explain import scheduler
+from tests.explain.asking import told
+from tests.explain.scheduler import Sent, serve
 from tests.replay.recordings import request, write
+from tests.support.command import everytoken
 
 SYSTEM = list(range(1000, 1320))
 PACE_S = 0.001
@@ -137,3 +142,64 @@ def test_with_the_cache_off_nothing_is_said_of_what_could_be_reused():
     assert line.startswith("9 tokens of 1 request did not use the prefix cache")
     # An engine whose cache is on says the same of a request that skips it.
     assert all("skipped" in each and "--enable" not in each for each in (line, off.sentence()))
+
+
+def test_requests_that_share_an_id_keep_their_own_steps_and_cache(tmp_path):
+    sent = [Sent(str(n), 10 * n, 1100, cached=1024 * (n == 1), document="d") for n in range(3)]
+    traces = serve(sent)
+    scheduler.write(tmp_path, [replace(trace, id="same") for trace in traces], traces.steps)
+    found = everytoken("explain", tmp_path, "--request", "same", "--json").json
+    by_time = sorted(found["requests"], key=lambda each: each["started_at"])
+    assert [each["cache"]["cause"] for each in by_time] == ["cold", "hit", "evicted"]
+    assert "could be reused, and 31% were" in found["cache"][0]
+    assert found["cache"][-1].startswith("For 1 of the cold ones, a prompt that changed cannot")
+
+
+def test_totals_from_steps_are_the_sums_of_the_requests():
+    sent = [Sent(str(n), 10 * n, 1100, cached=1024 * (n == 1), document="d") for n in range(4)]
+    found, by_id = told(serve([*sent, Sent("gone", 50, 20_000, leaves_at=51)]))
+    totals = Totals()
+    for each in by_id.values():
+        totals.add(each.cache)
+    assert found.cache[:-1] == totals.lines() and len(found.cache) > 3
+
+
+def test_a_prefix_on_another_rank_is_no_eviction(tmp_path):
+    traces = serve([Sent("a", 0, 2000)]) + serve([Sent("b", 5, 2000)], rank=1)
+    prompt = list(range(2000))
+    captured = [request(name, prompt, at=at) for name, at in (("a", 0), ("b", 5))]
+    write(scheduler.write(tmp_path, traces, traces.steps), captured)
+    out = everytoken("explain", tmp_path, "--request", "b").out
+    assert "from a, but 1,920 were cached on another data-parallel rank" in out
+
+
+def test_images_of_one_size_are_cold_and_messages_are_said_to_be_left_out(tmp_path):
+    traces = serve([Sent(str(n), n, 1600) for n in range(4)])
+    captured = [request(n, [7] * 1600, at=n, cached_tokens=0) for n in range(4)]
+    for n, (_, content) in enumerate(captured):
+        content.media = [bytes([n]) * 8]
+    captured[3][1].prompts = captured[3][1].prompt_lengths = []
+    found = everytoken("explain", write(scheduler.write(tmp_path, traces), captured), "--json").json
+    assert [each["cache"]["cause"] for each in found["requests"] if each["cache"]] == ["cold"] * 3
+    assert found["cache"][-1].startswith("1 of 4 requests are left out")
+
+
+@pytest.mark.parametrize("choices", [1, 3])
+def test_the_cache_is_told_for_all_of_a_requests_prompts_and_once_for_their_choices(
+    tmp_path, choices
+):
+    earlier = Sent("earlier", 0, 1100, document="d")
+    firsts = [Sent("new", 5, 500), Sent("lost", 5, 1100, document="d")]
+    firsts[1].tag = tag = firsts[0].tag
+    more = [
+        Sent(f"{each.id}-{n}", 5, each.prompt, cached=384, tag=tag)
+        for n in range(choices - 1)
+        for each in firsts
+    ]
+    traces = serve([earlier, *firsts, *more])
+    scheduler.write(
+        tmp_path, [traces[0], replace(traces[-1], id="wide", prompt_tokens=1600)], traces.steps
+    )
+    (wide,) = everytoken("explain", tmp_path, "--request", "wide", "--json").json["requests"]
+    names = ("cause", "prompt_tokens", "cached_tokens", "missed_tokens")
+    assert [wide["cache"][name] for name in names] == ["evicted", 1600, 0, 1024]

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from tests.explain.asking import LONG
 from tests.explain.scheduler import EPOCH, Sent, serve, streams, write
 from tests.replay import recordings
 from tests.support.command import everytoken
@@ -111,3 +112,24 @@ def test_mistakes_are_named(run, tmp_path):
     everytoken("explain", tmp_path / "none").refused("no such file")
     broken = replace(incident()[0], started_at=EPOCH, duration_s=-1)
     everytoken("explain", write(tmp_path / "bad", [broken])).refused("line 1", "negative")
+
+
+def test_a_tenants_share_of_the_engine_counts_what_bypassed_it_once(tmp_path):
+    sent = [Sent("a", 0, LONG, tenant="a"), *(Sent(f"b{n}", 9 * n, LONG, tag=0) for n in (1, 2, 3))]
+    traces = serve(sent, instance="x")
+    write(tmp_path / "x", traces, traces.steps)
+    write(tmp_path / "y", [], [line.replace(b'"x"', b'"y"') for line in traces.steps])
+    for until, expected in (("2030-01-01", "25.0%"), ("2027-01-15T08:00:10Z", "50.0%")):
+        out = everytoken("report", tmp_path, "--by", "tenant", "--until", until).out
+        assert next(line for line in out.splitlines() if "20,000" in line).endswith(expected)
+        assert "bypassed the proxy had the other" in " ".join(out.split())
+
+
+def test_requests_without_a_tenant_can_be_chosen(tmp_path):
+    names = [None, "(none)", "a"]
+    write(tmp_path, serve([Sent(str(n), n, tenant=name) for n, name in enumerate(names)]))
+    for given, name in zip(["(none)", r"\(none)", "a"], names, strict=True):
+        (request,) = everytoken("explain", tmp_path, "--tenant", given, "--json").json["requests"]
+        assert request["tenant"] == name
+        report = everytoken("report", tmp_path, "--tenant", given, "--by", "tenant", "--json").json
+        assert list(report["groups"]) == [name or ""]

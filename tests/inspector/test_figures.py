@@ -49,6 +49,16 @@ def pairs(reply):
     return {pair: each["seconds"] for pair, each in found.items() if each["seconds"] > 0.2}
 
 
+def test_a_requests_cost_counts_the_backlog_that_it_left():
+    chats = [Sent(f"chat-{n}", n / 2, 100, 70, tenant="chat") for n in range(40)]
+    traces = serve([*chats, Sent("long", 3, 25_000, tenant="batch")], slots=5)
+    saved_s = sum(each.duration_s for each in traces[:-1])
+    saved_s -= sum(each.duration_s for each in serve(chats, slots=5))
+    (cost,) = story(traces, "long", traces.steps)["cost"]
+    assert cost["seconds"] == approx(saved_s, rel=0.1)
+    assert pairs(period(traces))["batch", "chat"] == approx(cost["seconds"], rel=0.01)
+
+
 @pytest.fixture(scope="module")
 def many():
     rng = random.Random(1)

@@ -69,6 +69,11 @@ def has_prompts(scheduler: Any) -> bool:
     return bool(paced and paced.is_on and paced.has_prompts)
 
 
+def is_short_of_cache(scheduler: Any) -> bool:
+    """The pacer keeps out a prompt that would not fit, so the cache never gets to refuse it."""
+    return has_prompts(scheduler) and bool(scheduler.everytoken_paced.pacer.is_short_of_cache)
+
+
 def _obstacle(config: Any) -> str | None:
     return first_unsupported(
         {

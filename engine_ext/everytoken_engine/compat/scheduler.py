@@ -149,7 +149,8 @@ def _wrap(scheduler: Any, patches: Patches, guarded: Callable[..., Callable[...,
     @guarded
     def note_plan(output: Any, began: float) -> None:
         running, waiting = scheduler.get_request_counts()
-        load = Load(running, waiting, cache.usage, is_cache_full, pacing.has_prompts(scheduler))
+        lacks_cache = is_cache_full or pacing.is_short_of_cache(scheduler)
+        load = Load(running, waiting, cache.usage, lacks_cache, pacing.has_prompts(scheduler))
         recorder.planned(id(output), output.num_scheduled_tokens, load, began)
 
     def schedule_and_note(*args: Any, **kwargs: Any) -> Any:

@@ -50,6 +50,7 @@ class Pacer:
         self, max_gap_s: float, engine: Engine, *, graph_tokens: int, say: Callable[[str], None]
     ) -> None:
         self.status = Pacing(max_gap_s=max_gap_s)
+        self.is_short_of_cache = False  # that is why most of those who wait were not let in
         self._engine, self._say = engine, say
         self._allowance = Allowance(max_gap_s, graph_tokens=graph_tokens)
         self._forecast = self._allowance.forecast
@@ -71,6 +72,8 @@ class Pacer:
         self._step += 1
         self._turns, self._door = {}, None
         self._tell_the_followers(prompts)
+        waiting = sum(not prompt.is_admitted for prompt in prompts)
+        self.is_short_of_cache &= waiting > 0  # a pause changes nothing else
         if not prompts or self._should_pause(batch):
             return {}
         self._door = door = Door(
@@ -86,6 +89,9 @@ class Pacer:
             return {}
         plan = self._fill(batch, door, self._shares.turns(able))
         self._shares.settle(able)
+        for_room = waiting - len(door.hopeful or [each for each in plan if not each.is_admitted])
+        for_a_turn = sum(prompt not in plan for prompt in door.hopeful)
+        self.is_short_of_cache = bool(door.kept_out) and for_room >= max(1, for_a_turn)
         return plan
 
     def planned(

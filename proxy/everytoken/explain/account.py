@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, Protocol
 from everytoken.explain.curve import Bools, Floats, Ints
 
 Part = Literal["queue", "stalled"]
-Cause = Literal["prefill", "recompute", "slot", "cache", "decode"]
+Cause = Literal["prefill", "recompute", "slot", "cache", "decode", "backlog"]
 Kind = Literal["prefill", "full", "cache", "decode", "paused", "freeze"]
 
 # A culprit is a row of the evidence, or one of these.
@@ -29,7 +29,7 @@ class Charge(NamedTuple):
 
 
 class Blame(NamedTuple):
-    """A culprit may be in it more than once."""
+    """A culprit may be in it more than once, and below 0 for what it passes on."""
 
     culprit: Ints
     seconds: Floats

@@ -9,7 +9,7 @@ from everytoken.explain.curve import Bools
 from everytoken.explain.evidence import Evidence
 from everytoken.explain.ledger import Ledger
 from everytoken.explain.scene import scenes
-from everytoken.explain.told import Told, are_whole, owners_of
+from everytoken.explain.told import History, Told, are_whole, owners_of
 from everytoken.store.ranks import Rank
 
 _MOST_TOLD = 40_000  # requests to explain at once, which bounds memory
@@ -33,10 +33,12 @@ def told_accounts(evidence: Evidence, chosen: Bools) -> Iterator[Told]:
     found = found[np.concatenate([are_whole(rank) for rank in ranks])[found]]
     for number, rank in enumerate(ranks):
         ours = np.sort(found[rank_of[found] == number])
+        if not len(ours):
+            continue
+        history = History(rank, rows)
         for first in range(0, len(ours), _MOST_TOLD):
             some = ours[first : first + _MOST_TOLD]
-            stretch, places = rank.around(place[some])
-            yield Told(stretch, rows, rows=owner[some], stays=places)
+            yield Told(history, rows, rows=owner[some], stays=place[some])
 
 
 def accounts(evidence: Evidence, chosen: Bools) -> Iterator[Account]:
@@ -45,6 +47,18 @@ def accounts(evidence: Evidence, chosen: Bools) -> Iterator[Account]:
         untold[told.rows] = False
         yield told
     yield from map(Ledger, scenes(evidence, untold))
+
+
+def backlog_until(evidence: Evidence, row: int) -> float:
+    """Those who arrived until then may blame this request, even if they never met it."""
+    tag = evidence.rows["tag"][row]
+    ranks = (rank for rank in evidence.ranks if tag and (rank.stays["tag"] == tag).any())
+    ends = (
+        backlog.outstanding_until(history.owners == row)
+        for history in (History(rank, evidence.rows) for rank in ranks)
+        for backlog, _ in history.backlogs.papers
+    )
+    return max(ends, default=-np.inf)
 
 
 def ranks_of(evidence: Evidence, account: Account) -> list[Rank]:

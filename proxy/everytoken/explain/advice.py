@@ -2,8 +2,19 @@
 
 from collections import Counter, defaultdict
 
-from everytoken.explain.account import LEAST_LONG_TOKENS, Account, Blame, Kind, LongSteps, Symptoms
+import numpy as np
+
+from everytoken.explain.account import (
+    LEAST_LONG_TOKENS,
+    LEAST_WAIT_S,
+    Account,
+    Blame,
+    Kind,
+    LongSteps,
+    Symptoms,
+)
 from everytoken.explain.accounts import ranks_of, replica_of
+from everytoken.explain.curve import sum_by
 from everytoken.explain.evidence import Evidence
 from everytoken.explain.result import Tenant
 from everytoken.explain.words import seconds
@@ -51,6 +62,7 @@ _STEPS = {
     ),
 }
 _DOUBTS = {
+    "backlog": "in a backlog, behind requests that had themselves queued",
     "unseen": "by requests that show no token times, while others were there too",
     "beside unseen": "before a first token, while only requests that show no token times ran",
     "paused": "by streams that got no tokens while others did, as under preemption, or behind a "
@@ -108,11 +120,21 @@ class Findings:
         lost_s["starved"] += found.crowded_s
         if not account.is_told:
             lost_s["full or cache"] = lost_s.pop("full", 0.0)
+            lost_s["backlog"] = self._on_the_late_s(account, blame)
         for name, each in lost_s.items():
             self._lost_s[name][replica] += each  # type: ignore[assignment]
         self._worst_prompt = max(self._worst_prompt, found.worst_prompt or self._worst_prompt)
         if (long := found.long_steps) and not long.is_paced:
             self._long_steps = max(long, self._long_steps or long)
+
+    def _on_the_late_s(self, account: Account, blame: dict[Kind, Blame]) -> float:
+        """Blame that steps might move to another tenant: the one that leads without it."""
+        culprits, seconds = map(np.concatenate, zip(*blame.values(), strict=True))
+        culprits, seconds = culprits[culprits >= 0], seconds[culprits >= 0]
+        is_late = np.isin(culprits, account.rows[account.parts[:, 0] >= LEAST_WAIT_S])
+        tenants = self._evidence.rows["tenant"][culprits]
+        first = sum_by(tenants, seconds * ~is_late, 1).argmax()
+        return float(seconds @ (is_late & (tenants != first)))
 
     def _total_s(self, name: str) -> float:
         return sum(self._lost_s[name].values())

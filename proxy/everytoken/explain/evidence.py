@@ -13,7 +13,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from everytoken.explain.curve import Floats, Ints, ratio, sum_by
-from everytoken.explain.told import owners_of
+from everytoken.explain.told import owners_of, tokens_read
 from everytoken.meter.record import Outcome, Record
 from everytoken.store.columns import CHOICES, Derive, frame_of
 from everytoken.store.gaps import packer
@@ -74,6 +74,16 @@ class Evidence:
     @cached_property
     def _ids(self) -> pl.Series:
         return self.table["id"]
+
+    @cached_property
+    def reading(self) -> NDArray[np.int32]:
+        """For each row, by the steps: its sequences, and the tokens read and left unread."""
+        reading = np.zeros((len(self.rows), 3), np.int32)
+        for rank in self.ranks:
+            owners, (read, unread) = owners_of(rank.stays["tag"], self.rows), tokens_read(rank)
+            figures = np.column_stack([np.ones(len(read)), read, unread]).astype(np.int32)
+            np.add.at(reading, owners[owners >= 0], figures[owners >= 0])
+        return reading
 
     def id_of(self, row: int) -> str:
         return str(self._ids.item(int(row)))

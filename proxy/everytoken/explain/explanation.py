@@ -1,10 +1,10 @@
 """Explains the chosen requests of a run, account by account."""
 
 from collections.abc import Mapping
-from math import isnan
-from typing import Any
+from functools import partial
 
 import numpy as np
+from msgspec.structs import asdict
 
 from everytoken.explain import advice, reuse, words
 from everytoken.explain.account import BYPASSED, UNTRACED, Account, Blame, Charge, Kind
@@ -12,13 +12,11 @@ from everytoken.explain.accounts import accounts, replica_of
 from everytoken.explain.curve import Bools, Floats, sum_by
 from everytoken.explain.evidence import OUTCOMES, Evidence
 from everytoken.explain.incidents import Incidents
+from everytoken.explain.names import named
 from everytoken.explain.result import (
-    BYPASSED_ID,
     PARTS,
-    UNTRACED_ID,
     Culprit,
     Explanation,
-    Named,
     Request,
     Tenant,
 )
@@ -35,21 +33,6 @@ def selected(evidence: Evidence, selection: Selection) -> Bools:
     in_time = (selection.since_s <= started_at) & (started_at < selection.until_s)
     chosen: Bools = in_time & np.array(wanted, bool)[evidence.rows["tenant"]]
     return chosen
-
-
-def _names(evidence: Evidence, row: int, at: float = 0.0) -> dict[str, Any]:
-    """The fields of `Named`. `at` stands in for the arrival of one that has no trace."""
-    if row < 0:
-        unknown = dict.fromkeys(("tenant", "prompt_tokens", "cached_tokens"))
-        return {"id": BYPASSED_ID if row == BYPASSED else UNTRACED_ID, "started_at": at, **unknown}
-    found = evidence.rows[row]
-    counts = {name: found[name] for name in ("prompt_tokens", "cached_tokens")}
-    return {
-        "id": evidence.id_of(row),
-        "tenant": evidence.tenants[found["tenant"]],
-        "started_at": float(found["started_at"]),
-        **{name: None if isnan(count) else int(count) for name, count in counts.items()},
-    }
 
 
 def _parts(evidence: Evidence, account: Account) -> Floats:
@@ -84,7 +67,7 @@ def _culprits(evidence: Evidence, arrived: float, charges: list[Charge]) -> list
         grouped.setdefault((charge.culprit, charge.part, charge.cause), []).append(charge)
     culprits = [
         Culprit(
-            **_names(evidence, group[0].culprit, group[0].start),
+            **asdict(named(evidence, group[0].culprit, group[0].start)),
             part=group[0].part,
             cause=group[0].cause,
             seconds=round(seconds, 6),
@@ -103,7 +86,7 @@ def _request(evidence: Evidence, account: Account, at: int, parts: Floats) -> Re
     inferred = () if account.is_told else ("decode", "stalled") if is_reported else PARTS[:4]
     paused_in = seconds["stalled" if account.is_told else "unexplained"]
     request = Request(
-        **_names(evidence, account.rows[at]),
+        **asdict(named(evidence, account.rows[at])),
         outcome=OUTCOMES[row["outcome"]],
         duration_s=float(row["duration_s"]),
         parts=seconds,
@@ -179,10 +162,11 @@ def explain(
         for at in np.flatnonzero(is_shown[account.rows]).tolist():
             requests[int(account.rows[at])] = _request(evidence, account, at, parts[at])
 
+    caused_s = caused_s.clip(0)  # rounding leaves dust of blame that was passed on
     reuses = reuse.Reuses(evidence, captured)
     for row, request in requests.items():
         request.cache = reuses.of(row)
-    worst = incidents.grouped(lambda row, at: Named(**_names(evidence, row, at)))[:_INCIDENTS]
+    worst = incidents.grouped(partial(named, evidence))[:_INCIDENTS]
     for incident in worst:
         incident.summary = words.about_incident(incident)
     totals = dict(zip(PARTS, totals_s.round(6).tolist(), strict=True))

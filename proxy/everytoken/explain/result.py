@@ -17,6 +17,10 @@ class Named(msgspec.Struct, kw_only=True):
     started_at: float
     prompt_tokens: int | None
     cached_tokens: int | None
+    sequences: int = 1  # its choices and prompts
+    # Of the uncached tokens of all those, by the engine's steps. It ended before the unread ones.
+    read_tokens: int | None = None
+    unread_tokens: int | None = None
 
 
 class Culprit(Named, kw_only=True):

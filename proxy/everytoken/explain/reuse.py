@@ -13,9 +13,9 @@ import msgspec
 import numpy as np
 
 from everytoken import units
-from everytoken.explain.curve import Ints, ratio, sum_by
+from everytoken.explain.curve import Ints, places_of, ratio, sum_by
 from everytoken.explain.evidence import Evidence
-from everytoken.explain.told import owners_of, places_of
+from everytoken.explain.told import owners_of
 from everytoken.store.captures.blocks import shape_tokens_at
 from everytoken.store.ranks import MISSES, Rank, Rows
 
@@ -37,8 +37,9 @@ _WORDS = {
     "off": "did not use the prefix cache, which is off or was skipped, as for prompt_logprobs",
     **_MISSES,
 }
+_WHOLE = ("cold", "off")  # these miss all of a prompt
 _FACTS = np.dtype(
-    [(name, "i8") for name in ("rank", "block", "prompt", "cached", "seen", "miss")]
+    [(name, "i8") for name in ("rank", "block", "prompt", "cached", "seen", "miss", "most")]
     + [("read_s", "f8")]
 )
 
@@ -112,6 +113,9 @@ def _facts_of(evidence: Evidence) -> Rows:
         np.maximum.at(facts[name], found["owner"], found[name])
     for name in ("prompt", "cached", "seen", "read_s"):
         facts[name] = sum_by(found["owner"], found[name] * 1.0, size)
+    # One that ended before all was read missed no more than was read.
+    _, read, unread = evidence.reading.T
+    facts["most"] = np.where(unread > 0, read, facts["prompt"])
     return facts
 
 
@@ -136,7 +140,7 @@ class Reuses:
         captured = self._captured.get(self._key(row)) if self._captured else None
         if not len(self._facts) or self._facts["rank"][row] < 0:
             return captured
-        rank, block, prompt, cached, seen, miss, read_s = self._facts[row].tolist()
+        rank, block, prompt, cached, seen, miss, most, read_s = self._facts[row].tolist()
         reuse = Reuse(
             prompt_tokens=prompt,
             cached_tokens=cached,
@@ -154,10 +158,33 @@ class Reuses:
             elif is_more and ranks.isdisjoint((rank, -1)):
                 reuse.cause, reuse.reusable_tokens = "rank", reusable
             reuse.earlier = captured.earlier if reuse.reusable_tokens else None
-        is_whole = reuse.cause in ("cold", "off")
+        is_whole = reuse.cause in _WHOLE
         reuse.missed_tokens = prompt if is_whole else reuse.reusable_tokens - cached
-        reuse.seconds = round(read_s * reuse.missed_tokens / max(1, prompt - cached), 6)
+        reuse.missed_tokens = min(reuse.missed_tokens, most)
+        reuse.seconds = round(read_s * reuse.missed_tokens / max(1, min(prompt - cached, most)), 6)
         return reuse
+
+    @staticmethod
+    def _add_at_once(facts: Rows, totals: "Totals") -> int:
+        """What `of` gives without captures, summed by cause. Returns how many were cold."""
+        facts = facts[facts["rank"] >= 0]
+        causes = np.array(MISSES)[facts["miss"]]
+        causes = np.where(causes != "", causes, np.where(facts["cached"], "hit", "cold"))
+        for cause in np.unique(causes).tolist():
+            some = facts[causes == cause]
+            prompt, cached, seen = some["prompt"], some["cached"], some["seen"]
+            missed = np.minimum(prompt if cause in _WHOLE else seen - cached, some["most"])
+            read = np.minimum(prompt - cached, some["most"]).clip(1)
+            summed = Reuse(
+                prompt_tokens=int(prompt.sum()),
+                cached_tokens=int(cached.sum()),
+                reusable_tokens=int(seen.sum()),
+                missed_tokens=int(missed.sum()),
+                cause=cause,
+                seconds=float(some["read_s"] @ (missed / read)),
+            )
+            totals.add(summed, requests=len(some))
+        return int(np.count_nonzero(causes == "cold"))
 
     def summary(self, rows: Ints) -> list[str]:
         """A few lines on all these requests."""
@@ -165,7 +192,12 @@ class Reuses:
             return []
         totals = Totals()
         unseen = 0
-        for row in map(int, rows):
+        if len(self._facts) and not self._captured:
+            unseen = self._add_at_once(self._facts[rows], totals)
+            singly = rows[:0]
+        else:
+            singly = rows
+        for row in map(int, singly):
             if reuse := self.of(row):
                 totals.add(reuse)
                 unseen += reuse.cause == "cold" and self._key(row) not in self._captured
@@ -200,15 +232,15 @@ class Totals:
         self._cached: int | None = None
         self._by_cause: defaultdict[str, _Misses] = defaultdict(_Misses)
 
-    def add(self, reuse: Reuse) -> None:
-        self.count += 1
+    def add(self, reuse: Reuse, *, requests: int = 1) -> None:
+        self.count += requests
         if reuse.cause != "off":  # what those could have reused, nobody knows
             self._tokens += reuse.prompt_tokens
             self._reusable += reuse.reusable_tokens
         if reuse.cached_tokens is not None:
             self._cached = (self._cached or 0) + reuse.cached_tokens
         misses = self._by_cause[reuse.cause]
-        misses.requests += 1
+        misses.requests += requests
         misses.tokens += reuse.missed_tokens
         if reuse.seconds is not None:
             misses.seconds = (misses.seconds or 0.0) + reuse.seconds

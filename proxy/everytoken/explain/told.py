@@ -4,9 +4,12 @@ Between reaching the engine and leaving it, a request is always in one of four s
 its prompt is read, it has a place but the step passes it over, or it is kept out of the batch. One
 that is in a step loses what others' prompts add to it. The other two lose the rest of the step too,
 to whoever had what they lacked: the step's tokens, a place in the batch, or room in the cache.
+Some of that blame then moves on: see `passing` and `preemptions`.
 """
 
+from collections.abc import Iterator
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,8 +28,11 @@ from everytoken.explain.account import (
     Symptoms,
     Waits,
 )
-from everytoken.explain.curve import Bools, Curve, Floats, Ints, pairs, ratio, sum_by
-from everytoken.explain.holders import Holders, Spans
+from everytoken.explain.backlog import Backlogs
+from everytoken.explain.curve import Bools, Curve, Floats, Ints, pairs, places_of, ratio, sum_by
+from everytoken.explain.holders import Holders, Spans, by_step, cache_weights
+from everytoken.explain.passing import Claims, Passed, Passing, Victims
+from everytoken.explain.preemptions import preemptors
 from everytoken.store.ranks import LIMITS, Rank, Rows
 
 _DECODING, _READING, _PASSED_OVER, _KEPT_OUT = range(4)
@@ -35,15 +41,6 @@ _OUT = (_PASSED_OVER, _KEPT_OUT)
 _INTAKE_S, _INTAKE_TOKEN_S, _DELIVERY_S = 0.25, 2e-5, 0.25
 _HARMLESS_HOLE_S = 0.05
 _HOLDING: dict[Kind, Cause] = {"full": "slot", "cache": "cache", "decode": "decode"}
-
-
-def places_of(wanted: Ints, among: Ints) -> Ints:
-    """Where each is, or -1."""
-    if not len(among):
-        return np.full(len(wanted), -1)
-    order = np.argsort(among, kind="stable")
-    places = order[np.searchsorted(among, wanted, sorter=order).clip(max=len(among) - 1)]
-    return np.where(among[places] == wanted, places, -1)
 
 
 def owners_of(tags: Ints, rows: Rows) -> Ints:
@@ -61,44 +58,79 @@ def are_whole(rank: Rank) -> Bools:
     return missing.area(stays["sent"], stays["left"]) < _HARMLESS_HOLE_S
 
 
+def tokens_read(rank: Rank) -> tuple[Floats, Floats]:
+    """Of each stay's uncached tokens: those that were read, and those that it left before."""
+    stays, reads = rank.stays, rank.reads
+    uncached = stays["prompt_tokens"] - stays["cached_tokens"].clip(0) * 1.0
+    read = uncached.copy()
+    if len(silent := np.flatnonzero((stays["output_tokens"] == 0) & are_whole(rank))):
+        reader = places_of(reads["stay"], stays["number"][silent]) + 1
+        counted = sum_by(reader, reads["tokens"] * 1.0, len(silent) + 1)[1:]
+        read[silent] = np.minimum(counted, uncached[silent])
+    return read, uncached - read
+
+
+class History:
+    """All that one rank told, since a delay's cause may be long gone."""
+
+    def __init__(self, rank: Rank, evidence_rows: Rows) -> None:
+        self.rank = rank
+        self.owners = owners = owners_of(rank.stays["tag"], evidence_rows)
+        tenants = np.where(owners < 0, owners, evidence_rows["tenant"][owners.clip(0)])
+        self.backlogs = Backlogs(rank, tenants)
+
+
+class _Holding(NamedTuple):
+    cause: Cause
+    holders: Holders
+    claims: Claims
+
+
 class Told:
     """An `Account`. Each of `rows` is explained by the one of the rank's `stays` beside it."""
 
     is_told = True
 
-    def __init__(self, rank: Rank, evidence_rows: Rows, *, rows: Ints, stays: Ints) -> None:
+    def __init__(self, history: History, evidence_rows: Rows, *, rows: Ints, stays: Ints) -> None:
+        rank, kept = history.rank.around(stays)
         self.rank: int | None = rank.rank
-        self.rows = rows
-        self._rank, self._stays = rank, stays
+        self.rows, self._whole_stays = rows, stays
+        self._history, self._rank, self._stays = history, rank, np.searchsorted(kept, stays)
         self._subjects = evidence_rows[rows]
         self._arrived = self._subjects["started_at"] + self._subjects["upload_s"]
         self._ended = self._subjects["started_at"] + self._subjects["duration_s"]
         self._readers = owners_of(rank.reads["tag"], evidence_rows)
+        readers = places_of(rank.reads["stay"], rank.stays["number"])
+        self._stay_of_read = np.append(kept, -1)[readers]  # in the whole rank, or -1
         self._weigh_the_steps()
         self._follow_the_requests()
         self._find_their_other_prompts()
-        self._find_the_holders(owners_of(rank.stays["tag"], evidence_rows))
+        self._find_the_holders(kept)
+        self._find_the_preemptors()
         self._split_their_time()
-
-    def _by_step(self, levels: Floats) -> Curve:
-        steps = self._rank.steps
-        knots = np.column_stack([steps["start"], steps["end"]]).ravel()
-        return Curve(knots, np.column_stack([levels, np.zeros(len(levels))]).ravel())
 
     def _weigh_the_steps(self) -> None:
         """As shares of each moment."""
         steps, reads = self._rank.steps, self._rank.reads
         pace, read = steps["pace_share"].astype(float), steps["read_share"].astype(float)
         tokens = sum_by(reads["step"], reads["tokens"] * 1.0, len(steps))
-        self._read = self._by_step(read)
-        self._frozen = self._by_step(np.where(pace + read < 0.999, 1 - pace - read, 0))
+        # To read a request again is not its own doing, so `_find_the_preemptors` shares that out.
+        is_again = reads["is_again"]
+        self._shares = reads["share"] * ~is_again
+        self._read = by_step(steps, sum_by(reads["step"], self._shares, len(steps)))
+        self._frozen = by_step(steps, np.where(pace + read < 0.999, 1 - pace - read, 0))
         lost = {name: pace * (steps["limit"] == code) for code, name in enumerate(LIMITS)}
         served = steps["decoding"] + np.bincount(reads["step"], minlength=len(steps))
         # One that has a place can lack only tokens, whatever keeps others out.
         starved = {_PASSED_OVER: pace * (steps["running"] > served), _KEPT_OUT: lost["tokens"]}
         of_tokens = ratio(reads["tokens"] * 1.0, tokens[reads["step"]])
-        self._hogged = {state: self._by_step(starved[state] * (tokens > 0)) for state in _OUT}
-        self._hog_shares = {state: starved[state][reads["step"]] * of_tokens for state in _OUT}
+        hogs = {state: starved[state][reads["step"]] * of_tokens for state in _OUT}
+        self._hog_shares = {state: shares * ~is_again for state, shares in hogs.items()}
+        self._hogged = {
+            state: by_step(steps, sum_by(reads["step"], shares, len(steps)))
+            for state, shares in self._hog_shares.items()
+        }
+        self._again_hog_shares = {state: shares[is_again] for state, shares in hogs.items()}
         self._lost: dict[tuple[Kind, int], Floats] = {
             ("full", _KEPT_OUT): lost["places"],
             ("cache", _KEPT_OUT): lost["cache"],
@@ -130,7 +162,10 @@ class Told:
         state = np.repeat(
             [_DECODING, _READING, _KEPT_OUT], [len(decoder), len(reader), len(closes)]
         )
-        own_share = np.concatenate([np.zeros(len(decoder)), own["share"], np.zeros(len(closes))])
+        first_share = own["share"] * ~own["is_again"]
+        is_again = np.zeros(len(owner), bool)
+        is_again[len(decoder) : len(decoder) + len(reader)] = own["is_again"]
+        own_share = np.concatenate([np.zeros(len(decoder)), first_share, np.zeros(len(closes))])
         order = np.lexsort((start, owner))
         owner, state, own_share = owner[order], state[order], own_share[order]
         start, end = (
@@ -145,6 +180,7 @@ class Told:
         self._owner = np.append(owner, owner)[kept]
         self._state = np.append(before, state)[kept]
         self._own_share = np.append(np.zeros(len(owner)), own_share)[kept]
+        self._is_again = np.append(np.zeros(len(owner), bool), is_again[order])[kept]
         # Its first token came from its last read before it decoded.
         answered = np.where(stays["output_tokens"] > 0, self._sent, np.inf)
         decoded = np.full(size, np.inf)
@@ -169,29 +205,75 @@ class Told:
         since = np.maximum(step["start"], self._start[span])
         met_s = (np.minimum(step["end"], self._end[span]) - since).clip(0)
         met_s *= self._owner[span] == sender[others]
-        self._other_spans, self._other_s = span, reads["share"][others] * met_s
+        self._other_spans, self._other_s = span, self._shares[others] * met_s
         shares = [self._hog_shares[out][others] * (self._state[span] == out) for out in _OUT]
         self._other_hog_s = np.add(*shares) * met_s
 
-    def _find_the_holders(self, owner_of_stay: Ints) -> None:
-        waits = Spans(self.rows[self._owner], self._start, self._end)
-        self._holders: list[tuple[Kind, Holders]] = []
+    def _find_the_holders(self, kept: Ints) -> None:
+        """`kept` are the stretch's stays, as places in the whole rank's."""
+        rank, steps = self._rank, self._rank.steps
+        self._holdings: list[_Holding] = []
         for (kind, state), lost in self._lost.items():
-            if not lost.any():
-                continue
-            held = self._rank.decodes if kind == "decode" else self._rank.holds
-            weights = np.ones(len(held))
-            if kind == "cache":
-                stays = self._rank.stays[held["stay"]]
-                weights += stays["prompt_tokens"] + stays["output_tokens"] / 2
-            holders = Holders(
-                self._by_step(lost),
-                waits=waits,
-                is_waiting=self._state == state,
-                holds=Spans(owner_of_stay[held["stay"]], held["start"], held["end"]),
-                weights=weights,
-            )
-            self._holders.append((kind, holders))
+            if lost.any():
+                held = rank.decodes if kind == "decode" else rank.holds
+                weights = cache_weights(rank.stays) if kind == "cache" else np.ones(len(kept))
+                uses = Spans(kept[held["stay"]], held["start"], held["end"])
+                is_waiting = self._state == state
+                claims = Claims(kind, by_step(steps, lost), is_waiting, uses, weights[held["stay"]])
+                self._hold(claims, _HOLDING[kind])
+
+    def _find_the_preemptors(self) -> None:
+        """All lose what a second reading adds to a step, and its own request loses the pace too."""
+        rank, steps = self._rank, self._rank.steps
+        if not len(again := rank.reads[rank.reads["is_again"]]):
+            return
+        read_in = steps[again["step"]]
+        read, stays, shares = preemptors(
+            self._history.rank, numbers=again["stay"], read_at=read_in["start"]
+        )
+        uses = Spans(stays, read_in["start"][read], read_in["end"][read])
+        rereads = np.bincount(again["step"])[again["step"]]
+        for is_waiting, costs in (
+            (np.ones(len(self._state), bool), again["share"] * 1.0),
+            (self._is_again, read_in["pace_share"] / rereads),
+            *((self._state == out, costs) for out, costs in self._again_hog_shares.items()),
+        ):
+            if costs.any():
+                lost = by_step(steps, sum_by(again["step"], costs, len(steps)))
+                claims = Claims("cache", lost, is_waiting, uses, shares * costs[read])
+                self._hold(claims, "recompute")
+
+    def _hold(self, claims: Claims, cause: Cause) -> None:
+        holders = Holders(
+            claims.lost,
+            waits=Spans(self.rows[self._owner], self._start, self._end),
+            is_waiting=claims.is_waiting,
+            holds=claims.uses._replace(row=self._history.owners[claims.uses.row]),
+            weights=claims.weights,
+        )
+        claims = claims._replace(lost=holders.each)
+        self._holdings.append(_Holding(cause, holders, claims))
+
+    @cached_property
+    def _passings(self) -> list[Passing]:
+        steps, reads = self._rank.steps, self._rank.reads
+        read_in = steps[reads["step"]]
+        uses = Spans(self._stay_of_read, read_in["start"], read_in["end"])
+        always = Curve.of(steps["start"][:1], steps["end"][-1:])
+        claims = [Claims("prefill", always, np.ones(len(self._state), bool), uses, self._shares)]
+        for out, shares in self._hog_shares.items():
+            if shares.any():
+                claims.append(Claims("prefill", always, self._state == out, uses, shares))
+        claims += [each.claims for each in self._holdings if each.cause != "recompute"]
+        waits, backlogs = Spans(self._owner, self._start, self._end), self._history.backlogs
+        victims = Victims(waits, self._whole_stays, self._arrived)
+        return [
+            Passing(backlogs, paper, claims=claims, victims=victims)
+            for paper in range(len(backlogs.papers))
+        ]
+
+    def _passed(self, victims: Bools) -> list[Passed]:
+        return [each for passing in self._passings for each in passing.passed(victims)]
 
     def _sum(self, seconds: Floats) -> Floats:
         return sum_by(self._owner, seconds, len(self.rows))
@@ -207,13 +289,14 @@ class Told:
         self._hogged_s = (np.add(*hogged_s) - other_hog_s).clip(0)
         other_s = other_s + other_hog_s
         self._held_s = {kind: np.zeros(len(start)) for kind in _HOLDING}
-        own_hold_s = np.zeros(len(start))
-        for kind, holders in self._holders:
-            self._held_s[kind] += holders.held_s
+        own_hold_s, again_s = np.zeros((2, len(start)))
+        for cause, holders, claims in self._holdings:
+            self._held_s[claims.kind] += holders.held_s
             own_hold_s += holders.own_s
+            again_s += holders.held_s * (cause == "recompute")
         self._frozen_s = self._frozen.area(start, end).clip(0, length - self._behind_s)
         idle_s = length - self._frozen_s - other_s - own_hold_s
-        waited_s = np.where(is_out, idle_s, self._behind_s).clip(0)
+        waited_s = np.where(is_out, idle_s, self._behind_s + again_s).clip(0)
         worked_s = length - self._frozen_s - waited_s - other_s
 
         tokens = self._rank.stays["prompt_tokens"][self._stays]
@@ -230,7 +313,7 @@ class Told:
                 self._subjects["upload_s"] + client_s,
             ]
         )
-        self.paused_s = self._sum(self._held_s["cache"] * is_late)
+        self.paused_s = self._sum(self._held_s["cache"] * (is_late & (self._state != _DECODING)))
         self.suffered_s = self._sum(self._behind_s + self._hogged_s + sum(self._held_s.values()))
 
     def _counting(self, spans: Bools) -> Curve:
@@ -243,7 +326,7 @@ class Told:
         own_s = np.minimum(end, self._left[subject]) - np.maximum(start, self._sent[subject])
         there_s = self._counting(spans).area(start, end)
         there_s -= own_s.clip(0) * (subject >= 0) * victims[subject]
-        caused_s: Floats = reads["share"] * there_s.clip(0)
+        caused_s: Floats = self._shares * there_s.clip(0)
         for out, shares in self._hog_shares.items():
             if shares.any():
                 caused_s += shares * self._counting(spans & (self._state == out)).area(start, end)
@@ -251,61 +334,76 @@ class Told:
         caused_s[self._other_reads] -= (self._other_s + self._other_hog_s) * is_victim
         return caused_s.clip(0)
 
+    @cached_property
+    def _passed_for_all(self) -> list[Passed]:
+        return self._passed(np.ones(len(self.rows), bool))
+
     def blame(self, victims: Bools) -> dict[Kind, Blame]:
-        by_reads = self._by_reads_to_all if victims.all() else self._by_reads(victims)
-        blame: dict[Kind, Blame] = {"prefill": Blame(self._readers, by_reads)}
-        for kind, holders in self._holders:
+        is_all = victims.all()
+        by_reads = self._by_reads_to_all if is_all else self._by_reads(victims)
+        found: dict[Kind, list[Blame]] = {"prefill": [Blame(self._readers, by_reads)]}
+        for _, holders, claims in self._holdings:
             if holders.held_s.any():
-                culprit, seconds = holders.blame(victims[self._owner])
-                if old := blame.get(kind):
-                    culprit, seconds = (
-                        np.append(old.culprit, culprit),
-                        np.append(old.seconds, seconds),
-                    )
-                blame[kind] = Blame(culprit, seconds)
-        return blame
+                found.setdefault(claims.kind, []).append(holders.blame(victims[self._owner]))
+        for kind, stays, seconds in self._passed_for_all if is_all else self._passed(victims):
+            found.setdefault(kind, []).append(Blame(self._history.owners[stays], seconds))
+        return {
+            kind: Blame(*map(np.concatenate, zip(*some, strict=True)))
+            for kind, some in found.items()
+        }
+
+    def _in_the_way(self, span: int) -> Iterator[tuple[Cause, Ints, Ints, Floats, Floats, Floats]]:
+        """Culprits, their stays, from when to when, and their seconds before any is passed on."""
+        steps, reads = self._rank.steps, self._rank.reads
+        since, until = self._start[span], self._end[span]
+        first = np.searchsorted(steps["end"], since, side="right")
+        bounds = np.searchsorted(reads["step"], [first, np.searchsorted(steps["start"], until)])
+        at = np.arange(*bounds)
+        at = at[self._sender_of_read[at] != self._owner[span]]
+        read_in = steps[reads["step"][at]]
+        start, end = np.maximum(since, read_in["start"]), np.minimum(until, read_in["end"])
+        hog_shares = self._hog_shares.get(self._state[span])
+        seconds = (end - start) * (self._shares[at] + (0 if hog_shares is None else hog_shares[at]))
+        yield "prefill", self._readers[at], self._stay_of_read[at], start, end, seconds
+        for cause, holders, claims in self._holdings:
+            if holders.held_s[span] > 0:
+                holds, start, end, seconds = holders.charges(span)
+                stays = claims.uses.row[holds]
+                yield cause, self._history.owners[stays], stays, start, end, seconds
 
     def charges(self, victim: int) -> list[Charge]:
-        steps, reads = self._rank.steps, self._rank.reads
-        charges = []
+        charges: list[Charge] = []
+        passed: dict[Part, tuple[float, float, float]] = {}
+        passing = next((each for each in self._passings if each.takes(victim)), None)
         for span in np.flatnonzero(self._owner == victim).tolist():
-            since, until = self._start[span], self._end[span]
             part: Part = "stalled" if self._is_late[span] else "queue"
-            hog_shares = self._hog_shares.get(self._state[span])
-            first = np.searchsorted(steps["end"], since, side="right")
-            bounds = np.searchsorted(reads["step"], [first, np.searchsorted(steps["start"], until)])
-            for at in range(*bounds):
-                if self._sender_of_read[at] == victim:
-                    continue
-                read, step = reads[at], steps[reads["step"][at]]
-                start, end = max(since, step["start"]), min(until, step["end"])
-                share = read["share"] + (0.0 if hog_shares is None else hog_shares[at])
-                charges.append(
-                    Charge(
-                        culprit=int(self._readers[at]),
-                        part=part,
-                        cause="recompute" if read["is_again"] else "prefill",
-                        start=float(start),
-                        end=float(end),
-                        seconds=float((end - start) * share),
-                    )
-                )
-            charges += [
-                Charge(holder, part, _HOLDING[kind], *when_and_seconds)
-                for kind, holders in self._holders
-                for holder, *when_and_seconds in holders.charges(span)
-            ]
+            for cause, culprits, stays, start, end, seconds in self._in_the_way(span):
+                passed_s = np.zeros(len(seconds))
+                if passing and cause != "recompute":
+                    passed_s = seconds * passing.share_passed(victim, stays)
+                columns = (each.tolist() for each in (culprits, start, end, seconds - passed_s))
+                charges += [
+                    Charge(culprit, part, cause, *rest)
+                    for culprit, *rest in zip(*columns, strict=True)
+                    if rest[-1] > 0
+                ]
+                if (some := passed_s > 0).any():
+                    since, until, sum_s = passed.get(part, (np.inf, -np.inf, 0.0))
+                    since, until = min(since, start[some].min()), max(until, end[some].max())
+                    passed[part] = float(since), float(until), sum_s + passed_s.sum()
+        for part, (since, until, sum_s) in passed.items():
+            assert passing
+            stays, seconds = passing.share_out(victim, sum_s)
+            debtors = zip(self._history.owners[stays].tolist(), seconds.tolist(), strict=True)
+            charges += [Charge(row, part, "backlog", since, until, each) for row, each in debtors]
         return charges
 
     @cached_property
     def _prompts(self) -> tuple[Ints, Ints, Bools]:
         """Each one's first read, each read's prompt, and whether each took long."""
         reads = self._rank.reads
-        # A prompt that is read again after a preemption is another event.
-        _, firsts, prompt = np.unique(
-            2 * reads["stay"] + reads["is_again"], return_index=True, return_inverse=True
-        )
-        shares = reads["share"] + np.maximum(*self._hog_shares.values())
+        _, firsts, prompt = np.unique(reads["stay"], return_index=True, return_inverse=True)
+        shares = self._shares + np.maximum(*self._hog_shares.values())
         read_s = shares * self._rank.steps["seconds"][reads["step"]]
         return firsts, prompt, sum_by(prompt, read_s, len(firsts)) >= LEAST_WAIT_S
 
@@ -318,12 +416,16 @@ class Told:
         firsts, prompt, is_long = self._prompts
         size = len(firsts)
         start, end = read_in["start"][firsts], np.zeros(size)
-        np.maximum.at(end, prompt, read_in["end"])
+        np.maximum.at(end, prompt, read_in["end"] * ~self._rank.reads["is_again"])
         delay_s = sum_by(prompt, self._by_reads_to_all, size)
+        for kind, stays, seconds in self._passed_for_all:
+            if kind == "prefill":
+                places = places_of(stays, self._stay_of_read[firsts])
+                delay_s += sum_by(places[places >= 0], seconds[places >= 0], size)
         victims = np.searchsorted(np.sort(self._sent), end)
         victims -= np.searchsorted(np.sort(self._left), start, side="right")
         victims -= self._sender_of_read[firsts] >= 0
-        found = is_long & (delay_s >= LEAST_WAIT_S)
+        found = is_long & (delay_s >= LEAST_WAIT_S) & (end > 0)
         return Prefills(
             culprit=self._readers[firsts][found],
             start=start[found],

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from msgspec.structs import replace
+
 from everytoken.explain.account import LEAST_WAIT_S
 from everytoken.explain.result import BYPASSED_ID, UNTRACED_ID, Culprit, Incident, Named, Request
 
@@ -12,7 +14,9 @@ OUTSIDERS = {
 _ROOM = {
     "slot": "a place in a full batch",
     "cache": "room in a full KV cache",
+    "recompute": "room in a full KV cache",
     "decode": "a turn beside the decoding",
+    "backlog": "the end of a backlog",
 }
 _MOST = 2 / 3
 
@@ -37,6 +41,14 @@ def _prefill(request: Named) -> str:
     prompt, cached = request.prompt_tokens, request.cached_tokens
     if prompt is None:
         return "a prefill" if request.id in OUTSIDERS else "a prefill of unknown length"
+    if request.sequences > 1 and request.read_tokens is not None:
+        read = counted(request.read_tokens, "token")
+        return f"{request.sequences:,} sequences whose prefills read {read} in all"
+    if request.sequences > 1:
+        return f"a prefill of {counted(prompt, 'token')}, for {request.sequences:,} choices"
+    if request.unread_tokens:
+        uncached = counted((request.read_tokens or 0) + request.unread_tokens, "uncached token")
+        return f"a prefill that stopped after {request.read_tokens:,} of {uncached}"
     if cached:
         return f"a prefill of {counted(prompt, 'token')}, {cached:,} of them cached"
     return f"{'a' if cached is None else 'an uncached'} prefill of {counted(prompt, 'token')}"
@@ -44,11 +56,15 @@ def _prefill(request: Named) -> str:
 
 def about_culprit(culprit: Culprit) -> str:
     wait = f"{seconds(culprit.seconds)} {'queued' if culprit.part == 'queue' else 'stalled'}"
+    is_wide = culprit.sequences > 1
+    holder = f"whose {culprit.sequences:,} sequences" if is_wide else "which"
     what = {
         "prefill": _prefill(culprit),
-        "recompute": "read again after a preemption",
-        **{cause: f"which held {room}" for cause, room in _ROOM.items()},
+        "recompute": "which held the KV cache when a request lost its own and had to be read again",
+        "slot": f"{holder} held {'places in a full batch' if is_wide else _ROOM['slot']}",
+        "cache": f"{holder} held {_ROOM['cache']}",
         "decode": "whose decoding went first",
+        "backlog": "which left a backlog",
     }[culprit.cause]
     return f"{wait} behind {_name(culprit)}, {what}"
 
@@ -58,14 +74,15 @@ def _about_waits(request: Request) -> tuple[float, str]:
     readers = [culprit for culprit in request.culprits if culprit.cause not in _ROOM]
     held_s, read_s = (sum(each.seconds for each in group) for group in (holders, readers))
     if held_s > read_s:
-        if len(holders) == 1:
-            return held_s, about_culprit(holders[0])
+        keys = {(each.id, each.started_at) for each in holders}
+        if len(keys) == 1:  # it may have several parts and causes
+            return held_s, about_culprit(replace(holders[0], seconds=held_s))
         by_tenant: Counter[str | None] = Counter()
         for holder in holders:
             by_tenant[holder.tenant] += holder.seconds  # type: ignore[assignment]
         tenant, most_s = by_tenant.most_common(1)[0]
         whose = f", mostly of {tenant}" if tenant is not None and most_s >= _MOST * held_s else ""
-        batch = counted(len({(each.id, each.started_at) for each in holders}), "request")
+        batch = counted(len(keys), "request")
         return held_s, f"{seconds(held_s)} waiting for {_ROOM[holders[0].cause]} of {batch}{whose}"
     worst, *rest = readers
     text = about_culprit(worst)

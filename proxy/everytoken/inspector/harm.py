@@ -1,14 +1,13 @@
 """The delay that `explain` blames on each culprit, cut to a period, by the victim's tenant."""
 
 from collections.abc import Iterator
-from math import isnan
 
 import numpy as np
 
-from everytoken.explain.account import BYPASSED, Account, Blame
+from everytoken.explain.account import Account, Blame
 from everytoken.explain.curve import Bools, Floats, Ints, sum_by
 from everytoken.explain.evidence import Evidence
-from everytoken.explain.result import BYPASSED_ID, UNTRACED_ID, Named
+from everytoken.explain.names import outsider
 from everytoken.explain.words import OUTSIDERS
 
 OTHERS = -3  # the victims' tenants that are summed as one. It differs from every culprit
@@ -20,27 +19,6 @@ def ends_of(evidence: Evidence) -> Floats:
     return ends
 
 
-def _outsider(culprit: int) -> str:
-    return BYPASSED_ID if culprit == BYPASSED else UNTRACED_ID
-
-
-def named(evidence: Evidence, row: int, at: float = 0.0) -> Named:
-    """`at` stands in for the arrival of a culprit that has no trace."""
-    if row < 0:
-        return Named(
-            id=_outsider(row), tenant=None, started_at=at, prompt_tokens=None, cached_tokens=None
-        )
-    found = evidence.rows[row]
-    prompt, cached = found["prompt_tokens"], found["cached_tokens"]
-    return Named(
-        id=evidence.id_of(row),
-        tenant=evidence.tenants[found["tenant"]],
-        started_at=float(found["started_at"]),
-        prompt_tokens=None if isnan(prompt) else int(prompt),
-        cached_tokens=None if isnan(cached) else int(cached),
-    )
-
-
 def tenants_of(evidence: Evidence, culprits: Ints) -> Ints:
     """A culprit that has no trace stands for itself."""
     return np.where(culprits < 0, culprits, evidence.rows["tenant"][culprits.clip(0)])
@@ -49,7 +27,7 @@ def tenants_of(evidence: Evidence, culprits: Ints) -> Ints:
 def party(evidence: Evidence, tenant: int) -> dict[str, str]:
     """A tenant's name, or else our own words, which the page sets apart so that none is forged."""
     if tenant < 0:
-        return {"label": "other tenants" if tenant == OTHERS else OUTSIDERS[_outsider(tenant)]}
+        return {"label": "other tenants" if tenant == OTHERS else OUTSIDERS[outsider(tenant)]}
     name = evidence.tenants[tenant]
     return {"label": "no tenant"} if name is None else {"tenant": name}
 

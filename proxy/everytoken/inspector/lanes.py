@@ -6,9 +6,9 @@ import numpy as np
 
 from everytoken.explain.curve import Curve, Floats, ratio
 from everytoken.explain.evidence import Evidence
+from everytoken.explain.names import named
 from everytoken.explain.told import owners_of
 from everytoken.explain.words import OUTSIDERS
-from everytoken.inspector.harm import named
 from everytoken.store.ranks import Rank
 
 _MOST_BLOCKS = 400

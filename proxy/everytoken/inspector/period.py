@@ -13,8 +13,9 @@ from everytoken.explain.advice import Findings
 from everytoken.explain.curve import Bools, Floats
 from everytoken.explain.evidence import Evidence
 from everytoken.explain.incidents import Incidents
+from everytoken.explain.names import named
 from everytoken.explain.result import PARTS, Incident
-from everytoken.inspector.harm import Harm, ends_of, named, party, tenants_of
+from everytoken.inspector.harm import Harm, ends_of, party, tenants_of
 from everytoken.inspector.lanes import lanes_of
 from everytoken.inspector.listing import extent, matches, span_of
 from everytoken.inspector.questions import Asked

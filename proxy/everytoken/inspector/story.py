@@ -9,13 +9,14 @@ import polars as pl
 
 from everytoken.explain import words
 from everytoken.explain.account import LEAST_WAIT_S
-from everytoken.explain.accounts import accounts
+from everytoken.explain.accounts import accounts, backlog_until
 from everytoken.explain.curve import Bools, Curve, Ints
 from everytoken.explain.evidence import OUTCOMES, Evidence, stall_from
 from everytoken.explain.explanation import explain
+from everytoken.explain.names import named
 from everytoken.explain.result import Request
 from everytoken.explain.scene import scenes
-from everytoken.inspector.harm import Harm, ends_of, named, party
+from everytoken.inspector.harm import Harm, ends_of, party
 from everytoken.inspector.questions import ids_meant
 
 _MOST_LANES = 40
@@ -119,9 +120,11 @@ def tell(evidence: Evidence, row: int) -> dict[str, Any]:
     (request,) = explain(evidence, is_subject, slowest=1).requests
     started_at, ended_at = rows["started_at"], ends_of(evidence)
     overlap_s = np.minimum(ended_at, ended_at[row]) - np.maximum(started_at, started_at[row])
-    is_other = (overlap_s > 0) & (rows["engine"] == rows["engine"][row]) & ~is_subject
+    is_beside = (rows["engine"] == rows["engine"][row]) & ~is_subject
+    is_other = is_beside & (overlap_s > 0)
+    is_behind = (started_at >= started_at[row]) & (started_at <= backlog_until(evidence, row))
     others = np.flatnonzero(is_other)
-    cost, losses = _cost(evidence, row, is_other)
+    cost, losses = _cost(evidence, row, is_other | is_beside & is_behind)
     blamed_s = {(each.id, each.started_at): each.seconds for each in reversed(request.culprits)}
     ranked = sorted(
         others.tolist(),

@@ -43,7 +43,7 @@ class Rank:
     holes: Rows  # stretches whose steps were lost, deleted or not read
 
     def around(self, stays: NDArray[np.int64]) -> tuple["Rank", NDArray[np.int64]]:
-        """The stretch in which these stays ran, and their places in it."""
+        """The stretch in which these stays ran, and the places here of all of its stays."""
         since, until = self.stays["sent"][stays].min(), self.stays["left"][stays].max()
         first = int(np.searchsorted(self.steps["end"], since).clip(max=len(self.steps) - 1))
         end = max(first + 1, int(np.searchsorted(self.steps["start"], until, side="right")))
@@ -62,7 +62,7 @@ class Rank:
             holds=holds,
             decodes=decodes,
         )
-        return stretch, places[stays]
+        return stretch, np.flatnonzero(is_kept)
 
 
 def _rows(**columns: NDArray[Any]) -> Rows:

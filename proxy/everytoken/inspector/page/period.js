@@ -75,7 +75,9 @@ function pairRow({ culprit, victim, seconds }, _, [worst]) {
 }
 
 function culpritRow({ request, seconds }, _, [worst]) {
-  const size = request.prompt_tokens === null ? "" : `${count(request.prompt_tokens)} tokens`;
+  const { prompt_tokens: prompt, read_tokens: read, unread_tokens: unread, sequences } = request;
+  let size = prompt === null ? "" : `${count(prompt)} tokens`;
+  if (read !== null && (unread || sequences > 1)) size = `${count(read)} tokens read`;
   const who = nameOf(request);
   who.append(element("span", "muted size", size));
   const link = linkToRequest(request, who, ...bar(seconds, worst.seconds, request.tenant));
