@@ -22,7 +22,7 @@ class Gaps:
     """One tier's gaps. Chunk times wait in a buffer, and are tallied in bulk."""
 
     def __init__(self) -> None:
-        self._counts = np.zeros(1, np.int64)  # by microseconds, up to the longest so far
+        self._counts: Ints = np.zeros(1, np.int64)  # by microseconds, up to the longest so far
         self._others = Tally()
         self._unsorted: list[tuple[Floats, Ints]] = []
         self._unsorted_count = 0
