@@ -180,7 +180,7 @@ class Backlogs:
         readers = places_of(rank.reads["stay"], rank.stays["number"])
         delays_s = _delays_s(rank, readers)
         self.due = rank.stays["left"] - delays_s  # had nothing delayed it
-        self.lateness = np.zeros(len(sent))  # the share of its blame that it can pass on
+        self.lateness: Floats = np.zeros(len(sent))  # the share of its blame that it can pass on
         self.papers: list[tuple[Backlog, Bools]] = []  # each with the victims that go by it
         is_late = delays_s >= LEAST_WAIT_S
         if not is_late.any():

@@ -100,7 +100,7 @@ def overlaps(spans: Keyed, *, lower: Keyed, weights: Floats) -> Floats:
     # Nothing overlaps across a moment when none is open, so ranks begin anew, and have fewer bits.
     firsts = np.flatnonzero(np.append(0, np.cumsum(np.where(order < half, 1, -1))[:-1]) == 0)
     ranks -= np.repeat(np.minimum.reduceat(ranks, firsts), np.diff(firsts, append=len(ranks)))
-    areas = np.zeros(len(times))
+    areas: Floats = np.zeros(len(times))
     for bit in reversed(range(int(ranks.max()).bit_length())):
         is_high = (ranks & (1 << bit)) > 0
         areas[1:] += np.cumsum(np.cumsum(rises * ~is_high)[:-1] * np.diff(times)) * is_high[1:]

@@ -162,7 +162,7 @@ def explain(
         for at in np.flatnonzero(is_shown[account.rows]).tolist():
             requests[int(account.rows[at])] = _request(evidence, account, at, parts[at])
 
-    caused_s = caused_s.clip(0)  # rounding leaves dust of blame that was passed on
+    caused_s[caused_s < 0] = 0  # rounding leaves dust of blame that was passed on
     reuses = reuse.Reuses(evidence, captured)
     for row, request in requests.items():
         request.cache = reuses.of(row)

@@ -378,7 +378,7 @@ class Told:
         for span in np.flatnonzero(self._owner == victim).tolist():
             part: Part = "stalled" if self._is_late[span] else "queue"
             for cause, culprits, stays, start, end, seconds in self._in_the_way(span):
-                passed_s = np.zeros(len(seconds))
+                passed_s: Floats = np.zeros(len(seconds))
                 if passing and cause != "recompute":
                     passed_s = seconds * passing.share_passed(victim, stays)
                 columns = (each.tolist() for each in (culprits, start, end, seconds - passed_s))
