@@ -122,7 +122,7 @@ def test_a_full_batch_is_blamed_on_those_that_fill_it():
     assert blamed(by_id["out"], "queue") == approx(
         {f"stream-{n}": 0.76 for n in range(4)}, rel=0.05
     )
-    assert "full batch of 4 requests, mostly of a" in by_id["out"].summary
+    assert "full batch, behind 4 requests, mostly of a" in by_id["out"].summary
     assert found.tenants[0].caused_s == approx(3, rel=0.05)
     assert found.incidents[0].kind == "full" and "--max-num-seqs" in found.next_steps[0]
 

@@ -83,7 +83,8 @@ def _about_waits(request: Request) -> tuple[float, str]:
         tenant, most_s = by_tenant.most_common(1)[0]
         whose = f", mostly of {tenant}" if tenant is not None and most_s >= _MOST * held_s else ""
         batch = counted(len(keys), "request")
-        return held_s, f"{seconds(held_s)} waiting for {_ROOM[holders[0].cause]} of {batch}{whose}"
+        room = _ROOM[holders[0].cause]
+        return held_s, f"{seconds(held_s)} waiting for {room}, behind {batch}{whose}"
     worst, *rest = readers
     text = about_culprit(worst)
     if (rest_s := read_s - worst.seconds) >= read_s / 5:
