@@ -73,7 +73,7 @@ def test_a_copied_file_counts_once(run):
     (run / "copy.jsonl").write_bytes((run / "traces.jsonl").read_bytes())
     found = everytoken("explain", run, "--json").json
     assert found["request_count"] == 5
-    assert found["warnings"] == ["5 request(s) appear twice, and are counted once"]
+    assert found["warnings"][0] == "5 request(s) appear twice, and are counted once"
 
 
 def test_captured_prompts_have_their_cache_misses_explained(run):

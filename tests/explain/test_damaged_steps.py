@@ -50,3 +50,17 @@ def test_a_clock_that_drifts_or_was_first_misjudged_moves_nothing():
     frames[0].offset_s += 2
     traces.steps = list(map(msgspec.json.encode, frames))
     assert told(traces)[1]["stream-0"].parts["stalled"] == approx(LONG_S, rel=0.01)
+
+
+@pytest.mark.parametrize(("kept", "lacking"), [([0, 1, 2], 0), ([0, 2], 1), ([], 3)])
+def test_deleted_steps_are_missed_and_are_no_idle_time(tmp_path, kept, lacking):
+    traces = serve([Sent(str(n), 9 * n) for n in range(3)])
+    assert len(traces.steps) == 3
+    write(tmp_path, traces, [traces.steps[n] for n in kept])
+    for command in ("explain", "report"):
+        found = everytoken(command, tmp_path, "--json").json
+        said = [each.split(" traced")[0] for each in found["warnings"] if " traced" in each]
+        assert said == [f"the engine's steps of {lacking}"] * bool(lacking)
+    if kept:
+        (engine,) = found["engines"]
+        assert engine["observed_s"] == approx(18.11 - 9 * lacking)  # a line covers 9 s

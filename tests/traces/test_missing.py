@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import re
 import shutil
 import time
 from contextlib import closing
@@ -117,7 +118,7 @@ def test_a_folder_that_goes_under_a_running_proxy_is_missed(tmp_path, how):
         send(2)
     requests = 3 if how.startswith(("captures", "left")) else 1 + (how == "replaced")
     assert said(run) == ((requests, requests == 3), how != "left alone")
-    assert ("missing" in everytoken("explain", run, "--json").out) == (requests < 3)
+    assert ("missing" in everytoken("explain", run, "--json").out) == (how != "left alone")
     if how == "moved":
         assert said(tmp_path) == ((3, True), False)
     serve(run, [later := int(time.time() - NOON) // 60 + 60])
@@ -173,3 +174,36 @@ def test_a_purge_keeps_just_enough_of_a_hash_to_clear_a_tenant_whose_hash_is_ali
     assert bill(tmp_path, "--tenant", twin) == (1, True)
     (loss,) = read_ledger(find([tmp_path])).untotalled
     assert loss.may_be_of(ALICE) and list(map(len, loss.lots)) == [11]
+
+
+@pytest.mark.parametrize(
+    ("how", "lacking"), [("kept", 0), ("one file", 2), ("all", 4), ("for their age", 0)]
+)
+def test_captures_that_go_while_no_proxy_runs_are_missed(tmp_path, how, lacking):
+    def said():
+        told = everytoken("export", tmp_path, "--format", "mooncake").err
+        told += everytoken("explain", tmp_path, "--json").out
+        return re.findall(r"captures of (\d+) traced", told), told.count("for their age")
+
+    store = Store(tmp_path / "capture", max_bytes=CAP, max_age_s=1e-9)
+    at, fields = time.time(), {"capture": "full", "status": 200}
+    with Writer(tmp_path) as writer:
+        for number in range(4):
+            entry, content = request(number)
+            entry.started_at = at - number
+            store.append(entry, content)
+            writer.write(trace(number, started_at=at - number, duration_s=0.01, **fields))
+            if number % 2:
+                store.close()
+        # None of these is ever captured.
+        never = [{"status": 401}, {"endpoint": "/v1/embeddings"}, {"capture": None}]
+        writer.write(*(trace(9 + n, **fields | each) for n, each in enumerate(never)))
+        writer.write(trace(20, started_at=at - 9, duration_s=0.01, **fields, replay_of="1"))
+        if how == "all":
+            shutil.rmtree(tmp_path / "capture")
+            assert said() == ([], 0)  # a running proxy may be about to write them
+    if how == "one file":
+        next(tmp_path.glob("capture/*")).unlink()
+    elif how == "for their age":
+        store.expire()
+    assert said() == ([str(lacking)] * 2 * bool(lacking), 2 * (how == "for their age"))

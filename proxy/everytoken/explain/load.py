@@ -1,38 +1,54 @@
 """Reads the evidence for a selection of requests."""
 
 from collections.abc import Sequence
+from contextlib import closing
+
+import numpy as np
+import polars as pl
 
 from everytoken.errors import UserError
 from everytoken.explain.curve import Bools
 from everytoken.explain.evidence import KEYS, Collector, Evidence
 from everytoken.explain.explanation import selected
 from everytoken.selection import Selection, local_time
+from everytoken.store.captures.index import Index
 from everytoken.store.columns import Derive
 from everytoken.store.discovery import Found
-from everytoken.store.ranks import read_ranks
+from everytoken.store.ranks import read_ranks, stepless
 from everytoken.store.table import read_table
+from everytoken.store.vouched import lacking, settled_at, was_captured
 
 _TENANTS_NAMED = 10
+_VOUCHING = ("started_at", "duration_s", "engine_s", "steps_tag", "was_captured")
+_CAPTURED = Derive({"was_captured": pl.Boolean()}, lambda trace: (was_captured(trace),))
+
+
+def _uncaptured(found: Found, rows: pl.DataFrame, chosen: Selection) -> list[tuple[float, float]]:
+    due = rows.select("started_at", "duration_s", "was_captured").filter("was_captured")
+    with closing(Index()) as index:
+        index.add_captures(found.captures if len(due) else [], chosen=chosen)
+        return [(at, took_s) for at, took_s, _ in due.iter_rows() if not index.has(at)]
 
 
 def load(
     found: Found, selection: Selection, *, derive: Sequence[Derive] = (), keys: Sequence[str] = ()
 ) -> tuple[Evidence, Bools]:
     """All requests around the period, as any may be a culprit, and the selected: at least one."""
-    collector = Collector()
+    collector, until_s = Collector(), settled_at(found)
     unread = ("token_ids", "chunk_tokens", "chunk_kinds") if not derive else ()
     table = read_table(
         found,
         selection,
         keys=(*KEYS, *keys),
-        derive=[*derive, collector.derive],
+        derive=[*derive, _CAPTURED, collector.derive],
         unread=unread,
         with_neighbours=True,
     )
     if table.rows.is_empty():
         what = f"{found.runs[0]} holds no {selection.describe() or 'requests'}"
         raise UserError("; ".join([what, *table.warnings[:3]]))
-    warnings = [*table.warnings, *table.ledger.warnings("steps")]
+    lost = (*table.ledger.warnings("steps"), *table.ledger.warnings("captures", of_purges=False))
+    warnings = list(dict.fromkeys([*table.warnings, *lost]))
     ranks = read_ranks(found.steps, table.rows, warnings=warnings)
     evidence = collector.finish(table.rows, ranks, warnings)
     chosen = selected(evidence, selection)
@@ -46,4 +62,11 @@ def load(
             held += f", with tenants such as {listed}" if names else ", and name no tenant"
         what = f"the traces hold no {selection.describe()}: {held}"
         raise UserError("; ".join([what, *evidence.warnings[:3]]))
+    rows = evidence.table.select(*_VOUCHING).filter(chosen)
+    tags = np.concatenate([np.zeros(0, np.int64), *(rank.stays["tag"] for rank in ranks)])
+    absent = {"steps": stepless(rows, tags), "captures": _uncaptured(found, rows, selection)}
+    for kind, requests in absent.items():
+        evidence.warnings.extend(
+            lacking(kind, requests, losses=table.ledger.untotalled, until_s=until_s)
+        )
     return evidence, chosen

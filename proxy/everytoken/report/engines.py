@@ -1,15 +1,18 @@
 """How busy each engine was, and how full its batch and its cache, by the steps that it told."""
 
+from array import array
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import inf
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
+import numpy as np
 
 from everytoken.selection import Selection, local_time
 from everytoken.store.frames import read_frames, span_of
+from everytoken.store.run import Run
 from everytoken.store.steps import Frame
 
 
@@ -20,7 +23,7 @@ class Engine(msgspec.Struct, kw_only=True):
     instance: str | None
     rank: int
     dates: tuple[str, str]  # from its first step to its last, within the period
-    observed_s: float
+    observed_s: float  # that time, less the stretches whose lines are gone
     busy_s: float  # in steps
     places: int  # --max-num-seqs
     batch_mean: float  # running sequences
@@ -33,7 +36,7 @@ class Engine(msgspec.Struct, kw_only=True):
 
 class _Stay(msgspec.Struct, gc=False):
     number: int
-    tag: int
+    tag: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
     sent: float
     engine_s: float = 0.0
 
@@ -50,14 +53,31 @@ class _Sums:
     folder: Path
     places: int = 0
     bypassed_s: float = 0.0
+    unseen_s: float = 0.0
     busy_s: float = 0.0
     batch_s: float = 0.0
     batch_max: int = 0
     cache_s: float = 0.0
     cache_max: float = 0.0
     queued_s: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    _cursor: tuple[str, int] = ("", 0)
+    _seen_until: float = inf
+    _is_in_hole: bool = False
+
+    def _follow(self, frame: Frame, chosen: Selection) -> None:
+        """Events are numbered, so lines that are gone leave a hole, which is not idle time."""
+        run, told = self._cursor
+        before = frame.next - len(frame.steps) - len(frame.stays) - frame.lost
+        self._is_in_hole |= before > (told if run == frame.run else 0)
+        self._cursor = frame.run, frame.next
+        if frame.steps:
+            start, end = span_of(frame)
+            hole_s = min(start, chosen.until_s) - max(self._seen_until, chosen.since_s)
+            self.unseen_s += max(0.0, hole_s) * self._is_in_hole
+            self._seen_until, self._is_in_hole = end, False
 
     def add(self, frame: Frame, chosen: Selection) -> None:
+        self._follow(frame, chosen)
         since_s, until_s = chosen.since_s - frame.offset_s, chosen.until_s - frame.offset_s
         for step in frame.steps:
             if (seconds := min(step.end, until_s) - max(step.start, since_s)) <= 0:
@@ -72,12 +92,13 @@ class _Sums:
                 self.queued_s[step.limit or "other"] += seconds
 
 
-def engines_of(files: Iterable[Path], chosen: Selection, *, warnings: list[str]) -> list[Engine]:
+def engines_of(run: Run, chosen: Selection, *, warnings: list[str]) -> list[Engine]:
     """Of all their tenants. In order of their first steps."""
     by_rank: dict[tuple[str | None, int], _Sums] = {}
     spans: dict[str | None, tuple[float, float]] = {}  # of each proxy's steps
     counted: set[tuple[str, int]] = set()  # two proxies before one engine both keep its steps
-    for path, frame in read_frames(files, chosen, warnings=warnings, decode=_decode):
+    tags = array("q")
+    for path, frame in read_frames(run.step_files, chosen, warnings=warnings, decode=_decode):
         if frame.steps:  # also outside the period: they show that an idle engine was watched
             (first_at, last_at), (start, end) = (
                 spans.get(frame.instance, (inf, -inf)),
@@ -88,12 +109,14 @@ def engines_of(files: Iterable[Path], chosen: Selection, *, warnings: list[str])
             sums = by_rank[key] = _Sums(path.parent)
         sums.add(frame, chosen)
         for stay in frame.stays:
+            tags.append(stay.tag)
             is_wanted = (
                 not stay.tag and chosen.since_s <= stay.sent + frame.offset_s < chosen.until_s
             )
             if is_wanted and (frame.run, stay.number) not in counted:
                 counted.add((frame.run, stay.number))
                 sums.bypassed_s += stay.engine_s
+    warnings += run.missing_steps(np.asarray(tags))
     engines = []
     busy = [(spans[key[0]], key[1], key[0]) for key, s in by_rank.items() if s.busy_s]
     for (first_at, last_at), rank, instance in sorted(busy, key=lambda each: each[:2]):
@@ -104,7 +127,7 @@ def engines_of(files: Iterable[Path], chosen: Selection, *, warnings: list[str])
             instance=instance,
             rank=rank,
             dates=(local_time(first_at), local_time(last_at)),
-            observed_s=max(last_at - first_at, sums.busy_s),  # the clocks' offset wavers
+            observed_s=max(last_at - first_at - sums.unseen_s, sums.busy_s),  # the clocks waver
             busy_s=sums.busy_s,
             places=sums.places,
             batch_mean=sums.batch_s / sums.busy_s,

@@ -69,7 +69,7 @@ def build_report(run: Run, by: Sequence[Key], chosen: Selection) -> Report:
         total=total,
         by=joined([key.name for key in by]) or None,
         groups=groups_of(run, by),
-        engines=engines_of(run.step_files, chosen, warnings=warnings),
+        engines=engines_of(run, chosen, warnings=warnings),
         causes=dict(run.causes.most_common(_CAUSES)),
         exact=run.detailed or len(run.summaries) == 1,
         warnings=warnings,

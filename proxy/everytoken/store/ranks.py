@@ -200,6 +200,14 @@ def ranks_in(frames: Iterable[Frame], *, warnings: list[str]) -> list[Rank]:
     return [rank for builder in builders.values() if (rank := builder.finish())]
 
 
+def stepless(requests: pl.DataFrame, tags: NDArray[np.int64]) -> Iterable[tuple[float, float]]:
+    """The arrival and the duration of each whose engine time came from a stay not among these."""
+    is_absent = ~pl.col("steps_tag").is_in(pl.Series(tags).implode())
+    rows = requests.select("started_at", "duration_s", "engine_s", "steps_tag")
+    rows = rows.filter(pl.col("engine_s") > 0, is_absent)
+    return zip(rows["started_at"], rows["duration_s"], strict=True)
+
+
 def read_ranks(files: Sequence[Path], requests: pl.DataFrame, *, warnings: list[str]) -> list[Rank]:
     """The steps of the time in which these rows of the table ran."""
     if not files or requests.is_empty():

@@ -2,13 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from everytoken.meter import formulas
 from everytoken.meter.record import Outcome
@@ -99,6 +101,8 @@ class Run:
     billed: pl.DataFrame | None = None  # the usage of every request, also of those with no row
     step_files: list[Path] = field(default_factory=list)
     lost_steps: list[str] = field(default_factory=list)  # as warnings
+    # Given the tags of the stays that were read, it warns of traces whose steps are missing.
+    missing_steps: Callable[[NDArray[np.int64]], list[str]] = lambda _: []
     is_whole: bool = True  # false if `billed` may lack requests beyond `lost`, or have others
     lost: list[Loss] = field(default_factory=list)
     dates: tuple[str, str] | None = None  # of the first request and the last

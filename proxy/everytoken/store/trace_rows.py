@@ -5,7 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from everytoken.errors import UserError
 from everytoken.meter.formulas import record_meets_slo, tier_of
@@ -16,6 +18,7 @@ from everytoken.store.billing import BILLED, with_totals
 from everytoken.store.columns import Derive
 from everytoken.store.discovery import Found, find
 from everytoken.store.gaps import Gaps
+from everytoken.store.ranks import stepless
 from everytoken.store.run import (
     ACCURACY_ID_PREFIX,
     BENCH_COLUMNS,
@@ -29,13 +32,14 @@ from everytoken.store.run import (
     tier_column,
 )
 from everytoken.store.table import CHUNKS, bundles_of, read_table
+from everytoken.store.vouched import lacking, settled_at
 from everytoken.wire.request import ENDPOINTS
 
 # What a run's figures are made from.
 _KEYS = (
     *("endpoint", "model", "stream", "outcome", "error", "status", "duration_s", "ttft_s"),
     *("first_answer_s", "prompt_tokens", "output_tokens", "held_back_s", "count_source", "misses"),
-    *("upload_s", "leg"),
+    *("upload_s", "leg", "steps_tag"),
 )
 # A report needs these only for its doubts.
 _DOUBTED = {"id", "endpoint", "upload_s", "held_back_s", "count_source", "misses", "leg"}
@@ -123,14 +127,17 @@ class _Parts:
     def __init__(self, keys: Sequence[str], *, is_compared: bool) -> None:
         self.rows: list[pl.DataFrame] = []
         self.billed: list[pl.DataFrame] = []
+        self.timed: list[pl.DataFrame] = []  # by the engine's steps
         self.doubts: Counter[str] = Counter()
         self._billed = {"started_at", *keys, *BILLED.columns}
         spare = () if is_compared else _DOUBTED - {*keys}
-        self._unused = {"is_load", *BILLED.columns, *spare}
+        self._unused = {"is_load", *BILLED.columns, *spare, *{"steps_tag"} - {*keys}}
 
     def add(self, part: pl.DataFrame) -> None:
         self.doubts.update(_doubts(part))
         self.billed.append(part.select(sorted(self._billed)))
+        timed = part.select("started_at", "duration_s", "steps_tag", engine_s="billed_engine_s")
+        self.timed.append(timed.filter(pl.col("engine_s") > 0))
         absent = (pl.lit(None, kind).alias(name) for name, kind in BENCH_COLUMNS.items())
         self.rows.append(part.filter("is_load").drop(self._unused).with_columns(absent))
 
@@ -148,6 +155,7 @@ def read_traces(
     outputs: bool,
 ) -> Run:
     keys = list(keys)
+    until_s = min(settled_at(found), selection.until_s)  # later steps are not read
     for _ in range(_READINGS):
         warm_ups = _warm_ups(found, selection, skip=skip, tiers=tiers) if skip else set()
         load, answers = _Load(slo, warm_ups), Answers()
@@ -177,6 +185,11 @@ def read_traces(
     doubts["are not compared token by token, to bound memory"] = answers.dropped
     rows, billed = (pl.concat(each, rechunk=False) for each in (parts.rows, parts.billed))
     first_at, last_at = rows.select(a=pl.min("started_at"), b=pl.max("started_at")).row(0)
+    timed, losses = pl.concat(parts.timed, rechunk=False), table.ledger.untotalled
+
+    def missing_steps(tags: NDArray[np.int64]) -> list[str]:
+        return lacking("steps", stepless(timed, tags), losses=losses, until_s=until_s)
+
     return Run(
         name=name,
         source="traces",
@@ -187,6 +200,7 @@ def read_traces(
         billed=with_totals(billed, table.ledger.totals),
         step_files=found.steps,
         lost_steps=table.ledger.warnings("steps"),
+        missing_steps=missing_steps,
         is_whole=table.is_whole,
         lost=table.lost,
         dates=(local_time(first_at), local_time(last_at)) if len(rows) else None,

@@ -1,5 +1,6 @@
 """A recording's requests by arrival and by session. The index is on disk, so memory stays flat."""
 
+import contextlib
 import os
 import sqlite3
 from collections.abc import Iterable, Iterator
@@ -18,7 +19,10 @@ from everytoken.store.captures.file import (
 )
 from everytoken.store.captures.format import Content, Entry
 from everytoken.store.discovery import find
+from everytoken.store.folder import made_at
 from everytoken.store.ledger import read_ledger
+from everytoken.store.schema import decode_head, read_records
+from everytoken.store.vouched import lacking, settled_at, was_captured
 
 _RECENT_BYTES = 16 << 20
 _PAGE = 64
@@ -101,6 +105,10 @@ class Index:
         except ValueError:
             return None
 
+    def has(self, started_at: float) -> bool:
+        query = "SELECT 1 FROM requests WHERE started_at = ?"
+        return bool(self.database.execute(query, (started_at,)).fetchone())
+
     def by_arrival(self) -> Iterator[Stored]:
         return self._select("1", ())
 
@@ -134,23 +142,41 @@ class Index:
                 yield Stored(row, entry, file, offset)
 
 
+def _absent(index: Index, traces: list[Path], chosen: Selection) -> Iterator[tuple[float, float]]:
+    """The arrival and the duration of each request that was captured, and is not in the index."""
+    seen = set()
+    for path in filter(made_at, traces):
+        with contextlib.suppress(OSError, UserError):  # captures can be read without traces
+            for _, trace in read_records(path, decode=decode_head, warnings=[]):
+                at = trace.started_at
+                is_due = was_captured(trace) and chosen.holds(at, trace.tenant)
+                if is_due and not index.has(at) and (key := hash((trace.id, at))) not in seen:
+                    seen.add(key)
+                    yield at, trace.duration_s
+
+
 def index_of(
     runs: Path | Iterable[Path], *, chosen: Selection = EVERYTHING, of_purges: bool = True
 ) -> Index:
     """The caller closes it. A run with nothing captured is an error."""
-    found = find([runs] if isinstance(runs, Path) else runs)
+    found = find([runs] if isinstance(runs, Path) else runs, chosen)
     run = ", ".join(map(str, found.runs))
-    found.traces.clear()  # so that the ledger need not read any
-    lost = read_ledger(found, chosen).warnings("captures", of_purges=of_purges)
-    if not (found.captures or lost):
-        raise UserError(
-            f"{run} holds no captured requests: record with "
-            "`everytoken serve --trace-dir DIR --capture shape` or `--capture full`"
-        )
+    until_s, traces = settled_at(found), found.traces
+    found.traces = []  # so that the ledger need not read any
+    ledger = read_ledger(found, chosen)
+    lost = ledger.warnings("captures", of_purges=of_purges)
     index = Index()
     index.warnings += [*found.warnings, *lost]
     try:
         index.add_captures(found.captures, chosen=chosen)
+        absent = _absent(index, traces, chosen)
+        missing = lacking("captures", absent, losses=ledger.untotalled, until_s=until_s)
+        index.warnings += missing
+        if not (found.captures or lost or missing):
+            raise UserError(
+                f"{run} holds no captured requests: record with "
+                "`everytoken serve --trace-dir DIR --capture shape` or `--capture full`"
+            )
         if not index.requests:
             causes = "".join(f"; {warning}" for warning in index.warnings)
             raise UserError(f"{run} holds no captured {chosen.describe() or 'requests'}{causes}")
