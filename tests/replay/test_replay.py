@@ -198,15 +198,17 @@ def test_a_client_that_left_leaves_again(tmp_path):
     async def hang(call):
         await call.start()
         if call.json["messages"][0]["content"] == "midway":
-            await call.send(role(), token("a"), token("b"))
+            for event in (role(), *[token("a")] * 4):
+                await call.send(event)
+                await asyncio.sleep(0.01)  # a read each, so the last take the relay's shortcut
         await asyncio.Event().wait()
 
-    midway = request("midway", output=[7, 7], outcome="cancelled", duration_s=3600)
+    midway = request("midway", output=[7] * 4, outcome="cancelled", duration_s=3600)
     early = request("early", output=[], outcome="cancelled", duration_s=0.1)
     with FakeEngine(hang) as engine:
         _, replayed = replay(write(tmp_path, [midway, early]), engine)
     ends = {trace.replay_of: (trace.outcome, trace.output_tokens) for trace in replayed}
-    assert ends == {"midway": ("cancelled", 2), "early": ("cancelled", 0)}
+    assert ends == {"midway": ("cancelled", 4), "early": ("cancelled", 0)}
 
 
 def test_an_engines_faults_are_traced_and_the_replay_goes_on(tmp_path):

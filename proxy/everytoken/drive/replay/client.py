@@ -52,9 +52,13 @@ class Client:
         return self
 
     def write(self, data: bytes) -> None:
+        if self.has_enough:  # the relay may count these tokens only after it has written them
+            asyncio.get_running_loop().call_soon(self._leave_with_enough)
+
+    def _leave_with_enough(self) -> None:
         if self.has_enough and self.has_enough():
             self.has_enough = None
-            asyncio.get_running_loop().call_soon(self.leave)
+            self.leave()
 
     async def drain(self) -> None:
         pass
