@@ -12,6 +12,7 @@ from tests.support.runs import write
 
 
 @needs_published
+@pytest.mark.slow
 def test_the_published_scores():
     tasks = everytoken("accuracy", PUBLISHED / "answers", "--json").json["tasks"]
     expected = {"hotpotqa": 77.96, "gov_report": 32.97, "retrieval": 100, "aggregation": 100}

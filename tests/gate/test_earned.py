@@ -49,6 +49,7 @@ def assert_is(result, verdict, words):
 
 
 @pytest.mark.parametrize("name", GROUPS)
+@pytest.mark.slow
 def test_a_small_group_cannot_die_unseen(compare, name):
     own, gate = GROUPS[name], "limits.completion_drop = 0.1"
     baseline = run(group(own), count=400)

@@ -24,6 +24,7 @@ def runs(tmp_path):
 
 
 @pytest.mark.parametrize(("flags", "candidate"), [((), 0), (("--json",), 1)])
+@pytest.mark.slow
 def test_a_reader_that_leaves_does_not_change_the_verdict(runs, flags, candidate):
     reader, writer = os.pipe()
     os.close(reader)
@@ -37,6 +38,7 @@ def test_closed_output_does_not_change_the_verdict(runs):
 
 
 @pytest.mark.parametrize("flags", [(), ("--json",)])
+@pytest.mark.slow
 def test_a_full_disk_is_2_with_one_line(runs, flags):
     with open("/dev/full", "w") as full:
         ran = run("compare", *runs, *flags, stdout=full)

@@ -63,6 +63,7 @@ def test_a_verdict_has_its_reasons_and_shows_model_output_as_text(tmp_path):
         [bench(6000, start_times=[])],
     ],
 )
+@pytest.mark.slow
 def test_thin_runs_have_pages_too(tmp_path, rows):
     run = write(tmp_path / "run.jsonl", rows)
     assert "Throughput" in page(tmp_path, "report", run).texts

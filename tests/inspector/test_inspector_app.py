@@ -130,6 +130,7 @@ async def test_listing_many_open_requests_is_bounded_and_shares_the_loop(inspect
     ("choices", "requests"),
     [([choice([1000])], 10_000), ([choice([1000] * 4000)], 2000), ([choice([1])] * 500, 300)],
 )
+@pytest.mark.slow
 async def test_memory_is_bounded_in_bytes(inspector, client, choices, requests):
     tracemalloc.start()
     try:

@@ -47,6 +47,7 @@ def needing(errors, *flags):
     ],
     ids=["states", "sampler", "context", "share", "block", "picture"],
 )
+@pytest.mark.slow
 async def test_a_refused_default_is_replaced_and_named(fake_vllm, capsys, error, option, value):
     engine = needing({option: error})
     await engine.start()

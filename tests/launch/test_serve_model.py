@@ -87,6 +87,7 @@ def test_the_engines_death_ends_the_proxy(fake_vllm, serve):
     ("flags", "key", "is_recorded"),
     [((), "", True), ((), "off", False), (("--profile", "bench"), "mine", False)],
 )
+@pytest.mark.slow
 def test_the_engine_records_its_steps_unless_the_contest_or_the_user_forbids_it(
     fake_vllm, serve, flags, key, is_recorded
 ):

@@ -92,6 +92,7 @@ def test_recorded_and_replayed_traces_open_whole(release, mode):
         assert_holds(read, json_lines(file.read_text()))
 
 
+@pytest.mark.slow
 def test_captures_give_the_same_export_and_replay(release, shell, mode):
     exported = json_lines(shell.run(f"export {mode} --format mooncake").stdout)
     assert_holds(exported, json_lines((release / f"{mode}-mooncake.jsonl").read_text()))
@@ -113,6 +114,7 @@ def test_an_accuracy_result_keeps_its_scores(release, shell):
     assert scores == approx({name: task["score"] for name, task in stored.items()})
 
 
+@pytest.mark.slow
 def test_a_sweep_resumes_with_nothing_to_measure_and_its_gate_gives_the_same_scores(release, shell):
     def scores(ranking):
         return {each["name"]: (each["rank"], each["score"]) for each in ranking["variants"]}

@@ -49,6 +49,7 @@ async def test_an_unhealthy_engine_is_not_ready(rig):
     assert (await rig.client.get("/readyz")).status_code == 200
 
 
+@pytest.mark.slow
 async def test_an_engine_that_never_accepts():
     with socket.create_server(("127.0.0.1", 0), backlog=0) as full:
         engine = FakeEngine()
@@ -84,6 +85,7 @@ async def test_sigterm_drains(new_rig):
 
 
 @pytest.mark.parametrize(("grace_s", "signals"), [(0.5, 1), (600, 2)], ids=["late", "ctrl-c twice"])
+@pytest.mark.slow
 async def test_a_stream_that_outlasts_the_drain_is_told_so(new_rig, grace_s, signals):
     rig = await new_rig(
         "--drain-timeout", grace_s, handler=finishing_when(threading.Event()), process=True

@@ -29,6 +29,7 @@ async def test_a_body_at_the_default_limit_passes_and_a_larger_one_is_refused_un
 
 
 @pytest.mark.parametrize("declared", [True, False], ids=["declared", "chunked"])
+@pytest.mark.slow
 async def test_a_large_body_is_refused_in_bounded_memory(new_rig, declared):
     async def parts():
         for _ in range(100):

@@ -58,6 +58,7 @@ HARMS = {
 
 
 @pytest.mark.parametrize("harm", HARMS.values(), ids=HARMS)
+@pytest.mark.slow
 def test_what_was_taken_out_is_told_even_after_a_purge_and_the_cap(run, harm):
     harm(run)
     requests, is_whole = bill(run)
