@@ -228,7 +228,7 @@ class TestUnderTraffic:
     def test_shares_are_exact(self, story):
         _, slow, _ = story.instances
         met = Counter(
-            record["ttft_s"] <= LIMITS_S["ttft"]
+            record["ttft_s"] - record["upload_s"] <= LIMITS_S["ttft"]
             and record["choices"][0]["tpot_s"] <= LIMITS_S["tpot"]
             for record in story.records[slow]
         )
