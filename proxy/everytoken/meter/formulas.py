@@ -43,9 +43,13 @@ def most_tokens(
     return min(filter(None, (max_tokens, max_model_len, the_next)), default=0)
 
 
+def _is_4xx(status: int | None) -> bool:
+    return status is not None and 400 <= status < 500
+
+
 def is_failure(outcome: str | None, status: int | None) -> bool:
     """Whether the service failed. A 4xx, such as for too slow an upload, is the client's doing."""
-    return outcome in FAILURES and not (status is not None and 400 <= status < 500)
+    return outcome in FAILURES and not _is_4xx(status)
 
 
 def meets_slo(
@@ -71,7 +75,7 @@ def meets_slo(
     """
     if is_failure(outcome, status):
         return False
-    if outcome not in ("ok", "cancelled") or (status is not None and 400 <= status < 500):
+    if outcome not in ("ok", "cancelled") or _is_4xx(status):
         return None
     waited_s = (duration_s if ttft_s is None else ttft_s) - upload_s
     late = streamed and ttft_limit_s is not None and waited_s > ttft_limit_s
