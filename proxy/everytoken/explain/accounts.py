@@ -7,9 +7,10 @@ import numpy as np
 from everytoken.explain.account import Account
 from everytoken.explain.curve import Bools
 from everytoken.explain.evidence import Evidence
+from everytoken.explain.history import History, are_whole, owners_of
 from everytoken.explain.ledger import Ledger
 from everytoken.explain.scene import scenes
-from everytoken.explain.told import History, Told, are_whole, owners_of
+from everytoken.explain.told import Told
 from everytoken.store.ranks import Rank
 
 _MOST_TOLD = 40_000  # requests to explain at once, which bounds memory

@@ -13,7 +13,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from everytoken.explain.curve import Floats, Ints, ratio, sum_by
-from everytoken.explain.told import owners_of, tokens_read
+from everytoken.explain.history import owners_of, tokens_read
 from everytoken.meter.record import Outcome, Record
 from everytoken.store.columns import CHOICES, Derive, frame_of
 from everytoken.store.gaps import packer

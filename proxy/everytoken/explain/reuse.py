@@ -15,7 +15,7 @@ import numpy as np
 from everytoken import units
 from everytoken.explain.curve import Ints, places_of, ratio, sum_by
 from everytoken.explain.evidence import Evidence
-from everytoken.explain.told import owners_of
+from everytoken.explain.history import owners_of
 from everytoken.store.captures.blocks import shape_tokens_at
 from everytoken.store.ranks import MISSES, Rank, Rows
 

@@ -14,10 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from everytoken.explain.account import (
-    BYPASSED,
     LEAST_FREEZE_S,
     LEAST_WAIT_S,
-    UNTRACED,
     Blame,
     Cause,
     Charge,
@@ -28,56 +26,18 @@ from everytoken.explain.account import (
     Symptoms,
     Waits,
 )
-from everytoken.explain.backlog import Backlogs
 from everytoken.explain.curve import Bools, Curve, Floats, Ints, pairs, places_of, ratio, sum_by
+from everytoken.explain.history import History, owners_of
 from everytoken.explain.holders import Holders, Spans, by_step, cache_weights
 from everytoken.explain.passing import Claims, Passed, Passing, Victims
 from everytoken.explain.preemptions import preemptors
-from everytoken.store.ranks import LIMITS, Rank, Rows
+from everytoken.store.ranks import LIMITS, Rows
 
 _DECODING, _READING, _PASSED_OVER, _KEPT_OUT = range(4)
 _OUT = (_PASSED_OVER, _KEPT_OUT)
 # The API server's work, before the scheduler has a request and after: longer is unexplained.
 _INTAKE_S, _INTAKE_TOKEN_S, _DELIVERY_S = 0.25, 2e-5, 0.25
-_HARMLESS_HOLE_S = 0.05
 _HOLDING: dict[Kind, Cause] = {"full": "slot", "cache": "cache", "decode": "decode"}
-
-
-def owners_of(tags: Ints, rows: Rows) -> Ints:
-    found = places_of(tags, rows["tag"])
-    return np.where(tags == 0, BYPASSED, np.where(found < 0, UNTRACED, found))
-
-
-def are_whole(rank: Rank) -> Bools:
-    """The stays of which no step is missing."""
-    stays, holes = rank.stays, rank.holes
-    limits = (stays["sent"].min(initial=np.inf), stays["left"].max(initial=-np.inf))
-    if not len(stays):
-        return np.zeros(0, bool)
-    missing = Curve.of(holes["start"].clip(*limits), holes["end"].clip(*limits))
-    return missing.area(stays["sent"], stays["left"]) < _HARMLESS_HOLE_S
-
-
-def tokens_read(rank: Rank) -> tuple[Floats, Floats]:
-    """Of each stay's uncached tokens: those that were read, and those that it left before."""
-    stays, reads = rank.stays, rank.reads
-    uncached = stays["prompt_tokens"] - stays["cached_tokens"].clip(0) * 1.0
-    read = uncached.copy()
-    if len(silent := np.flatnonzero((stays["output_tokens"] == 0) & are_whole(rank))):
-        reader = places_of(reads["stay"], stays["number"][silent]) + 1
-        counted = sum_by(reader, reads["tokens"] * 1.0, len(silent) + 1)[1:]
-        read[silent] = np.minimum(counted, uncached[silent])
-    return read, uncached - read
-
-
-class History:
-    """All that one rank told, since a delay's cause may be long gone."""
-
-    def __init__(self, rank: Rank, evidence_rows: Rows) -> None:
-        self.rank = rank
-        self.owners = owners = owners_of(rank.stays["tag"], evidence_rows)
-        tenants = np.where(owners < 0, owners, evidence_rows["tenant"][owners.clip(0)])
-        self.backlogs = Backlogs(rank, tenants)
 
 
 class _Holding(NamedTuple):

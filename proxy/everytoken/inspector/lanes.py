@@ -6,8 +6,8 @@ import numpy as np
 
 from everytoken.explain.curve import Curve, Floats, ratio
 from everytoken.explain.evidence import Evidence
+from everytoken.explain.history import owners_of
 from everytoken.explain.names import named
-from everytoken.explain.told import owners_of
 from everytoken.explain.words import OUTSIDERS
 from everytoken.store.ranks import Rank
 
