@@ -35,6 +35,17 @@ class Prometheus:
             eventually(lambda query=query: self.values(query), "a scrape")
         return time.time()
 
+    def wait_for_rules(self, group):
+        """Returns once a whole evaluation of this group has begun and ended."""
+
+        def evaluated_at():
+            groups = self.get("rules")["groups"]
+            return next(each["lastEvaluation"] for each in groups if each["name"] == group)
+
+        for _ in range(2):
+            before = evaluated_at()
+            eventually(lambda before=before: evaluated_at() != before, "the rules")
+
 
 @contextmanager
 def running_prometheus(folder, proxies, *, hurried=False):

@@ -21,6 +21,7 @@ from tests.support.proxy import running_proxy
 pytestmark = pytest.mark.slow
 
 STEP_S, PROMPT_TOKEN_S, ANSWER_TOKENS = 0.02, 1e-4, 20
+CHATS, AGENTS = 24, 4
 LIMITS = ("--slo-ttft", 2, "--slo-tpot", 0.1)
 
 
@@ -80,6 +81,20 @@ def firing(prometheus):
     }
 
 
+def chats_lead_in_misses(prometheus, replica):
+    counter = f'everytoken_tenant_slo_requests_total{{result="missed", instance="{replica}"}}'
+    missed = prometheus.values(counter, by="tenant")
+    return missed.pop("chat", 0) - max(missed.values(), default=0)
+
+
+def alerts_once_chat_suffers_most(prometheus, replica, wanted):
+    """The router deals clients out at random, so at first another tenant may truly miss most."""
+    eventually(lambda: wanted <= firing(prometheus).keys(), "the alerts", 400)
+    eventually(lambda: chats_lead_in_misses(prometheus, replica) > 2 * AGENTS, "chat's lead", 400)
+    prometheus.wait_for_rules("everytoken-slo")
+    return firing(prometheus)
+
+
 async def test_an_alert_names_the_replica_and_the_victim_and_its_command_the_culprit(tmp_path):
     with ExitStack() as stack:
         engines = [stack.enter_context(FakeEngine(OneCard(), models=[MODEL])) for _ in range(2)]
@@ -101,18 +116,17 @@ async def test_an_alert_names_the_replica_and_the_victim_and_its_command_the_cul
         }
 
         async with new_client() as client:
-            asking = [keep_asking(client, router, "chat") for _ in range(12)]
-            asking += [keep_asking(client, router, "agent", stream=False) for _ in range(4)]
+            asking = [keep_asking(client, router, "chat") for _ in range(CHATS)]
+            asking += [keep_asking(client, router, "agent", stream=False) for _ in range(AGENTS)]
             tasks = [asyncio.create_task(each) for each in asking]
             try:
                 await asyncio.to_thread(prometheus.wait_for_scrapes, 2, targets=2)
                 assert firing(prometheus) == {}
                 batch = keep_asking(client, harmed.url, "batch", size=45_000, tokens=2, pause_s=0.2)
                 tasks.append(asyncio.create_task(batch))
-                await asyncio.to_thread(
-                    eventually, lambda: wanted <= firing(prometheus).keys(), "the alerts", 400
+                alerts = await asyncio.to_thread(
+                    alerts_once_chat_suffers_most, prometheus, replica, wanted
                 )
-                alerts = firing(prometheus)
             finally:
                 for task in tasks:
                     task.cancel()
