@@ -3,11 +3,14 @@
 import asyncio
 import random
 
+import msgspec
 import pytest
 
+from everytoken.meter.record import Record
 from everytoken.relay import client_connection, upload
 from everytoken.relay.budget import Budget, Claim
 from everytoken.relay.failure import RelayError
+from everytoken.store.usage import Usage, billed_for
 from everytoken.wire.request import CHAT
 from tests.proxy.rig import ASK, eventually, raw_request
 from tests.support.fake_engine import DONE
@@ -151,3 +154,13 @@ async def test_a_slow_upload_is_the_clients_time_and_no_miss(new_rig):
     await eventually(lambda: len(rig.records()) == 2)
     assert all(1.1 <= record["upload_s"] < record["duration_s"] for record in rig.records())
     assert rig.metric("slo_requests_total", result="met") == 2
+
+
+@pytest.mark.parametrize("route", [CHAT, "/v1/embeddings"])
+async def test_a_client_that_leaves_during_its_upload_leaves_no_doubt_on_the_bill(new_rig, route):
+    rig = await new_rig()
+    _, writer = await rig.connect(raw_request(target=route)[:-5])
+    writer.close()
+    await eventually(rig.records)
+    usage = Usage(*billed_for(msgspec.convert(rig.records()[0], Record)))
+    assert usage == Usage(requests=1) and not rig.engine.calls

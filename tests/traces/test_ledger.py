@@ -191,7 +191,7 @@ def test_readers_of_captures_are_told_what_the_cap_deleted(tmp_path):
         assert "--capture-max-bytes" in warning
 
 
-UNANSWERED = {"outcome": "cancelled", "upload_s": 2.0, "output_tokens": 0}
+UNANSWERED = {"outcome": "cancelled", "output_tokens": 0}
 UNANSWERED |= dict.fromkeys(("status", "prompt_tokens", "cached_tokens"))
 
 
@@ -204,10 +204,8 @@ UNANSWERED |= dict.fromkeys(("status", "prompt_tokens", "cached_tokens"))
         ({"outcome": "timeout", "output_tokens": 0, "output_unknown": True}, 1),
         ({"count_source": "chunks"}, 1),
         ({"outcome": "rejected", "prompt_tokens": None, "output_tokens": 0}, 0),
-        ({**UNANSWERED, "stream": False}, 0),  # it left during its upload
-        ({**UNANSWERED, "stream": False, "output_unknown": True}, 1),
-        ({**UNANSWERED, "stream": False, "upload_s": None}, 1),
-        ({**UNANSWERED, "stream": True}, 1),
+        ({**UNANSWERED, "unsent": True}, 0),
+        (UNANSWERED, 1),
     ],
 )
 def test_usage_that_is_not_known_is_marked(fields, uncounted):

@@ -82,6 +82,7 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     prompt_hash: str | None = None
     misses: int = 0  # events that were forwarded but could not be measured
     error: str | None = None  # why it did not end ok: one of `Error`, which later releases extend
+    unsent: bool = False  # it ended before the engine was asked
     output_unknown: bool = False  # the engine may have made tokens that it never showed
     usage_missing: bool = False  # it ended ok, without the usage that it owed
     cached_tokens: int | None = None

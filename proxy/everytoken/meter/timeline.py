@@ -247,6 +247,7 @@ class Timeline:
         ended_ns = self._clock() if self._ended_ns is None else self._ended_ns
         since_ns = ended_ns if self._upload_since_ns is None else self._upload_since_ns
         is_kept = seen <= MAX_KEPT_TOKENS and not any(track.ids_unkept for track in tracks)
+        is_unsent = bool(self.outcome) and not self.is_sent
         record = Record(
             id=self.id,
             started_at=facts.started_at,
@@ -269,6 +270,7 @@ class Timeline:
             prompt_hash=facts.request.prompt_hash,
             misses=self.misses,
             error=self.error,
+            unsent=is_unsent,
             output_unknown=self._is_output_unknown(output_tokens),
             usage_missing=self._is_usage_missing(),
             # vLLM counts what another engine sent it as cached.
@@ -286,9 +288,7 @@ class Timeline:
             temperature=facts.request.temperature,
             max_tokens=facts.request.max_tokens,
             max_model_len=facts.max_model_len,
-            engine_tokens=0
-            if self.outcome and facts.request.is_read and not self.is_sent
-            else None,
+            engine_tokens=0 if is_unsent and facts.request.is_read else None,
             leg=self._leg(output_tokens),
             choices=self._choices(seen, output_tokens, source),
         )

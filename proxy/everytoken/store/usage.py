@@ -3,7 +3,6 @@
 import msgspec
 
 from everytoken.meter.record import Record
-from everytoken.wire.request import ENDPOINTS
 
 HOUR_S = 3600
 
@@ -28,19 +27,13 @@ class Usage(msgspec.Struct, gc=False):
             setattr(self, name, getattr(self, name) + sign * getattr(other, name))
 
 
-def _left_unsent(record: Record) -> bool:
-    """As during its upload. Once sent, it is a stream, or has a count or `output_unknown`."""
-    tells = record.upload_s is not None and record.endpoint in ENDPOINTS  # older traces do not
-    return tells and not record.stream and record.status is None and record.prompt_tokens is None
-
-
 def billed_for(record: Record) -> tuple[int, int, int, int, int, float, int, int]:
     """The fields of its `Usage`. One that is still open has none yet."""
     outcome, output, cached = record.outcome, record.output_tokens, record.cached_tokens
     if outcome is None:
         return 0, 0, 0, 0, 0, 0.0, 0, 0
     was_served = output > 0 or record.output_unknown or outcome == "ok"
-    was_served |= outcome == "cancelled" and not _left_unsent(record)
+    was_served |= outcome == "cancelled" and not record.unsent
     engine_s, untimed = record.engine_s or 0.0, int(was_served and record.engine_s is None)
     unknown = int(was_served and cached is None and record.leg != "decode")
     if record.leg == "prefill":  # the decoding engine's trace has the same request, in full
