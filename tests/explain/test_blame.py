@@ -58,10 +58,11 @@ def test_a_tenant_is_blamed_for_what_its_absence_saves(load, seed):
     assert found.parts["unexplained"] < 0.001 * sum(found.parts.values())
     assert [(each.tenant, each.count) for each in found.incidents] == [("batch", 5)]
 
-    guessed, _ = explained(traces)
+    guessed, _ = explained([replace(trace, engine_s=None) for trace in traces])
     if load == "none streamed":
         assert not caused(guessed) and "EVERYTOKEN_STEPS_KEY" in guessed.cannot_tell[-1]
         assert guessed.next_steps == []
+        assert explained(traces)[0].cannot_tell[-1].startswith("Their steps are missing")
     else:
         assert guessed.tenants[0].tenant == "batch"
         assert guessed.cannot_tell or caused(guessed)["batch"] == approx(saved_s, rel=0.3)

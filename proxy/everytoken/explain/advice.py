@@ -107,7 +107,8 @@ class Findings:
     def add(self, account: Account, blame: dict[Kind, Blame]) -> None:
         replica, ranks = replica_of(self._evidence, account), ranks_of(self._evidence, account)
         self._replicas.add(replica)
-        self._lacks_plugin |= not ranks
+        if not ranks:  # a trace's engine time shows that there were steps once
+            self._lacks_plugin |= self._evidence.table["engine_s"][account.rows].is_null().all()
         found = account.symptoms()
         lost_s: defaultdict[str, float] = defaultdict(float)
         lost_s |= {kind: float(each.delay_s.sum()) for kind, each in account.waits().items()}
