@@ -77,6 +77,13 @@ async def test_the_first_releases_traces_open_with_a_tokenizer(opened):
     assert (await client.post("/api/names", json=[[65], [66, 67]])).json() == ["A", "BC"]
 
 
+async def test_it_tells_of_deleted_steps_as_explain_does(tmp_path, opened):
+    run = write(tmp_path, serve([Sent("one", 0)]), [])
+    (warning,) = (await opened(run).get("/api/period")).json()["warnings"]
+    assert "steps of 1 traced request(s)" in warning
+    assert everytoken("explain", run, "--json").json["warnings"] == [warning]
+
+
 def test_mistakes_are_named(run, tmp_path):
     everytoken("inspect", tmp_path / "none").refused("no such file")
     everytoken("inspect", run, "--port", 0, "--tenant", "c").refused("'a', 'b'")

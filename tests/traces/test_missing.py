@@ -78,6 +78,17 @@ def test_a_file_that_is_emptied_while_it_is_written_is_told(tmp_path):
         assert bill(tmp_path) == (1, False)
 
 
+@pytest.mark.parametrize("goes_on", [0, 60])
+def test_a_ledger_that_is_deleted_under_a_running_proxy_is_missed(tmp_path, goes_on):
+    with Writer(tmp_path, max_bytes=10_000) as writer:
+        writer.write(*map(trace, range(60)))
+        assert bill(tmp_path) == (60, True)
+        shutil.rmtree(tmp_path / "ledger")
+        writer.write(*map(trace, range(60, 60 + goes_on)))
+    requests, is_whole = bill(tmp_path)
+    assert goes_on < requests < 60 + goes_on and not is_whole
+
+
 def replace_by_backup(run):
     shutil.rmtree(run)
     run.with_name("backup").rename(run)
