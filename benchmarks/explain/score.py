@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from statistics import mean, median, stdev
@@ -17,6 +18,7 @@ from everytoken.explain.explanation import explain
 from everytoken.explain.load import load
 from everytoken.explain.result import Explanation
 from everytoken.selection import EVERYTHING
+from everytoken.store.captures.index import Index
 from everytoken.store.discovery import find
 
 MOST_BLAME_ERROR, LEAST_HARM_TO_NOISE = 0.2, 10
@@ -148,7 +150,8 @@ def _of_overhead(measured: dict) -> list[Finding]:
 def _findings(folder: Path) -> dict[str, list[Finding]]:
     by_case = defaultdict(list)
     if (runs := folder / "runs.jsonl").exists():
-        evidence, _ = load(find([folder / "traces"], EVERYTHING), EVERYTHING)
+        with closing(Index()) as captures:
+            evidence, _ = load(find([folder / "traces"]), EVERYTHING, captures)
         for run in msgspec.json.Decoder(Run).decode_lines(runs.read_bytes()):
             by_case[run.case].append(_judge(run, evidence))
     findings = {case: _of_removal(runs) for case, runs in by_case.items()}

@@ -1,9 +1,13 @@
+from contextlib import closing
+
 import pytest
 from msgspec.structs import replace
 
 from everytoken.explain import cache_misses
 from everytoken.explain.reuse import Reuse, Totals
-from everytoken.selection import Selection
+from everytoken.selection import EVERYTHING, Selection
+from everytoken.store.captures.index import Index
+from everytoken.store.discovery import find
 from tests.explain import scheduler
 from tests.explain.asking import told
 from tests.explain.scheduler import Sent, serve
@@ -30,6 +34,12 @@ def summary(known):
     return totals.lines()
 
 
+def found_in(run, chosen=EVERYTHING):
+    with closing(Index()) as captures:
+        captures.add_captures(find([run]).captures, chosen=cache_misses.sharing_a_cache(chosen))
+        return cache_misses.find(captures)
+
+
 def reuses(run, mode, *requests):
     """Each request is a name, a prompt, an answer, its cached tokens and more of its entry."""
     written = []
@@ -37,7 +47,7 @@ def reuses(run, mode, *requests):
         ttft_s = PACE_S * (len(prompt) - (cached or 0))
         fields = {"mode": mode, "at": at, "cached_tokens": cached, "ttft_s": ttft_s, **more}
         written.append(request(name, prompt, output, **fields))
-    return by_id(cache_misses.find([write(run, written)]))
+    return by_id(found_in(write(run, written)))
 
 
 @both_modes
@@ -120,7 +130,7 @@ def test_an_engine_that_reports_nothing_is_not_blamed(tmp_path):
 
 
 def test_a_run_without_capture_has_nothing_to_say(tmp_path):
-    assert cache_misses.find([tmp_path]) == {}
+    assert found_in(tmp_path) == {}
     assert summary([]) == []
 
 
@@ -129,7 +139,7 @@ def test_a_time_range_is_read_with_the_hour_before_it(tmp_path):
     write(tmp_path, [request(name, SYSTEM, at=at, tenant=name) for name, at in times.items()])
     start = request("")[0].started_at
     chosen = Selection(since_s=start + 7200, until_s=start + 8000, tenants=frozenset(["within"]))
-    found = by_id(cache_misses.find([tmp_path], chosen))
+    found = by_id(found_in(tmp_path, chosen))
     assert {name: reuse.earlier for name, reuse in found.items()} == {
         "before": None,
         "within": "before",

@@ -1,6 +1,7 @@
 """`everytoken explain`"""
 
 import sys
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +15,7 @@ from everytoken.explain.load import load
 from everytoken.files import indented_json
 from everytoken.render import explanation as terminal
 from everytoken.selection import select
+from everytoken.store.captures.index import Index
 from everytoken.store.discovery import find
 
 _SHOWN, _SHOWN_IN_JSON = 5, 1000
@@ -50,7 +52,9 @@ def explain(
         raise UserError("give --request or --slowest, not both")
     selection = select(since=since, until=until, tenants=tenants)
     found = find(runs, selection)
-    evidence, chosen = load(found, selection)
+    with closing(Index()) as captures:
+        evidence, chosen = load(found, selection, captures)
+        captured = cache_misses.find(captures) if found.captures else None
     if request is not None:
         chosen &= (evidence.table["id"] == request).to_numpy()
         if not chosen.any():
@@ -58,13 +62,12 @@ def explain(
                 f"none of the {selection.describe() or 'requests'} has the id {request!r}. An id "
                 "is a response's x-request-id, and a request is traced when it ends"
             )
-    folders = sorted({file.parent for file in found.captures})
     explanation = explain_chosen(
         evidence,
         chosen,
         slowest=slowest or (_SHOWN_IN_JSON if as_json else _SHOWN),
         selection=selection.describe(),
-        captured=cache_misses.find(folders, selection) if folders else None,
+        captured=captured,
     )
     if as_json:
         sys.stdout.buffer.write(indented_json(explanation))

@@ -2,17 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import closing
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 from everytoken.explain.reuse import Key, Reuse
-from everytoken.selection import EVERYTHING, Selection
-from everytoken.store import discovery
+from everytoken.selection import Selection
 from everytoken.store.captures.blocks import BLOCK_TOKENS, hashes_of, shape_tokens_at
 from everytoken.store.captures.format import Content, Entry
 from everytoken.store.captures.index import Index, Stored
@@ -181,19 +177,15 @@ def _judge(seen: _Seen, *, block_tokens: int, pace_s: float | None) -> Reuse:
     return reuse
 
 
-def find(folders: Sequence[Path], chosen: Selection = EVERYTHING) -> dict[Key, Reuse]:
-    """For each finished request that was captured with one prompt's ids.
+def sharing_a_cache(chosen: Selection) -> Selection:
+    """Every tenant's requests of the chosen times, and of the hour before."""
+    return Selection(since_s=chosen.since_s - _LOOK_BACK_S, until_s=chosen.until_s)
 
-    Only the chosen times and the hour before are read, but every tenant's, as they share a cache.
-    """
-    if not (paths := discovery.find(folders).captures):
-        return {}
-    with closing(Index()) as index:
-        times = Selection(since_s=chosen.since_s - _LOOK_BACK_S, until_s=chosen.until_s)
-        index.add_captures(paths, chosen=times)
-        engines = _walk(index)
+
+def find(captures: Index) -> dict[Key, Reuse]:
+    """For each finished request that was captured with one prompt's ids."""
     reuses = {}
-    for requests in engines.values():
+    for requests in _walk(captures).values():
         # The engine caches whole blocks of its own size. vLLM 0.18.1 leaves a count of 0 out.
         common = math.gcd(*(seen.entry.cached_tokens or 0 for seen in requests))
         for seen in requests if common else ():

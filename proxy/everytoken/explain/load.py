@@ -1,12 +1,12 @@
 """Reads the evidence for a selection of requests."""
 
 from collections.abc import Sequence
-from contextlib import closing
 
 import numpy as np
 import polars as pl
 
 from everytoken.errors import UserError
+from everytoken.explain.cache_misses import sharing_a_cache
 from everytoken.explain.curve import Bools
 from everytoken.explain.evidence import KEYS, Collector, Evidence
 from everytoken.explain.explanation import selected
@@ -23,17 +23,18 @@ _VOUCHING = ("started_at", "duration_s", "engine_s", "steps_tag", "was_captured"
 _CAPTURED = Derive({"was_captured": pl.Boolean()}, lambda trace: (was_captured(trace),))
 
 
-def _uncaptured(found: Found, rows: pl.DataFrame, chosen: Selection) -> list[tuple[float, float]]:
-    due = rows.select("started_at", "duration_s", "was_captured").filter("was_captured")
-    with closing(Index()) as index:
-        index.add_captures(found.captures if len(due) else [], chosen=chosen)
-        return [(at, took_s) for at, took_s, _ in due.iter_rows() if not index.has(at)]
-
-
 def load(
-    found: Found, selection: Selection, *, derive: Sequence[Derive] = (), keys: Sequence[str] = ()
+    found: Found,
+    selection: Selection,
+    captures: Index,
+    *,
+    derive: Sequence[Derive] = (),
+    keys: Sequence[str] = (),
 ) -> tuple[Evidence, Bools]:
-    """All requests around the period, as any may be a culprit, and the selected: at least one."""
+    """All requests around the period, as any may be a culprit, and the selected: at least one.
+
+    It fills `captures` with those that could have shared a cache with the selected.
+    """
     collector, until_s = Collector(), settled_at(found)
     unread = ("token_ids", "chunk_tokens", "chunk_kinds") if not derive else ()
     table = read_table(
@@ -64,8 +65,10 @@ def load(
         raise UserError("; ".join([what, *evidence.warnings[:3]]))
     rows = evidence.table.select(*_VOUCHING).filter(chosen)
     tags = np.concatenate([np.zeros(0, np.int64), *(rank.stays["tag"] for rank in ranks)])
-    absent = {"steps": stepless(rows, tags), "captures": _uncaptured(found, rows, selection)}
-    for kind, requests in absent.items():
+    captures.add_captures(found.captures, chosen=sharing_a_cache(selection))
+    due = rows.select("started_at", "duration_s", "was_captured").filter("was_captured")
+    uncaptured = ((at, took_s) for at, took_s, _ in due.iter_rows() if not captures.has(at))
+    for kind, requests in (("steps", stepless(rows, tags)), ("captures", uncaptured)):
         evidence.warnings.extend(
             lacking(kind, requests, losses=table.ledger.untotalled, until_s=until_s)
         )
