@@ -12,13 +12,18 @@ from everytoken_engine.log import logger, stay_stock, summary
 from everytoken_engine.models.loaded import Model
 from everytoken_engine.operations import choose, operations, projections
 from everytoken_engine.operations.attention import attention_obstacle
-from everytoken_engine.settings import ATTENTION, EIGHT_BIT, REPLAYS, Request, first_unsupported
+from everytoken_engine.settings import (
+    ATTENTION,
+    EIGHT_BIT,
+    REPLAYS,
+    REPLAYS_NEED,
+    Request,
+    first_unsupported,
+)
 from everytoken_engine.tuning.choice import Choice
 from everytoken_engine.tuning.store import Tuner, machine
 from everytoken_engine.tuning.trial import Result
 from everytoken_kernels.case import DTYPES
-
-_REPLAYS_NEED = ("fusions", "decode_attention")
 
 
 def start(worker: Any, request: Request, *, interpreted: bool) -> Attached | None:
@@ -93,7 +98,7 @@ def _attach_kernels(
                 kernel, kernel, off=differing.off, error=differing.error, wrong=differing.wrong
             )
     if REPLAYS in request.kernels and REPLAYS not in ruled_out:
-        lacking = " and ".join(name for name in _REPLAYS_NEED if not choice.uses(name))
+        lacking = " and ".join(name for name in REPLAYS_NEED if not choice.uses(name))
         choice.results.append(
             Result(REPLAYS, REPLAYS, off=f"it needs {lacking}" if lacking else None)
         )

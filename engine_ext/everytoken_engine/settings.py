@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 ATTENTION = ("prefill_attention", "decode_attention")
 REPLAYS = "replays"
+REPLAYS_NEED = ("fusions", "decode_attention")
 # The kernels that give up no precision.
 EXACT = (*ATTENTION, "linear", "gdn_prefill", "experts", "fusions", REPLAYS)
 EIGHT_BIT = "low_precision_prefill"

@@ -11,7 +11,7 @@ from everytoken_engine.compat import layers, peers
 from everytoken_engine.compat.steps import AttentionStep
 from everytoken_engine.models.loaded import Model
 from everytoken_engine.operations.operation import SAMPLE_TOKENS, Operation, Sample, sample_input
-from everytoken_engine.settings import ATTENTION, REPLAYS, first_unsupported
+from everytoken_engine.settings import ATTENTION, REPLAYS, REPLAYS_NEED, first_unsupported
 from everytoken_engine.tuning.choice import Choice
 from everytoken_engine.tuning.trial import Trial
 from everytoken_kernels.attention.batch import HEAD_SIZES
@@ -154,7 +154,7 @@ class Attention(Operation):
             return  # it serves any batch size of decode that we lose, on the same cache
         may_replay = all(
             kernel in self.request.kernels and not choice.first_loss(kernel)
-            for kernel in (REPLAYS, "fusions")
+            for kernel in {REPLAYS, *REPLAYS_NEED} - {DECODE}
         )
         choice.win_on_balance(DECODE, slack_us=_SLACK_FOR_REPLAYS_US if may_replay else 0.0)
         if self.request.timed and not choice.uses(DECODE):
