@@ -7,11 +7,12 @@ import pytest
 from msgspec.structs import replace
 from pytest import approx
 
+from everytoken.explain.accounts import backlog_until
 from everytoken.explain.curve import Keyed, overlaps
 from everytoken.explain.evidence import evidence_of
 from everytoken.explain.explanation import explain
 from tests.explain.asking import caused, explained, told
-from tests.explain.scheduler import Sent, serve
+from tests.explain.scheduler import EPOCH, Sent, serve
 
 
 def flow(tenant, seed, *, during, every_s, prompt, output):
@@ -73,6 +74,27 @@ def test_the_tenant_that_built_a_backlog_is_blamed_for_what_its_absence_saves(na
     assert caused(found)["batch"] == approx(listed_s, rel=0.02)
     guessed, _ = explained(traces)
     assert guessed.tenants[0].tenant == "batch" or "in a backlog" in guessed.cannot_tell[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(2))
+def test_in_a_wide_batch_those_who_held_their_usual_places_are_not_blamed(seed):
+    chats = flow("chat", seed, during=(0, 14), every_s=0.115, prompt=20, output=70)
+    long = flow("long", seed, during=(1, 1.8), every_s=0.1, prompt=20, output=600)
+    burst = flow("burst", seed, during=(3, 3.08), every_s=0.005, prompt=20, output=100)
+    alone_s = told(serve(chats, slots=32))[0].tenants[0].caused_s
+    traces = serve(chats + long + burst, slots=32)
+    evidence, is_chat = evidence_of(traces, traces.steps), np.arange(len(traces)) < len(chats)
+    assert caused(explain(evidence, is_chat, slowest=1))["chat"] < 1.15 * alone_s
+
+
+def test_a_request_can_be_blamed_for_as_long_as_its_backlog_lasts():
+    chats, (long,), settings = LOADS["places, by a long prompt"](0)
+    traces = serve([*chats, long], **settings)
+    evidence = evidence_of(traces, traces.steps)
+    until = backlog_until(evidence, evidence.table["id"].index_of(long.id))
+    behind = [each for each in told(traces)[0].requests if long.id in {c.id for c in each.culprits}]
+    assert EPOCH + long.times[-1] < max(each.started_at for each in behind) <= until
 
 
 @pytest.mark.parametrize("seed", range(2))

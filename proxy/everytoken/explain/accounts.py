@@ -55,9 +55,9 @@ def backlog_until(evidence: Evidence, row: int) -> float:
     tag = evidence.rows["tag"][row]
     ranks = (rank for rank in evidence.ranks if tag and (rank.stays["tag"] == tag).any())
     ends = (
-        backlog.outstanding_until(history.owners == row)
+        paper.backlog.outstanding_until(history.owners == row)
         for history in (History(rank, evidence.rows) for rank in ranks)
-        for backlog, _ in history.backlogs.papers
+        for paper in history.backlogs.papers
     )
     return max(ends, default=-np.inf)
 

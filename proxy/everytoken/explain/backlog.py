@@ -172,6 +172,12 @@ class Backlog:
         return stays, sum_by(places, (each[until] - each[since]) * self._debt_s[met], len(stays))
 
 
+class Paper(NamedTuple):
+    backlog: Backlog
+    victims: Bools  # that go by it
+    is_ahead: Bools  # of the chief, so that the room which it held was not the excess
+
+
 class Backlogs:
     """Its arrays have an entry for each of the rank's stays, as `tenants` has."""
 
@@ -181,7 +187,7 @@ class Backlogs:
         delays_s = _delays_s(rank, readers)
         self.due = rank.stays["left"] - delays_s  # had nothing delayed it
         self.lateness: Floats = np.zeros(len(sent))  # the share of its blame that it can pass on
-        self.papers: list[tuple[Backlog, Bools]] = []  # each with the victims that go by it
+        self.papers: list[Paper] = []
         is_late = delays_s >= LEAST_WAIT_S
         if not is_late.any():
             return
@@ -205,12 +211,15 @@ class Backlogs:
         chiefs[spell[is_chief]] = whose[is_chief]
         arrived_in = spell[(np.searchsorted(sent[stays], sent, "right") - 1).clip(0)]
         is_chiefs = tenants == chiefs[arrived_in]
-        for victims, some, places in (
-            (~is_chiefs, np.ones(len(stays), bool), 1 * (is_chief | is_peer)),
-            (is_chiefs, np.isin(spell, spell[is_chief]), -1 * is_chief),
+        has_chief = np.isin(spell, spell[is_chief])
+        is_ahead = np.zeros(len(sent), bool)
+        is_ahead[stays] = has_chief & ~is_chief
+        for victims, some, places, ahead in (
+            (~is_chiefs, np.ones(len(stays), bool), 1 * (is_chief | is_peer), is_ahead),
+            (is_chiefs, has_chief, -1 * is_chief, np.zeros_like(is_ahead)),
         ):
             if some.any():
                 ours = stays[some]
                 turns = _on_paper(sent[ours], work_s[ours], whose[some], places=places[some])
                 backlog = Backlog(turns._replace(stay=ours[turns.stay]), sent=sent, began=began)
-                self.papers.append((backlog, victims))
+                self.papers.append(Paper(backlog, victims, ahead))

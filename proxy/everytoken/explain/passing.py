@@ -1,7 +1,7 @@
 """Moves blame from requests that were in the way only because of a backlog, to the backlog.
 
-Such a request was itself delayed, and on paper it and its victim never meet: it is done before the
-victim arrives, or it arrives after the victim would have left.
+Such a request was itself delayed, or held room that only the chief made scarce. On paper it and its
+victim never meet: it is done before the victim arrives, or comes after that would have left.
 """
 
 from collections.abc import Iterator
@@ -64,7 +64,7 @@ class Passing:
     def __init__(
         self, backlogs: Backlogs, paper: int, *, claims: list[Claims], victims: Victims
     ) -> None:
-        self._backlog, is_ours = backlogs.papers[paper]
+        self._backlog, is_ours, self._is_ahead = backlogs.papers[paper]
         self._lateness = backlogs.lateness
         self._waits, self._arrived = victims.waits, victims.arrived
         self._outstanding_s = self._backlog.outstanding_s.at(self._arrived) * is_ours[victims.stays]
@@ -79,9 +79,14 @@ class Passing:
         # A backlog delays nobody by more than its own length.
         self._taken = ratio(self._outstanding_s, all_s).clip(max=1)
 
+    def _passable(self, stays: Ints, *, is_reading: bool) -> Floats:
+        shares: Floats = np.maximum(self._lateness[stays], self._is_ahead[stays] & (not is_reading))
+        return shares
+
     def _late_of(self, claims: Claims, way: _Apart) -> _Late | None:
         uses, waits, clock = claims.uses, self._waits, claims.lost.area_until
-        keys, weights = way.stay_keys[uses.row], self._lateness[uses.row] * claims.weights
+        keys = way.stay_keys[uses.row]
+        weights = self._passable(uses.row, is_reading=claims.kind == "prefill") * claims.weights
         is_done = self._backlog.done_at[uses.row] < uses.end
         late = np.flatnonzero((uses.row >= 0) & is_done & (keys < np.inf) & (weights > 0))
         met = np.flatnonzero(claims.is_waiting & (self._outstanding_s > 0)[waits.row])
@@ -113,10 +118,11 @@ class Passing:
     def takes(self, victim: int) -> bool:
         return bool(self._taken[victim])
 
-    def share_passed(self, victim: int, stays: Ints) -> Floats:
+    def share_passed(self, victim: int, stays: Ints, *, is_reading: bool) -> Floats:
         """Of what each of these cost the victim."""
         before, after = (way.stay_keys[stays] < way.victim_keys[victim] for way in self._ways)
-        shares: Floats = self._lateness[stays] * ((stays >= 0) & (before | after))
+        shares: Floats = self._passable(stays, is_reading=is_reading)
+        shares *= (stays >= 0) & (before | after)
         return shares * float(self._taken[victim])
 
     def share_out(self, victim: int, seconds: float) -> tuple[Ints, Floats]:

@@ -263,7 +263,8 @@ class Told:
             for cause, culprits, stays, start, end, seconds in self._in_the_way(span):
                 passed_s: Floats = np.zeros(len(seconds))
                 if passing and cause != "recompute":
-                    passed_s = seconds * passing.share_passed(victim, stays)
+                    shares = passing.share_passed(victim, stays, is_reading=cause == "prefill")
+                    passed_s = seconds * shares
                 columns = (each.tolist() for each in (culprits, start, end, seconds - passed_s))
                 charges += [
                     Charge(culprit, part, cause, *rest)
