@@ -1,13 +1,13 @@
 """Starts the fake engine and the proxies on loopback, and reads what they use. Linux only."""
 
 import asyncio
+import atexit
 import contextlib
 import ctypes
 import os
 import resource
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -20,6 +20,7 @@ import uvloop
 
 from benchmarks.relay.client import HOST, PATIENCE_S, Connection, RigError, get
 from benchmarks.relay.script import Script
+from everytoken.launch.child import reserve_port
 
 _ROOT = Path(__file__).parents[2]
 _LIBC = ctypes.CDLL(None)
@@ -49,8 +50,10 @@ T = TypeVar("T")
 
 
 def _free_port() -> int:
-    with socket.create_server((HOST, 0)) as listener:
-        return int(listener.getsockname()[1])
+    """It is held until the exit, so that nobody else gets it while its server is down."""
+    holder = reserve_port()
+    atexit.register(holder.close)
+    return int(holder.getsockname()[1])
 
 
 def _program(name: str, install: str) -> str:

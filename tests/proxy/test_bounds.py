@@ -19,6 +19,7 @@ from everytoken.export.outlet import Outlet
 from everytoken.wire.request import CHAT
 from tests.proxy.rig import ASK, eventually, raw_request
 from tests.support.fake_engine import DONE, FakeEngine, finishing_when, role, token
+from tests.support.real_engine import free_port
 
 MIB = 1 << 20
 
@@ -60,8 +61,7 @@ async def test_past_the_limit_on_connections_an_idle_one_gives_way_and_else_503(
 @contextmanager
 def serving(engine, *flags, **popen):
     """A proxy whose outputs are the test's to break, so that its banner cannot be waited for."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     command = [sys.executable, "-m", "everytoken", "serve", "--upstream", engine.url, *flags]
     with (
         subprocess.Popen([*command, "--port", str(port), "--admin-port", "0"], **popen) as process,

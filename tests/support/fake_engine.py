@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import h11
 
+from everytoken.launch.child import reserve_port
+
 SSE = "text/event-stream; charset=utf-8"
 DONE = b"data: [DONE]\n\n"
 
@@ -123,6 +125,8 @@ class FakeEngine:
         self._writers = set()
 
     def __enter__(self):
+        self._port_holder = reserve_port()  # so that nobody takes the port while it is stopped
+        self.port = self._port_holder.getsockname()[1]
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
@@ -134,6 +138,7 @@ class FakeEngine:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
+        self._port_holder.close()
 
     @property
     def url(self):
@@ -155,7 +160,6 @@ class FakeEngine:
             self._serve, "127.0.0.1", self.port, ssl=self._tls, backlog=1024
         )
         self._server = asyncio.run_coroutine_threadsafe(opening, self._loop).result()
-        self.port = self._server.sockets[0].getsockname()[1]
 
     def stop(self):
         async def close():

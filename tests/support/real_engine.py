@@ -1,12 +1,12 @@
 """Real vLLM on the CPU, started as a plain `vllm serve`, with scripted tokens."""
 
+import atexit
 import contextlib
 import functools
 import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+
+from everytoken.launch.child import reserve_port
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ALIAS = "m"  # the model's name in the recorded requests
@@ -42,8 +44,10 @@ class RealEngine:
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """It is held until the exit, or another test's server might get it before ours has started."""
+    holder = reserve_port()
+    atexit.register(holder.close)
+    return holder.getsockname()[1]
 
 
 @functools.cache
