@@ -18,6 +18,7 @@ from prometheus_client import CollectorRegistry
 from benchmarks.fuzz import targets
 from everytoken.meter.shortcut import Shortcut
 from everytoken.relay import helpers
+from everytoken.relay.engine_connection import EngineConnection
 from everytoken.relay.inflow import Inflow
 from everytoken.relay.turns import Turns
 from everytoken.store.trace_writer import TraceWriter
@@ -186,9 +187,12 @@ def test_what_the_fuzzer_starts_from():
 
 
 @pytest.mark.parametrize("asked", [False, True], ids=["not asked", "asked"])
-async def test_plain_chunks_take_the_shortcut_wherever_others_are_cut(rig, monkeypatch, asked):
-    """The pauses make each part one read, on all but the busiest machine."""
+async def test_plain_chunks_take_the_shortcut_wherever_others_are_cut(new_rig, monkeypatch, asked):
     taken, take = [], Shortcut.take
+    reads, receive = [], EngineConnection.data_received
+    monkeypatch.setattr(
+        EngineConnection, "data_received", lambda *given: receive(*given) or reads.append(given[1])
+    )
     monkeypatch.setattr(
         Shortcut, "take", lambda *given: take(*given) and not taken.append(given[1])
     )
@@ -204,14 +208,14 @@ async def test_plain_chunks_take_the_shortcut_wherever_others_are_cut(rig, monke
     async def handler(call):
         await call.start()
         await call.send(role())
-        for part in parts:
-            await asyncio.sleep(0.15)
+        await eventually(lambda: role() in b"".join(reads))
+        for part in parts:  # each is a read of its own
             await call.raw(part)
-        await asyncio.sleep(0.15)
+            await eventually(lambda part=part: part in reads)
         await call.send(token("", [9], "stop"), DONE)
         await call.end()
 
-    rig.engine.handler = handler
+    rig = await new_rig(handler=handler)
     response = await rig.post(return_token_ids=asked)
     assert b"".join(events(asked or None)) in response.content
     (choice,) = (await rig.record(response))["choices"]

@@ -61,7 +61,8 @@ async def test_an_engine_that_never_accepts():
             async with Rig(*running) as rig:
                 plain = raw_request({**ASK, "stream": False}, headers=["x-request-id: gone"])
                 _, writer = await rig.connect(plain)
-                await asyncio.sleep(0.3)
+                await eventually(lambda: rig.metric("requests_in_flight"))
+                await asyncio.sleep(0.1)
                 writer.close()
                 assert (await rig.record("gone"))["engine_tokens"] == 0
                 assert rig.metric("slo_requests_total", result="missed") == 1

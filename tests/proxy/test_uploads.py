@@ -139,7 +139,8 @@ async def test_idle_uploads_give_up_their_places(new_rig, impatient, option, sen
     rig = await new_rig(option, 3)
     for _ in range(3):
         await rig.connect(sent)
-    await asyncio.sleep(0.3)
+        rig.proxy.samples()  # the proxy's loop has turned, so its patience has begun to run
+    await asyncio.sleep(0.2)
     assert await rig.status_of(raw_request()) == 200
 
 
