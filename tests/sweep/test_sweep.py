@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from everytoken import traces
 from tests.launch.fake_vllm import FakeVllm, wait_until
 from tests.replay.recordings import request, write
 
@@ -244,9 +245,10 @@ def test_a_recording_is_the_load(sweeper, vllm):
     whole = {"stream": False, "messages": [{"content": "Capital?"}]}
     recorded = [request(n, at=n / 100, body=whole, tenant=name) for n, name in enumerate(tenants)]
     write(sweeper.folder / "prod", recorded)
-    loose = "duration_p50_ratio = inf\nduration_p99_ratio = inf\n"
+    loose = "duration_p50_ratio = inf\nduration_p99_ratio = inf\nthroughput_drop = 1\n"
     (sweeper.folder / "gate.toml").write_text(f'base = "service"\n[limits]\n{loose}')
-    line = "m --out out --gate gate.toml --replay prod --block-size 32"
+    timed = "m --out out --gate gate.toml --replay prod --block-size 32"
+    line = f"{timed} --concurrency 1"  # a timed replay gives no verdict if the machine delays it
     status, table, progress = sweeper.run(f"{line} --tenant a", vllm.environment())
     assert status == 0, table + progress
     comparison = sweeper.entries()["block-32"]["comparison"]
@@ -257,9 +259,11 @@ def test_a_recording_is_the_load(sweeper, vllm):
     assert len(vllm.events("serve")) == 3
     assert sweeper.run("out/baseline out/block-32 --gate gate.toml", None, "compare")[0] == 0
     assert "other settings (--replay)" in sweeper.run(line, vllm.environment())[2]
-    line += " --out few --tenant b --no-control"
+    line = f"{timed} --out few --tenant b --no-control"
     status, table, _ = sweeper.run(line, vllm.environment())
     assert status == 2 and table.splitlines()[-1].startswith("UNKNOWN too little evidence")
+    timed_traces = traces.read(sweeper.folder / "few/block-32/traces")
+    assert [each.labels["replay_load"] for each in timed_traces] == ["recorded"] * 5
 
 
 def test_a_paced_variant_tells_the_engine_each_tenants_share(sweeper, vllm):
