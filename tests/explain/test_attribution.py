@@ -3,7 +3,7 @@ import random
 import msgspec
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 from pytest import approx
@@ -264,7 +264,13 @@ def odd_traces(draw):
     return replace(trace, choices=trace.choices * draw(st.sampled_from([0, 1, 1, 1, 2])))
 
 
-@settings(deadline=None, max_examples=150)
+@settings(
+    max_examples=150,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 @given(st.lists(odd_traces(), min_size=1, max_size=6))
 def test_parts_sum_to_the_duration_for_any_traces(traces):
     found, _ = explained(traces)

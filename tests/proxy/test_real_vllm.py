@@ -68,7 +68,8 @@ def assert_same(relayed, direct):
     """The same bytes, or the same words where vLLM joined tokens for a reader that fell behind."""
     assert relayed.status_code == direct.status_code
     ours, theirs = (FRACTION.sub(b"0.0", steady(r.content)) for r in (relayed, direct))
-    if ours.count(b"\n\n") == theirs.count(b"\n\n"):
+    is_cut_alike = WORDS.findall(ours) == WORDS.findall(theirs)  # it may join both, at two places
+    if is_cut_alike and ours.count(b"\n\n") == theirs.count(b"\n\n"):
         assert ours == theirs
     assert b"".join(WORDS.findall(ours)) == b"".join(WORDS.findall(theirs))
 

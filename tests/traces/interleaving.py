@@ -13,6 +13,7 @@ import logging
 import multiprocessing
 import os
 import random
+import re
 import signal
 import sys
 import tempfile
@@ -217,7 +218,8 @@ class World:
         for path in self.root.rglob("*"):
             with contextlib.suppress(IsADirectoryError):
                 data = path.read_bytes()
-                assert b"%d," % ANSWERS[tenant] not in data, path
+                # The fraction of a time may end in the same digits.
+                assert not re.search(rb"(?<![\d.])%d," % ANSWERS[tenant], data), path
                 may_name = keeps_usage and path.parent.name == "ledger"
                 assert may_name or tenant.encode() not in data, path
                 for frame in (
