@@ -187,6 +187,16 @@ def test_a_name_that_is_a_credential_is_kept_as_a_keys_hash(name, is_secret):
 
 
 @pytest.mark.parametrize(
+    ("key", "name", "is_kept"),
+    [(b"hunter2", "hunter2", False), (b"plainkey", "a-plainkey", False), (b"test", "tests", True)],
+)
+def test_a_short_key_is_no_name_either(key, name, is_kept):
+    headers = [(b"authorization", b"Bearer " + key), (b"x-team", name.encode())]
+    tenant = Identity(secret=b"s", tenant_source="header:x-team").tenant_of_headers(headers)
+    assert (tenant == name) == is_kept
+
+
+@pytest.mark.parametrize(
     "source", ["header", "header:", "header:a b", "team", "header:Authorization"]
 )
 def test_a_bad_tenant_is_refused(source):

@@ -3,7 +3,7 @@
 from everytoken.meter.observer import Headers
 
 KEY_HEADERS = (b"authorization", b"x-api-key", b"api-key")
-_SHORTEST_KEY = 12  # a shorter one, such as EMPTY, may be in a name by chance
+_SHORTEST_KEY = 12  # a shorter one, such as EMPTY, may be in a text by chance
 
 
 def key_in(headers: Headers) -> bytes | None:
@@ -15,7 +15,7 @@ def key_in(headers: Headers) -> bytes | None:
     return None
 
 
-def keys_in(headers: Headers) -> list[bytes]:
+def keys_in(headers: Headers, *, shortest: int = _SHORTEST_KEY) -> list[bytes]:
     """The request's own, which nothing may keep."""
     keys = (key_in([header]) or b"" for header in headers if header[0] in KEY_HEADERS)
-    return [key for key in keys if len(key) >= _SHORTEST_KEY]
+    return [key for key in keys if len(key) >= shortest]

@@ -15,6 +15,7 @@ _HOP_BY_HOP = frozenset(
 )
 # The connection to the engine sets its own, and no client names its share of prefill.
 NOT_TO_ENGINE = _HOP_BY_HOP | {b"host", b"content-length", b"expect", SHARE}
+_TELLING_KEY = 8  # a shorter one, such as EMPTY, may be part of a name by chance
 _USABLE_ID = re.compile(rb"[\w.:=+/-]{1,128}")
 
 
@@ -36,7 +37,9 @@ def find(headers: Headers, wanted: bytes) -> bytes | None:
 def is_credential(name: str, headers: Headers) -> bool:
     """Whether a client's name for something looks like one, or holds the request's own key."""
     sent = name.encode(errors="replace")
-    return looks_secret(name) or any(key in sent for key in keys_in(headers))
+    keys = keys_in(headers, shortest=1)
+    has_key = any(key in sent if len(key) >= _TELLING_KEY else key == sent for key in keys)
+    return has_key or looks_secret(name)
 
 
 def without_keys(path: str, headers: Headers) -> str:
