@@ -153,6 +153,12 @@ def test_a_turn_with_a_timestamp_keeps_it(tmp_path):
     assert 0 < second.arrived_s - first.ended_s < 0.69
 
 
+def test_an_export_does_not_blame_the_engine_for_a_prompt_that_was_dropped(tmp_path):
+    write(tmp_path, [request(1, is_dropped=True)])
+    said = everytoken("export", tmp_path, "--format", "mooncake").err
+    assert "1 prompts were dropped or damaged" in said and "no ids" not in said
+
+
 @needs_published
 def test_aiperfs_published_session():
     file = PUBLISHED / "traces/aiperf-agentic-first-session.jsonl"

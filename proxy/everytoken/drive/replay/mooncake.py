@@ -26,14 +26,15 @@ def write_mooncake(index: Index, *, block_tokens: int, warnings: list[str]) -> I
     if block_tokens % BLOCK_TOKENS:
         raise UserError(f"--block-tokens must be a multiple of {BLOCK_TOKENS}")
     numbers: dict[tuple[int, int], int] = {}
-    first_s, without_length, without_ids = None, 0, 0
+    first_s, without_length, without_ids, unreadable = None, 0, 0, 0
     for stored in index.by_arrival():
         entry, content = stored.entry, index.content(stored)
         lengths = content.prompt_lengths if content else []
         chains = hashes_of(content) if content else []
         if not lengths and entry.prompt_tokens:
             lengths, chains = [entry.prompt_tokens], [[]]
-            without_ids += 1
+            without_ids += content is not None
+            unreadable += content is None
         without_length += not lengths
         for length, chain in zip(lengths, chains, strict=False):
             first_s = entry.started_at if first_s is None else first_s
@@ -54,5 +55,7 @@ def write_mooncake(index: Index, *, block_tokens: int, warnings: list[str]) -> I
             yield msgspec.json.encode(line) + b"\n"
     if without_ids:
         warnings.append(f"{without_ids:,} requests gave no ids, so they share no prefix")
+    if unreadable:
+        warnings.append(f"{unreadable:,} prompts were dropped or damaged, so they share no prefix")
     if without_length:
         warnings.append(f"{without_length:,} requests have no prompt length, and are left out")
