@@ -1,5 +1,6 @@
 """A bill is called whole only if it is: whatever was taken out by hand, and whoever was purged."""
 
+import errno
 import gzip
 import os
 import re
@@ -8,20 +9,24 @@ import time
 from contextlib import closing
 from datetime import datetime
 
+import msgspec
 import pytest
 
 from everytoken.capture.store import Store
+from everytoken.meter.record import Record
 from everytoken.store import books
 from everytoken.store.captures.index import index_of
 from everytoken.store.discovery import find
+from everytoken.store.folder import is_held
 from everytoken.store.ledger import read_ledger
 from everytoken.store.orders import Warden
 from tests.replay.recordings import request
 from tests.support.command import everytoken
+from tests.support.runs import traffic
 from tests.traces.test_as_operators_do import bill
 from tests.traces.test_ledger import NOON, trace
 from tests.traces.test_purge import ALICE, purge
-from tests.traces.test_trace_writer import Writer, files
+from tests.traces.test_trace_writer import Writer, files, wait_for
 
 CAP = 100_000
 
@@ -87,6 +92,74 @@ def test_a_ledger_that_is_deleted_under_a_running_proxy_is_missed(tmp_path, goes
         writer.write(*map(trace, range(60, 60 + goes_on)))
     requests, is_whole = bill(tmp_path)
     assert goes_on < requests < 60 + goes_on and not is_whole
+
+
+@pytest.mark.parametrize("recovers", [False, True])
+def test_usage_that_waits_for_a_full_disk_is_missed_until_it_is_entered(
+    tmp_path, monkeypatch, recovers
+):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("everytoken.store.orders._LOOK_EVERY_S", 0.05)
+    with monkeypatch.context() as disk, closing(Warden(tmp_path)) as warden:
+        with Writer(tmp_path) as writer:
+            warden.start([writer.writer], on_loop=lambda function: function())
+            writer.write(trace(0))
+            disk.setattr("everytoken.store.trace_files.TraceFiles.append", full)
+            disk.setattr(books, "write_book", full)
+            writer.write(trace(1))
+            wait_for(lambda: bill(tmp_path) == (1, False))
+            if recovers:
+                disk.undo()
+        warden.close()
+        wait_for(lambda: not any(map(is_held, tmp_path.glob(".everytoken-proxy-*"))))
+    for _ in range(2):  # the purge puts it in the ledger, as the next start would
+        assert bill(tmp_path) == (1 + recovers, recovers)
+        assert ("a full disk" in everytoken("report", tmp_path, "--json").out) != recovers
+        purge(tmp_path)
+        assert not list(tmp_path.glob(".everytoken-proxy-*"))
+
+
+def test_damage_is_counted_in_traces_and_a_purge_does_not_widen_its_period(tmp_path):
+    with Writer(tmp_path) as writer:
+        writer.write(*(trace(n, tenant="bob") for n in range(9)), trace(9, tenant=ALICE))
+    text = (file := files(tmp_path)[0]).read_bytes()
+    line = len(text) // 10
+    file.write_bytes(text[: line + 30] + bytes(2 * line) + text[3 * line + 30 :])
+    assert "(3 trace(s) in all)" in everytoken("report", tmp_path, "--json").out
+    assert purge(tmp_path).code == 0
+    losses = [each for each in read_ledger(find([tmp_path])).losses if each.cause == "damaged"]
+    assert [each.last_at for each in losses] == [NOON + 9]
+    assert not bill(tmp_path)[1]
+
+
+def lose_lines(run, count):
+    keep_lines(files(run)[0], slice(count, None))
+
+
+def damage_lines(run, count):
+    text = (file := files(run)[0]).read_bytes()
+    file.write_bytes(text.replace(b'"id":', b"\0" * 5, count))
+
+
+def drop_traces(run, count):
+    entries = books.Entries()
+    for number in range(count):
+        entries.totals.add(trace(number), cause="dropped")
+    books.enter(run, entries)
+
+
+@pytest.mark.parametrize("lose", [lose_lines, damage_lines, drop_traces])
+@pytest.mark.parametrize("count", [1, 8])
+def test_a_candidate_whose_lost_traces_could_be_its_failures_does_not_pass(tmp_path, lose, count):
+    for name in ("before", "after"):
+        with Writer(tmp_path / name) as writer:
+            writer.write(*(msgspec.convert(row, Record) for row in traffic(120)))
+    lose(tmp_path / "after", count)
+    result = everytoken("compare", tmp_path / "before", tmp_path / "after", "--json").json
+    assert result["verdict"] == ("pass" if count == 1 else "unknown")
+    assert ("8 of the candidate's traces" in str(result["reasons"])) == (count == 8)
 
 
 def replace_by_backup(run):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from math import inf
 from typing import Any, NamedTuple
 
 from everytoken.gate import workload
@@ -15,7 +16,7 @@ from everytoken.gate.service.judge import judge_service
 from everytoken.gate.summary import summarize
 from everytoken.gate.verdict import WOULD_FAIL, Comparison, Judgement
 from everytoken.store.accuracy import AccuracyResult
-from everytoken.store.run import TIER_RANGES
+from everytoken.store.run import TIER_RANGES, Run
 
 _CAUSES = 20
 _JUDGES: dict[str, Callable[[Runs, Any, Pairing], Judgement]] = {
@@ -94,6 +95,18 @@ def _conclude(
     return result
 
 
+def _unseen(candidate: Run, gate: Gate) -> list[str]:
+    """The traces that are lost may be just those of its failures."""
+    lost, kept = candidate.mishaps, len(candidate.rows)
+    if lost < inf and lost <= gate.limits.completion_drop * (kept + lost):
+        return []
+    count = f"{lost:,.0f}" if lost < inf else "an unknown number"
+    return [
+        f"{count} of the candidate's traces were dropped, damaged or taken out, and they may be "
+        "of failures: record it again, or choose a period without the loss"
+    ]
+
+
 def compare(
     runs: Runs,
     gate: Gate,
@@ -105,6 +118,7 @@ def compare(
     """`decode` gives changed answers as text, and `listed` is how many to show at most."""
     pairing = Pairing(runs, decode)
     judgement = _JUDGES[gate.base](runs, gate, pairing)
+    judgement.doubts[:0] = _unseen(runs.candidate, gate)
     judgement.warnings[:0] = runs.warnings + workload.run_differences(*runs.both)
     tiers = gate.named_ranges or TIER_RANGES
     return _conclude(

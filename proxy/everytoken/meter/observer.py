@@ -54,6 +54,8 @@ class Observer:
     # Whether `digest` and `ended` wait for `engine_s`, where the engine tells its steps. That takes
     # about half a second, in which a client may use the request's id again.
     waits_for_engine = True
+    # Whether it holds a record of a loss that it has failed to write. Any thread may ask.
+    is_behind = False
 
     def opened(self, request: OpenRequest, headers: Headers) -> None:
         """A request arrived. `headers` (names in lower case) go to the engine, as edited here."""

@@ -23,7 +23,7 @@ from everytoken.meter.observer import Purge
 from everytoken.meter.record import Record
 from everytoken.selection import spelt
 from everytoken.store.folder import first_name, locked, made_at, make_private, new_name, suffix_of
-from everytoken.store.receipts import read_receipt, receipts_in
+from everytoken.store.receipts import read_receipt, receipt_of, receipts_in
 from everytoken.store.usage import HOUR_S, Total, Totals
 
 FOLDER = "ledger"  # inside the folder of traces
@@ -31,6 +31,7 @@ SUFFIX = ".json"
 NEWEST = ".everytoken-ledger"  # beside the folder, so that it outlives it: the newest book's name
 STOPPED = ".everytoken-stopped"  # beside it too: a line for each proxy that stopped cleanly
 KILLED = "killed"  # a loss with this cause counts proxies, since nobody knows what they held
+UNWRITTEN = "unwritten"  # so does this: they could write neither traces nor the ledger
 REMOVED = "removed"  # and one with this counts files, which went from under a running proxy
 
 _END_OF_TIME = 2e11  # a name has four digits for the year
@@ -42,7 +43,7 @@ class Loss(msgspec.Struct, kw_only=True):
     """Things that are gone, or were never written. It names no tenant."""
 
     kind: str  # traces, captures or steps
-    cause: str  # cap, age, dropped, damaged, missing, purge, killed or removed
+    cause: str  # cap, age, dropped, damaged, missing, purge, or one of those above
     count: int
     first_at: float
     last_at: float
@@ -192,8 +193,11 @@ class Entries:
         )
 
     def lose_file(self, path: Path, *, kind: str, cause: str, count: int) -> None:
-        written_at = path.stat().st_mtime
-        self.lose(kind, cause, count, period=(made_at(path) or written_at, written_at))
+        written_at = path.stat().st_mtime  # which copying changes, so a receipt knows better
+        period = made_at(path) or written_at, written_at
+        if (receipt := read_receipt(receipt_of(path))) and receipt.last_at:
+            period = receipt.first_at, receipt.last_at
+        self.lose(kind, cause, count, period=period)
 
     def absorb(self, other: "Entries") -> None:
         for total in other.totals.rows.values():

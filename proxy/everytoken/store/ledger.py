@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from math import inf
 from pathlib import Path
 
 from everytoken.errors import UserError
@@ -11,6 +12,7 @@ from everytoken.selection import EVERYTHING, Selection, local_time
 from everytoken.store.books import (
     KILLED,
     REMOVED,
+    UNWRITTEN,
     Book,
     Loss,
     decode_book,
@@ -45,6 +47,12 @@ def _sentence(loss: Loss) -> str:
             f"{local_time(loss.last_at)}: any requests that were open or had just ended have no "
             "trace"
         )
+    if loss.cause == UNWRITTEN:
+        return (
+            f"{loss.count:,} proxy(s) could write neither traces nor their usage, as on a full "
+            f"disk: some requests from {local_time(loss.first_at)} to {local_time(loss.last_at)} "
+            "have no trace"
+        )
     if loss.cause == REMOVED:
         what = "traces" if loss.kind == "traces" else f"{loss.count:,} file(s) of captured requests"
         return (
@@ -75,10 +83,20 @@ class Ledger:
     straddling: int = 0  # requests in totals that a bound of the period cuts through
     unreadable: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)  # as warnings
+    missing_traces: int = 0
 
     @property
     def losses(self) -> list[Loss]:
         return merged([*map(_loss_of, self.totals), *self.untotalled])
+
+    @property
+    def mishaps(self) -> float:
+        """How many traces went by accident or by hand, and so may be unlike the rest."""
+        losses = [loss for loss in self.losses if loss.kind == "traces"]
+        if any(loss.cause == UNWRITTEN for loss in losses):
+            return inf
+        counts = (loss.count for loss in losses if loss.cause in ("dropped", "damaged", "missing"))
+        return self.missing_traces + sum(counts)
 
     def warnings(self, kind: str, *, of_purges: bool = True) -> list[str]:
         def told(losses: Iterable[Loss]) -> list[str]:
@@ -181,7 +199,7 @@ def read_ledger(found: Found, chosen: Selection = EVERYTHING) -> Ledger:
             if in_time and chosen.has_tenant(total.tenant):
                 totals.merge(total)
     _take_off(totals, found, books)
-    ledger.missing = missing_from(found, books, chosen)
+    ledger.missing_traces, ledger.missing = missing_from(found, books, chosen)
     for total in totals.rows.values():
         if any(total.first_at < at <= total.last_at for at in (chosen.since_s, chosen.until_s)):
             ledger.straddling += total.traces

@@ -15,7 +15,7 @@ from everytoken.store.folder import TRACES, first_name, follows, made_at, suffix
 Books = Sequence[tuple[Path, books.Book]]
 
 
-def _traces(found: Found, read: Books, chosen: Selection) -> Iterator[str]:
+def _traces(found: Found, read: Books, chosen: Selection) -> tuple[int, list[str]]:
     """A file counts wherever in the run it lies. Under a new name, it is known by its times."""
     deleted = {mark for _, book in read for mark in book.deleted}
     copies = defaultdict(list)
@@ -38,14 +38,15 @@ def _traces(found: Found, read: Books, chosen: Selection) -> Iterator[str]:
             count -= bisect_right(times, receipt.last_at) - bisect_left(times, receipt.first_at)
         if count > 0 and receipts.read_receipt(path) == receipt:  # else the cap or a purge came
             lacking[file.name] = file, count, receipt
-    if lacking:
-        files, counts, known = zip(*lacking.values(), strict=True)
-        first, last = min(r.first_at for r in known), max(r.last_at for r in known)
-        more = f" and {len(files) - 1:,} more file(s)" if files[1:] else ""
-        yield (
-            f"{sum(counts):,} trace(s) from {local_time(first)} to {local_time(last)} are missing "
-            f"from {files[0]}{more}, so usage is too low: it was cut, edited, moved or deleted"
-        )
+    if not lacking:
+        return 0, []
+    files, counts, known = zip(*lacking.values(), strict=True)
+    first, last = min(r.first_at for r in known), max(r.last_at for r in known)
+    more = f" and {len(files) - 1:,} more file(s)" if files[1:] else ""
+    return sum(counts), [
+        f"{sum(counts):,} trace(s) from {local_time(first)} to {local_time(last)} are missing "
+        f"from {files[0]}{more}, so usage is too low: it was cut, edited, moved or deleted"
+    ]
 
 
 def _books(found: Found, read: Books, chosen: Selection) -> Iterator[str]:
@@ -90,6 +91,7 @@ def _outdated(found: Found, read: Books) -> Iterator[str]:
             yield f"{path} is an earlier copy than the files beside it, so usage may be too low"
 
 
-def missing_from(found: Found, read: Books, chosen: Selection) -> list[str]:
-    """A warning for each kind. `read` are the books that may tell of the period."""
-    return [*_traces(found, read, chosen), *_books(found, read, chosen), *_outdated(found, read)]
+def missing_from(found: Found, read: Books, chosen: Selection) -> tuple[int, list[str]]:
+    """How many traces, and a warning for each kind. `read` are the books of the period."""
+    count, said = _traces(found, read, chosen)
+    return count, [*said, *_books(found, read, chosen), *_outdated(found, read)]

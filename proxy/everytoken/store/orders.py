@@ -2,7 +2,8 @@
 
 A proxy holds a lock on a file of its own there. A purge puts an order beside it, whose name has a
 salted hash of the tenant. The proxy obeys, and then deletes the order. So it needs no port, works
-across machines, and takes no space on a full disk.
+across machines, and takes no space on a full disk. Another empty file tells readers that the proxy
+has dropped traces, and has yet to enter that in the ledger.
 """
 
 import contextlib
@@ -25,6 +26,7 @@ from everytoken.store.folder import is_held, lock, made_at
 ABANDONED = "abandoned"  # a cause of loss: a kill, or a copy of a running proxy's folder
 
 _PROXY = re.compile(r"\.everytoken-proxy-[0-9a-f]{16}")
+_BEHIND = "-behind"
 _LOOK_EVERY_S = 0.5
 _OBEY_S = 20.0
 _OPEN_FOR_S = 600.0  # how long before a kill its lost requests are taken to have arrived
@@ -40,10 +42,16 @@ def _is_among(salt: str, hashes: set[str], tenant: str | None) -> bool:
     return tenant is not None and _hashed(tenant, salt) in hashes
 
 
+def _behind(proxy: Path) -> Path:
+    return proxy.with_name(proxy.name + _BEHIND)
+
+
 def _loss_of(proxy: Path, cause: str) -> books.Loss:
     """The time of a kill is when the proxy's file was last touched."""
-    at = proxy.stat().st_mtime
-    first_at, last_at = at - _OPEN_FOR_S, at + _LOOK_EVERY_S
+    since = at = proxy.stat().st_mtime
+    with contextlib.suppress(FileNotFoundError):
+        since, cause = min(at, _behind(proxy).stat().st_mtime), books.UNWRITTEN
+    first_at, last_at = since - _OPEN_FOR_S, at + _LOOK_EVERY_S
     return books.Loss(kind="traces", cause=cause, count=1, first_at=first_at, last_at=last_at)
 
 
@@ -70,14 +78,16 @@ def sound_in(folders: Collection[Path]) -> set[str]:
 
 
 def abandoned_in(folders: Collection[Path]) -> list[books.Loss]:
-    """The proxies that have left their file, but are not sound. The ledger has yet to know."""
-    losses = {}
+    """The proxies that are behind, or have left their file. The ledger has yet to know."""
+    losses, running = {}, []
     for proxy in _proxies_in(folders):
         with contextlib.suppress(OSError):
             if not is_held(proxy):
                 losses[proxy] = _loss_of(proxy, ABANDONED)
+            elif _behind(proxy).exists():
+                running.append(_loss_of(proxy, books.UNWRITTEN))
     sound = sound_in(folders) if losses else set()
-    return [loss for proxy, loss in losses.items() if proxy.name not in sound]
+    return running + [loss for proxy, loss in losses.items() if proxy.name not in sound]
 
 
 def _clear_away(proxy: Path) -> None:
@@ -91,6 +101,7 @@ def _clear_away(proxy: Path) -> None:
             entries.losses.append(_loss_of(proxy, books.KILLED))
             books.enter(proxy.parent, entries)
         proxy.unlink()
+        _behind(proxy).unlink()
 
 
 def _running_in(folder: Path) -> list[Path]:
@@ -148,7 +159,7 @@ class _Post:
         with contextlib.ExitStack() as stack:
             self.folder = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
             stack.callback(os.close, self.folder)
-            self.file = os.open(self.name, os.O_RDWR | os.O_CREAT, 0o600, dir_fd=self.folder)
+            self.file = self._open(self.name, os.O_RDWR | os.O_CREAT)
             stack.pop_all()
         lock(self.file)
 
@@ -174,14 +185,25 @@ class _Post:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(name, dir_fd=self.folder)
 
-    def close(self) -> None:
-        opener = partial(os.open, mode=0o600, dir_fd=self.folder)
+    def _open(self, name: str, flags: int) -> int:
+        return os.open(name, flags, 0o600, dir_fd=self.folder)
+
+    def tell(self, *, is_behind: bool) -> None:
+        if is_behind:
+            os.close(self._open(self.name + _BEHIND, os.O_WRONLY | os.O_CREAT))
+        else:
+            self.remove([self.name + _BEHIND])
+
+    def close(self, *, is_behind: bool = False) -> None:
+        """One that is behind leaves its file, as if it had been killed."""
         with contextlib.suppress(OSError):
-            if not self.is_deleted:  # or else the line would vouch for a folder that was emptied
-                with open(books.STOPPED, "a", opener=opener) as stopped:
+            # Of a deleted one, the line would vouch for a folder that was emptied.
+            if not (self.is_deleted or is_behind):
+                with open(books.STOPPED, "a", opener=self._open) as stopped:
                     stopped.write(f"{self.name}\n")
         with contextlib.suppress(OSError):
-            self.remove([*self.orders(), self.name])
+            self.remove([*self.orders(), *[self.name] * (not is_behind)])
+            self.tell(is_behind=is_behind)
         os.close(self.file)
         os.close(self.folder)
 
@@ -256,12 +278,13 @@ class Warden(Observer):
                 try:
                     if (orders := post.orders()) and self._obey(orders, observers, on_loop):
                         post.remove(orders)
+                    post.tell(is_behind=any(each.is_behind for each in observers))
                 except OSError:
                     continue  # the order stays, so its purge fails
         with contextlib.suppress(OSError):
             self._keep_posted()
         while self._posts:
-            self._posts.pop().close()
+            self._posts.pop().close(is_behind=any(each.is_behind for each in observers))
 
     def _obey(
         self,

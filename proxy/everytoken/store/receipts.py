@@ -80,6 +80,14 @@ def arrivals_in(files: Iterable[Path]) -> list[float]:
     return [at for _, at in seen]
 
 
+def unreadable_in(file: Path) -> int | None:
+    """How many of its traces are damaged, if it is as long as its receipt says."""
+    with contextlib.suppress(OSError):
+        if (receipt := read_receipt(receipt_of(file))) and receipt.size == file.stat().st_size:
+            return max(0, receipt.traces - len(arrivals_in([file])))
+    return None
+
+
 def lower(path: Path, count: int) -> None:
     """Before so many traces are taken out of its file."""
     if receipt := read_receipt(path):

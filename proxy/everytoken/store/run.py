@@ -105,6 +105,7 @@ class Run:
     missing_steps: Callable[[NDArray[np.int64]], list[str]] = lambda _: []
     is_whole: bool = True  # false if `billed` may lack requests beyond `lost`, or have others
     lost: list[Loss] = field(default_factory=list)
+    mishaps: float = 0  # as in `Table`
     dates: tuple[str, str] | None = None  # of the first request and the last
     selection: str | None = None  # which requests were chosen, if not all
     is_capture: bool = False

@@ -54,6 +54,7 @@ class Scribe(Observer):
         self._closing.set()
         self._wake.set()
         self._thread.join(_CLOSE_S)
+        self.is_behind = self._thread.is_alive() or bool(self._backlog)
         if self._thread.is_alive():
             _log.warning("gave up waiting for the last %s to reach %s", self.holds, self._folder)
         elif self._backlog:

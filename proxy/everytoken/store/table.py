@@ -19,6 +19,7 @@ from everytoken.store.columns import CHOICES, COLUMNS, Builder, Derive
 from everytoken.store.discovery import Found, find
 from everytoken.store.folder import made_at
 from everytoken.store.ledger import Ledger, read_ledger
+from everytoken.store.receipts import unreadable_in
 from everytoken.store.schema import read_records
 
 CHUNKS = ("chunk_at_us", "chunk_tokens", "chunk_kinds", "token_ids")  # most of a line
@@ -39,6 +40,7 @@ class Table:
     warnings: list[str]  # of all that was deleted, dropped or damaged
     is_whole: bool  # but for `lost`, the rows and the totals are just the chosen requests
     lost: list[Loss]  # traces whose usage is gone
+    mishaps: float  # how many traces were dropped, damaged or taken out. It may be infinite
     vanished: int  # files that were deleted during the reading, which the ledger may not know
     passed_over: tuple[float, float] | None  # the first and last arrival that was not chosen
 
@@ -94,13 +96,13 @@ class _Reader:
     def __init__(self, builder: Builder, chosen: Selection, unread: Iterable[str]) -> None:
         self.losses: list[str] = []
         self.doubts: list[str] = []
-        self.copies = self.vanished = 0
+        self.copies = self.vanished = self.damaged = 0
         self.passed_over = (inf, -inf)
         self._builder, self._chosen, self._decode = builder, chosen, _decoder(unread)
         self._seen: set[int] = set()
 
     def read(self, file: Path, from_s: float | None) -> None:
-        damaged = []
+        damaged, said = [], len(self.losses)
         try:
             for number, record in self._chosen_in(file, from_s):
                 if (identity := hash((record.id, record.started_at))) in self._seen:
@@ -117,7 +119,11 @@ class _Reader:
         except FileNotFoundError:
             self.vanished += 1
             self.losses.append(f"{file} was deleted while the run was read, and is left out")
+        if self.losses[said:] and (count := unreadable_in(file)):  # one line may have been many
+            self.losses[-1] += f" ({count:,} trace(s) in all)"
+            self.damaged += count
         if damaged:
+            self.damaged += len(damaged)
             self.losses.append(f"{damaged[0]}; {len(damaged):,} such line(s) are left out")
 
     def _chosen_in(self, file: Path, from_s: float | None) -> Iterator[tuple[int, Record]]:
@@ -190,6 +196,7 @@ def read_table(
         warnings=[*found.warnings, *ledger.warnings("traces"), *reader.losses, *reader.doubts],
         is_whole=not (is_lossy or ledger.straddling or reader.losses or lacks_files),
         lost=[loss for loss in ledger.untotalled if loss.kind == "traces"],
+        mishaps=ledger.mishaps + reader.damaged,
         vanished=reader.vanished,
         passed_over=(first_at, last_at) if first_at <= last_at else None,
     )

@@ -203,6 +203,7 @@ def read_traces(
         missing_steps=missing_steps,
         is_whole=table.is_whole,
         lost=table.lost,
+        mishaps=table.mishaps,
         dates=(local_time(first_at), local_time(last_at)) if len(rows) else None,
         selection=selection.describe(),
         is_capture=load.is_capture,

@@ -1,6 +1,5 @@
 """One JSON line for each request, written by a thread so that the disk never delays a token."""
 
-import contextlib
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -146,8 +145,11 @@ class TraceWriter(Scribe):
                     done += count
             except OSError as error:
                 self._drop_lines(kind, lines[done:], error.strerror or str(error))
-        with contextlib.suppress(OSError):
+        try:
             self._backlog.enter()
+            self.is_behind = False
+        except OSError:
+            self.is_behind = True
 
     def _drop_lines(self, kind: str, lines: Sequence[Line], cause: str) -> None:
         if kind == STEPS:

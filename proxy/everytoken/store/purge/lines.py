@@ -147,12 +147,15 @@ def erase(path: Path, search: Search) -> int:
     if keeps_usage:
         _keep_usage(path, search)
     is_a_proxys = suffix_of(first_name(path.name)) == TRACES
-    if is_a_proxys and (damaged := arrivals.count(DAMAGED)):
+    known = [at for at in arrivals if at != DAMAGED]
+    if damaged := len(arrivals) - len(known):  # pieces, of which one trace may have left several
+        damaged = min(damaged, receipts.unreadable_in(path) or damaged)
+    if is_a_proxys and damaged:
         with contextlib.suppress(OSError):
             books.enter_damaged(path.parent, "traces", damaged, path=path)
     receipt = receipts.receipt_of(path)
     receipt = receipt if receipt.exists() else search.receipts.get(receipt.name, receipt)
-    receipts.lower(receipt, len(arrivals))
+    receipts.lower(receipt, len(known) + damaged)
     was_a_proxys = is_a_proxys or receipts.lower_by_times(search.orphans, arrivals)
     if next(_others(path, search), None) is None:
         path.unlink()
@@ -161,7 +164,6 @@ def erase(path: Path, search: Search) -> int:
             packer = gzip.GzipFile("", "wb", 6, file) if is_gzipped(path) else None
             with packer or contextlib.nullcontext():
                 (packer or file).writelines(_others(path, search))
-    known = [at for at in arrivals if at != DAMAGED]
     with contextlib.suppress(OSError):  # on a full disk, erasing comes first
         receipts.settle(receipt, path)
         if keeps_usage:
