@@ -20,6 +20,7 @@ from everytoken.store.discovery import find
 from everytoken.store.folder import is_held
 from everytoken.store.ledger import read_ledger
 from everytoken.store.orders import Warden
+from everytoken.store.receipts import receipt_of
 from tests.replay.recordings import request
 from tests.support.command import everytoken
 from tests.support.runs import traffic
@@ -127,7 +128,7 @@ def test_damage_is_counted_in_traces_and_a_purge_does_not_widen_its_period(tmp_p
     text = (file := files(tmp_path)[0]).read_bytes()
     line = len(text) // 10
     file.write_bytes(text[: line + 30] + bytes(2 * line) + text[3 * line + 30 :])
-    assert "(3 trace(s) in all)" in everytoken("report", tmp_path, "--json").out
+    assert "(3 traces in all)" in everytoken("report", tmp_path, "--json").out
     assert purge(tmp_path).code == 0
     losses = [each for each in read_ledger(find([tmp_path])).losses if each.cause == "damaged"]
     assert [each.last_at for each in losses] == [NOON + 9]
@@ -143,6 +144,11 @@ def damage_lines(run, count):
     file.write_bytes(text.replace(b'"id":', b"\0" * 5, count))
 
 
+def damage_lines_without_a_receipt(run, count):
+    damage_lines(run, count)
+    receipt_of(files(run)[0]).unlink()
+
+
 def drop_traces(run, count):
     entries = books.Entries()
     for number in range(count):
@@ -150,7 +156,9 @@ def drop_traces(run, count):
     books.enter(run, entries)
 
 
-@pytest.mark.parametrize("lose", [lose_lines, damage_lines, drop_traces])
+@pytest.mark.parametrize(
+    "lose", [lose_lines, damage_lines, damage_lines_without_a_receipt, drop_traces]
+)
 @pytest.mark.parametrize("count", [1, 8])
 def test_a_candidate_whose_lost_traces_could_be_its_failures_does_not_pass(tmp_path, lose, count):
     for name in ("before", "after"):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from math import inf
 from typing import Any, NamedTuple
 
 from everytoken.gate import workload
@@ -98,9 +97,9 @@ def _conclude(
 def _unseen(candidate: Run, gate: Gate) -> list[str]:
     """The traces that are lost may be just those of its failures."""
     lost, kept = candidate.mishaps, len(candidate.rows)
-    if lost < inf and lost <= gate.limits.completion_drop * (kept + lost):
+    if math.isfinite(lost) and lost <= gate.limits.completion_drop * (kept + lost):
         return []
-    count = f"{lost:,.0f}" if lost < inf else "an unknown number"
+    count = f"{lost:,.0f}" if math.isfinite(lost) else "an unknown number"
     return [
         f"{count} of the candidate's traces were dropped, damaged or taken out, and they may be "
         "of failures: record it again, or choose a period without the loss"

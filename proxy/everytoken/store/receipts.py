@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 
 from everytoken.errors import UserError
+from everytoken.files import read_lines
 from everytoken.store.folder import RECEIPT, TRACES, first_name
 from everytoken.store.schema import Head, decode_head, read_records
 
@@ -80,12 +81,15 @@ def arrivals_in(files: Iterable[Path]) -> list[float]:
     return [at for _, at in seen]
 
 
-def unreadable_in(file: Path) -> int | None:
-    """How many of its traces are damaged, if it is as long as its receipt says."""
-    with contextlib.suppress(OSError):
-        if (receipt := read_receipt(receipt_of(file))) and receipt.size == file.stat().st_size:
+def unreadable_in(file: Path) -> int:
+    """How many of its traces are damaged. Those of a file of another size count as missing."""
+    with contextlib.suppress(OSError, UserError):
+        if not (receipt := read_receipt(receipt_of(file))):
+            lines = {hash(line) for _, line in read_lines(file, checked=False)}
+            return max(0, len(lines) - len(arrivals_in([file])))
+        if receipt.size == file.stat().st_size:
             return max(0, receipt.traces - len(arrivals_in([file])))
-    return None
+    return 0
 
 
 def lower(path: Path, count: int) -> None:

@@ -119,9 +119,10 @@ class _Reader:
         except FileNotFoundError:
             self.vanished += 1
             self.losses.append(f"{file} was deleted while the run was read, and is left out")
-        if self.losses[said:] and (count := unreadable_in(file)):  # one line may have been many
-            self.losses[-1] += f" ({count:,} trace(s) in all)"
-            self.damaged += count
+        if self.losses[said:]:
+            self.damaged += (count := unreadable_in(file))
+            if count > 1:  # one damaged line may have been many
+                self.losses[-1] += f" ({count:,} traces in all)"
         if damaged:
             self.damaged += len(damaged)
             self.losses.append(f"{damaged[0]}; {len(damaged):,} such line(s) are left out")
