@@ -54,14 +54,14 @@ def explain(
     found = find(runs, selection)
     with closing(Index()) as captures:
         evidence, chosen = load(found, selection, captures)
+        if request is not None:
+            chosen &= (evidence.table["id"] == request).to_numpy()
+            if not chosen.any():
+                raise UserError(
+                    f"none of the {selection.describe() or 'requests'} has the id {request!r}. "
+                    "An id is a response's x-request-id, and a request is traced when it ends"
+                )
         captured = cache_misses.find(captures) if found.captures else None
-    if request is not None:
-        chosen &= (evidence.table["id"] == request).to_numpy()
-        if not chosen.any():
-            raise UserError(
-                f"none of the {selection.describe() or 'requests'} has the id {request!r}. An id "
-                "is a response's x-request-id, and a request is traced when it ends"
-            )
     explanation = explain_chosen(
         evidence,
         chosen,
