@@ -1,7 +1,6 @@
 """Starts the fake engine and the proxies on loopback, and reads what they use. Linux only."""
 
 import asyncio
-import atexit
 import contextlib
 import ctypes
 import os
@@ -20,7 +19,7 @@ import uvloop
 
 from benchmarks.relay.client import HOST, PATIENCE_S, Connection, RigError, get
 from benchmarks.relay.script import Script
-from everytoken.launch.child import reserve_port
+from tests.support.real_engine import free_port
 
 _ROOT = Path(__file__).parents[2]
 _LIBC = ctypes.CDLL(None)
@@ -47,13 +46,6 @@ http {{
 """
 
 T = TypeVar("T")
-
-
-def _free_port() -> int:
-    """It is held until the exit, so that nobody else gets it while its server is down."""
-    holder = reserve_port()
-    atexit.register(holder.close)
-    return int(holder.getsockname()[1])
 
 
 def _program(name: str, install: str) -> str:
@@ -150,7 +142,7 @@ class Rig:
 
     def __init__(self, folder: Path, stack: contextlib.ExitStack) -> None:
         self.folder, self._stack = folder, stack
-        port = _free_port()
+        port = free_port()
         self.engine = self._start(
             "no proxy", port, [sys.executable, "-m", "benchmarks.relay.engine", port]
         )
@@ -165,7 +157,7 @@ class Rig:
         self, *flags: object, name: str = "everytoken", upstream: str = "", checkout: Path = _ROOT
     ) -> Server:
         """With its default settings, so with the request log and the inspector."""
-        port, admin_port = _free_port(), _free_port()
+        port, admin_port = free_port(), free_port()
         python = ["env", f"PYTHONPATH={checkout.absolute() / 'proxy'}", sys.executable]
         command = [*python, "-m", "everytoken", "serve", "--upstream", upstream or self._upstream]
         options = ["--host", HOST, "--port", port, "--admin-host", HOST, "--admin-port", admin_port]
@@ -176,7 +168,7 @@ class Rig:
     async def nginx(self) -> Server:
         """At its fastest: a long prompt stays in memory, where by default it goes to a file."""
         nginx = _program("nginx", "on Debian: apt-get install nginx-light")
-        port = _free_port()
+        port = free_port()
         config = Path(tempfile.mkdtemp(dir=self.folder), "nginx.conf")
         config.write_text(_NGINX_CONFIG.format(host=HOST, port=port, engine_port=self.engine.port))
         command = [nginx, "-e", "stderr", "-p", config.parent, "-c", config]
@@ -186,9 +178,9 @@ class Rig:
         """At its fastest: round robin does not index prompts, as its default policy does."""
         router = _program("vllm-router", "pip install vllm-router==0.1.17")
         command = [router, "--worker-urls", self._upstream, "--policy", "round_robin"]
-        port = _free_port()
+        port = free_port()
         options = ["--host", HOST, "--port", port, "--log-level", "error"]
-        metrics = ["--prometheus-host", HOST, "--prometheus-port", _free_port()]
+        metrics = ["--prometheus-host", HOST, "--prometheus-port", free_port()]
         return await self._start("vllm-router", port, [*command, *options, *metrics]).ready()
 
 
