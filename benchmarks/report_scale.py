@@ -27,6 +27,8 @@ import numpy as np
 from everytoken.meter.formulas import tier_of, time_per_output_token
 from everytoken.meter.record import Choice, Record
 from everytoken.store.folder import TRACES, new_name
+from everytoken.store.receipts import Receipt, receipt_of, write_receipt
+from everytoken.store.seal import sealed
 
 MILLION = 1_000_000
 MOST_BYTES, MOST_HOUR_S = 1e9, 3.0
@@ -106,8 +108,11 @@ def write_traces(folder: Path, requests: int, mean_tokens: int) -> int:
             record.started_at = _FIRST_AT + number * _APART_S
         # A proxy writes a line when its request ends.
         ended = sorted(records[: requests - first], key=lambda r: r.started_at + r.duration_s)
-        name = new_name(TRACES, at=records[0].started_at)
-        written += (folder / name).write_bytes(encoder.encode_lines(ended))
+        path = folder / new_name(TRACES, at=records[0].started_at)
+        lines, receipt = [sealed(encoder.encode(each)) for each in ended], Receipt(is_sealed=True)
+        written += path.write_bytes(b"".join(lines))
+        receipt.add(lines)
+        write_receipt(receipt_of(path), receipt)
     return written
 
 
@@ -161,9 +166,10 @@ def _whole_run(run: Path, requests: int, peer: Path | None) -> Iterator[str]:
 
 def _last_hour(run: Path, requests: int) -> Iterator[str]:
     """Yields the misses."""
-    oldest, *others = sorted(run.iterdir())
+    oldest, *others = sorted(run.glob(f"*{TRACES}"))
     for number in range(9 * (1 + len(others))):
-        os.link(oldest, run / new_name(TRACES, at=_FIRST_AT - 1 - number))
+        os.link(oldest, link := run / new_name(TRACES, at=_FIRST_AT - 1 - number))
+        os.link(receipt_of(oldest), receipt_of(link))
     count = min(round(3600 / _APART_S), requests // 4)
     since = datetime.fromtimestamp(_FIRST_AT + (requests - count - 0.5) * _APART_S, timezone.utc)
     print(f"the last {count:,} requests of {10 * requests:,}")

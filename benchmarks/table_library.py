@@ -118,7 +118,7 @@ def main() -> None:
     parser.add_argument("--way", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.way:
-        print(*WAYS[options.way[0]](sorted(Path(options.way[1]).iterdir())))
+        print(*WAYS[options.way[0]](sorted(Path(options.way[1]).glob("*.jsonl"))))
         return
     os.environ["POLARS_MAX_THREADS"] = "1"
     with tempfile.TemporaryDirectory() as run:

@@ -68,7 +68,7 @@ def _open(path: Path, *, max_bytes: int | None = None) -> Iterator[IO[str]]:
         raise UnreadableError(f"cannot read {path}: {error.strerror or error}") from None
 
 
-def _check_encoding(path: Path, text: str, first_line: int = 1) -> None:
+def check_encoding(path: Path, text: str, first_line: int = 1) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -85,7 +85,7 @@ def read_text(path: Path, *, max_bytes: int = MAX_FILE_BYTES) -> str:
             if (size := size + len(piece)) > max_bytes:  # a pipe's size shows only now
                 raise _too_large(path, max_bytes)
     text = "".join(pieces)
-    _check_encoding(path, text)
+    check_encoding(path, text)
     return text
 
 
@@ -107,7 +107,7 @@ def read_lines(path: Path, *, checked: bool = True) -> Iterator[tuple[int, str]]
                 line = line.rstrip(_STRAY_BYTES)  # a cut may fall within a character
             if line := line.strip(_PADDING):
                 if checked and not line.isascii():
-                    _check_encoding(path, line, number)
+                    check_encoding(path, line, number)
                 yield number, line
 
 

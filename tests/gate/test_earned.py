@@ -2,6 +2,7 @@
 
 import pytest
 
+from everytoken.store.replayed import mark_of
 from tests.support.runs import traffic, words, write
 
 MESSAGES = {"endpoint": "/v1/messages"}
@@ -56,7 +57,7 @@ def test_a_small_group_cannot_die_unseen(compare, name):
     assert_is(compare(baseline, again(group(own, **BROKEN), count=400), gate=gate), "fail", name)
     unsent = [row for at, row in enumerate(again(group(own), count=400)) if at % 20]
     result = compare(baseline, unsent)
-    assert_is(result, "unknown", f"{name}: the candidate was sent 0 of the baseline's 20")
+    assert_is(result, "unknown", f"{name}: the candidate has 0 of the baseline's 20")
     counts = [result["coverage"][key] for key in ("requests", "sent", "answered", "compared")]
     assert counts == [400, 380, 380, 380]
 
@@ -221,6 +222,18 @@ def test_the_load_of_four_engines_on_one_is_said(compare, tmp_path):
     result = compare(run(), folder)
     assert_is(result, "unknown", cause)
     assert "slower" not in result["summary"]
+
+
+def test_what_a_finished_replay_has_lost_was_sent(compare, tmp_path):
+    rows = again()
+    folder = write(tmp_path / "replay" / "traces.jsonl", rows).parent
+    text = (folder / "traces.jsonl").read_text()
+    (folder / "traces.jsonl").write_text(text[:-50])
+    chosen = {"kind": "chosen", "requests": [mark_of(row["replay_of"]) for row in rows]}
+    write(folder / "replay.plan", [{"kind": "plan", "made_at": 2e9}, chosen, {"kind": "ending"}])
+    coverage = compare(run(), folder)["coverage"]
+    assert [coverage[key] for key in ("sent", "answered", "not_sent")] == [120, 119, []]
+    assert "1 more requests of the candidate: their traces are gone" in coverage["not_judged"]
 
 
 def test_a_name_with_brackets_keeps_the_reason_in_the_headline(compare):

@@ -115,7 +115,7 @@ def test_a_sound_candidate_passes(compare, name):
 THIN = {
     "three requests": ({}, {"count": 3}, "3 completed request(s), and a verdict needs 20"),
     "a thin baseline": ({"count": 10}, {"count": 10}, "the baseline has 10"),
-    "killed halfway": ({}, {"count": 60}, "sent 60 of the baseline's 120"),
+    "killed halfway": ({}, {"count": 60}, "has 60 of the baseline's 120"),
     "a model is missing": ({"each": two_models(1)}, {"first": 500, "model": "a"}, "b, 0-4K: the"),
     "a few of everything": (
         {"count": 24, "each": lambda n: {"model": "abcdef"[n % 4]}},

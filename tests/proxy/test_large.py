@@ -21,6 +21,7 @@ from everytoken.relay import helpers
 from everytoken.relay.engine_connection import EngineConnection
 from everytoken.relay.inflow import Inflow
 from everytoken.relay.turns import Turns
+from everytoken.store.seal import sealed
 from everytoken.store.trace_writer import TraceWriter
 from everytoken.wire import effort
 from everytoken.wire.intake import Intake
@@ -155,7 +156,7 @@ def test_a_trace_written_in_steps_is_the_same_line(tmp_path):
     assert len(list(writer.digest(timeline, record))) > 3
     writer.ended(record)
     writer.close()
-    assert next(tmp_path.glob("*.jsonl")).read_bytes() == msgspec.json.encode(record) + b"\n"
+    assert next(tmp_path.glob("*.jsonl")).read_bytes() == sealed(msgspec.json.encode(record))
 
 
 class Transport:

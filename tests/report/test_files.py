@@ -6,7 +6,7 @@ import json
 import pytest
 
 from everytoken.store.load import load_run
-from everytoken.store.schema import decode_trace, read_records
+from everytoken.store.schema import Records, decode_trace
 from tests.support.command import everytoken
 from tests.support.runs import bench, tiered, trace, write, write_bench
 
@@ -92,7 +92,7 @@ def test_a_last_line_cut_at_any_byte_is_left_out_and_named(tmp_path):
     for length in range(1, len(line)):
         file.write_bytes(whole + line[:length])
         warnings = []
-        assert len(list(read_records(file, decode=decode_trace, warnings=warnings))) == 1
+        assert len(list(Records(file, decode_trace, warnings=warnings))) == 1
         assert warnings == [f"{file}, line 2: the line is cut short, and is left out"]
     assert load_run(file).warnings == warnings
 

@@ -36,7 +36,7 @@ from everytoken.store.discovery import find
 from everytoken.store.ledger import read_ledger
 from everytoken.store.purge.erasure import purge
 from everytoken.store.purge.search import Search
-from everytoken.store.schema import decode_trace, read_records
+from everytoken.store.schema import Records, decode_trace
 from tests.traces.test_trace_writer import record
 
 FORK = multiprocessing.get_context("fork")
@@ -201,9 +201,7 @@ class World:
         for total in totals:
             usage[int(total.model)] += total.usage.requests
         for path in found.traces:
-            usage.update(
-                int(t.model) for _, t in read_records(path, decode=decode_trace, warnings=[])
-            )
+            usage.update(int(t.model) for _, t in Records(path, decode_trace))
         assert set(usage.values()) <= {1}, "a request is billed twice"
         assert not self.billed - usage.keys(), "usage is lost"
         captures = {}

@@ -21,7 +21,7 @@ from everytoken.store.folder import new_name
 from everytoken.store.ledger import read_ledger
 from everytoken.store.moving import move_into
 from everytoken.store.orders import Warden
-from everytoken.store.schema import decode_trace, read_records
+from everytoken.store.schema import Records, decode_trace
 from everytoken.store.table import read_table
 from everytoken.store.usage import Usage
 from tests.replay.engine import modelled_engine
@@ -50,7 +50,7 @@ def usage_of(records):
 
 def billed(run, chosen=EVERYTHING):
     totals = read_ledger(found := find([run], chosen), chosen).totals
-    read = (r for p in found.traces for _, r in read_records(p, decode=decode_trace, warnings=[]))
+    read = (r for p in found.traces for _, r in Records(p, decode_trace))
     usage = usage_of(each for each in read if chosen.holds(each.started_at, each.tenant))
     for total in totals:
         usage[total.tenant].merge(total.usage)

@@ -128,7 +128,7 @@ def test_damage_is_counted_in_traces_and_a_purge_does_not_widen_its_period(tmp_p
     text = (file := files(tmp_path)[0]).read_bytes()
     line = len(text) // 10
     file.write_bytes(text[: line + 30] + bytes(2 * line) + text[3 * line + 30 :])
-    assert "(3 traces in all)" in everytoken("report", tmp_path, "--json").out
+    assert "as are 2 more" in everytoken("report", tmp_path, "--json").out
     assert purge(tmp_path).code == 0
     losses = [each for each in read_ledger(find([tmp_path])).losses if each.cause == "damaged"]
     assert [each.last_at for each in losses] == [NOON + 9]
@@ -168,6 +168,17 @@ def test_a_candidate_whose_lost_traces_could_be_its_failures_does_not_pass(tmp_p
     result = everytoken("compare", tmp_path / "before", tmp_path / "after", "--json").json
     assert result["verdict"] == ("pass" if count == 1 else "unknown")
     assert ("8 of the candidate's traces" in str(result["reasons"])) == (count == 8)
+    assert all(each["why"].startswith("may be among") for each in result["coverage"]["not_sent"])
+
+
+def test_a_candidate_whose_proxy_was_killed_does_not_pass(tmp_path):
+    for name in ("before", "after"):
+        with Writer(tmp_path / name) as writer:
+            writer.write(*(msgspec.convert(row, Record) for row in traffic(120)))
+    (tmp_path / "after" / f".everytoken-proxy-{0:016x}").touch()
+    result = everytoken("compare", tmp_path / "before", tmp_path / "after", "--json").json
+    assert result["verdict"] == "unknown"
+    assert result["reasons"][0].startswith("an unknown number of the candidate's traces")
 
 
 def replace_by_backup(run):

@@ -101,8 +101,8 @@ def _unseen(candidate: Run, gate: Gate) -> list[str]:
         return []
     count = f"{lost:,.0f}" if math.isfinite(lost) else "an unknown number"
     return [
-        f"{count} of the candidate's traces were dropped, damaged or taken out, and they may be "
-        "of failures: record it again, or choose a period without the loss"
+        f"{count} of the candidate's traces were dropped, damaged, taken out or lost in a kill, "
+        "and they may be of failures: record it again, into a new folder"
     ]
 
 

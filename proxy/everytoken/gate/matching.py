@@ -19,6 +19,7 @@ _UNSAID = Absence(
     "are not in the candidate, as if its run was cut short: run it to the end, or choose the same "
     "part of the baseline with --since, --until or --tenant",
 )
+_LOST = Absence("lost", "were sent, but the candidate's traces of them are lost: record it again")
 
 
 def key_of(column: str | pl.Expr) -> pl.Expr:
@@ -161,6 +162,21 @@ def _unsent(rows: pl.DataFrame, replayed: Replayed | None) -> pl.DataFrame:
     )
 
 
+def _less_the_lost(unsent: pl.DataFrame, candidate: Run, replayed: Replayed | None) -> pl.DataFrame:
+    """A replay that finished has sent all that it chose, so what it lacks of those is lost."""
+    if not candidate.gone and not candidate.mishaps:
+        return unsent
+    is_open = pl.col("absence") == _UNSAID.kind
+    is_finished = replayed and replayed.plan and replayed.ending == "finished"
+    if is_finished and len(unsent.filter(is_open)) <= candidate.gone:
+        said = {"absence": pl.lit(_LOST.kind), "why": pl.lit(_LOST.why)}
+    else:
+        said = {"why": "may be among the candidate's lost traces, or else " + pl.col("why")}
+    return unsent.with_columns(
+        pl.when(is_open).then(text).otherwise(name).alias(name) for name, text in said.items()
+    )
+
+
 def _of_same_prompt(column: str, known: pl.DataFrame) -> pl.Expr:
     known = known.filter(pl.col("prompt") != 0).unique("prompt", keep="first")
     return pl.col("prompt").replace_strict(
@@ -282,7 +298,7 @@ def match(baseline: Run, candidate: Run) -> Runs:
         candidate=candidate,
         paired_by=paired_by,
         is_same_traffic=is_same_traffic,
-        unsent=unsent,
+        unsent=_less_the_lost(unsent, candidate, replayed[1]),
         replayed=replayed,
         warnings=warnings,
     )

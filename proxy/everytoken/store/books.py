@@ -24,6 +24,7 @@ from everytoken.meter.record import Record
 from everytoken.selection import spelt
 from everytoken.store.folder import first_name, locked, made_at, make_private, new_name, suffix_of
 from everytoken.store.receipts import read_receipt, receipt_of, receipts_in
+from everytoken.store.seal import is_broken, sealed
 from everytoken.store.usage import HOUR_S, Total, Totals
 
 FOLDER = "ledger"  # inside the folder of traces
@@ -34,6 +35,7 @@ KILLED = "killed"  # a loss with this cause counts proxies, since nobody knows w
 UNWRITTEN = "unwritten"  # so does this: they could write neither traces nor the ledger
 REMOVED = "removed"  # and one with this counts files, which went from under a running proxy
 
+_FORMAT = 2
 _END_OF_TIME = 2e11  # a name has four digits for the year
 _FULL_ENTRIES = 5000  # a book is written anew for each addition
 _MOST_WAITING = 100_000  # totals in memory, past which they name no tenant
@@ -92,7 +94,7 @@ def merged(losses: Iterable[Loss]) -> list[Loss]:
 class Book(msgspec.Struct, kw_only=True):
     """It holds nothing that is later than the hour in its name."""
 
-    ledger: int = 1  # the format
+    ledger: int = 1  # the format. From 2, it is sealed
     revision: int = 0  # of two copies, the higher is the later
     additions: int = 0  # later receipts and the next book repeat it, so an earlier copy shows
     previous: str | None = None  # the name of the book before it
@@ -108,28 +110,24 @@ def mark_of(name: str) -> str:
     return hashlib.sha256(os.fsencode(first_name(name))).hexdigest()[:14]
 
 
-def decode_book(text: bytes | str) -> Book:
+def read_book(path: Path) -> Book:
     """Raises ValueError if it is damaged."""
+    text = path.read_bytes()
     try:
+        text = (gzip.decompress(text) if path.suffix == ".gz" else text).strip()
         book = msgspec.json.decode(text, type=Book)
-    except msgspec.DecodeError as error:
+    except (gzip.BadGzipFile, EOFError, zlib.error, msgspec.DecodeError) as error:
         raise ValueError(str(error)) from None
-    if book.ledger != 1:
+    if is_broken(text, must_be_sealed=book.ledger > 1):
+        raise ValueError("it has changed since it was written")
+    if book.ledger > _FORMAT:
         raise ValueError("its format is unknown to this version; upgrade everytoken")
     return book
 
 
-def read_book(path: Path) -> Book:
-    text = path.read_bytes()
-    try:
-        return decode_book(gzip.decompress(text) if path.suffix == ".gz" else text)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise ValueError(str(error)) from None
-
-
 def write_book(path: Path, book: Book) -> None:
-    book.revision += 1
-    text = msgspec.json.encode(book) + b"\n"
+    book.ledger, book.revision = _FORMAT, book.revision + 1
+    text = sealed(msgspec.json.encode(book))
     with replacing(path, like=path.parent) as file:
         file.write(gzip.compress(text) if path.suffix == ".gz" else text)
 
@@ -194,7 +192,7 @@ class Entries:
 
     def lose_file(self, path: Path, *, kind: str, cause: str, count: int) -> None:
         written_at = path.stat().st_mtime  # which copying changes, so a receipt knows better
-        period = made_at(path) or written_at, written_at
+        period = made_at(path) or 0, written_at
         if (receipt := read_receipt(receipt_of(path))) and receipt.last_at:
             period = receipt.first_at, receipt.last_at
         self.lose(kind, cause, count, period=period)

@@ -110,7 +110,7 @@ def edge_lines(path: Path) -> tuple[bytes, bytes]:
             end = max(0, tail.rfind(b"\n"))
             if (start := tail.rfind(b"\n", 0, end) + 1) or count >= size:
                 break
-    return first, tail[start:end]
+    return first.rstrip(), tail[start:end].rstrip()
 
 
 def _is_outside(path: Path, chosen: Selection, found: Found) -> bool:

@@ -9,7 +9,8 @@ import msgspec
 from everytoken.errors import UserError
 from everytoken.selection import EVERYTHING, Selection
 from everytoken.store.discovery import edge_lines
-from everytoken.store.schema import read_records
+from everytoken.store.schema import Records
+from everytoken.store.seal import is_broken
 from everytoken.store.steps import Frame, decode_frame
 
 # A frame is fetched after its steps, and ranks take turns, so one may reach past its neighbours.
@@ -28,13 +29,13 @@ def _frames_in(
     path: Path, period: Selection, decode: Decode, warnings: list[str]
 ) -> Iterator[Frame]:
     with contextlib.suppress(OSError, ValueError, msgspec.DecodeError, RecursionError):
-        first, last = map(decode, edge_lines(path))
+        first, last = (decode(line) for line in edge_lines(path) if not is_broken(line))
         since_s, until_s = span_of(first)[0] - DISORDER_S, span_of(last)[1] + DISORDER_S
         if until_s < period.since_s or since_s > period.until_s:
             yield from (first, last)
             return
     try:
-        yield from (frame for _, frame in read_records(path, decode=decode, warnings=warnings))
+        yield from (frame for _, frame in Records(path, decode, warnings=warnings))
     except FileNotFoundError:
         warnings.append(f"{path} was deleted while the run was read, and is left out")
     except UserError as error:

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from math import inf
 from pathlib import Path
 
-from everytoken.errors import UserError
-from everytoken.files import read_text
 from everytoken.selection import EVERYTHING, Selection, local_time
 from everytoken.store.books import (
     KILLED,
@@ -15,18 +13,19 @@ from everytoken.store.books import (
     UNWRITTEN,
     Book,
     Loss,
-    decode_book,
     mark_of,
     merged,
     reaches,
+    read_book,
 )
 from everytoken.store.discovery import Found
 from everytoken.store.folder import first_name, suffix_of
 from everytoken.store.missing import missing_from
 from everytoken.store.orders import ABANDONED, abandoned_in, sound_in
-from everytoken.store.schema import decode_head, read_records
+from everytoken.store.schema import heads_in
 from everytoken.store.usage import HOUR_S, Total, Totals
 
+_UNCOUNTED = (KILLED, ABANDONED, UNWRITTEN, REMOVED)  # nobody knows how many traces these took
 _NOUNS = {"traces": "trace(s)", "captures": "captured request(s)", "steps": "line(s) of steps"}
 _CAPS = {"captures": "--capture-max-bytes"}
 _FATES = {
@@ -90,10 +89,16 @@ class Ledger:
         return merged([*map(_loss_of, self.totals), *self.untotalled])
 
     @property
+    def gone(self) -> int:
+        """How many traces are known to be."""
+        losses = (each for each in self.losses if each.cause not in _UNCOUNTED)
+        return self.missing_traces + sum(each.count for each in losses if each.kind == "traces")
+
+    @property
     def mishaps(self) -> float:
         """How many traces went by accident or by hand, and so may be unlike the rest."""
         losses = [loss for loss in self.losses if loss.kind == "traces"]
-        if any(loss.cause == UNWRITTEN for loss in losses):
+        if any(loss.cause in _UNCOUNTED for loss in losses):
             return inf
         counts = (loss.count for loss in losses if loss.cause in ("dropped", "damaged", "missing"))
         return self.missing_traces + sum(counts)
@@ -126,9 +131,9 @@ def _books(found: Found, chosen: Selection, unreadable: list[str]) -> list[tuple
         if not reaches(path, chosen.since_s):
             continue
         try:
-            book = decode_book(read_text(path))
-        except (UserError, ValueError) as error:
-            cause = error if isinstance(error, UserError) else f"it is damaged ({error})"
+            book = read_book(path)
+        except (OSError, ValueError) as error:
+            cause = error.strerror if isinstance(error, OSError) else f"it is damaged ({error})"
             unreadable.append(f"cannot read {path}, so usage may be too low: {cause}")
             continue
         if (name := first_name(path.name)) not in books or book.revision > books[name][1].revision:
@@ -160,15 +165,14 @@ def _take_off(totals: Totals, found: Found, books: list[tuple[Path, Book]]) -> N
         seen: set[tuple[str, float]] = set()  # a purge may have reached only some of the copies
         for path in paths:
             twice, own = Totals(), set()
-            with contextlib.suppress(UserError):  # which reading the traces will tell
-                for _, record in read_records(path, decode=decode_head, warnings=[]):
-                    if (identity := (record.id, record.started_at)) in seen:
-                        continue
-                    own.add(identity)
-                    if record.tenant in purging.get(key, ()):
-                        twice.add(record, cause="purge")
-                    elif key[1] in deleted:
-                        twice.add(record, cause="cap")
+            for record in heads_in([path]):
+                if (identity := (record.id, record.started_at)) in seen:
+                    continue
+                own.add(identity)
+                if record.tenant in purging.get(key, ()):
+                    twice.add(record, cause="purge")
+                elif key[1] in deleted:
+                    twice.add(record, cause="cap")
             if not path.exists():
                 found.traces.remove(path)
                 continue

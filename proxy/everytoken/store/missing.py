@@ -11,6 +11,7 @@ from everytoken.selection import Selection, local_time
 from everytoken.store import books, receipts
 from everytoken.store.discovery import Found
 from everytoken.store.folder import TRACES, first_name, follows, made_at, suffix_of, tag_of
+from everytoken.store.schema import count_traces, heads_in
 
 Books = Sequence[tuple[Path, books.Book]]
 
@@ -21,31 +22,36 @@ def _traces(found: Found, read: Books, chosen: Selection) -> tuple[int, list[str
     copies = defaultdict(list)
     for file in found.traces:
         copies[first_name(file.name) if made_at(file) else None].append(file)
-    renamed = cache(lambda: sorted(receipts.arrivals_in(copies[None])))
+    renamed = cache(lambda: sorted(head.started_at for head in heads_in(copies[None])))
     paths = {path for folder in found.folders for path in receipts.receipts_in(folder)}
     paths |= {receipts.receipt_of(run) for run in found.runs if made_at(run)}
     lacking: dict[str, tuple[Path, int, receipts.Receipt]] = {}
+    said = []
     for path in sorted(paths):
         receipt, file = receipts.read_receipt(path), receipts.file_of(path)
+        with contextlib.suppress(OSError):  # read again, since a proxy may have been writing it
+            if not receipt and path.read_bytes() and not receipts.read_receipt(path):
+                said.append(f"{path} is damaged, so traces may be missing unseen: delete it")
         if not receipt or receipt.last_at < chosen.since_s or receipt.first_at >= chosen.until_s:
             continue
         with contextlib.suppress(OSError):
             if books.mark_of(file.name) in deleted or file.stat().st_size == receipt.size:
                 continue
-        count = receipt.traces - len(receipts.arrivals_in({file, *copies[file.name]}))
+        count = receipt.traces - count_traces(*{file, *copies[file.name]})
         if count > 0 and not file.exists() and not copies[file.name]:
             times = renamed()
             count -= bisect_right(times, receipt.last_at) - bisect_left(times, receipt.first_at)
         if count > 0 and receipts.read_receipt(path) == receipt:  # else the cap or a purge came
             lacking[file.name] = file, count, receipt
     if not lacking:
-        return 0, []
+        return 0, said
     files, counts, known = zip(*lacking.values(), strict=True)
     first, last = min(r.first_at for r in known), max(r.last_at for r in known)
     more = f" and {len(files) - 1:,} more file(s)" if files[1:] else ""
     return sum(counts), [
+        *said,
         f"{sum(counts):,} trace(s) from {local_time(first)} to {local_time(last)} are missing "
-        f"from {files[0]}{more}, so usage is too low: it was cut, edited, moved or deleted"
+        f"from {files[0]}{more}, so usage is too low: it was cut, edited, moved or deleted",
     ]
 
 

@@ -12,12 +12,10 @@ from pathlib import Path
 
 import msgspec
 
-from everytoken.errors import UserError
-from everytoken.files import read_lines
 from everytoken.store.folder import RECEIPT, TRACES, first_name
-from everytoken.store.schema import Head, decode_head, read_records
+from everytoken.store.seal import is_broken, sealed
 
-_BYTES = 160  # it is overwritten in place, which needs no room on the disk
+_BYTES = 224  # it is overwritten in place, which needs no room on the disk
 _find_arrival = re.compile(rb'"started_at":([^,]+)').search
 
 
@@ -30,6 +28,7 @@ class Receipt(msgspec.Struct):
     last_at: float = 0.0
     book: str = ""  # the mark of the ledger's newest book when the file was begun,
     additions: int = 0  # and how often that had been added to
+    is_sealed: bool = False  # and so was each line, so one without a seal has been changed
 
     def add(self, lines: Iterable[bytes | bytearray]) -> None:
         for line in lines:
@@ -53,10 +52,12 @@ def receipts_in(folder: Path) -> list[Path]:
 
 
 def read_receipt(path: Path) -> Receipt | None:
+    """None if it is gone or damaged."""
     try:
-        return msgspec.json.decode(path.read_bytes(), type=Receipt)
+        receipt = msgspec.json.decode(text := path.read_bytes().strip(), type=Receipt)
     except (OSError, msgspec.DecodeError, ValueError):
         return None
+    return None if is_broken(text, must_be_sealed=receipt.is_sealed) else receipt
 
 
 def write_receipt(path: Path, receipt: Receipt) -> None:
@@ -64,32 +65,13 @@ def write_receipt(path: Path, receipt: Receipt) -> None:
     with contextlib.suppress(OSError):
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
         try:
-            os.pwrite(descriptor, msgspec.json.encode(receipt).ljust(_BYTES), 0)
+            os.pwrite(descriptor, sealed(msgspec.json.encode(receipt)).ljust(_BYTES), 0)
         finally:
             os.close(descriptor)
 
 
-def arrivals_in(files: Iterable[Path]) -> list[float]:
-    """Of each trace that can be read, once."""
-    seen: set[tuple[str, float]] = set()
-    for file in files:
-        with contextlib.suppress(OSError, UserError):  # which reading the traces will tell
-            records: Iterable[tuple[int, Head]] = read_records(
-                file, decode=decode_head, warnings=[]
-            )
-            seen.update((record.id, record.started_at) for _, record in records)
-    return [at for _, at in seen]
-
-
-def unreadable_in(file: Path) -> int:
-    """How many of its traces are damaged. Those of a file of another size count as missing."""
-    with contextlib.suppress(OSError, UserError):
-        if not (receipt := read_receipt(receipt_of(file))):
-            lines = {hash(line) for _, line in read_lines(file, checked=False)}
-            return max(0, len(lines) - len(arrivals_in([file])))
-        if receipt.size == file.stat().st_size:
-            return max(0, receipt.traces - len(arrivals_in([file])))
-    return 0
+def has_seals(file: Path) -> bool:
+    return bool((receipt := read_receipt(receipt_of(file))) and receipt.is_sealed)
 
 
 def lower(path: Path, count: int) -> None:
@@ -111,11 +93,11 @@ def lower_by_times(paths: Iterable[Path], arrivals: list[float]) -> int:
     return known
 
 
-def settle(path: Path, file: Path) -> None:
-    """After its file was rewritten or deleted."""
+def settle(path: Path, file: Path, *, traces: int) -> None:
+    """After its file was deleted, or rewritten with so many traces that can be read."""
     if not (receipt := read_receipt(path)):
         return
     if not receipt.traces:
         path.unlink(missing_ok=True)
-    elif len(arrivals_in([file])) >= receipt.traces:
+    elif traces >= receipt.traces:
         write_receipt(path, msgspec.structs.replace(receipt, size=file.stat().st_size))

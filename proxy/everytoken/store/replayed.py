@@ -84,7 +84,8 @@ class Absence(msgspec.Struct, frozen=True):
     """Why a request has no trace in the replay."""
 
     # `outside`: the operator left it out, or it came later. `excused`: it was refused for its key.
-    kind: Literal["outside", "excused", "skipped", "not_captured", "not_reached"]
+    # `lost`: it was sent, and its trace is gone.
+    kind: Literal["outside", "excused", "skipped", "not_captured", "not_reached", "lost"]
     why: str  # completes "3 requests ...", with the next step if there is one
 
 

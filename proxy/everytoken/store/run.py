@@ -105,7 +105,8 @@ class Run:
     missing_steps: Callable[[NDArray[np.int64]], list[str]] = lambda _: []
     is_whole: bool = True  # false if `billed` may lack requests beyond `lost`, or have others
     lost: list[Loss] = field(default_factory=list)
-    mishaps: float = 0  # as in `Table`
+    mishaps: float = 0  # how many traces went by accident or by hand. It may be infinite
+    gone: int = 0  # traces that are known to be lost, for any cause
     dates: tuple[str, str] | None = None  # of the first request and the last
     selection: str | None = None  # which requests were chosen, if not all
     is_capture: bool = False

@@ -4,22 +4,26 @@
 read and given to Python with no other change.
 """
 
+import contextlib
 import errno
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from math import nan
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import msgspec
 
 from everytoken.errors import UserError
-from everytoken.files import UnreadableError, read_lines
+from everytoken.files import UnreadableError, check_encoding, read_lines, read_start
 from everytoken.meter.record import SCHEMA, Record
 from everytoken.store.folder import suffix_of
+from everytoken.store.receipts import has_seals, read_receipt, receipt_of
+from everytoken.store.seal import has_a_seal, is_broken
 
 _ONE_A_LINE = "; a trace is one JSON object a line, as `jq -c` writes it"
+_NAMING_CHARACTERS = 200  # at the start of a trace, which hold its id and its arrival
 _EARLIER_LINES = 500  # from which `explain` learns an engine's speed, however short the period
 
 
@@ -59,7 +63,8 @@ def end_of(line: str) -> float:
         times = _decode_times(line[: line.index(',"choices":')] + "}")
     except (msgspec.DecodeError, ValueError, RecursionError):
         return nan
-    return times.started_at + times.duration_s if times.schema == SCHEMA else nan
+    is_known = times.schema == SCHEMA and not is_broken(line)
+    return times.started_at + times.duration_s if is_known else nan
 
 
 def _near(lines: Iterator[tuple[int, str]], from_s: float) -> Iterator[tuple[int, str]]:
@@ -71,65 +76,99 @@ def _near(lines: Iterator[tuple[int, str]], from_s: float) -> Iterator[tuple[int
     yield from chain(kept, lines)
 
 
-def read_records(
-    path: Path, *, decode: Callable[[str], R], warnings: list[str], from_s: float | None = None
-) -> Iterator[tuple[int, R]]:
+def _noting(lines: Iterator[tuple[int, str]], seen: set[int]) -> Iterator[tuple[int, str]]:
+    for number, line in lines:
+        seen.add(hash(line[:_NAMING_CHARACTERS]))
+        yield number, line
+
+
+class Records(Generic[R]):
     """A file's records, each with its line's number.
 
-    A cut line is left out with a warning, and so is a damaged one in a file that a proxy wrote. In
-    any other file that is an error, since it more likely shows a fault of the tool that made it.
+    A line that is cut, or has changed since it was sealed, is left out with a warning. So is any
+    damaged line in a file that a proxy wrote. In another file that is an error, since it more
+    likely shows a fault of the tool that made it.
     Of the lines at its start that ended before `from_s`, only the last few hundred are read.
     """
-    is_ours = bool(suffix_of(path.name.removesuffix(".gz")))
-    lines = read_lines(path, checked=not is_ours)
-    if from_s is not None:
-        lines = _near(lines, from_s)
-    if not is_ours:
-        yield from _records(path, lines, decode=decode, warnings=warnings, damaged=None)
-        return
-    damaged: list[int] = []
-    try:
-        yield from _records(path, lines, decode=decode, warnings=warnings, damaged=damaged)
-    except UnreadableError as error:
-        if not path.exists():
-            raise FileNotFoundError(errno.ENOENT, "it was deleted meanwhile", str(path)) from None
-        warnings.append(f"{error}, so the rest of it is left out")
-    if damaged:
-        more = f", as are {len(damaged) - 1:,} more" if damaged[1:] else ""
-        warnings.append(f"{path}, line {damaged[0]}: the line is damaged, and is left out{more}")
 
+    def __init__(
+        self,
+        path: Path,
+        decode: Callable[[str], R],
+        *,
+        warnings: list[str] | None = None,
+        from_s: float | None = None,
+    ) -> None:
+        self.lost = 0  # once all is read: how many records were damaged
+        self._path, self._decode, self._from_s = path, decode, from_s
+        self._warnings = [] if warnings is None else warnings
+        self._is_ours = bool(suffix_of(path.name.removesuffix(".gz")))
 
-def _records(
-    path: Path,
-    lines: Iterator[tuple[int, str]],
-    *,
-    decode: Callable[[str], R],
-    warnings: list[str],
-    damaged: list[int] | None,
-) -> Iterator[tuple[int, R]]:
-    for number, line in lines:
+    def __iter__(self) -> Iterator[tuple[int, R]]:
+        path, seen, left_out = self._path, set[int](), dict[int, str]()
+        receipt = read_receipt(receipt_of(path))
+        must_be_sealed = has_seals(path)
+        lines = read_lines(path, checked=False)
+        lines = _noting(lines, seen) if receipt else lines
         try:
-            record = decode(line)
-            schema = record.schema
+            for number, line in lines if self._from_s is None else _near(lines, self._from_s):
+                is_sound = not is_broken(line, must_be_sealed=must_be_sealed)
+                if is_sound and (record := self._record(number, line)):
+                    yield number, record
+                else:
+                    left_out[number] = "cut short" if _is_cut(line) else "damaged"
+                    seen.discard(hash(line[:_NAMING_CHARACTERS]))
+        except UnreadableError as error:
+            if not self._is_ours:
+                raise
+            if not path.exists():
+                raise FileNotFoundError(errno.ENOENT, "it was deleted", str(path)) from None
+            self._warnings.append(f"{error}, so the rest of it is left out")
+        self.lost = len(left_out)
+        # Damage may join lines or blank them, so a receipt that still stands counts better.
+        if receipt and receipt == read_receipt(receipt_of(path)):
+            # Those of a file of another size count as missing.
+            self.lost = max(0, receipt.traces - len(seen)) * (receipt.size == path.stat().st_size)
+        if left_out or self.lost:
+            number, fault = next(iter(left_out.items()), (0, "overwritten"))
+            place = f"{path}, line {number}: the line" if number else f"{path}: a line"
+            count = max(len(left_out), self.lost)
+            more = f", as are {count - 1:,} more" * (count > 1)
+            self._warnings.append(f"{place} is {fault}, and is left out{more}")
+
+    def _record(self, number: int, line: str) -> R | None:
+        try:
+            if (record := self._decode(line)).schema == SCHEMA:
+                return record
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            if _is_cut(line):
-                warnings.append(f"{path}, line {number}: the line is cut short, and is left out")
-                continue
-            schema = _schema_of(line)
-            if schema == SCHEMA and damaged is not None:
-                damaged.append(number)
-                continue
-            if schema == SCHEMA:
-                hint = _ONE_A_LINE if line.startswith(("[", '"')) else ""
+            if _schema_of(line) == SCHEMA:
+                self._is_ours = self._is_ours or has_a_seal(read_start(self._path))  # but renamed
+                if self._is_ours or _is_cut(line):
+                    return None
+                check_encoding(self._path, line, number)
+                cause = f"{error}{_ONE_A_LINE}" if line.startswith(("[", '"')) else error
                 raise UserError(
-                    f"{path}, line {number}: not a trace record: {error}{hint}"
+                    f"{self._path}, line {number}: not a trace record: {cause}"
                 ) from None
-        if schema != SCHEMA:
-            raise UserError(
-                f"{path}, line {number}: schema {schema} is unknown to this version; "
-                "upgrade everytoken"
-            )
-        yield number, record
+        raise UserError(
+            f"{self._path}, line {number}: schema {_schema_of(line)} is unknown to this version; "
+            "upgrade everytoken"
+        )
+
+
+def heads_in(files: Iterable[Path]) -> Iterator[Head]:
+    """Each trace that can be read, once. What cannot is for the reading of the traces to tell."""
+    seen = set()
+    for file in files:
+        with contextlib.suppress(OSError, UserError):
+            for _, head in Records(file, decode_head):
+                if (identity := hash((head.id, head.started_at))) not in seen:
+                    seen.add(identity)
+                    yield head
+
+
+def count_traces(*files: Path) -> int:
+    return sum(1 for _ in heads_in(files))
 
 
 def _is_cut(line: str) -> bool:

@@ -19,8 +19,7 @@ from everytoken.store.columns import CHOICES, COLUMNS, Builder, Derive
 from everytoken.store.discovery import Found, find
 from everytoken.store.folder import made_at
 from everytoken.store.ledger import Ledger, read_ledger
-from everytoken.store.receipts import unreadable_in
-from everytoken.store.schema import read_records
+from everytoken.store.schema import Records
 
 CHUNKS = ("chunk_at_us", "chunk_tokens", "chunk_kinds", "token_ids")  # most of a line
 
@@ -40,7 +39,7 @@ class Table:
     warnings: list[str]  # of all that was deleted, dropped or damaged
     is_whole: bool  # but for `lost`, the rows and the totals are just the chosen requests
     lost: list[Loss]  # traces whose usage is gone
-    mishaps: float  # how many traces were dropped, damaged or taken out. It may be infinite
+    damaged: int  # traces that are in a file, and cannot be read
     vanished: int  # files that were deleted during the reading, which the ledger may not know
     passed_over: tuple[float, float] | None  # the first and last arrival that was not chosen
 
@@ -102,9 +101,10 @@ class _Reader:
         self._seen: set[int] = set()
 
     def read(self, file: Path, from_s: float | None) -> None:
-        damaged, said = [], len(self.losses)
+        damaged = []
+        records = Records(file, self._decode, warnings=self.losses, from_s=from_s)
         try:
-            for number, record in self._chosen_in(file, from_s):
+            for number, record in self._chosen_in(file, records):
                 if (identity := hash((record.id, record.started_at))) in self._seen:
                     self.copies += 1
                     continue
@@ -114,24 +114,19 @@ class _Reader:
                     self._seen.add(identity)
                 except _DAMAGE as error:
                     damaged.append(f"{file}, line {number}: not a trace record: {error}")
-                    if made_at(file) is None:  # as in `read_records`
+                    if made_at(file) is None:  # as in `Records`
                         raise UserError(damaged[0]) from None
         except FileNotFoundError:
             self.vanished += 1
             self.losses.append(f"{file} was deleted while the run was read, and is left out")
-        if self.losses[said:]:
-            self.damaged += (count := unreadable_in(file))
-            if count > 1:  # one damaged line may have been many
-                self.losses[-1] += f" ({count:,} traces in all)"
+        self.damaged += records.lost + len(damaged)
         if damaged:
-            self.damaged += len(damaged)
             self.losses.append(f"{damaged[0]}; {len(damaged):,} such line(s) are left out")
 
-    def _chosen_in(self, file: Path, from_s: float | None) -> Iterator[tuple[int, Record]]:
+    def _chosen_in(self, file: Path, records: Records[Record]) -> Iterator[tuple[int, Record]]:
         selects = bool(self._chosen)
         # A proxy writes each line as its request ends, so in its files the ends only go forward.
         is_watched, latest_s = made_at(file) is not None, -inf
-        records = read_records(file, decode=self._decode, warnings=self.losses, from_s=from_s)
         for number, record in records:
             at = record.started_at
             # A proxy that names its instance keeps a clock that cannot step.
@@ -197,7 +192,7 @@ def read_table(
         warnings=[*found.warnings, *ledger.warnings("traces"), *reader.losses, *reader.doubts],
         is_whole=not (is_lossy or ledger.straddling or reader.losses or lacks_files),
         lost=[loss for loss in ledger.untotalled if loss.kind == "traces"],
-        mishaps=ledger.mishaps + reader.damaged,
+        damaged=reader.damaged,
         vanished=reader.vanished,
         passed_over=(first_at, last_at) if first_at <= last_at else None,
     )

@@ -11,7 +11,8 @@ import msgspec
 from everytoken.files import replacing
 from everytoken.store import books, receipts
 from everytoken.store.folder import STEPS, TRACES, CappedFolder, OpenFile, locked
-from everytoken.store.schema import decode_head
+from everytoken.store.schema import count_traces, decode_head
+from everytoken.store.seal import is_broken, is_sealed, resealed
 
 Line = bytes | bytearray
 
@@ -28,21 +29,31 @@ def _lines(path: Path) -> Iterator[bytes]:
 
 
 def _enter_traces(path: Path, entries: books.Entries, *, but: Sequence[str]) -> int:
-    count = damaged = 0
-    for line in _lines(path):
+    seen: set[tuple[str, float]] = set()
+    damaged, must_be_sealed = 0, receipts.has_seals(path)
+    for line in filter(None, map(bytes.strip, _lines(path))):
         try:
-            record = decode_head(line)
+            record = None if is_broken(line, must_be_sealed=must_be_sealed) else decode_head(line)
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            record = None
+        if not record:
+            damaged += 1
+        elif (identity := (record.id, record.started_at)) not in seen:
+            seen.add(identity)
             if record.tenant not in but:
                 entries.totals.add(record, cause="cap")
-            count += 1
-        except (msgspec.DecodeError, ValueError, RecursionError):
-            damaged += bool(line.strip())
     entries.lose_file(path, kind="traces", cause="damaged", count=damaged)
     receipt = receipts.read_receipt(receipts.receipt_of(path))
-    if receipt and (lacking := receipt.traces - count - damaged) > 0:
+    if receipt and (lacking := receipt.traces - len(seen) - damaged) > 0:
         entries.lose("traces", "missing", lacking, period=(receipt.first_at, receipt.last_at))
     entries.deleted.append(books.mark_of(path.name))
-    return count
+    return len(seen)
+
+
+def _without_ids(line: bytes) -> bytes:
+    """One that was damaged stays so."""
+    bare = _IDS.sub(b'"token_ids":null', line)
+    return resealed(bare) if is_sealed(line.strip()) else bare
 
 
 class TraceFiles:
@@ -89,11 +100,12 @@ class TraceFiles:
         return end - start
 
     def _new_receipt(self) -> receipts.Receipt:
+        receipt = receipts.Receipt(is_sealed=True)
         with contextlib.suppress(OSError):
             path, book = books.newest(self.path)
             if path:
-                return receipts.Receipt(book=books.mark_of(path.name), additions=book.additions)
-        return receipts.Receipt()
+                receipt.book, receipt.additions = books.mark_of(path.name), book.additions
+        return receipt
 
     def close(self) -> None:
         """The next line starts a new file."""
@@ -134,6 +146,6 @@ class TraceFiles:
                     draft.unlink()
                 if any(map(_IDS.search, _lines(path))):
                     with replacing(path, like=path) as new:
-                        new.writelines(_IDS.sub(b'"token_ids":null', line) for line in _lines(path))
-                    receipts.settle(receipts.receipt_of(path), path)
+                        new.writelines(map(_without_ids, _lines(path)))
+                    receipts.settle(receipts.receipt_of(path), path, traces=count_traces(path))
             self._without_ids.add(path)

@@ -2,6 +2,7 @@
 
 import threading
 import time
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -16,12 +17,13 @@ from everytoken.store.books import Backlog
 from everytoken.store.folder import STEPS, TRACES
 from everytoken.store.schema import decode_head
 from everytoken.store.scribe import Scribe
+from everytoken.store.seal import seal, sealed
 from everytoken.store.trace_files import Line, TraceFiles
 
 DEFAULT_MAX_BYTES = 1 << 30
 
 _QUEUE_BYTES = 32 << 20
-_TOKENS_A_STEP = 1 << 15
+_TOKENS_A_STEP, _BYTES_A_STEP = 1 << 15, 1 << 20
 
 
 def _encode_in_steps(record: Record, line: bytearray) -> Iterator[None]:
@@ -42,7 +44,12 @@ def _encode_in_steps(record: Record, line: bytearray) -> Iterator[None]:
             line += b"]"
         line += b"}"
         yield
-    line += b"]}\n"
+    line += b"]"
+    crc = 0
+    for start in range(0, len(line), _BYTES_A_STEP):
+        crc = zlib.crc32(line[start : start + _BYTES_A_STEP], crc)
+        yield
+    line += seal(crc)
 
 
 class TraceWriter(Scribe):
@@ -97,8 +104,8 @@ class TraceWriter(Scribe):
 
     def ended(self, record: Record) -> None:
         # Encoding holds the interpreter's lock on any thread, and a line is the smaller to queue.
-        line = self._digested.pop(record.id, None) or (
-            msgspec.json.encode(self._as_kept(record)) + b"\n"
+        line = self._digested.pop(record.id, None) or sealed(
+            msgspec.json.encode(self._as_kept(record))
         )
         if purge := self._purges.of(record):
             self._backlog.add(record, cause="purge", purge=purge)
@@ -109,7 +116,7 @@ class TraceWriter(Scribe):
 
     def put_steps(self, line: bytes) -> None:
         """A line of the engine's steps, with its newline. It never blocks."""
-        if self._queue(STEPS, line):
+        if self._queue(STEPS, sealed(line)):
             self._backlog.lose("steps", "dropped", 1, at=time.time())
         if not self._wake.is_set():
             self._wake.set()

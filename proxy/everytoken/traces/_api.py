@@ -14,7 +14,7 @@ from everytoken.store.captures.episodes import Episode, episodes_of
 from everytoken.store.captures.index import index_of
 from everytoken.store.discovery import find
 from everytoken.store.ledger import read_ledger
-from everytoken.store.schema import decode_trace, read_records
+from everytoken.store.schema import Records, decode_trace
 
 _Run = str | os.PathLike[str]
 _Time = str | float | date | None
@@ -74,7 +74,7 @@ def _traces(files: list[Path], chosen: Selection) -> Iterator[Record]:
     for file in files:
         left_out: list[str] = []
         try:
-            for _, record in read_records(file, decode=decode_trace, warnings=left_out):
+            for _, record in Records(file, decode_trace, warnings=left_out):
                 if chosen.holds(record.started_at, record.tenant):
                     yield record
         except FileNotFoundError:

@@ -1,6 +1,5 @@
 """A recording that `--capture` made: bodies as they were, and shapes as made-up tokens."""
 
-import contextlib
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,19 +18,14 @@ from everytoken.store.captures.format import Content, Entry
 from everytoken.store.captures.index import Stored, index_of
 from everytoken.store.captures.text_marks import mark_text, marks_in
 from everytoken.store.discovery import find
-from everytoken.store.schema import decode_trace, read_records
+from everytoken.store.schema import heads_in
 from everytoken.wire.request import COMPLETIONS, ENDPOINTS, MESSAGES
 
 
 def _statuses_of_refusals(runs: Sequence[Path], period: Selection) -> dict[tuple[str, float], int]:
     """From the traces, since older captures do not have them. One that is missing stays unknown."""
-    statuses = {}
-    for path in find(runs, period).traces:
-        with contextlib.suppress(FileNotFoundError, UserError):
-            for _, trace in read_records(path, decode=decode_trace, warnings=[]):
-                if trace.status and 400 <= trace.status < 500:
-                    statuses[trace.id, trace.started_at] = trace.status
-    return statuses
+    traces = heads_in(find(runs, period).traces)
+    return {(t.id, t.started_at): t.status for t in traces if t.status and 400 <= t.status < 500}
 
 
 class Captured(Recording):

@@ -60,7 +60,7 @@ class Account:
         new = sides.pairs[1]
         return Reach(
             requests=len(sides.rows[0]) + len(places[2]) * is_apart,
-            sent=len(new),
+            sent=len(new) + int(np.sum(self._absences[places[2]] == "lost")),
             answered=int(new["ok"].sum()),
             compared=int(np.sum(new[MARK + "changed"] >= 0)),
         )
@@ -134,7 +134,7 @@ class Account:
         if len(holes) >= _FEW and sent < self._evidence.min_coverage * total:
             why, count = Counter(self._whys[holes]).most_common(1)[0]
             yield (
-                f"the candidate was sent {sent:,} of the baseline's {total:,} completed requests, "
+                f"the candidate has {sent:,} of the baseline's {total:,} completed requests, "
                 f"and {count:,} {why}"
             )
         unsampled = int(np.sum(self._absences[places] == "unsampled"))
@@ -186,8 +186,8 @@ class Account:
         runs, (old, new) = self._runs, self._whole.answered_pairs
         lines = []
         for side, run in zip(("baseline", "candidate"), runs.both, strict=True):
-            if run.billed is not None and (lost := run.billed["untraced"].sum()):
-                lines.append(f"{lost:,} more requests of the {side}: their traces are gone")
+            if run.gone:
+                lines.append(f"{run.gone:,} more requests of the {side}: their traces are gone")
         if not runs.has_answers:
             lines.append(
                 "answers and tool calls: a replay of shapes makes its prompts up. Record with "
@@ -267,7 +267,8 @@ class Account:
         runs = self._runs
         everything = np.arange(len(runs.unsent))
         reach = self.reach(self._whole, (everything, everything, everything))
-        whys = runs.unsent.group_by("why").agg(
+        unsent = runs.unsent.filter(pl.col("absence") != "lost")
+        whys = unsent.group_by("why").agg(
             requests=pl.len(), is_outside=pl.col("absence").is_in(_OUTSIDE).all()
         )
         return Coverage(

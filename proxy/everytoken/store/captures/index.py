@@ -1,6 +1,5 @@
 """A recording's requests by arrival and by session. The index is on disk, so memory stays flat."""
 
-import contextlib
 import os
 import sqlite3
 from collections.abc import Iterable, Iterator
@@ -21,7 +20,7 @@ from everytoken.store.captures.format import Content, Entry
 from everytoken.store.discovery import find
 from everytoken.store.folder import made_at
 from everytoken.store.ledger import read_ledger
-from everytoken.store.schema import decode_head, read_records
+from everytoken.store.schema import heads_in
 from everytoken.store.vouched import lacking, settled_at, was_captured
 
 _RECENT_BYTES = 16 << 20
@@ -144,15 +143,10 @@ class Index:
 
 def _absent(index: Index, traces: list[Path], chosen: Selection) -> Iterator[tuple[float, float]]:
     """The arrival and the duration of each request that was captured, and is not in the index."""
-    seen = set()
-    for path in filter(made_at, traces):
-        with contextlib.suppress(OSError, UserError):  # captures can be read without traces
-            for _, trace in read_records(path, decode=decode_head, warnings=[]):
-                at = trace.started_at
-                is_due = was_captured(trace) and chosen.holds(at, trace.tenant)
-                if is_due and not index.has(at) and (key := hash((trace.id, at))) not in seen:
-                    seen.add(key)
-                    yield at, trace.duration_s
+    for trace in heads_in(filter(made_at, traces)):
+        at = trace.started_at
+        if was_captured(trace) and chosen.holds(at, trace.tenant) and not index.has(at):
+            yield at, trace.duration_s
 
 
 def index_of(

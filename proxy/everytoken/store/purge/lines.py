@@ -7,18 +7,23 @@ import io
 import json
 import math
 import re
+from collections import deque
 from collections.abc import Iterator
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from everytoken.errors import UserError
 from everytoken.files import replacing
 from everytoken.meter.record import is_key_hash
 from everytoken.store import books, receipts
 from everytoken.store.folder import TRACES, first_name, locked, suffix_of
 from everytoken.store.purge.search import Search
-from everytoken.store.schema import decode_head
+from everytoken.store.schema import Records, count_traces, decode_head
+from everytoken.store.seal import is_broken, is_sealed
 
 DAMAGED = -math.inf  # the arrival of what cannot be read, and may be theirs
 
@@ -54,10 +59,16 @@ def _lines(path: Path) -> Iterator[bytes]:
             yield b'{"'
 
 
-def _arrival(text: bytes, search: Search) -> float | None:
+def _bare(text: bytes) -> bytes:
+    return text.removeprefix(codecs.BOM_UTF8).strip()
+
+
+def _arrival(text: bytes, search: Search, *, must_be_sealed: bool) -> float | None:
     """That of a whole record of theirs. Raises ValueError for one that is not whole."""
+    if is_broken(text := _bare(text), must_be_sealed=must_be_sealed):
+        raise ValueError
     try:
-        owned = _decode_owned(text.removeprefix(codecs.BOM_UTF8))
+        owned = _decode_owned(text)
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError from error
     has_key = isinstance(owned.tenant, str) and is_key_hash(owned.tenant)
@@ -72,32 +83,45 @@ def _may_be_theirs(damaged: bytes, search: Search) -> bool:
         names = [json.loads(name) for name in _TENANT.findall(damaged)]
     except ValueError:
         return True
-    return any(map(search.is_theirs, names)) if names else bool(_PART_OF_A_RECORD.search(damaged))
+    if not names:
+        return bool(_PART_OF_A_RECORD.search(damaged))
+    # If the damage is in the name itself, the seal tells what that was.
+    before, *_, after = _TENANT.split(_bare(damaged), 1)
+    spelt = (json.dumps(name, ensure_ascii=False) for name in search.tenants)
+    mended = (b'%b"tenant":%b%b' % (before, name.encode(errors="replace"), after) for name in spelt)
+    return any(map(search.is_theirs, names)) or any(map(is_sealed, mended))
 
 
-def _sift(line: bytes, search: Search) -> Iterator[tuple[bytes, float | None]]:
-    """The line, or if it is damaged its pieces, each with its arrival if it is theirs."""
-    try:
-        yield line, _arrival(line, search)
-    except ValueError:
-        for piece in filter(None, _SEAM.split(line)):
-            try:
-                yield piece, _arrival(piece, search)
-            except ValueError:
-                yield piece, DAMAGED if _may_be_theirs(piece, search) else None
+def _sifted(path: Path, search: Search) -> Iterator[list[tuple[bytes, float | None]]]:
+    """Each line, or if it is damaged its pieces, each with its arrival if it is theirs."""
+    arrival = partial(_arrival, search=search, must_be_sealed=receipts.has_seals(path))
+
+    def of_piece(piece: bytes) -> float | None:
+        try:
+            return arrival(piece)
+        except ValueError:
+            return DAMAGED if _may_be_theirs(piece, search) else None
+
+    for line in _lines(path):
+        try:
+            yield [(line, arrival(line))]
+        except ValueError:
+            yield [(piece, of_piece(piece)) for piece in filter(None, _SEAM.split(line))]
 
 
 def theirs(path: Path, search: Search, *, is_growing: bool = False) -> list[float]:
     """Their arrivals."""
-    lines = (line for line in _lines(path) if line.endswith(b"\n") or not is_growing)
-    return [at for line in lines for _, at in _sift(line, search) if at is not None]
+    lines = (
+        line for line in _sifted(path, search) if line[-1][0].endswith(b"\n") or not is_growing
+    )
+    return [at for line in lines for _, at in line if at is not None]
 
 
 def _others(path: Path, search: Search) -> Iterator[bytes]:
-    for line in _lines(path):
-        kept = b"".join(piece for piece, at in _sift(line, search) if at is None)
-        if kept == line:
-            yield line
+    for line in _sifted(path, search):
+        kept = b"".join(piece for piece, at in line if at is None)
+        if all(at is None for _, at in line):
+            yield kept
         elif kept := kept.strip(b"\0\r\n"):
             yield kept + b"\n"
 
@@ -109,11 +133,11 @@ def _keep_usage(path: Path, search: Search) -> None:
     for book in books.readable_books(path.parent).values():
         entered.update(search.tenants if mark in book.deleted else book.purging.get(mark, ()))
     counted = set()
-    for piece, at in (pair for line in _lines(path) for pair in _sift(line, search)):
+    for piece, at in chain.from_iterable(_sifted(path, search)):
         if at is None or at == DAMAGED:
             continue
         with contextlib.suppress(msgspec.DecodeError, ValueError):  # such as an episode
-            record = decode_head(piece.removeprefix(codecs.BOM_UTF8))
+            record = decode_head(_bare(piece))
             key = (record.id, record.started_at)
             is_copy = key in search.totalled or key in counted
             counted.add(key)
@@ -149,8 +173,11 @@ def erase(path: Path, search: Search) -> int:
     is_a_proxys = suffix_of(first_name(path.name)) == TRACES
     known = [at for at in arrivals if at != DAMAGED]
     if damaged := len(arrivals) - len(known):  # pieces, of which one trace may have left several
-        damaged = min(damaged, receipts.unreadable_in(path) or damaged)
-    if is_a_proxys and damaged:
+        records = Records(path, decode_head)
+        with contextlib.suppress(UserError):
+            deque(records, maxlen=0)
+        damaged = min(damaged, records.lost or damaged)
+    if damaged and (is_a_proxys or keeps_usage):
         with contextlib.suppress(OSError):
             books.enter_damaged(path.parent, "traces", damaged, path=path)
     receipt = receipts.receipt_of(path)
@@ -165,7 +192,7 @@ def erase(path: Path, search: Search) -> int:
             with packer or contextlib.nullcontext():
                 (packer or file).writelines(_others(path, search))
     with contextlib.suppress(OSError):  # on a full disk, erasing comes first
-        receipts.settle(receipt, path)
+        receipts.settle(receipt, path, traces=count_traces(path))
         if keeps_usage:
             _settle_mark(path, search, is_a_proxys=is_a_proxys)
         elif known and was_a_proxys:

@@ -11,7 +11,7 @@ def _read(path: Path) -> books.Book:
     try:
         return books.read_book(path)
     except ValueError as error:
-        raise UserError(f"it is damaged ({error}): mend or delete it") from None
+        raise UserError(f"it is damaged ({error}): restore or delete it") from None
 
 
 def theirs(path: Path, search: Search, *, is_growing: bool = False) -> list[float]:

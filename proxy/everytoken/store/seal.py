@@ -1,0 +1,44 @@
+"""The checksum that ends each line of traces and of steps, and each book of the ledger.
+
+It is the last key of the line's own object: the CRC-32 of all that comes before it. So it stays
+right wherever the line is copied, zipped or purged around, and no kill can part the two. It finds
+accidents and edits, not a forger, who can compute it again.
+"""
+
+from zlib import crc32
+
+# A tool that writes JSON anew, such as jq, spaces this otherwise. What it makes has no seal.
+_KEY = b', "crc":"'
+_SEAL = _KEY + b'%08x"}'
+_BYTES = len(_SEAL % 0)
+
+
+def seal(crc: int) -> bytes:
+    """It takes the place of the closing brace, and ends the line."""
+    return _SEAL % crc + b"\n"
+
+
+def sealed(line: bytes) -> bytes:
+    """Of a JSON object, which must have a key."""
+    body = line.rstrip()[:-1]
+    return body + seal(crc32(body))
+
+
+def resealed(line: bytes) -> bytes:
+    """Of a sealed line that we have changed."""
+    return sealed(line.rstrip()[:-_BYTES] + b"}")
+
+
+def has_a_seal(text: str) -> bool:
+    return _KEY.decode() in text
+
+
+def is_sealed(line: bytes) -> bool:
+    """And unchanged since. Give a line without its ending or any padding, here and below."""
+    return line[-_BYTES:] == _SEAL % crc32(line[:-_BYTES])
+
+
+def is_broken(line: str | bytes, *, must_be_sealed: bool = False) -> bool:
+    """Whether it has changed since it was sealed."""
+    data = line.encode(errors="surrogateescape") if isinstance(line, str) else line
+    return (must_be_sealed or data.startswith(_KEY, -_BYTES)) and not is_sealed(data)

@@ -1,0 +1,184 @@
+"""A change to what a proxy stored is found, whatever then becomes of the file."""
+
+import gzip
+import json
+import random
+import shutil
+import warnings
+from collections import Counter
+from contextlib import closing
+
+import pytest
+
+from everytoken import traces
+from everytoken.errors import UserError
+from everytoken.selection import EVERYTHING, Selection
+from everytoken.store import books
+from everytoken.store.billing import BILLED
+from everytoken.store.captures.index import index_of
+from everytoken.store.frames import read_frames
+from everytoken.store.receipts import receipt_of
+from everytoken.store.table import read_table
+from everytoken.store.trace_files import TraceFiles
+from tests.explain import scheduler
+from tests.replay.recordings import request, write
+from tests.traces.test_ledger import NOON, trace
+from tests.traces.test_purge import ALICE, purge
+from tests.traces.test_trace_writer import Writer, files
+
+CAP = 40_000
+
+
+def serve(run, numbers):
+    with Writer(run, max_bytes=CAP) as writer:
+        for number in numbers:
+            writer.writer.ended(trace(number * 700, tenant=(ALICE, "bob")[number % 2]))
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    """44 requests, of which the first are in the ledger."""
+    run = tmp_path_factory.mktemp("run")
+    serve(run, range(44))
+    assert books.books_of(run) and len(files(run)) > 3
+    return run
+
+
+@pytest.fixture
+def run(stored, tmp_path):
+    return shutil.copytree(stored, tmp_path / "run")
+
+
+def bill(run, chosen=EVERYTHING):
+    """All that a bill is made of, and whether it is called whole."""
+    table = read_table([run], chosen, derive=[BILLED])
+    is_whole = table.is_whole and not table.lost
+    assert is_whole or table.warnings
+    return (table.rows.rows(), table.ledger.totals), is_whole
+
+
+def changed(text, chance):
+    """In a digit, a bit, or a stretch that ends where a line does, as after a power cut."""
+    at, how = chance.randrange(len(text)), chance.randrange(3)
+    if how == 0:
+        at = chance.choice([at for at, byte in enumerate(text) if byte in b"0123456789"])
+        return text[:at] + b"%d" % ((text[at] + chance.randrange(1, 10) - 48) % 10) + text[at + 1 :]
+    if how == 1:
+        return text[:at] + bytes([text[at] ^ 1 << chance.randrange(8)]) + text[at + 1 :]
+    start = text.rfind(b"\n", 0, at) + 1
+    return text[:start] + bytes(len(text) - start)
+
+
+@pytest.mark.parametrize("trials", [30, pytest.param(1000, marks=pytest.mark.slow)])
+def test_whatever_byte_changes_the_bill_is_the_same_or_is_marked(run, trials):
+    chance, found = random.Random(trials), Counter()
+    periods = [EVERYTHING, Selection(since_s=NOON + 7 * 3600)]
+    right = {period: bill(run, period) for period in periods}
+    assert all(is_whole for _, is_whole in right.values())
+    kinds = [files(run), books.books_of(run), list(run.glob(".*"))]
+    for trial in range(trials):
+        path, period = chance.choice(kinds[trial % 3]), chance.choice(periods)
+        path.write_bytes(changed(text := path.read_bytes(), chance))
+        billed, is_whole = bill(run, period)
+        assert not is_whole or billed == right[period][0], path
+        assert not (is_whole and period is EVERYTHING and path.name != books.NEWEST), path
+        found[path.suffix] += not is_whole
+        path.write_bytes(text)
+    assert all(found[suffix] for suffix in (".jsonl", ".json", ".receipt"))
+
+
+def test_whatever_byte_changes_steps_and_captures_are_the_same_or_are_missed(tmp_path):
+    def read():
+        said, captured = [], []
+        frames = [frame for _, frame in read_frames(tmp_path.glob("*.steps"), warnings=said)]
+        try:
+            with closing(index_of(tmp_path)) as index:
+                captured = [(each.entry, index.content(each)) for each in index.by_arrival()]
+                said += index.warnings + ["dropped" for _, content in captured if not content]
+        except UserError as error:
+            said.append(error)
+        return frames, captured, said
+
+    with Writer(write(tmp_path, map(request, range(4)))) as writer:
+        for line in scheduler.serve([scheduler.Sent(str(n), 9 * n) for n in range(3)]).steps:
+            writer.writer.put_steps(line)
+    chance, right = random.Random(0), read()
+    assert list(map(len, right)) == [3, 4, 0]
+    for path in [*tmp_path.glob("*.steps"), *tmp_path.glob("capture/*")] * 50:
+        text = path.read_bytes()
+        at = chance.randrange(len(text))
+        path.write_bytes(text[:at] + bytes([text[at] ^ 1 << chance.randrange(8)]) + text[at + 1 :])
+        assert (now := read()) == right or now[2], (path, at)
+        path.write_bytes(text)
+
+
+def edit(path, old, new):
+    text = path.read_bytes()
+    assert old in text
+    path.write_bytes(text.replace(old, new, 1))
+
+
+def zip_and_move(run):
+    for path in files(run):
+        path.with_suffix(".jsonl.gz").write_bytes(gzip.compress(path.read_bytes()))
+        path.unlink()
+
+
+def rename_without_receipts(run):
+    for number, path in enumerate(files(run)):
+        receipt_of(path).unlink()
+        path.rename(run / f"{number}.jsonl")
+
+
+FATES = {
+    "left alone": lambda run: None,
+    "zipped": zip_and_move,
+    "renamed": rename_without_receipts,
+    "renamed and purged": lambda run: (rename_without_receipts(run), purge(run, "--keep-usage")),
+    "purged": lambda run: purge(run, "--keep-usage"),
+    "deleted by the cap": lambda run: serve(run, range(44, 100)),
+    "rid of its ids": lambda run: TraceFiles(run, max_bytes=CAP, on_deleted=print).expire_ids(0),
+}
+
+
+@pytest.mark.parametrize("fate", FATES)
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_a_changed_trace_is_left_out_and_stays_told(run, fate, is_changed):
+    if is_changed:
+        for path in files(run)[1:3]:
+            text = path.read_bytes().splitlines(keepends=True)
+            text[:2] = (line.replace(b'tokens":100', b'tokens":900') for line in text[:2])
+            path.write_bytes(b"".join(text))  # a trace of each tenant
+    FATES[fate](run)
+    table = read_table([run], derive=[BILLED])
+    tokens = sum(total.usage.prompt_tokens for total in table.ledger.totals)
+    requests = (100 if "cap" in fate else 44) - 4 * is_changed
+    assert tokens + table.rows["billed_prompt_tokens"].sum() == 100 * requests
+    assert bill(run)[1] != is_changed
+
+
+def test_a_purge_knows_a_trace_whose_tenants_name_is_what_changed(run):
+    edit(files(run)[1], ALICE.encode(), ALICE.upper().encode())
+    assert purge(run).code == 0
+    assert not any(ALICE.upper().encode() in path.read_bytes() for path in files(run))
+    assert not bill(run, Selection(tenants=frozenset(["bob"])))[1]
+
+
+def test_a_trace_that_is_written_over_with_its_neighbour_is_missed(tmp_path):
+    with Writer(tmp_path) as writer:
+        writer.write(trace(1), trace(2))
+    edit(files(tmp_path)[0], *files(tmp_path)[0].read_bytes().splitlines())
+    assert not bill(tmp_path)[1]
+
+
+@pytest.mark.parametrize("separators", [None, (",", ":")])
+def test_what_a_tool_writes_anew_is_read_as_it_is_but_not_in_the_proxys_place(run, separators):
+    rows = [json.loads(line) | {"model": "n"} for line in files(run)[1].read_text().splitlines()]
+    text = "".join(json.dumps(row, separators=separators) + "\n" for row in rows)
+    (copy := run.with_name(files(run)[1].name)).write_text(text)
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        assert [each.model for each in traces.read(copy)] == ["n"] * len(rows)
+    assert not any("damaged" in str(each.message) for each in said)
+    files(run)[1].write_text(text)
+    assert not bill(run)[1]
