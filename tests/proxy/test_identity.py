@@ -188,7 +188,14 @@ def test_a_name_that_is_a_credential_is_kept_as_a_keys_hash(name, is_secret):
 
 @pytest.mark.parametrize(
     ("key", "name", "is_kept"),
-    [(b"hunter2", "hunter2", False), (b"plainkey", "a-plainkey", False), (b"test", "tests", True)],
+    [
+        (b"abc", "abc", False),
+        (b"hunter2", "myhunter2s", False),
+        (b"plainkey", "aplainkey", False),
+        (b"swordfi", "team-swordfi2", False),
+        (b"test", "tests", True),
+        (b"a", "team-a", True),
+    ],
 )
 def test_a_short_key_is_no_name_either(key, name, is_kept):
     headers = [(b"authorization", b"Bearer " + key), (b"x-team", name.encode())]

@@ -15,7 +15,8 @@ _HOP_BY_HOP = frozenset(
 )
 # The connection to the engine sets its own, and no client names its share of prefill.
 NOT_TO_ENGINE = _HOP_BY_HOP | {b"host", b"content-length", b"expect", SHARE}
-_TELLING_KEY = 8  # a shorter one, such as EMPTY, may be part of a name by chance
+_SHORTEST_KEY = 4  # a shorter one is no secret, and is part of many a name by chance
+_LONGEST_WORD = 7  # a key such as `test` may be part of another word by chance
 _USABLE_ID = re.compile(rb"[\w.:=+/-]{1,128}")
 
 
@@ -34,12 +35,18 @@ def find(headers: Headers, wanted: bytes) -> bytes | None:
     return None
 
 
+def _holds(name: bytes, key: bytes) -> bool:
+    if len(key) < _SHORTEST_KEY:
+        return key == name
+    if len(key) <= _LONGEST_WORD and key.isalpha():
+        return key in re.split(rb"[^A-Za-z]+", name)
+    return key in name
+
+
 def is_credential(name: str, headers: Headers) -> bool:
     """Whether a client's name for something looks like one, or holds the request's own key."""
     sent = name.encode(errors="replace")
-    keys = keys_in(headers, shortest=1)
-    has_key = any(key in sent if len(key) >= _TELLING_KEY else key == sent for key in keys)
-    return has_key or looks_secret(name)
+    return any(_holds(sent, key) for key in keys_in(headers, shortest=1)) or looks_secret(name)
 
 
 def without_keys(path: str, headers: Headers) -> str:
