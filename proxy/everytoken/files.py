@@ -21,6 +21,7 @@ MAX_FILE_BYTES = 512 << 20  # of a file that is read whole, once unzipped
 MAX_LINE_BYTES = 64 << 20  # of a file that is read by line, which may have any size
 MAX_NESTING = 100
 START_CHARACTERS = 1 << 20
+NOT_UTF8 = "not UTF-8; save the file as UTF-8"
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 # A crash can leave zeros at a file's end, and `cat` leaves a byte order mark inside one.
@@ -68,12 +69,12 @@ def _open(path: Path, *, max_bytes: int | None = None) -> Iterator[IO[str]]:
         raise UnreadableError(f"cannot read {path}: {error.strerror or error}") from None
 
 
-def check_encoding(path: Path, text: str, first_line: int = 1) -> None:
+def _check_encoding(path: Path, text: str, first_line: int = 1) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
         line = first_line + text.count("\n", 0, error.start)
-        raise UserError(f"{path}, line {line}: not UTF-8; save the file as UTF-8") from None
+        raise UserError(f"{path}, line {line}: {NOT_UTF8}") from None
 
 
 def read_text(path: Path, *, max_bytes: int = MAX_FILE_BYTES) -> str:
@@ -85,7 +86,7 @@ def read_text(path: Path, *, max_bytes: int = MAX_FILE_BYTES) -> str:
             if (size := size + len(piece)) > max_bytes:  # a pipe's size shows only now
                 raise _too_large(path, max_bytes)
     text = "".join(pieces)
-    check_encoding(path, text)
+    _check_encoding(path, text)
     return text
 
 
@@ -107,7 +108,7 @@ def read_lines(path: Path, *, checked: bool = True) -> Iterator[tuple[int, str]]
                 line = line.rstrip(_STRAY_BYTES)  # a cut may fall within a character
             if line := line.strip(_PADDING):
                 if checked and not line.isascii():
-                    check_encoding(path, line, number)
+                    _check_encoding(path, line, number)
                 yield number, line
 
 
@@ -213,3 +214,13 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
 def write_file(path: Path, content: bytes) -> None:
     with writing(path) as file:
         file.write(content)
+
+
+def append_file(path: Path, content: bytes) -> None:
+    """It is private too, and has the content when the call returns."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(path, "ab", opener=partial(os.open, mode=0o600)) as file:
+            file.write(content)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from None

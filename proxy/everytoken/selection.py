@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import datetime, time, timedelta
+from datetime import date, datetime, time, timedelta
 
 from dateutil.parser import isoparse, isoparser
 
@@ -18,6 +18,8 @@ _DATE = re.compile(r"\d{4}-?\d\d-?\d\d.*")
 _FORMS = "give a date and time (2026-03-01T14:00), a time of day (14:00) or an age (90s, 2h, 1d)"
 NAMELESS = "(none)"
 _LIKE_NAMELESS = re.compile(r"\\*\(none\)")
+
+Moment = str | float | date  # as an option spells it, or Unix time
 
 
 def spelt(tenant: str | None) -> str:
@@ -71,8 +73,13 @@ def local_time(unix_s: float) -> str:
         return f"Unix time {unix_s:g}"
 
 
-def _read(text: str, *, now_s: float) -> float | time:
-    text = text.strip()
+def _read(moment: Moment, *, now_s: float) -> float | time:
+    if isinstance(moment, date):
+        start = moment if isinstance(moment, datetime) else datetime.combine(moment, time())
+        return start.timestamp()
+    if not isinstance(moment, str):
+        return float(moment)
+    text = moment.strip()
     if _AGE.fullmatch(text):
         return now_s - sum(float(n) * _UNITS_S[unit] for n, unit in re.findall(_AGE_PART, text))
     if _TIME_OF_DAY.fullmatch(text):
@@ -87,7 +94,7 @@ def _on_day_of(unix_s: float, clock: time, *, days: int = 0) -> float:
     return datetime.combine(day, clock).timestamp()
 
 
-def _since(text: str, *, now_s: float) -> float:
+def _since(text: Moment, *, now_s: float) -> float:
     read = _read(text, now_s=now_s)
     if not isinstance(read, time):
         return read
@@ -95,7 +102,7 @@ def _since(text: str, *, now_s: float) -> float:
     return today_s if today_s <= now_s else _on_day_of(now_s, read, days=-1)
 
 
-def _until(text: str, *, now_s: float, after_s: float | None) -> float:
+def _until(text: Moment, *, now_s: float, after_s: float | None) -> float:
     read = _read(text, now_s=now_s)
     if not isinstance(read, time):
         return read
@@ -107,8 +114,8 @@ def _until(text: str, *, now_s: float, after_s: float | None) -> float:
 
 def select(
     *,
-    since: str | None = None,
-    until: str | None = None,
+    since: Moment | None = None,
+    until: Moment | None = None,
     tenants: Iterable[str] | None = None,
     now_s: float | None = None,
 ) -> Selection:
@@ -125,11 +132,11 @@ def select(
             since_s = _since(since, now_s=now_s)
         option, text = "--until", until
         if until is not None:
-            fixed = since is not None and not _AGE.fullmatch(since.strip())
+            fixed = since is not None and not _AGE.fullmatch(str(since).strip())
             until_s = _until(until, now_s=now_s, after_s=since_s if fixed else None)
     except (ValueError, OverflowError, OSError):
         raise UserError(f"{option} {text!r} is not a time: {_FORMS}") from None
-    if since_s >= until_s:
+    if not since_s < until_s:
         raise UserError(
             f"--since ({local_time(since_s)}) must be earlier than --until ({local_time(until_s)})"
         )

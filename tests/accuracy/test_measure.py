@@ -163,6 +163,7 @@ def test_it_resumes_after_an_interruption(measure, engine, tmp_path, stop):
         process.send_signal(stop)
         assert "Traceback" not in process.stderr.read()
     assert process.returncode not in (0, 1)
+    assert (tmp_path / "out" / "journal.jsonl").stat().st_mode & 0o777 == 0o600  # it has answers
     with (tmp_path / "out" / "journal.jsonl").open("a") as journal:
         journal.write('{"request": "cut by the ki')
     assert scores(measure(*RETRIEVAL)) == {"retrieval": 100}

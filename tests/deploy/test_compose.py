@@ -6,7 +6,7 @@ import pytest
 import typer
 import yaml
 
-from everytoken.cli import serve
+from everytoken.cli.main import app_of
 from tests.deploy.programs import ROOT, compose_command, compose_services
 from tests.support.command import everytoken
 
@@ -46,7 +46,7 @@ def test_images_are_pinned(services):
 
 
 def test_every_variable_of_the_proxy_is_one_of_its_options(services):
-    parameters = typer.main.get_command(serve.app).params
+    parameters = typer.main.get_command(app_of("serve")).params
     options = {f"EVERYTOKEN_{each.name.upper()}" for each in parameters}
     ours = {name for name in services["proxy"]["environment"] if name.startswith("EVERYTOKEN_")}
     assert len(ours) > 4

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import typer
 
-from everytoken.cli import serve
+from everytoken.cli.main import app_of
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -36,7 +36,7 @@ def test_links_and_paths_lead_somewhere(page):
 
 def test_the_settings_page_has_each_option_of_serve():
     named = set(re.findall(r"`(--[a-z-]+)", prose(ROOT / "docs/settings.md")))
-    parameters = typer.main.get_command(serve.app).params
+    parameters = typer.main.get_command(app_of("serve")).params
     options = [{*p.opts, *p.secondary_opts} for p in parameters if p.opts[0].startswith("--")]
     assert len(options) > 30
     assert [each for each in options if not each & named] == []

@@ -4,7 +4,6 @@
 function returns a set of facts, as lines of text. Today's must include the release's.
 """
 
-import importlib
 import json
 import os
 import shlex
@@ -15,6 +14,7 @@ from pathlib import Path
 import httpx
 import typer
 
+from everytoken.cli.main import app_of
 from tests.launch.fake_vllm import FakeVllm
 from tests.replay.engine import Model, modelled_engine
 from tests.replay.recordings import SECRET, converse, post
@@ -78,7 +78,7 @@ def json_facts(name, value):
 def observe_options(commands):
     facts = set()
     for name in commands:
-        command = typer.main.get_command(importlib.import_module(f"everytoken.cli.{name}").app)
+        command = typer.main.get_command(app_of(name))
         prefix = command.context_settings.get("auto_envvar_prefix")
         for option in command.params:
             if option.param_type_name != "option":

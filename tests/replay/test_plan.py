@@ -41,7 +41,7 @@ def test_every_absent_request_has_its_cause(tmp_path, engine):
     made = {k: request(k, **{"tenant": "hush", "at": now - 9, **more}) for k, more in kept.items()}
     replay(write(tmp_path, made.values()), engine, "--tenant", "hush", "--since", "1h")
     replayed = read_replayed(tmp_path / "out")
-    assert (replayed.planned, replayed.ending) == (3, "finished")
+    assert (len(replayed.chosen), replayed.ending) == (3, "finished")
     assert all(absence(replayed, made[kind][0]) == kind for kind in list(kept)[1:])
     for at, kind in ((-4000, "outside"), (-60, "not_captured"), (60, "outside")):
         assert absence(replayed, request("x", at=now + at, tenant="hush")[0]) == kind
@@ -79,7 +79,7 @@ def test_a_replay_that_is_cut_short_says_what_hung(tmp_path, number):
             process.send_signal(number)
     replayed = read_replayed(out)
     ends = {t.replay_of: (t.outcome, STOPPED in t.labels) for t in traces.read(out)}
-    assert (replayed.planned, replayed.absence("tomorrow").kind) == (3, "not_reached")
+    assert (len(replayed.chosen), replayed.absence("tomorrow").kind) == (3, "not_reached")
     assert ends.pop("soon") == ("ok", False)
     if number == signal.SIGKILL:
         assert (replayed.ending, ends) == ("killed", {})
@@ -103,7 +103,7 @@ def test_a_folder_with_a_summary_alone_opens(tmp_path):
     assert summaries and read_replayed(tmp_path) is None
     for summary in summaries:
         replayed = read_replayed(summary.parent)
-        assert (replayed.ending, replayed.plan) == ("finished", None) and replayed.planned
+        assert (replayed.ending, replayed.plan) == ("finished", None)
 
 
 def test_a_sample_keeps_whole_sessions_and_is_the_same_each_time(tmp_path, engine):
@@ -115,9 +115,9 @@ def test_a_sample_keeps_whole_sessions_and_is_the_same_each_time(tmp_path, engin
     assert turns.keys() < {trace.session for trace in more}
     plan = read_replayed(tmp_path / "out")
     assert {absence(plan, e) for e, _ in made if e.session not in turns} == {"outside"}
-    assert "% of the load of 1 engine went to 1 engine" in plan.unlike[0]
+    assert "% of the load of 1 engine went to 1 engine" in plan.plan.unlike[0]
     replay(tmp_path, engine, "--sample", 0.25, "--speed", 40 / len(turns), out="made-up")
-    assert not read_replayed(tmp_path / "made-up").unlike
+    assert not read_replayed(tmp_path / "made-up").plan.unlike
 
 
 def test_several_replicas_load_on_one_engine_is_said(tmp_path, engine):
@@ -129,7 +129,7 @@ def test_several_replicas_load_on_one_engine_is_said(tmp_path, engine):
     def unlike(*arguments):
         shutil.rmtree(out := tmp_path / "out", ignore_errors=True)
         assert everytoken("replay", *arguments, "--out", out).code == 0
-        return " ".join(read_replayed(out).unlike)
+        return " ".join(read_replayed(out).plan.unlike)
 
     with modelled_engine() as second:
         assert not unlike(fleet / "a", fleet / "b", engine.url, second.url)
@@ -163,13 +163,13 @@ def test_tenants_and_priorities_are_sent_again(tmp_path, engine, mode, source):
 def test_a_tenant_that_cannot_be_sent_is_said_and_a_header_sends_it(tmp_path, engine):
     write(tmp_path, [request("a", tenant="key-1", tenant_source="key", session="s")])
     summary, _ = replay(tmp_path, engine, out="bare")
-    assert "{tenant}" in summary["notes"][-1] and not read_replayed(tmp_path / "bare").unlike
+    assert "{tenant}" in summary["notes"][-1] and not read_replayed(tmp_path / "bare").plan.unlike
     given = ("X-Team: {tenant}", "api-key:HUSH:1", "x-session-id:")
     with proxy_in_a_thread(engine.url) as proxy:
         replay(tmp_path, proxy, out="dropped")
         replay(tmp_path, proxy, *(f"--header={header}" for header in given))
-    assert "{tenant}" in read_replayed(tmp_path / "dropped").unlike[0]
-    assert not read_replayed(tmp_path / "out").unlike
+    assert "{tenant}" in read_replayed(tmp_path / "dropped").plan.unlike[0]
+    assert not read_replayed(tmp_path / "out").plan.unlike
     headers = engine.calls[-1].headers
     assert [headers.get(n) for n in ("x-team", "api-key", "x-session-id")] == [
         "key-1",

@@ -19,6 +19,7 @@ import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
 from everytoken.cli import serve, serving
+from everytoken.cli.main import app_of
 from everytoken.export.outlet import Outlet
 
 BANNER = re.compile(r"ready at (\S+)/v1\n +metrics +(\S+)\n +inspector +(\S+)\n")
@@ -122,7 +123,7 @@ def proxy_in_a_thread(upstream_url, *flags, env=None):
     flags = ["--upstream", upstream_url, "--port", "0", "--admin-port", "0", *map(str, flags)]
     with tempfile.NamedTemporaryFile() as file, mock.patch.dict(os.environ, env or {}):
         with mock.patch.object(serve, "run") as run:
-            serve.app(flags, standalone_mode=False)
+            app_of("serve")(flags, standalone_mode=False)
         log = Outlet(file.fileno())
         handler = logging.StreamHandler(log)
         logging.getLogger().addHandler(handler)

@@ -52,7 +52,7 @@ def run(stored, tmp_path):
 def bill(run, chosen=EVERYTHING):
     """All that a bill is made of, and whether it is called whole."""
     table = read_table([run], chosen, derive=[BILLED])
-    is_whole = table.is_whole and not table.lost
+    is_whole = table.is_whole and not table.ledger.untotalled
     assert is_whole or table.warnings
     return (table.rows.rows(), table.ledger.totals), is_whole
 

@@ -23,7 +23,7 @@ from everytoken.store.moving import move_into
 from everytoken.store.orders import Warden
 from everytoken.store.schema import Records, decode_trace
 from everytoken.store.table import read_table
-from everytoken.store.usage import Usage
+from everytoken.store.usage import Usage, billed_for
 from tests.replay.engine import modelled_engine
 from tests.replay.recordings import CHAT, SECRET, post, request, write
 from tests.support.command import everytoken
@@ -44,7 +44,7 @@ def trace(number, **more):
 def usage_of(records):
     usage = defaultdict(Usage)
     for each in records:
-        usage[each.tenant].add(each)
+        usage[each.tenant].merge(Usage(*billed_for(each)))
     return usage
 
 

@@ -18,6 +18,7 @@ from prometheus_client import CollectorRegistry
 from everytoken.errors import UserError
 from everytoken.meter.record import Choice, Record
 from everytoken.store import trace_writer
+from everytoken.store.seal import is_sealed
 from everytoken.store.trace_writer import TraceWriter
 
 ROOT = Path(__file__).parents[2]
@@ -283,4 +284,5 @@ def test_the_docs_describe_every_key_and_their_example_reads():
     assert keys <= set(re.findall(r"`(\w+)`", "".join(re.findall(r"^\|[^|]*", page, re.MULTILINE))))
     example = re.search(r"```json\n(.*?)```", page, re.DOTALL)[1]
     assert msgspec.json.decode(example, type=Record).choices[0].token_ids
-    assert json.loads(example).keys() <= keys
+    assert json.loads(example).keys() <= {*keys, "crc"}
+    assert is_sealed(example.replace("\n ", "").strip().encode())

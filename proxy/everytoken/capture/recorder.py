@@ -195,7 +195,7 @@ class Recorder(Scribe):
         try:
             self._store.append(entry, Content())
         except OSError:
-            self._store.backlog.lose("captures", "dropped", 1, at=entry.started_at)
+            self._store.backlog.drop("captures", 1, at=entry.started_at)
 
     def _count_deleted(self) -> None:
         if self._store.deleted_bytes["cap"]:
@@ -208,6 +208,6 @@ class Recorder(Scribe):
     def _drop(self, reason: str, cause: str | None = None, *, lost_at: float | None = None) -> None:
         """`lost_at` is the arrival of a request of which no file will hold anything."""
         if lost_at is not None:
-            self._store.backlog.lose("captures", "dropped", 1, at=lost_at)
+            self._store.backlog.drop("captures", 1, at=lost_at)
         self._dropped.labels(reason).inc()
         self._warn(f"dropping captures for {self._folder}: {cause or _DROPS[reason]}")

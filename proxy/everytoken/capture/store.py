@@ -13,7 +13,7 @@ import msgspec
 
 from everytoken.capture.likeness import Likeness, Marks, marks_of
 from everytoken.errors import UserError
-from everytoken.store.books import Backlog, Entries
+from everytoken.store.books import Backlog, loss_of_file
 from everytoken.store.captures.file import CONTENT, ENTRY, CaptureFile, RecentParts, opened_capture
 from everytoken.store.captures.format import FRAME, SIGNATURE, Content, Entry, compress
 from everytoken.store.captures.watch import Watch
@@ -137,12 +137,10 @@ class Store:
 
     def _delete(self, paths: list[Path], *, cause: str) -> None:
         """Even if the ledger cannot be written, since an age is a promise to the tenants."""
-        lost = Entries()
         for path in paths:
             with contextlib.suppress(FileNotFoundError):
                 self.deleted_bytes[cause] += path.stat().st_size
-                lost.lose_file(path, kind="captures", cause=cause, count=_count_requests(path))
-        self.backlog.absorb(lost)
+                self.backlog.lose(loss_of_file(path, "captures", cause, _count_requests(path)))
         self._enter_losses()
         for path in paths:
             path.unlink(missing_ok=True)

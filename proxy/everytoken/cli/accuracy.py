@@ -7,6 +7,7 @@ import msgspec
 import typer
 
 from everytoken.api_key import read_api_key
+from everytoken.cli.selecting import AsJson
 from everytoken.drive.accuracy.endpoint import Endpoint
 from everytoken.drive.accuracy.measure import measure, save_result
 from everytoken.drive.accuracy.plan import DEFAULT_GENERATED, DEFAULT_LENGTH, make_plan, score_saved
@@ -14,8 +15,6 @@ from everytoken.drive.accuracy.progress import ProgressDisplay
 from everytoken.drive.accuracy.tasks import TASKS
 from everytoken.errors import UserError
 from everytoken.render.terminal import print_accuracy, print_json
-
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 _FIXED_FIELDS = {"model", "messages", "temperature", "stream"}
 
@@ -30,8 +29,7 @@ def _extra_body(text: str) -> dict[str, Any]:
     return fields
 
 
-@app.command()
-def accuracy(
+def command(
     source: Annotated[
         str,
         typer.Argument(
@@ -77,7 +75,7 @@ def accuracy(
     timeout: Annotated[
         float, typer.Option(min=0.001, metavar="SECONDS", help="For one request, to its end.")
     ] = Endpoint.timeout_s,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Score an endpoint at temperature 0, or saved predictions, on the accuracy tasks.
 

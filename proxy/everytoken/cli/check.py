@@ -13,13 +13,10 @@ from everytoken.launch.rules import Finding
 from everytoken.launch.start_script import Script, read_script, read_words
 from everytoken.launch.vllm_options import KNOWN, Options, installed_options
 
-app = typer.Typer(add_completion=False)
-
 _MAX_SCRIPT_BYTES = 256 << 10
 
 
-@app.command(context_settings={"ignore_unknown_options": True})
-def check(
+def command(
     words: list[str] | None = typer.Argument(
         None,
         metavar="-- FLAGS",

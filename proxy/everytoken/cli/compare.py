@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from everytoken.cli.report import AsJson, Html, Skip
-from everytoken.cli.selecting import Since, Tenants, TokenizerSource, Until
+from everytoken.cli.selecting import AsJson, Html, Since, Skip, Tenants, TokenizerSource, Until
 from everytoken.errors import UserError, printable
 from everytoken.gate.compare import Measured, compare, compare_accuracy_alone
 from everytoken.gate.gate import SERVICE, load_gate
@@ -24,12 +23,9 @@ from everytoken.store.load import load_run
 from everytoken.store.run import TIER_RANGES
 from everytoken.tokenizer import open_tokenizer
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-
 _LISTED_ON_A_PAGE = 500
 
 
-@app.command("compare")
 def command(
     baseline: Annotated[
         Path, typer.Argument(help="A file or a folder of traces, or of `vllm bench serve` results.")

@@ -22,13 +22,10 @@ from everytoken.launch.command import require_vllm, vllm_environment
 from everytoken.relay.settings import parse_upstream
 from everytoken.relay.steps import read_steps_key
 
-app = typer.Typer(add_completion=False)
-
 _HEADER: dict[str, Any] = {"schema": 1, "everytoken": __version__}
 
 
-@app.command()
-def doctor(
+def command(
     fresh: bool = typer.Option(
         False, "--fresh", help="Try the kernels now, even if a server has saved its choice."
     ),

@@ -20,16 +20,13 @@ from everytoken.store.discovery import find
 
 _SHOWN, _SHOWN_IN_JSON = 5, 1000
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-
 Runs = Annotated[
     list[Path],
     typer.Argument(metavar="RUN...", help="Files or folders of traces, one for each replica."),
 ]
 
 
-@app.command()
-def explain(
+def command(
     runs: Runs,
     request: Annotated[
         str | None, typer.Option(metavar="ID", help="Explain this request alone.")

@@ -20,8 +20,6 @@ from everytoken.store.captures.episodes import episodes_of
 from everytoken.store.captures.index import Index, index_of
 from everytoken.store.parquet import write_parquet
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-
 
 class _Format(str, enum.Enum):
     mooncake = "mooncake"
@@ -50,8 +48,7 @@ def _write(lines: Iterator[bytes], out: Path | None) -> None:
         file.writelines(lines)
 
 
-@app.command()
-def export(
+def command(
     runs: Annotated[
         list[Path],
         typer.Argument(

@@ -20,8 +20,6 @@ from everytoken.tokenizer import open_tokenizer
 
 _DEFAULT_PORT = 8091
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-
 
 def _listen(host: str, number: int | None) -> Port:
     try:
@@ -34,8 +32,7 @@ def _listen(host: str, number: int | None) -> Port:
     return port
 
 
-@app.command()
-def inspect(
+def command(
     runs: Runs,
     since: Since = None,
     until: Until = None,

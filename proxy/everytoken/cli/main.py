@@ -1,4 +1,4 @@
-"""The `everytoken` command. Each subcommand's module holds a Typer `app` with one command."""
+"""The `everytoken` command. Each subcommand's module has a function `command`, for Typer."""
 
 import argparse
 import atexit
@@ -10,6 +10,8 @@ import sys
 import traceback
 from pathlib import Path
 from typing import NoReturn
+
+import typer
 
 from everytoken import __version__
 from everytoken.cli.streams import guard_streams
@@ -23,13 +25,24 @@ _COMMANDS = {
     "report": "Show a run's percentiles, throughput and outcomes by tier.",
     "replay": "Send recorded traffic to an engine, or find its capacity.",
     "compare": "Judge a candidate run against a baseline.",
-    "export": "Write a recording as a Mooncake trace, or as episodes for training.",
+    "export": "Write a run as Parquet, a Mooncake trace, or episodes for training.",
     "purge": "Erase all that is stored of a tenant, and check that nothing is left.",
     "check": "Name the locked or forbidden settings among vLLM flags.",
     "sweep": "Benchmark engine variants and rank them against the baseline.",
     "accuracy": "Score an endpoint, or saved predictions, on the accuracy tasks.",
     "doctor": "Show the card, the versions and each kernel's error, speed and state.",
 }
+_SETTINGS: dict[str, dict[str, object]] = {
+    "serve": {"auto_envvar_prefix": "EVERYTOKEN"},
+    "check": {"ignore_unknown_options": True},
+}
+
+
+def app_of(name: str) -> typer.Typer:
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    module = importlib.import_module(f"everytoken.cli.{name}")
+    app.command(name, context_settings=_SETTINGS.get(name))(module.command)
+    return app
 
 
 def _choose(arguments: list[str]) -> str:
@@ -79,8 +92,7 @@ def _run(name: str) -> int:
     if name in ("report", "explain", "compare", "export"):
         gc.set_threshold(200_000)  # rows make no cycles, and looking for some is slow
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's others would only spin
-    app = importlib.import_module(f"everytoken.cli.{name}").app
-    code = app(sys.argv[2:], prog_name=f"everytoken {name}", standalone_mode=False)
+    code = app_of(name)(sys.argv[2:], prog_name=f"everytoken {name}", standalone_mode=False)
     if name != "serve":
         sys.stdout.flush()
     return code if isinstance(code, int) else 0

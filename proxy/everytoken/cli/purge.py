@@ -16,8 +16,6 @@ from everytoken.relay.secret import existing_secret
 from everytoken.store.purge import erasure
 from everytoken.store.purge.search import Search
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-
 
 def _as_stored(name: str, secret: bytes | None) -> set[str]:
     """What a proxy makes of this name under each kind of --tenant."""
@@ -41,8 +39,7 @@ def _may_be_a_key(name: str, search: Search, secret: bytes | None) -> bool:
     return not _as_stored(name, secret) & search.met
 
 
-@app.command()
-def purge(
+def command(
     runs: Annotated[
         list[Path], typer.Argument(help="Folders of traces, recorded or replayed, or their parent.")
     ],

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from everytoken.cli.selecting import Since, Tenants, Until
+from everytoken.cli.selecting import AsJson, Since, Tenants, Until
 from everytoken.drive.replay import open_recording, render
 from everytoken.drive.replay.capacity import Goal, find_capacity, recorded_rate
 from everytoken.drive.replay.headers import parse_headers
@@ -21,8 +21,6 @@ from everytoken.errors import UserError, printable
 from everytoken.files import indented_json, write_file
 from everytoken.render.terminal import print_json
 from everytoken.selection import select
-
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 _INTERRUPTED = 130
 
@@ -52,8 +50,7 @@ def _runs_and_urls(places: list[str]) -> tuple[list[Path], list[str]]:
     return [Path(run) for run in places[:first]], places[first:]
 
 
-@app.command()
-def replay(
+def command(
     places: Annotated[
         list[str],
         typer.Argument(
@@ -70,7 +67,7 @@ def replay(
         float | None,
         _number("Send this share of the sessions, each whole.", "SHARE", "Load", max=1),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
+    as_json: AsJson = False,
     speed: Annotated[
         float | None, _number("Divide arrival times and pauses by X.", "X", "Load")
     ] = None,

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from everytoken.cli.selecting import Since, Tenants, Until
+from everytoken.cli.selecting import AsJson, Html, Since, Skip, Tenants, Until
 from everytoken.errors import UserError
 from everytoken.render.html import write_page
 from everytoken.render.report_page import report_page
@@ -17,18 +17,8 @@ from everytoken.selection import select
 from everytoken.store.load import load_run
 from everytoken.store.run import Slo
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
-# `compare` takes these too.
-Skip = Annotated[
-    int, typer.Option(min=0, metavar="N", help="Drop each tier's first N traced requests.")
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")]
-Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page with plots.")]
-
-
-@app.command()
-def report(
+def command(
     runs: Annotated[
         list[Path],
         typer.Argument(

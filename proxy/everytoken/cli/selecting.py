@@ -1,5 +1,6 @@
-"""The options of every command that reads runs. `everytoken.selection.select` reads them."""
+"""The options that the commands which read runs share."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -19,6 +20,11 @@ Tenants = Annotated[
     list[str] | None,
     typer.Option("--tenant", metavar="NAME", help="Only this tenant's requests. Repeat for more."),
 ]
+Skip = Annotated[
+    int, typer.Option(min=0, metavar="N", help="Drop each tier's first N traced requests.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")]
+Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page with plots.")]
 TokenizerSource = Annotated[
     str | None,
     typer.Option(

@@ -18,7 +18,6 @@ from everytoken.relay.settings import Settings
 from everytoken.selection import select
 from everytoken.store.trace_writer import DEFAULT_MAX_BYTES
 
-app = typer.Typer(add_completion=False)
 _DEFAULT = Settings()
 
 
@@ -61,8 +60,7 @@ def _limit(about: str, panel: str = "Limits") -> Any:
     return _option(about, metavar="N", callback=_above_zero, rich_help_panel=panel)
 
 
-@app.command(context_settings={"auto_envvar_prefix": "EVERYTOKEN"})
-def serve(
+def command(
     engine: Annotated[
         list[str] | None,
         typer.Argument(metavar="[MODEL [-- VLLM FLAGS]]", help="Start vLLM with this model."),

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from everytoken.cli.selecting import Since, Tenants, Until
+from everytoken.cli.selecting import AsJson, Since, Tenants, Until
 from everytoken.drive.accuracy.plan import DEFAULT_LENGTH
 from everytoken.drive.replay import check_recording
 from everytoken.drive.sweep.plan import AccuracyCheck, Load, Plan, Recording, gate_with_tiers
@@ -22,8 +22,6 @@ from everytoken.relay.pacing import parse_weights
 from everytoken.render.terminal import print_json
 from everytoken.selection import select
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-
 
 def _variants(about: str, metavar: str) -> Any:
     return typer.Option(help=about, metavar=metavar, rich_help_panel="Variants")
@@ -37,7 +35,6 @@ def _accuracy(about: str, *names: str, **more: Any) -> Any:
     return typer.Option(*names, help=about, rich_help_panel="Accuracy", **more)
 
 
-@app.command("sweep")
 def command(
     engine: Annotated[
         list[str],
@@ -67,7 +64,7 @@ def command(
     timeout: Annotated[
         float, typer.Option(metavar="SECONDS", help="For an engine's start, and for a request.")
     ] = Plan.timeout_s,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    as_json: AsJson = False,
     block_size: Annotated[str, _variants("With no variant given: 16,32,64.", "N,N")] = "",
     kv_cache: Annotated[str, _variants("Such as auto,fp8,int8.", "TYPE,TYPE")] = "",
     kernels: Annotated[str, _variants("Such as auto,all,linear+fusions.", "SET,SET")] = "",

@@ -96,7 +96,7 @@ def _conclude(
 
 def _unseen(candidate: Run, gate: Gate) -> list[str]:
     """The traces that are lost may be just those of its failures."""
-    lost, kept = candidate.mishaps, len(candidate.rows)
+    lost, kept = candidate.ledger.mishaps, len(candidate.rows)
     if math.isfinite(lost) and lost <= gate.limits.completion_drop * (kept + lost):
         return []
     count = f"{lost:,.0f}" if math.isfinite(lost) else "an unknown number"

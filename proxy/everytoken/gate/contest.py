@@ -17,7 +17,7 @@ from everytoken.gate.service.completion import by_rates
 from everytoken.gate.service.judge import Service
 from everytoken.gate.verdict import Counts, Judgement, PooledTpot, Score, TierVerdict, Verdict
 from everytoken.meter.formulas import UNKNOWN
-from everytoken.report.figures import Figures, by_tier, few_for_p99, outcomes_of
+from everytoken.report.figures import Figures, by_tier, few_for_p99
 from everytoken.store.run import TIER_RANGES
 from everytoken.store.stats import Floats
 from everytoken.units import apart, seconds, share
@@ -133,8 +133,8 @@ def _outside(whole: Part, judged: Part, gate: ContestGate, warnings: list[str]) 
         f"{outside:,} of the candidate's requests are in no tier of the gate `{gate.name}`, "
         "and only their completion is judged; `--gate service` judges every request"
     )
-    untiered = (outcomes_of(run.within()) for run in whole.runs)
-    before, after = (outcomes.total() - outcomes["ok"] for outcomes in untiered)
+    untiered = (run.within() for run in whole.runs)
+    before, after = (len(run.rows) - len(run.completed) for run in untiered)
     reasons = [f"{after:,} requests of no known tier failed"] if after > before else []
     edges = [0, *(edge for pair in gate.ranges for edge in pair), math.inf]
     for name, (start, end) in TIER_RANGES.items():

@@ -164,11 +164,11 @@ def _unsent(rows: pl.DataFrame, replayed: Replayed | None) -> pl.DataFrame:
 
 def _less_the_lost(unsent: pl.DataFrame, candidate: Run, replayed: Replayed | None) -> pl.DataFrame:
     """A replay that finished has sent all that it chose, so what it lacks of those is lost."""
-    if not candidate.gone and not candidate.mishaps:
+    if not candidate.ledger.gone and not candidate.ledger.mishaps:
         return unsent
     is_open = pl.col("absence") == _UNSAID.kind
     is_finished = replayed and replayed.plan and replayed.ending == "finished"
-    if is_finished and len(unsent.filter(is_open)) <= candidate.gone:
+    if is_finished and len(unsent.filter(is_open)) <= candidate.ledger.gone:
         said = {"absence": pl.lit(_LOST.kind), "why": pl.lit(_LOST.why)}
     else:
         said = {"why": "may be among the candidate's lost traces, or else " + pl.col("why")}

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import polars as pl
 
-from everytoken.store.run import IS_OK, Run
+from everytoken.store.run import IS_OK, Run, samples
 from everytoken.store.stats import Floats, Tally
 
 WIDTH, HEIGHT = 480, 250
@@ -160,7 +160,7 @@ def _curve(label: str, colour: str, run: Run, column: str) -> Series:
     if column == "itl_s":
         tally = run.pooled_gaps()
     elif run.detailed:
-        tally.add(run.samples(column).to_numpy())
+        tally.add(samples(run.rows, column)[column].to_numpy())
     if not len(tally.values):
         return Series(label, colour, np.empty(0), np.empty(0))
     # Chunks that arrive together have gaps near 0, and a few would take up most of the axis.

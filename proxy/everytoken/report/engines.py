@@ -1,10 +1,8 @@
 """How busy each engine was, and how full its batch and its cache, by the steps that it told."""
 
 from array import array
-from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from math import inf
-from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -22,16 +20,16 @@ class Engine(msgspec.Struct, kw_only=True):
     folder: str
     instance: str | None
     rank: int
-    dates: tuple[str, str]  # from its first step to its last, within the period
-    observed_s: float  # that time, less the stretches whose lines are gone
-    busy_s: float  # in steps
-    places: int  # --max-num-seqs
-    batch_mean: float  # running sequences
-    batch_max: int
-    cache_mean: float  # the share of the KV cache in use
-    cache_max: float
-    queued_s: dict[str, float]  # while a request waited, by what was used up
-    bypassed_s: float  # the engine time of requests that came through no proxy
+    dates: tuple[str, str] = ("", "")  # from its first step to its last, within the period
+    observed_s: float = 0.0  # that time, less the stretches whose lines are gone
+    busy_s: float = 0.0  # in steps
+    places: int = 0  # --max-num-seqs
+    batch_mean: float = 0.0  # running sequences
+    batch_max: int = 0
+    cache_mean: float = 0.0  # the share of the KV cache in use
+    cache_max: float = 0.0
+    queued_s: dict[str, float] = {}  # while a request waited, by what was used up
+    bypassed_s: float = 0.0  # the engine time of requests that came through no proxy
 
 
 class _Stay(msgspec.Struct, gc=False):
@@ -50,16 +48,10 @@ _decode = msgspec.json.Decoder(_Frame).decode
 
 @dataclass
 class _Sums:
-    folder: Path
-    places: int = 0
-    bypassed_s: float = 0.0
+    """Until they are divided by `busy_s`, its means are sums over that time."""
+
+    engine: Engine
     unseen_s: float = 0.0
-    busy_s: float = 0.0
-    batch_s: float = 0.0
-    batch_max: int = 0
-    cache_s: float = 0.0
-    cache_max: float = 0.0
-    queued_s: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     _cursor: tuple[str, int] = ("", 0)
     _seen_until: float = inf
     _is_in_hole: bool = False
@@ -78,18 +70,20 @@ class _Sums:
 
     def add(self, frame: Frame, chosen: Selection) -> None:
         self._follow(frame, chosen)
+        engine = self.engine
         since_s, until_s = chosen.since_s - frame.offset_s, chosen.until_s - frame.offset_s
         for step in frame.steps:
             if (seconds := min(step.end, until_s) - max(step.start, since_s)) <= 0:
                 continue
-            self.places = frame.places
-            self.busy_s += seconds
-            self.batch_s += seconds * step.running
-            self.cache_s += seconds * step.cache
-            self.batch_max = max(self.batch_max, step.running)
-            self.cache_max = max(self.cache_max, step.cache)
+            engine.places = frame.places
+            engine.busy_s += seconds
+            engine.batch_mean += seconds * step.running
+            engine.cache_mean += seconds * step.cache
+            engine.batch_max = max(engine.batch_max, step.running)
+            engine.cache_max = max(engine.cache_max, step.cache)
             if step.waiting:
-                self.queued_s[step.limit or "other"] += seconds
+                limit = step.limit or "other"
+                engine.queued_s[limit] = engine.queued_s.get(limit, 0.0) + seconds
 
 
 def engines_of(run: Run, chosen: Selection, *, warnings: list[str]) -> list[Engine]:
@@ -106,7 +100,8 @@ def engines_of(run: Run, chosen: Selection, *, warnings: list[str]) -> list[Engi
             )
             spans[frame.instance] = min(first_at, start), max(last_at, end)
         if (sums := by_rank.get(key := (frame.instance, frame.rank))) is None:
-            sums = by_rank[key] = _Sums(path.parent)
+            engine = Engine(folder=str(path.parent), instance=frame.instance, rank=frame.rank)
+            sums = by_rank[key] = _Sums(engine)
         sums.add(frame, chosen)
         for stay in frame.stays:
             tags.append(stay.tag)
@@ -115,27 +110,16 @@ def engines_of(run: Run, chosen: Selection, *, warnings: list[str]) -> list[Engi
             )
             if is_wanted and (frame.run, stay.number) not in counted:
                 counted.add((frame.run, stay.number))
-                sums.bypassed_s += stay.engine_s
+                sums.engine.bypassed_s += stay.engine_s
     warnings += run.missing_steps(np.asarray(tags))
-    engines = []
-    busy = [(spans[key[0]], key[1], key[0]) for key, s in by_rank.items() if s.busy_s]
-    for (first_at, last_at), rank, instance in sorted(busy, key=lambda each: each[:2]):
+    busy = [sums for sums in by_rank.values() if sums.engine.busy_s]
+    busy.sort(key=lambda sums: (spans[sums.engine.instance], sums.engine.rank))
+    for sums in busy:
+        first_at, last_at = spans[(engine := sums.engine).instance]
         first_at, last_at = max(first_at, chosen.since_s), min(last_at, chosen.until_s)
-        sums = by_rank[instance, rank]
-        engine = Engine(
-            folder=str(sums.folder),
-            instance=instance,
-            rank=rank,
-            dates=(local_time(first_at), local_time(last_at)),
-            observed_s=max(last_at - first_at - sums.unseen_s, sums.busy_s),  # the clocks waver
-            busy_s=sums.busy_s,
-            places=sums.places,
-            batch_mean=sums.batch_s / sums.busy_s,
-            batch_max=sums.batch_max,
-            cache_mean=sums.cache_s / sums.busy_s,
-            cache_max=sums.cache_max,
-            queued_s=dict(sums.queued_s),
-            bypassed_s=sums.bypassed_s,
-        )
-        engines.append(engine)
-    return engines
+        engine.dates = local_time(first_at), local_time(last_at)
+        # The clocks waver.
+        engine.observed_s = max(last_at - first_at - sums.unseen_s, engine.busy_s)
+        engine.batch_mean /= engine.busy_s
+        engine.cache_mean /= engine.busy_s
+    return [sums.engine for sums in busy]

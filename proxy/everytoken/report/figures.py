@@ -1,6 +1,5 @@
 """A run's figures, by tier and in all."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import msgspec
 import polars as pl
 
 from everytoken.meter.formulas import UNKNOWN
-from everytoken.store.run import IS_OK, OUTCOMES, TIER_RANGES, Run, tier_column
+from everytoken.store.run import IS_OK, OUTCOMES, TIER_RANGES, Run, samples, tier_column
 from everytoken.store.stats import ENOUGH_FOR_P99, PERCENTILES, Spread
 
 _LATENCIES = ("ttft_s", "first_answer_s", "tpot_s", "duration_s")
@@ -85,13 +84,9 @@ _SUMMED = sorted({name for sum_ in _SUMS.values() for name in sum_.meta.root_nam
 
 
 def _spreads(rows: pl.DataFrame, name: str) -> dict[int, Spread]:
-    samples = rows.select("group", name).filter(is_ok := rows["outcome"] == "ok")
-    if name == "tpot_s":  # each choice has its own
-        more = rows.select("group", tpot_s="more_tpots_s").filter(is_ok).drop_nulls()
-        samples = pl.concat([samples, more.explode(name)])
     value = pl.col(name)
     figures = (
-        samples.drop_nulls()
+        samples(rows, name, "group")
         .group_by("group")
         .agg(
             count=pl.len(),
@@ -154,10 +149,6 @@ def figures_by(run: Run, groups: pl.Expr | pl.Series, itls: Sequence[Spread]) ->
 
 def figures_of(run: Run) -> Figures:
     return figures_by(run, pl.lit(0), [run.pooled_gaps().spread()])[0]
-
-
-def outcomes_of(run: Run) -> Counter[str]:
-    return Counter(dict(run.rows["outcome"].value_counts().iter_rows()))
 
 
 def tier_figures(run: Run) -> dict[str, Figures]:

@@ -55,7 +55,7 @@ def build_report(run: Run, by: Sequence[Key], chosen: Selection) -> Report:
             "without --save-detailed a bench result has no goodput, "
             "and each latency over all tiers is the worst tier's"
         )
-    warnings += [lost for lost in run.lost_steps if lost not in warnings]
+    warnings += [lost for lost in run.ledger.warnings("steps") if lost not in warnings]
     report = Report(
         run=run.name,
         source=run.source,

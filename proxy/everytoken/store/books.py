@@ -14,6 +14,7 @@ import threading
 import time
 import zlib
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -41,7 +42,7 @@ _FULL_ENTRIES = 5000  # a book is written anew for each addition
 _MOST_WAITING = 100_000  # totals in memory, past which they name no tenant
 
 
-class Loss(msgspec.Struct, kw_only=True):
+class Loss(msgspec.Struct):
     """Things that are gone, or were never written. It names no tenant."""
 
     kind: str  # traces, captures or steps
@@ -76,6 +77,23 @@ def bits_to_tell(tenants: Iterable[str], *, others: Iterable[str | None]) -> int
         if {lot[:bits] for lot in theirs}.isdisjoint(lot[:bits] for lot in rest):
             return bits
     return 16
+
+
+def loss_of_file(path: Path, kind: str, cause: str, count: int) -> Loss:
+    """Copying changes a file's own times, so its receipt knows better."""
+    if (receipt := read_receipt(receipt_of(path))) and receipt.last_at:
+        return Loss(kind, cause, count, receipt.first_at, receipt.last_at)
+    return Loss(kind, cause, count, made_at(path) or 0, path.stat().st_mtime)
+
+
+def erased(total: Total, lot_bits: int) -> Loss:
+    lots = {lot_of(total.tenant, lot_bits)}
+    return Loss("traces", "purge", total.traces, total.first_at, total.last_at, lots)
+
+
+def removed(kind: str, name: str, size: int = 0) -> Loss:
+    """A file has gone, and with it what may be of any time until now."""
+    return Loss(kind, REMOVED, 1, 0, time.time(), files={name: size})
 
 
 def merged(losses: Iterable[Loss]) -> list[Loss]:
@@ -158,49 +176,20 @@ def readable_books(run: Path, *, since_s: float = 0) -> dict[Path, Book]:
     return books
 
 
+@dataclass
 class Entries:
     """What is to be added to a ledger, in one step."""
 
-    def __init__(self) -> None:
-        self.totals = Totals()
-        self.losses: list[Loss] = []
-        self.deleted: list[str] = []
-        self.purging: dict[str, list[str]] = {}
+    losses: list[Loss] = field(default_factory=list)
+    totals: Totals = field(default_factory=Totals)
+    deleted: list[str] = field(default_factory=list)
+    purging: dict[str, list[str]] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return bool(self.totals.rows or self.losses or self.deleted or self.purging)
 
-    def lose(
-        self,
-        kind: str,
-        cause: str,
-        count: int,
-        *,
-        period: tuple[float, float],
-        lots: Iterable[str] = (),
-    ) -> None:
-        loss = Loss(kind=kind, cause=cause, count=count, first_at=period[0], last_at=period[1])
-        loss.lots = set(lots)
-        self.losses = merged([*self.losses, loss])
-
-    def lose_total(self, total: Total, *, lot_bits: int) -> None:
-        """A purge has erased it."""
-        period = total.first_at, total.last_at
-        self.lose(
-            "traces", "purge", total.traces, period=period, lots=[lot_of(total.tenant, lot_bits)]
-        )
-
-    def lose_file(self, path: Path, *, kind: str, cause: str, count: int) -> None:
-        written_at = path.stat().st_mtime  # which copying changes, so a receipt knows better
-        period = made_at(path) or 0, written_at
-        if (receipt := read_receipt(receipt_of(path))) and receipt.last_at:
-            period = receipt.first_at, receipt.last_at
-        self.lose(kind, cause, count, period=period)
-
-    def absorb(self, other: "Entries") -> None:
-        for total in other.totals.rows.values():
-            self.totals.merge(total)
-        self.losses = merged([*self.losses, *other.losses])
+    def lose(self, *losses: Loss) -> None:
+        self.losses = merged([*self.losses, *losses])
 
 
 def newest(run: Path) -> tuple[Path | None, Book]:
@@ -264,19 +253,6 @@ def enter(run: Path, entries: Entries) -> None:
                 file.write(path.name.encode())
 
 
-def enter_erased(run: Path, kind: str, arrivals: list[float], lots: Iterable[str]) -> None:
-    entries = Entries()
-    entries.lose(kind, "purge", len(arrivals), period=(min(arrivals), max(arrivals)), lots=lots)
-    enter(run, entries)
-
-
-def enter_damaged(run: Path, kind: str, count: int, *, path: Path) -> None:
-    """Before a purge clears damage away, which readers could tell of until then."""
-    entries = Entries()
-    entries.lose_file(path, kind=kind, cause="damaged", count=count)
-    enter(run, entries)
-
-
 class Backlog:
     """What a proxy has yet to enter, which waits while the disk is full. Any thread may add."""
 
@@ -293,31 +269,23 @@ class Backlog:
         with self._lock:
             if purge and not purge.keeps_usage:
                 at, lot = record.started_at, lot_of(record.tenant, purge.lot_bits)
-                return self._entries.lose("traces", cause, 1, period=(at, at), lots=[lot])
+                return self._entries.lose(Loss("traces", cause, 1, at, at, {lot}))
             if len(self._entries.totals.rows) >= _MOST_WAITING:
                 record = msgspec.structs.replace(record, tenant=None)
             self._entries.totals.add(record, cause=cause)
 
-    def lose(self, kind: str, cause: str, count: int, *, at: float) -> None:
+    def lose(self, *losses: Loss) -> None:
         with self._lock:
-            self._entries.lose(kind, cause, count, period=(at, at))
+            self._entries.lose(*losses)
 
-    def miss(self, kind: str, name: str, size: int = 0) -> None:
-        """A file has gone, and with it what may be of any time until now."""
-        entries = Entries()
-        entries.lose(kind, REMOVED, 1, period=(0, time.time()))
-        entries.losses[0].files = {name: size}
-        self.absorb(entries)
-
-    def absorb(self, entries: Entries) -> None:
-        with self._lock:
-            self._entries.absorb(entries)
+    def drop(self, kind: str, count: int, *, at: float) -> None:
+        self.lose(Loss(kind, "dropped", count, at, at))
 
     def forget(self, purge: Purge) -> None:
         with self._lock:
             rows = self._entries.totals.rows
             for key in [key for key, total in rows.items() if purge.is_theirs(total.tenant)]:
-                self._entries.lose_total(rows.pop(key), lot_bits=purge.lot_bits)
+                self._entries.lose(erased(rows.pop(key), purge.lot_bits))
 
     def enter(self) -> None:
         """On an OSError, all of it goes on waiting."""
@@ -327,6 +295,8 @@ class Backlog:
             enter(self._run, entries)
         except OSError:
             with self._lock:
-                entries.absorb(self._entries)
+                for total in self._entries.totals.rows.values():
+                    entries.totals.merge(total)
+                entries.lose(*self._entries.losses)
                 self._entries = entries
             raise

@@ -65,39 +65,32 @@ def is_bookkeeping(path: Path) -> bool:
     return path.name in (books.NEWEST, books.STOPPED) or suffix_of(path.name[1:]) == RECEIPT
 
 
-def _is_file(entry: os.DirEntry[str]) -> bool:
-    """Only a link takes a call to the system."""
-    return os.path.isfile(entry) if entry.is_symlink() else entry.is_file()
-
-
-def walk(run: Path, *, hidden: bool, trouble: list[str]) -> Iterator[tuple[Path, dict[Path, bool]]]:
-    """Each folder at any depth, with whether each file is a link. None is followed back up."""
+def walk(run: Path, *, hidden: bool, trouble: list[str]) -> Iterator[tuple[Path, list[Path]]]:
+    """Each folder at any depth, with its files. No link is followed back up."""
     if not run.exists():
         raise UserError(f"{run}: no such file or folder")
     if not run.is_dir():
         if not run.is_file():
             raise UserError(f"{run} is not a regular file: save the run to a file first")
-        yield run.parent, {run: run.is_symlink()}
+        yield run.parent, [run]
         return
+
+    def tell(error: OSError) -> None:
+        if Path(error.filename).name != "lost+found" and not isinstance(error, FileNotFoundError):
+            trouble.append(f"cannot read {error.filename}: {error.strerror}")
+
     seen = set(run.resolve().parents)
-    waiting = [run]
-    while waiting:
-        folder = waiting.pop()
-        if (real := folder.resolve()) in seen:
+    for top, folders, files in os.walk(run, onerror=tell, followlinks=True):
+        if (real := (folder := Path(top)).resolve()) in seen:
+            folders.clear()
             continue
         seen.add(real)
-        try:
-            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
-        except OSError as error:
-            if folder.name != "lost+found" and not isinstance(error, FileNotFoundError):
-                trouble.append(f"cannot read {folder}: {error.strerror}")
-            continue
-        # Hidden files are editors' and archivers' leavings, and our own drafts.
-        entries = [entry for entry in entries if hidden or entry.name[0] != "."]
-        files = {entry.name: entry.is_symlink() for entry in entries if _is_file(entry)}
-        yield folder, {folder / name: is_link for name, is_link in files.items()}
-        others = (entry for entry in reversed(entries) if entry.name not in files)
-        waiting += [folder / entry.name for entry in others if os.path.isdir(entry)]
+        for names in (folders, files):
+            # Hidden files are editors' and archivers' leavings, and our own drafts.
+            names[:] = sorted(name for name in names if hidden or name[0] != ".")
+        # One that cannot be looked at stays, for its reader to tell of.
+        paths = (folder / name for name in files)
+        yield folder, [path for path in paths if os.path.isfile(path) or not os.path.lexists(path)]
 
 
 def edge_lines(path: Path) -> tuple[bytes, bytes]:
@@ -182,8 +175,8 @@ def find(runs: Iterable[Path], chosen: Selection = EVERYTHING) -> Found:
                 continue
             found.folders += [folder] * run.is_dir()
             home = os.path.realpath(folder)
-            for path, is_link in paths.items():
-                real = os.path.realpath(path) if is_link else f"{home}/{path.name}"
+            for path in paths:
+                real = os.path.realpath(path) if os.path.islink(path) else f"{home}/{path.name}"
                 if real not in kinds:
                     kinds[real] = kind = _kind(path, found, is_named=path == run)
                     if (

@@ -64,13 +64,7 @@ def _sentence(loss: Loss) -> str:
 
 
 def _loss_of(total: Total) -> Loss:
-    return Loss(
-        kind="traces",
-        cause=total.cause,
-        count=total.traces,
-        first_at=total.first_at,
-        last_at=total.last_at,
-    )
+    return Loss("traces", total.cause, total.traces, total.first_at, total.last_at)
 
 
 @dataclass
@@ -82,7 +76,7 @@ class Ledger:
     straddling: int = 0  # requests in totals that a bound of the period cuts through
     unreadable: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)  # as warnings
-    missing_traces: int = 0
+    missing_traces: int = 0  # taken out of their files, or damaged in them
 
     @property
     def losses(self) -> list[Loss]:

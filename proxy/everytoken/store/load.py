@@ -9,7 +9,7 @@ from everytoken.files import START_CHARACTERS, read_start
 from everytoken.selection import EVERYTHING, Selection
 from everytoken.store.accuracy import find_accuracy, is_accuracy_file
 from everytoken.store.bench import read_bench
-from everytoken.store.columns import COLUMNS, Derive
+from everytoken.store.columns import COLUMNS
 from everytoken.store.discovery import Found, find, find_keys
 from everytoken.store.replayed import read_replayed
 from everytoken.store.run import TIER_RANGES, Run, Slo, Tiers
@@ -94,14 +94,13 @@ def load_run(
     slo: Slo | None = None,
     selection: Selection = EVERYTHING,
     keys: Iterable[str] = COLUMNS,
-    derive: Sequence[Derive] = (),
     outputs: bool = True,
 ) -> Run:
     """Read files and folders as one run, which has at least one request.
 
     `skip` drops each tier's first arrivals from traces; a bench result never holds its warm-ups.
     `tiers` are those of the gate that will judge the run: `Gate.named_ranges`.
-    `keys` and `derive` give traces' rows more columns than the figures need, as in `read_table`.
+    `keys` give traces' rows more columns than the figures need, as in `read_table`.
     Without `outputs`, token ids are not read, fewer columns are kept, and it cannot be compared.
     """
     paths = [paths] if isinstance(paths, Path) else paths
@@ -126,7 +125,6 @@ def load_run(
             slo=slo or Slo(),
             selection=selection,
             keys=keys,
-            derive=derive,
             outputs=outputs,
         )
         if results:

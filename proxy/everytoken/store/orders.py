@@ -51,8 +51,7 @@ def _loss_of(proxy: Path, cause: str) -> books.Loss:
     since = at = proxy.stat().st_mtime
     with contextlib.suppress(FileNotFoundError):
         since, cause = min(at, _behind(proxy).stat().st_mtime), books.UNWRITTEN
-    first_at, last_at = since - _OPEN_FOR_S, at + _LOOK_EVERY_S
-    return books.Loss(kind="traces", cause=cause, count=1, first_at=first_at, last_at=last_at)
+    return books.Loss("traces", cause, 1, since - _OPEN_FOR_S, at + _LOOK_EVERY_S)
 
 
 def _stopped_in(folder: Path) -> list[str]:
@@ -97,9 +96,7 @@ def _clear_away(proxy: Path) -> None:
             order.unlink()
     with contextlib.suppress(OSError):
         if proxy.name not in _stopped_in(proxy.parent):
-            entries = books.Entries()
-            entries.losses.append(_loss_of(proxy, books.KILLED))
-            books.enter(proxy.parent, entries)
+            books.enter(proxy.parent, books.Entries([_loss_of(proxy, books.KILLED)]))
         proxy.unlink()
         _behind(proxy).unlink()
 
@@ -253,7 +250,7 @@ class Warden(Observer):
     def _keep_posted(self) -> None:
         if self._post and not self._post.is_in(self._folder):
             if self._has_data:
-                self._backlog.miss("traces", self._post.name)
+                self._backlog.lose(books.removed("traces", self._post.name))
             self._post, self._has_data = None, False
         for post in list(self._posts):
             if post.is_deleted and post is not self._post:

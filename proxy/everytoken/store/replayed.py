@@ -57,7 +57,7 @@ class Plan(msgspec.Struct, kw_only=True, tag="plan", tag_field="kind"):
     selection: str | None = None  # the four above, in words
     recorded_replicas: int = 1  # that served at the same time
     replicas: int = 1  # that the replay was sent to
-    unlike: list[str] = []
+    unlike: list[str] = []  # why its speed does not compare with the recording's, and what to do
 
 
 class Chosen(msgspec.Struct, tag="chosen", tag_field="kind"):
@@ -92,10 +92,8 @@ class Absence(msgspec.Struct, frozen=True):
 @dataclass(frozen=True, kw_only=True)
 class Replayed:
     plan: Plan | None  # None in a folder that has only a summary
-    planned: int  # requests, with those that were then skipped
     ending: Literal["finished", "interrupted", "killed"]  # `killed` may also be still running
     kept_up: bool  # if not, its speed compares with no other run's
-    unlike: list[str]  # why its speed does not compare with the recording's, with the next step
     chosen: frozenset[str]
     skipped: dict[str, Skipped]
 
@@ -131,7 +129,6 @@ class Replayed:
 
 
 class _Summary(msgspec.Struct):
-    requests: int = 0
     interrupted: bool = False
     kept_up: bool = True
 
@@ -155,10 +152,8 @@ def _from_summary(path: Path) -> Replayed:
         raise UserError(f"{path}: not a replay's summary ({error})") from None
     return Replayed(
         plan=None,
-        planned=summary.requests,
         ending="interrupted" if summary.interrupted else "finished",
         kept_up=summary.kept_up,
-        unlike=[],
         chosen=frozenset(),
         skipped={},
     )
@@ -185,10 +180,8 @@ def read_replayed(folder: Path) -> Replayed | None:
         raise UserError(f"{path} holds no plan: replay again")
     return Replayed(
         plan=plan,
-        planned=len(chosen),
         ending="killed" if not ending else "interrupted" if ending.interrupted else "finished",
         kept_up=not ending or ending.kept_up,
-        unlike=plan.unlike,
         chosen=frozenset(chosen),
         skipped=skipped,
     )

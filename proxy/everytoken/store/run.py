@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from everytoken.meter import formulas
 from everytoken.meter.record import Outcome
 from everytoken.store.answers import Answer
-from everytoken.store.books import Loss
+from everytoken.store.ledger import Ledger
 from everytoken.store.stats import Spread, Tally
 
 # A bench result says only that a request failed, not how.
@@ -72,6 +72,15 @@ def tier_column(tiers: Tiers = TIER_RANGES) -> pl.Expr:
     return pl.coalesce(*names, pl.lit(formulas.UNKNOWN))
 
 
+def samples(rows: pl.DataFrame, name: str, *keys: str) -> pl.DataFrame:
+    """A latency of the completed requests, beside `keys`. Each choice has a TPOT of its own."""
+    values = rows.select(*keys, name).filter(is_ok := rows["outcome"] == "ok")
+    if name == "tpot_s":
+        more = rows.select(*keys, tpot_s="more_tpots_s").filter(is_ok).drop_nulls()
+        values = pl.concat([values, more.explode(name)])
+    return values.drop_nulls()
+
+
 class Slo(NamedTuple):
     """The limits that a request must meet to count as goodput."""
 
@@ -100,16 +109,12 @@ class Run:
     answers: dict[int, Answer] = field(default_factory=dict)
     billed: pl.DataFrame | None = None  # the usage of every request, also of those with no row
     step_files: list[Path] = field(default_factory=list)
-    lost_steps: list[str] = field(default_factory=list)  # as warnings
     # Given the tags of the stays that were read, it warns of traces whose steps are missing.
     missing_steps: Callable[[NDArray[np.int64]], list[str]] = lambda _: []
-    is_whole: bool = True  # false if `billed` may lack requests beyond `lost`, or have others
-    lost: list[Loss] = field(default_factory=list)
-    mishaps: float = 0  # how many traces went by accident or by hand. It may be infinite
-    gone: int = 0  # traces that are known to be lost, for any cause
+    ledger: Ledger = field(default_factory=Ledger)
+    is_whole: bool = True  # as in `Table`
     dates: tuple[str, str] | None = None  # of the first request and the last
     selection: str | None = None  # which requests were chosen, if not all
-    is_capture: bool = False
     replay: Replay | None = None
     models: list[str] = field(default_factory=list)
     slo: Slo = field(default_factory=Slo)
@@ -123,7 +128,8 @@ class Run:
 
     def has_whole_usage(self, tenant: str | None = None) -> bool:
         """That of one tenant, as `--tenant` spells it, or else of all."""
-        return self.is_whole and not any(not tenant or loss.may_be_of(tenant) for loss in self.lost)
+        lost = (loss for loss in self.ledger.untotalled if loss.kind == "traces")
+        return self.is_whole and not any(not tenant or loss.may_be_of(tenant) for loss in lost)
 
     @cached_property
     def completed(self) -> pl.DataFrame:
@@ -143,14 +149,6 @@ class Run:
             elif details:
                 causes[details] += count
         return causes
-
-    def samples(self, name: str) -> pl.Series:
-        """A latency of the completed requests. Each choice has a TPOT of its own."""
-        values = self.rows[name].filter(is_ok := self.rows["outcome"] == "ok")
-        if name == "tpot_s":
-            more = self.rows["more_tpots_s"].filter(is_ok).drop_nulls()
-            values = pl.concat([values, more.explode().alias(name)])
-        return values.drop_nulls()
 
     def pooled_gaps(self) -> Tally:
         pooled = Tally()

@@ -16,7 +16,7 @@ from typing import Generic, Protocol, TypeVar
 import msgspec
 
 from everytoken.errors import UserError
-from everytoken.files import UnreadableError, check_encoding, read_lines, read_start
+from everytoken.files import NOT_UTF8, UnreadableError, read_lines, read_start
 from everytoken.meter.record import SCHEMA, Record
 from everytoken.store.folder import suffix_of
 from everytoken.store.receipts import has_seals, read_receipt, receipt_of
@@ -102,10 +102,11 @@ class Records(Generic[R]):
         self.lost = 0  # once all is read: how many records were damaged
         self._path, self._decode, self._from_s = path, decode, from_s
         self._warnings = [] if warnings is None else warnings
+        self._left_out: dict[int, str] = {}  # what is wrong with each line
         self._is_ours = bool(suffix_of(path.name.removesuffix(".gz")))
 
     def __iter__(self) -> Iterator[tuple[int, R]]:
-        path, seen, left_out = self._path, set[int](), dict[int, str]()
+        path, seen, left_out = self._path, set[int](), self._left_out
         receipt = read_receipt(receipt_of(path))
         must_be_sealed = has_seals(path)
         lines = read_lines(path, checked=False)
@@ -117,6 +118,7 @@ class Records(Generic[R]):
                     yield number, record
                 else:
                     left_out[number] = "cut short" if _is_cut(line) else "damaged"
+                if number in left_out:
                     seen.discard(hash(line[:_NAMING_CHARACTERS]))
         except UnreadableError as error:
             if not self._is_ours:
@@ -136,20 +138,25 @@ class Records(Generic[R]):
             more = f", as are {count - 1:,} more" * (count > 1)
             self._warnings.append(f"{place} is {fault}, and is left out{more}")
 
+    def refuse(self, number: int, cause: object) -> None:
+        """The line that was read last is no record."""
+        self._is_ours = self._is_ours or has_a_seal(read_start(self._path))  # but renamed
+        if not self._is_ours:
+            raise UserError(f"{self._path}, line {number}: not a trace record: {cause}") from None
+        self._left_out[number] = f"damaged ({cause})"
+
     def _record(self, number: int, line: str) -> R | None:
         try:
             if (record := self._decode(line)).schema == SCHEMA:
                 return record
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             if _schema_of(line) == SCHEMA:
-                self._is_ours = self._is_ours or has_a_seal(read_start(self._path))  # but renamed
-                if self._is_ours or _is_cut(line):
-                    return None
-                check_encoding(self._path, line, number)
-                cause = f"{error}{_ONE_A_LINE}" if line.startswith(("[", '"')) else error
-                raise UserError(
-                    f"{self._path}, line {number}: not a trace record: {cause}"
-                ) from None
+                if not _is_cut(line):
+                    hint = _ONE_A_LINE * line.startswith(("[", '"'))
+                    self.refuse(
+                        number, NOT_UTF8 if isinstance(error, UnicodeError) else f"{error}{hint}"
+                    )
+                return None
         raise UserError(
             f"{self._path}, line {number}: schema {_schema_of(line)} is unknown to this version; "
             "upgrade everytoken"

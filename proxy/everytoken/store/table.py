@@ -11,10 +11,8 @@ from typing import Any
 import msgspec
 import polars as pl
 
-from everytoken.errors import UserError
 from everytoken.meter.record import Choice, Record
 from everytoken.selection import EVERYTHING, Selection
-from everytoken.store.books import Loss
 from everytoken.store.columns import CHOICES, COLUMNS, Builder, Derive
 from everytoken.store.discovery import Found, find
 from everytoken.store.folder import made_at
@@ -37,9 +35,7 @@ class Table:
     files: list[Path]
     ledger: Ledger  # of the chosen requests whose traces are gone
     warnings: list[str]  # of all that was deleted, dropped or damaged
-    is_whole: bool  # but for `lost`, the rows and the totals are just the chosen requests
-    lost: list[Loss]  # traces whose usage is gone
-    damaged: int  # traces that are in a file, and cannot be read
+    is_whole: bool  # but for what the ledger lost, rows and totals are just the chosen requests
     vanished: int  # files that were deleted during the reading, which the ledger may not know
     passed_over: tuple[float, float] | None  # the first and last arrival that was not chosen
 
@@ -101,7 +97,6 @@ class _Reader:
         self._seen: set[int] = set()
 
     def read(self, file: Path, from_s: float | None) -> None:
-        damaged = []
         records = Records(file, self._decode, warnings=self.losses, from_s=from_s)
         try:
             for number, record in self._chosen_in(file, records):
@@ -113,15 +108,11 @@ class _Reader:
                     self._builder.add(record)
                     self._seen.add(identity)
                 except _DAMAGE as error:
-                    damaged.append(f"{file}, line {number}: not a trace record: {error}")
-                    if made_at(file) is None:  # as in `Records`
-                        raise UserError(damaged[0]) from None
+                    records.refuse(number, error)
         except FileNotFoundError:
             self.vanished += 1
             self.losses.append(f"{file} was deleted while the run was read, and is left out")
-        self.damaged += records.lost + len(damaged)
-        if damaged:
-            self.losses.append(f"{damaged[0]}; {len(damaged):,} such line(s) are left out")
+        self.damaged += records.lost
 
     def _chosen_in(self, file: Path, records: Records[Record]) -> Iterator[tuple[int, Record]]:
         selects = bool(self._chosen)
@@ -182,6 +173,7 @@ def read_table(
             owners = []
     if reader.copies:
         reader.doubts.append(f"{reader.copies:,} request(s) appear twice, and are counted once")
+    ledger.missing_traces += reader.damaged
     is_lossy = ledger.missing or ledger.unreadable
     lacks_files = not found.asides.issuperset(found.warnings)
     first_at, last_at = reader.passed_over
@@ -191,8 +183,6 @@ def read_table(
         ledger=ledger,
         warnings=[*found.warnings, *ledger.warnings("traces"), *reader.losses, *reader.doubts],
         is_whole=not (is_lossy or ledger.straddling or reader.losses or lacks_files),
-        lost=[loss for loss in ledger.untotalled if loss.kind == "traces"],
-        damaged=reader.damaged,
         vanished=reader.vanished,
         passed_over=(first_at, last_at) if first_at <= last_at else None,
     )

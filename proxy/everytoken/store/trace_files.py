@@ -42,10 +42,10 @@ def _enter_traces(path: Path, entries: books.Entries, *, but: Sequence[str]) -> 
             seen.add(identity)
             if record.tenant not in but:
                 entries.totals.add(record, cause="cap")
-    entries.lose_file(path, kind="traces", cause="damaged", count=damaged)
+    entries.lose(books.loss_of_file(path, "traces", "damaged", damaged))
     receipt = receipts.read_receipt(receipts.receipt_of(path))
     if receipt and (lacking := receipt.traces - len(seen) - damaged) > 0:
-        entries.lose("traces", "missing", lacking, period=(receipt.first_at, receipt.last_at))
+        entries.lose(books.loss_of_file(path, "traces", "missing", lacking))
     entries.deleted.append(books.mark_of(path.name))
     return len(seen)
 
@@ -124,7 +124,7 @@ class TraceFiles:
             with contextlib.suppress(FileNotFoundError):
                 if path.suffix == STEPS:
                     count = sum(1 for _ in _lines(path))
-                    entries.lose_file(path, kind="steps", cause="cap", count=count)
+                    entries.lose(books.loss_of_file(path, "steps", "cap", count))
                 elif mark not in book.deleted:
                     traces += _enter_traces(path, entries, but=book.purging.get(mark, ()))
         books.enter(self.path, entries)

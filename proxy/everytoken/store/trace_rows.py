@@ -61,7 +61,6 @@ class _Load:
 
     def __init__(self, slo: Slo, warm_ups: set[tuple[str, float]]) -> None:
         self.gaps: dict[str, Gaps] = defaultdict(Gaps)
-        self.is_capture = False
         self.replay: Replay | None = None
         self.derive = Derive({**RUN_COLUMNS, "is_load": pl.Boolean()}, self._of)
         self._slo, self._warm_ups = slo, warm_ups
@@ -81,7 +80,6 @@ class _Load:
             for choice in record.choices:
                 if choice.gaps_observed:
                     self.gaps[tier_of(size)].add(choice.chunk_at_us, bundles_of(choice))
-        self.is_capture |= record.capture is not None
         if record.replay_of is not None and self.replay is None:
             labels = record.labels or {}
             self.replay = Replay(
@@ -151,7 +149,6 @@ def read_traces(
     slo: Slo,
     selection: Selection,
     keys: Iterable[str],
-    derive: Sequence[Derive],
     outputs: bool,
 ) -> Run:
     keys = list(keys)
@@ -164,8 +161,8 @@ def read_traces(
             found,
             selection,
             keys=(*_KEYS, *keys),
-            derive=[BILLED, *[answers.derive] * outputs, *derive, load.derive],
-            unread=() if outputs else ("token_ids", *["chunk_tokens"] * (not derive)),
+            derive=[BILLED, *[answers.derive] * outputs, load.derive],
+            unread=() if outputs else ("token_ids", "chunk_tokens"),
             spill=parts.add,
         )
         if not table.vanished:
@@ -199,15 +196,11 @@ def read_traces(
         answers=answers.kept,
         billed=with_totals(billed, table.ledger.totals),
         step_files=found.steps,
-        lost_steps=table.ledger.warnings("steps"),
         missing_steps=missing_steps,
         is_whole=table.is_whole,
-        lost=table.lost,
-        mishaps=table.ledger.mishaps + table.damaged,
-        gone=table.ledger.gone + table.damaged,
+        ledger=table.ledger,
         dates=(local_time(first_at), local_time(last_at)) if len(rows) else None,
         selection=selection.describe(),
-        is_capture=load.is_capture,
         replay=load.replay,
         models=sorted(rows.select(pl.col("model").filter(IS_OK).unique()).to_series()),
         slo=slo,

@@ -117,7 +117,7 @@ class TraceWriter(Scribe):
     def put_steps(self, line: bytes) -> None:
         """A line of the engine's steps, with its newline. It never blocks."""
         if self._queue(STEPS, sealed(line)):
-            self._backlog.lose("steps", "dropped", 1, at=time.time())
+            self._backlog.drop("steps", 1, at=time.time())
         if not self._wake.is_set():
             self._wake.set()
 
@@ -160,7 +160,7 @@ class TraceWriter(Scribe):
 
     def _drop_lines(self, kind: str, lines: Sequence[Line], cause: str) -> None:
         if kind == STEPS:
-            return self._backlog.lose("steps", "dropped", len(lines), at=time.time())
+            return self._backlog.drop("steps", len(lines), at=time.time())
         for line in lines:
             self._drop(decode_head(line), cause)
 

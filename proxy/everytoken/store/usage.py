@@ -19,9 +19,6 @@ class Usage(msgspec.Struct, gc=False):
     untimed: int = 0  # those that an engine worked on without telling their `engine_s`
     cache_unknown: int = 0  # and those of which it did not tell the cached tokens
 
-    def add(self, record: Record) -> None:
-        self.merge(Usage(*billed_for(record)))
-
     def merge(self, other: "Usage", *, sign: int = 1) -> None:
         for name in self.__struct_fields__:
             setattr(self, name, getattr(self, name) + sign * getattr(other, name))

@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 
 from everytoken.drive.accuracy.endpoint import Reply
-from everytoken.errors import UserError
+from everytoken.files import append_file
 
 
 class _Entry(msgspec.Struct):
@@ -17,7 +17,7 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self._path = folder / "journal.jsonl"
         self.replies: dict[str, Reply] = {}
-        self._append(b"")
+        append_file(self._path, b"")
         content = self._path.read_bytes()
         for line in content.splitlines():
             try:
@@ -26,16 +26,8 @@ class Journal:
                 continue  # cut by a kill: that request is sent again
             self.replies[entry.request] = entry.reply
         if content and not content.endswith(b"\n"):
-            self._append(b"\n")
+            append_file(self._path, b"\n")
 
     def add(self, request: str, reply: Reply) -> None:
         self.replies[request] = reply
-        self._append(msgspec.json.encode(_Entry(request, reply)) + b"\n")
-
-    def _append(self, content: bytes) -> None:
-        try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with self._path.open("ab") as file:
-                file.write(content)
-        except OSError as error:
-            raise UserError(f"cannot write {self._path}: {error.strerror}") from None
+        append_file(self._path, msgspec.json.encode(_Entry(request, reply)) + b"\n")

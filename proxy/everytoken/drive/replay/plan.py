@@ -1,7 +1,6 @@
 """Writes a replay's plan as `store.replayed` reads it, with what the replay will not reproduce."""
 
 import math
-import os
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -11,7 +10,7 @@ import msgspec
 from everytoken.drive.replay.headers import TENANT
 from everytoken.drive.replay.options import Options, Skip
 from everytoken.drive.replay.recording import Recording
-from everytoken.errors import UserError
+from everytoken.files import append_file
 from everytoken.store.captures.format import Entry
 from everytoken.store.replayed import PLAN_FILE, Chosen, Line, Plan, Skipped, mark_of
 
@@ -93,8 +92,4 @@ class PlanWriter:
         self.write(Skipped(mark_of(entry.id), skip.value, is_excused=skip is Skip.REFUSED))
 
     def write(self, line: Line) -> None:
-        try:
-            with open(self._path, "ab", opener=lambda p, flags: os.open(p, flags, 0o600)) as file:
-                file.write(msgspec.json.encode(line) + b"\n")
-        except OSError as error:
-            raise UserError(f"cannot write {self._path}: {error.strerror}") from None
+        append_file(self._path, msgspec.json.encode(line) + b"\n")

@@ -21,7 +21,6 @@ from everytoken.gate.matching import match
 from everytoken.gate.verdict import Comparison
 from everytoken.launch.display import LogDisplay
 from everytoken.launch.profiles import NOTICES
-from everytoken.report.figures import outcomes_of
 from everytoken.store.accuracy import AccuracyResult, load_accuracy
 from everytoken.store.bench import read_bench
 from everytoken.store.load import load_run
@@ -183,7 +182,7 @@ class _Sweep:
             self._display.say(printable(warning))
         for tier in workload.tiers:
             await trial.benchmark(tier, workload)
-            if not outcomes_of(trial.run_of([tier]))["ok"]:
+            if trial.run_of([tier]).completed.is_empty():
                 trial.folder.result(tier).unlink()  # so that the same command tries again
                 step = _step_name(self._plan, tier)
                 raise UserError(f"no request completed in {step} (see {trial.folder.path})")

@@ -77,8 +77,8 @@ class Account:
         ]
         if len(replays) == 1:
             ((replay, replayed),) = replays
-            causes += replayed.unlike if replayed else ()
-            causes += self._lighter(replay.load, replayed.plan if replayed else None)
+            plan = replayed.plan if replayed else None
+            causes += [*(plan.unlike if plan else ()), *self._lighter(replay.load, plan)]
             causes += self._untimed(self._whole)
         return [f"{NOT_TIMED} {cause}" for cause in dict.fromkeys(causes)]
 
@@ -186,8 +186,8 @@ class Account:
         runs, (old, new) = self._runs, self._whole.answered_pairs
         lines = []
         for side, run in zip(("baseline", "candidate"), runs.both, strict=True):
-            if run.gone:
-                lines.append(f"{run.gone:,} more requests of the {side}: their traces are gone")
+            if gone := run.ledger.gone:
+                lines.append(f"{gone:,} more requests of the {side}: their traces are gone")
         if not runs.has_answers:
             lines.append(
                 "answers and tool calls: a replay of shapes makes its prompts up. Record with "

@@ -28,7 +28,7 @@ class Watch:
             for name, size in gone.items():
                 at = made_at(Path(name)) or 0
                 if not any(loss.first_at <= at <= loss.last_at + _CLOCK_S for loss in told):
-                    self._backlog.miss("captures", name, size)
+                    self._backlog.lose(books.removed("captures", name, size))
             self._looked_at, self.sizes = now, sizes
 
     def _sizes(self) -> dict[str, int]:

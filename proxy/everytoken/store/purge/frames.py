@@ -1,15 +1,13 @@
 """Takes a tenant out of a capture file, by writing zeros over it. That needs no room."""
 
-import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from everytoken.store import books
 from everytoken.store.captures.file import CaptureFile, Frame, opened_capture
 from everytoken.store.captures.format import FOLDER, FRAME
 from everytoken.store.purge.lines import DAMAGED
-from everytoken.store.purge.search import Search
+from everytoken.store.purge.search import Search, enter_damaged
 
 
 def _doomed(file: CaptureFile, search: Search) -> Iterator[tuple[Frame, float]]:
@@ -46,13 +44,11 @@ def erase(path: Path, search: Search) -> int:
             return 0
         doomed = list(_doomed(file, search))
         if (damaged := sum(at == DAMAGED for _, at in doomed)) and path.parent.name == FOLDER:
-            with contextlib.suppress(OSError):
-                books.enter_damaged(path.parents[1], "captures", damaged, path=path)
+            enter_damaged(path.parents[1], "captures", damaged, path=path)
         for frame, _ in reversed(doomed):  # bases last, so that the rest can still be read
             os.pwrite(file.descriptor, _blank(frame), frame.erased_from)
         os.fsync(file.descriptor)
     known = [at for _, at in doomed if at != DAMAGED]
     if known and path.parent.name == FOLDER:
-        with contextlib.suppress(OSError):  # on a full disk, erasing comes first
-            books.enter_erased(path.parents[1], "captures", known, search.lots)
+        search.enter_erased(path.parents[1], "captures", known)
     return len(known)

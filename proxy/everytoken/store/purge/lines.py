@@ -21,7 +21,7 @@ from everytoken.files import replacing
 from everytoken.meter.record import is_key_hash
 from everytoken.store import books, receipts
 from everytoken.store.folder import TRACES, first_name, locked, suffix_of
-from everytoken.store.purge.search import Search
+from everytoken.store.purge.search import Search, enter_damaged
 from everytoken.store.schema import Records, count_traces, decode_head
 from everytoken.store.seal import is_broken, is_sealed
 
@@ -178,8 +178,7 @@ def erase(path: Path, search: Search) -> int:
             deque(records, maxlen=0)
         damaged = min(damaged, records.lost or damaged)
     if damaged and (is_a_proxys or keeps_usage):
-        with contextlib.suppress(OSError):
-            books.enter_damaged(path.parent, "traces", damaged, path=path)
+        enter_damaged(path.parent, "traces", damaged, path=path)
     receipt = receipts.receipt_of(path)
     receipt = receipt if receipt.exists() else search.receipts.get(receipt.name, receipt)
     receipts.lower(receipt, len(known) + damaged)
@@ -196,5 +195,5 @@ def erase(path: Path, search: Search) -> int:
         if keeps_usage:
             _settle_mark(path, search, is_a_proxys=is_a_proxys)
         elif known and was_a_proxys:
-            books.enter_erased(path.parent, "traces", known, search.lots)
+            search.enter_erased(path.parent, "traces", known)
     return len(known)

@@ -1,11 +1,12 @@
 """Whom a purge is looking for, and what it has met on the way."""
 
+import contextlib
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from everytoken.meter.record import is_key_hash
-from everytoken.store.books import lot_of
+from everytoken.store.books import Entries, Loss, enter, loss_of_file, lot_of
 
 # Release 0.2.0 stored Claude Code's whole user: its device, its account, which may be cut at a `~`,
 # and its session. Its tenant is now the account, or else the device.
@@ -13,6 +14,12 @@ _PACKED_USER = re.compile(
     r'(?:\{"device_id":\s*"|user_)([^"_]+)(?:",\s*"account_uuid":\s*"|_account_)([^"_~]*)(["_~])'
 )
 _TELLING_CHARACTERS = 12
+
+
+def enter_damaged(run: Path, kind: str, count: int, *, path: Path) -> None:
+    """Before a purge clears damage away, which readers could tell of until then."""
+    with contextlib.suppress(OSError):
+        enter(run, Entries([loss_of_file(path, kind, "damaged", count)]))
 
 
 @dataclass
@@ -28,9 +35,11 @@ class Search:
     receipts: dict[str, Path] = field(default_factory=dict)  # by name, for files that were moved
     orphans: list[Path] = field(default_factory=list)  # receipts whose file's name is nowhere
 
-    @property
-    def lots(self) -> set[str]:
-        return {lot_of(tenant, self.lot_bits) for tenant in self.met}
+    def enter_erased(self, run: Path, kind: str, arrivals: list[float]) -> None:
+        lots = {lot_of(tenant, self.lot_bits) for tenant in self.met}
+        with contextlib.suppress(OSError):  # on a full disk, erasing comes first
+            loss = Loss(kind, "purge", len(arrivals), min(arrivals), max(arrivals), lots)
+            enter(run, Entries([loss]))
 
     def _is_older_spelling(self, tenant: str) -> bool:
         if not (packed := _PACKED_USER.match(tenant)):

@@ -26,16 +26,14 @@ def erase(path: Path, search: Search) -> int:
     """Give the number of requests that their totals counted. Hold its folder's lock."""
     if not theirs(path, search):
         return 0
-    book, lost = _read(path), books.Entries()
-    for total in book.totals:
-        if search.is_theirs(total.tenant):
-            lost.lose_total(total, lot_bits=search.lot_bits)
+    book = _read(path)
+    lost = [books.erased(t, search.lot_bits) for t in book.totals if search.is_theirs(t.tenant)]
     book.totals = [total for total in book.totals if not search.is_theirs(total.tenant)]
-    book.losses = books.merged([*book.losses, *lost.losses])
+    book.losses = books.merged([*book.losses, *lost])
     book.purging = {
         mark: others
         for mark, names in book.purging.items()
         if (others := [name for name in names if name not in search.tenants])
     }
     books.write_book(path, book)
-    return sum(loss.count for loss in lost.losses)
+    return sum(loss.count for loss in lost)
