@@ -16,6 +16,7 @@ class Removal:
     streamed_of_two: int = 1
     has_rival: bool = False  # a third tenant's shorter prompts arrive with the culprit's
     answers: int = 0  # if any, the culprit sends a burst of these, and no long prompts
+    gives_up: bool = False  # its prompts are twice as long, and are cancelled halfway
     cpu_read_steps: int = _READ_STEPS  # more, where the harm would drown in a CPU's noise
 
     def load(self, speed: Speed, *, ranks: int, is_on_cpu: bool) -> list[Sent]:
@@ -32,7 +33,10 @@ class Removal:
                 Sent(CULPRIT, 30 * step_s, 8, output, n % 2 == 0) for n in range(self.answers)
             ]
         for n, at_s in enumerate([58 * step_s, 188 * step_s]):
-            load.append(Sent(CULPRIT, at_s, prompt, 2, n < self.streamed_of_two))
+            long = Sent(CULPRIT, at_s, prompt, 2, n < self.streamed_of_two)
+            if self.gives_up:
+                long = long._replace(prompt=2 * prompt, patience_s=read_steps * step_s)
+            load.append(long)
             if self.has_rival:
                 load.append(Sent("rival", at_s - step_s, round(0.4 * prompt), 2))
         return load
@@ -43,6 +47,7 @@ REMOVALS = {
     "large": Removal(*_LARGE),
     "small": Removal(Limits(budget=12, places=12), Limits(budget=256), cpu_read_steps=95),
     "backlog": Removal(Limits(places=4), Limits(4096, places=4), answers=6),
+    "cancelled": Removal(Limits(budget=256), Limits(budget=4096), gives_up=True),
     "unstreamed": Removal(*_LARGE, streamed_of_two=0),
     "threshold": Removal(
         Limits(threshold=128), Limits(4096, threshold=1024), streamed_of_two=2, has_rival=True

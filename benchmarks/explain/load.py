@@ -30,6 +30,7 @@ class Sent(NamedTuple):
     output: int
     is_streamed: bool = True
     rank: int = 0
+    patience_s: float | None = None  # then its client leaves
 
 
 class Timed(msgspec.Struct):
@@ -62,6 +63,11 @@ class Driver:
         self._client, self.engine_url, self.ranks = client, engine_url, ranks
         self._numbers = itertools.count()
 
+    async def _chunk_times(self, route: str, body: dict, headers: dict) -> list[float]:
+        async with self._client.stream("POST", route, json=body, headers=headers) as response:
+            response.raise_for_status()
+            return [time.time() async for line in response.aiter_lines() if '"choices"' in line]
+
     async def _send(self, url: str, sent: Sent, **more: object) -> Timed:
         name = f"{sent.tenant}-{next(self._numbers)}"
         body = {"model": "m", "prompt": random.choices(range(100, 8000), k=sent.prompt), **more}
@@ -72,10 +78,11 @@ class Driver:
             headers["x-data-parallel-rank"] = str(sent.rank)
         await asyncio.sleep(sent.at_s)
         began = time.time()
-        route = f"{url}/v1/completions"
-        async with self._client.stream("POST", route, json=body, headers=headers) as response:
-            response.raise_for_status()
-            times = [time.time() async for line in response.aiter_lines() if '"choices"' in line]
+        try:
+            answer = self._chunk_times(f"{url}/v1/completions", body, headers)
+            times = await asyncio.wait_for(answer, sent.patience_s)
+        except asyncio.TimeoutError:
+            times = [time.time()]
         if not times:
             raise RuntimeError(f"{name} got no answer")
         return Timed(

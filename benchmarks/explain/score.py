@@ -2,7 +2,6 @@
 
 import json
 from collections import defaultdict
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from statistics import mean, median, stdev
@@ -18,7 +17,6 @@ from everytoken.explain.explanation import explain
 from everytoken.explain.load import load
 from everytoken.explain.result import Explanation
 from everytoken.selection import EVERYTHING
-from everytoken.store.captures.index import Index
 from everytoken.store.discovery import find
 
 MOST_BLAME_ERROR, LEAST_HARM_TO_NOISE = 0.2, 10
@@ -81,9 +79,9 @@ def of_blame(*, blamed: list[float], present: list[float], absent: list[float]) 
 
 
 def _leader(explanation: Explanation) -> str | None:
+    """The first tenant, even where `explain` says that its lead is not sure."""
     first = explanation.tenants[0]
-    is_in_doubt = any("in a backlog" in each for each in explanation.cannot_tell)
-    return first.tenant if first.caused_s and not is_in_doubt else None
+    return first.tenant if first.caused_s else None
 
 
 def _of_removal(runs: list[Judged]) -> list[Finding]:
@@ -150,8 +148,7 @@ def _of_overhead(measured: dict) -> list[Finding]:
 def _findings(folder: Path) -> dict[str, list[Finding]]:
     by_case = defaultdict(list)
     if (runs := folder / "runs.jsonl").exists():
-        with closing(Index()) as captures:
-            evidence, _ = load(find([folder / "traces"]), EVERYTHING, captures)
+        evidence, _ = load(find([folder / "traces"]), EVERYTHING)
         for run in msgspec.json.Decoder(Run).decode_lines(runs.read_bytes()):
             by_case[run.case].append(_judge(run, evidence))
     findings = {case: _of_removal(runs) for case, runs in by_case.items()}

@@ -1,6 +1,7 @@
 """Runs `explain` on traces in memory, and checks what must hold of every answer."""
 
 import warnings
+from collections import Counter
 
 import numpy as np
 from pytest import approx
@@ -22,9 +23,14 @@ def explained(traces, steps=()):
     for request in found.requests:
         assert sum(request.parts.values()) == approx(request.duration_s, abs=1e-5)
         assert min(request.parts.values()) >= 0
-        for part in ("queue", "stalled"):
-            blamed_s = sum(each.seconds for each in request.culprits if each.part == part)
-            assert blamed_s <= request.parts[part] + 1e-3
+        by_tenant_s, by_part_s = Counter(), Counter()
+        for each in request.culprits:
+            by_tenant_s[each.tenant] += each.seconds
+            by_part_s[each.part] += each.seconds
+        waited_s = request.parts["queue"] + request.parts["stalled"]
+        assert all(seconds <= waited_s + 1e-3 for seconds in by_tenant_s.values())
+        if len(by_tenant_s.keys() - {request.tenant}) < 2:  # or both may have been needed
+            assert all(seconds <= request.parts[part] + 1e-3 for part, seconds in by_part_s.items())
     return found, {request.id: request for request in found.requests}
 
 
@@ -38,7 +44,8 @@ def told(traces):
     assert found.told_count == len(traces) and not found.cannot_tell
     assert not any(request.inferred for request in found.requests)
     caused_s = sum(each.caused_s for each in found.tenants) + found.bypassed_s + found.untraced_s
-    assert caused_s == approx(sum(each.suffered_s for each in found.tenants), abs=0.02)
+    beyond_s = caused_s - sum(each.suffered_s for each in found.tenants)
+    assert beyond_s > -0.02 and (beyond_s < 0.02 or len(found.tenants) > 2)
     return found, by_id
 
 

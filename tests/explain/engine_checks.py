@@ -114,6 +114,10 @@ def test_under_priorities_a_tenant_is_blamed_for_what_its_absence_saves(dense, c
 BACKLOGS = {
     "places": (some("batch", 6, 3.3, 8, 60), {"max_num_seqs": 5}),
     "tokens": (some("batch", 2, 3.3, 1200, 2), {"max_num_batched_tokens": 128}),
+    "tokens, of prompts that are cancelled": (
+        some("batch", 2, 3.3, 2000, 2, leaves_at=9),
+        {"max_num_batched_tokens": 128},
+    ),
     "cache": (some("batch", 4, 3.3, 300, 60), cache_of(10)),
     "cache, with preemptions": (some("batch", 4, 3.3, 240, 60), cache_of(9)),
 }
@@ -129,6 +133,20 @@ def test_in_a_backlog_a_tenant_is_blamed_for_what_its_absence_saves(dense, limit
     assert found.tenants[0].tenant == "batch"
     causes = {each.cause for request in found.requests for each in request.culprits}
     assert "backlog" in causes and ("recompute" in causes or "preemptions" not in limit)
+
+
+def test_two_tenants_that_were_both_needed_are_each_blamed_for_what_its_absence_saves(dense):
+    victims = some("chat", 12, 0, 8, 30, every_s=1)
+    culprits = {"holder": some("holder", 2, 1.3, 8, 190), "batch": some("batch", 2, 3.3, 8, 120)}
+    traces = serve(dense, victims + culprits["holder"] + culprits["batch"], max_num_seqs=5)
+    requests = [each for each in told(traces)[0].requests if each.tenant == "chat"]
+    for name, other in itertools.permutations(culprits):
+        without = serve(dense, victims + culprits[other], max_num_seqs=5)
+        saved_s = duration_s(traces) - duration_s(without)
+        its_s = sum(c.seconds for each in requests for c in each.culprits if c.tenant == name)
+        print(f"{name}, with {other}: {its_s:.2f} s blamed, {saved_s:.2f} s saved")
+        assert its_s == approx(saved_s, rel=MOST_BLAME_ERROR)
+        assert saved_s > 0.8 * sum(each.parts["queue"] for each in requests) > 10
 
 
 def test_under_pacing_a_wait_for_the_cache_is_blamed_on_those_who_hold_it(dense):

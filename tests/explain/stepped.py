@@ -49,6 +49,8 @@ def serve(model, requests, *, max_gap=None, **options):
             clock.now = coming[0].at
             _add(engine, coming.pop(0))
         clock.now = now
+        if gone := [each.id for each in requests if each.leaves_at <= now]:
+            engine.abort_request(gone)
         for output in engine.step():
             request = by_id[output.request_id]
             request.cached = output.num_cached_tokens or 0

@@ -1,6 +1,7 @@
 """Blame in a backlog, by intervention: the same load with and without a tenant."""
 
 import random
+import re
 
 import numpy as np
 import pytest
@@ -8,11 +9,12 @@ from msgspec.structs import replace
 from pytest import approx
 
 from everytoken.explain.accounts import backlog_until
-from everytoken.explain.curve import Keyed, overlaps
+from everytoken.explain.backlog import ROLES
 from everytoken.explain.evidence import evidence_of
 from everytoken.explain.explanation import explain
 from tests.explain.asking import caused, explained, told
-from tests.explain.scheduler import EPOCH, Sent, serve
+from tests.explain.scheduler import EPOCH, Sent, serve, write
+from tests.support.command import everytoken
 
 
 def flow(tenant, seed, *, during, every_s, prompt, output):
@@ -67,25 +69,102 @@ def test_the_tenant_that_built_a_backlog_is_blamed_for_what_its_absence_saves(na
     traces = serve(chats + batch, **settings)
     found, _ = told(traces)
     saved_s = time_s(traces, "chat") - alone_s
-    assert blame_s(found, culprit="batch", victim="chat") == approx(saved_s, rel=0.15)
+    assert blame_s(found, culprit="batch", victim="chat") == approx(saved_s, rel=0.1)
     assert found.tenants[0].tenant == "batch" and saved_s > alone_s / 2
     # The totals are not summed from the requests' culprits, of which the least are left out.
     listed_s = sum(blame_s(found, culprit="batch", victim=each) for each in ("chat", "batch"))
     assert caused(found)["batch"] == approx(listed_s, rel=0.02)
+
     guessed, _ = explained(traces)
-    assert guessed.tenants[0].tenant == "batch" or "in a backlog" in guessed.cannot_tell[0]
+    if name == "tokens, by more of the same":  # every step reads, so no stream shows the pace
+        assert not guessed.is_lead_sure and "in a backlog" in guessed.cannot_tell[0]
+        return
+    assert guessed.tenants[0].tenant == "batch"
+    assert not guessed.cannot_tell or "cache" in settings  # whose size token times only suggest
+    assert blame_s(guessed, culprit="batch", victim="chat") == approx(saved_s, rel=0.2)
+    half = [unstreamed(trace) if n % 2 else trace for n, trace in enumerate(traces)]
+    assert explained(half)[0].tenants[0].tenant == "batch"
 
 
-@pytest.mark.slow
+def unstreamed(trace):
+    silent = [
+        replace(each, chunk_at_us=[], chunk_tokens=[], chunk_kinds="") for each in trace.choices
+    ]
+    return replace(trace, stream=False, ttft_s=None, choices=silent)
+
+
+def caused_to(traces, is_victim):
+    chosen = np.array([is_victim(trace.tenant) for trace in traces])
+    return caused(explain(evidence_of(traces, traces.steps), chosen, slowest=1))
+
+
+def wide(seed):
+    """The chats hold half of 16 places, so a burst is never most of what is in their way."""
+    chats = flow("chat", seed, during=(0, 9), every_s=0.18, prompt=20, output=70)
+    return chats, flow("batch", seed, during=(2, 2.05), every_s=0.005, prompt=20, output=200)
+
+
 @pytest.mark.parametrize("seed", range(2))
 def test_in_a_wide_batch_those_who_held_their_usual_places_are_not_blamed(seed):
-    chats = flow("chat", seed, during=(0, 14), every_s=0.115, prompt=20, output=70)
-    long = flow("long", seed, during=(1, 1.8), every_s=0.1, prompt=20, output=600)
-    burst = flow("burst", seed, during=(3, 3.08), every_s=0.005, prompt=20, output=100)
-    alone_s = told(serve(chats, slots=32))[0].tenants[0].caused_s
-    traces = serve(chats + long + burst, slots=32)
-    evidence, is_chat = evidence_of(traces, traces.steps), np.arange(len(traces)) < len(chats)
-    assert caused(explain(evidence, is_chat, slowest=1))["chat"] < 1.15 * alone_s
+    chats, batch = wide(seed)
+    alone_s, traces = time_s(serve(chats, slots=16), "chat"), serve(chats + batch, slots=16)
+    found = caused_to(traces, lambda tenant: tenant == "chat")
+    assert found["batch"] == approx(time_s(traces, "chat") - alone_s, rel=0.1)
+    assert explained(traces)[0].tenants[0].tenant == "batch"
+
+
+def test_where_the_victims_waits_are_unseen_no_tenant_heads_the_table(tmp_path):
+    """Token times then show only that the burst waited for the chats."""
+    chats, batch = wide(0)
+    traces = serve(chats + batch, slots=16)
+    traces[: len(chats)] = map(unstreamed, traces[: len(chats)])
+    out = everytoken("explain", write(tmp_path / "unseen", traces)).out
+    assert "cannot tell which tenant caused most" in out
+    assert re.search(r"suffered\n +\(cannot tell\) +- +\d", out)
+    assert "cannot tell" not in everytoken("explain", write(tmp_path, traces, traces.steps)).out
+
+
+BOTH_NEEDED = {
+    "places": ((0.5, 20, 70, 12), (1, 20, 500, 3.6), (0.005, 20, 150, 3.02), {"slots": 7}),
+    "tokens": ((0.4, 700, 5, 18), (1, 800, 2, 14), (0.5, 700, 2, 14), {"budget": 256}),
+}
+
+
+@pytest.mark.parametrize("limit", BOTH_NEEDED)
+def test_two_tenants_that_were_both_needed_are_each_blamed_for_what_its_absence_saves(limit):
+    *shapes, settings = BOTH_NEEDED[limit]
+    sent = [
+        each
+        for name, since, (every_s, prompt, output, until) in zip(
+            "abc", (0, 1, 3), shapes, strict=True
+        )
+        for each in flow(
+            name, 0, during=(since, until), every_s=every_s, prompt=prompt, output=output
+        )
+    ]
+    without = {name: serve([s for s in sent if s.tenant != name], **settings) for name in "bc"}
+    traces = serve(sent, **settings)
+    saved_s = {name: time_s(traces, "a") - time_s(rest, "a") for name, rest in without.items()}
+    found, by_id = told(traces)
+    (suffered_s,) = (each.suffered_s for each in found.tenants if each.tenant == "a")
+    assert sum(saved_s.values()) > 1.3 * suffered_s > 10
+    listed_s = {name: blame_s(found, culprit=name, victim="a") for name in saved_s}
+    assert listed_s == approx(saved_s, rel=0.1)
+    totals_s = caused_to(traces, lambda tenant: tenant == "a")
+    assert {name: totals_s[name] for name in saved_s} == approx(listed_s, rel=0.02)
+    for request in by_id.values():  # no sentence gives a wait that is longer than its request
+        took_s, *parts_s = map(float, re.findall(r"([\d.]+) s\b", request.summary) or [0])
+        assert all(each <= took_s for each in parts_s)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_cancelled_prompt_is_blamed_for_the_backlog_that_its_start_left(seed):
+    chats, (long,), settings = LOADS["places, by a long prompt"](seed)
+    long.leaves_at = long.at + 2
+    alone_s, traces = time_s(serve(chats, **settings), "chat"), serve([*chats, long], **settings)
+    assert not long.times
+    blamed_s = blame_s(told(traces)[0], culprit="batch", victim="chat")
+    assert blamed_s == approx(time_s(traces, "chat") - alone_s, rel=0.1)
 
 
 def test_a_request_can_be_blamed_for_as_long_as_its_backlog_lasts():
@@ -112,13 +191,13 @@ def test_a_tenant_whose_own_load_is_the_backlog_keeps_its_blame(seed):
     assert (
         blame_s(found, culprit="batch", victim="batch") > 0.9 * told(alone)[0].tenants[0].caused_s
     )
-    assert found.tenants[0].tenant == "batch"
+    assert found.tenants[0].tenant == explained(both)[0].tenants[0].tenant == "batch"
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_of_tenants_that_overload_the_engine_alike_none_is_singled_out(seed):
-    shape = {"during": (0, 15), "every_s": 0.5, "prompt": 50, "output": 40}
-    sent = [each for name in "abcd" for each in flow(name, seed, **shape)]
+@pytest.mark.parametrize("count", [4, ROLES + 2])
+def test_of_tenants_that_overload_the_engine_alike_none_is_singled_out(count):
+    shape = {"during": (0, 15), "every_s": count / 8, "prompt": 50, "output": 40}
+    sent = [each for n in range(count) for each in flow(str(n), 0, **shape)]
     caused_s = caused(told(serve(sent, slots=5))[0]).values()
     assert max(caused_s) < 1.6 * min(caused_s) and min(caused_s) > 20
 
@@ -133,18 +212,3 @@ def test_without_tenants_the_request_that_built_it_leads_even_when_it_is_long_go
     is_chosen = np.array([trace.id == late.id for trace in traces])
     (alone,) = explain(evidence_of(traces, traces.steps), is_chosen, slowest=1).requests
     assert alone.culprits == whole.culprits
-
-
-def test_overlaps_are_those_of_all_pairs():
-    draw = np.random.default_rng(0)
-    for size in (1, 2, 3, 64, 100):
-        ours, theirs = (
-            Keyed(
-                *np.sort(draw.integers(30, size=(2, size)), axis=0), draw.integers(size, size=size)
-            )
-            for _ in range(2)
-        )
-        weights = draw.random(size)
-        met = np.minimum.outer(ours.end, theirs.end) - np.maximum.outer(ours.start, theirs.start)
-        expected = (met.clip(0) * np.greater.outer(ours.key, theirs.key)) @ weights
-        assert overlaps(ours, lower=theirs, weights=weights) == approx(expected, abs=1e-9)

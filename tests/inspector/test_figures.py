@@ -49,14 +49,32 @@ def pairs(reply):
     return {pair: each["seconds"] for pair, each in found.items() if each["seconds"] > 0.2}
 
 
-def test_a_requests_cost_counts_the_backlog_that_it_left():
+@with_and_without_steps
+def test_a_requests_cost_counts_the_backlog_that_it_left(is_told):
     chats = [Sent(f"chat-{n}", n / 2, 100, 70, tenant="chat") for n in range(40)]
     traces = serve([*chats, Sent("long", 3, 25_000, tenant="batch")], slots=5)
     saved_s = sum(each.duration_s for each in traces[:-1])
     saved_s -= sum(each.duration_s for each in serve(chats, slots=5))
-    (cost,) = story(traces, "long", traces.steps)["cost"]
+    (cost,) = story(traces, "long", traces.steps if is_told else ())["cost"]
     assert cost["seconds"] == approx(saved_s, rel=0.1)
-    assert pairs(period(traces))["batch", "chat"] == approx(cost["seconds"], rel=0.01)
+    assert pairs(period(traces, is_told))["batch", "chat"] == approx(cost["seconds"], rel=0.01)
+
+
+@pytest.mark.parametrize("until_s", [9, 2])
+def test_a_wait_for_which_two_tenants_were_needed_is_lost_once(until_s):
+    holders = [Sent(name, 0, 1, 200, tenant=name) for name in "ab"]
+    traces = serve([*holders, Sent("out", 1, 1, 1, tenant="c")], slots=2)
+    reply, lost_s = period(traces, until=EPOCH + until_s), approx(min(until_s, 4) - 1, rel=0.03)
+    assert pairs(reply) == {("a", "c"): lost_s, ("b", "c"): lost_s} and reply["delay_s"] == lost_s
+
+
+def test_what_cannot_be_told_heads_the_pairs_if_it_could_change_their_order():
+    unseen = [Sent(f"u{n}", 20 + n, output=500, tenant="b", stream=False) for n in range(2)]
+    traces = serve([*streams(1, 200, tenant="a"), Sent("long", 1, 5000, tenant="b"), *unseen])
+    assert [*pairs(period(traces, False))] == [("cannot tell", "any tenant"), ("b", "a")]
+    assert (
+        [*pairs(period(traces, False, until=EPOCH + 9))] == [*pairs(period(traces))] == [("b", "a")]
+    )
 
 
 @pytest.fixture(scope="module")

@@ -50,7 +50,7 @@ def command(
     selection = select(since=since, until=until, tenants=tenants)
     found = find(runs, selection)
     with closing(Index()) as captures:
-        evidence, chosen = load(found, selection, captures)
+        evidence, chosen = load(found, selection, captures=captures)
         if request is not None:
             chosen &= (evidence.table["id"] == request).to_numpy()
             if not chosen.any():

@@ -1,12 +1,15 @@
 """What is known of some requests' time, whether the engine told it or it was inferred."""
 
-from typing import Literal, NamedTuple, Protocol
+from typing import Final, Literal, NamedTuple, Protocol
 
 from everytoken.explain.curve import Bools, Floats, Ints
 
 Part = Literal["queue", "stalled"]
 Cause = Literal["prefill", "recompute", "slot", "cache", "decode", "backlog"]
 Kind = Literal["prefill", "full", "cache", "decode", "paused", "freeze"]
+# Blame beyond the wait itself, where several parties were each needed for it.
+JOINT: Final = "joint"
+Blamed = Kind | Literal["joint"]
 
 # A culprit is a row of the evidence, or one of these.
 BYPASSED = -1  # it came through no proxy
@@ -72,6 +75,7 @@ class Symptoms(NamedTuple):
     crowded_s: float = 0.0  # queued because decoding took all of a step's tokens
     unseen_s: float = 0.0  # unexplained for want of token times, while others were there too
     beside_unseen_s: float = 0.0  # before a first token, while only such requests ran
+    unsettled_s: float = 0.0  # queued in a backlog that did not recur on paper
     long_steps: LongSteps | None = None  # only the engine can tell
     worst_prompt: tuple[float, int] | None = None  # without steps: its harm, and uncached tokens
 
@@ -86,7 +90,7 @@ class Account(Protocol):
     paused_s: Floats
     suffered_s: Floats
 
-    def blame(self, victims: Bools) -> dict[Kind, Blame]: ...
+    def blame(self, victims: Bools) -> dict[Blamed, Blame]: ...
 
     def charges(self, victim: int) -> list[Charge]: ...
 

@@ -53,13 +53,12 @@ def accounts(evidence: Evidence, chosen: Bools) -> Iterator[Account]:
 def backlog_until(evidence: Evidence, row: int) -> float:
     """Those who arrived until then may blame this request, even if they never met it."""
     tag = evidence.rows["tag"][row]
-    ranks = (rank for rank in evidence.ranks if tag and (rank.stays["tag"] == tag).any())
-    ends = (
-        paper.backlog.outstanding_until(history.owners == row)
-        for history in (History(rank, evidence.rows) for rank in ranks)
-        for paper in history.backlogs.papers
-    )
-    return max(ends, default=-np.inf)
+    ranks = [rank for rank in evidence.ranks if tag and (rank.stays["tag"] == tag).any()]
+    if not ranks:
+        (scene,) = scenes(evidence, np.arange(len(evidence.rows)) == row)
+        return scene.origin + Ledger(scene).backlogs.owing_until(scene.is_subject)
+    histories = (History(rank, evidence.rows) for rank in ranks)
+    return max(each.backlogs.owing_until(each.owners == row) for each in histories)
 
 
 def ranks_of(evidence: Evidence, account: Account) -> list[Rank]:

@@ -1,20 +1,19 @@
 """What to do next, and what cannot be told. A test follows each step on real vLLM."""
 
+import heapq
 from collections import Counter, defaultdict
-
-import numpy as np
+from collections.abc import Iterable
 
 from everytoken.explain.account import (
+    JOINT,
     LEAST_LONG_TOKENS,
-    LEAST_WAIT_S,
     Account,
     Blame,
-    Kind,
+    Blamed,
     LongSteps,
     Symptoms,
 )
 from everytoken.explain.accounts import ranks_of, replica_of
-from everytoken.explain.curve import sum_by
 from everytoken.explain.evidence import Evidence
 from everytoken.explain.result import Tenant
 from everytoken.explain.words import seconds
@@ -62,7 +61,7 @@ _STEPS = {
     ),
 }
 _DOUBTS = {
-    "backlog": "in a backlog, behind requests that had themselves queued",
+    "backlog": "in a backlog whose limit token times do not show",
     "unseen": "by requests that show no token times, while others were there too",
     "beside unseen": "before a first token, while only requests that show no token times ran",
     "paused": "by streams that got no tokens while others did, as under preemption, or behind a "
@@ -104,7 +103,7 @@ class Findings:
         self._replicas: set[str | None] = set()
         self._caused_s = 0.0
 
-    def add(self, account: Account, blame: dict[Kind, Blame]) -> None:
+    def add(self, account: Account, blame: dict[Blamed, Blame]) -> None:
         replica, ranks = replica_of(self._evidence, account), ranks_of(self._evidence, account)
         self._replicas.add(replica)
         if not ranks:  # a trace's engine time shows that there were steps once
@@ -113,7 +112,7 @@ class Findings:
         lost_s: defaultdict[str, float] = defaultdict(float)
         lost_s |= {kind: float(each.delay_s.sum()) for kind, each in account.waits().items()}
         lost_s |= {kind: float(each.seconds.sum()) for kind, each in blame.items()}
-        self._caused_s += sum(lost_s[kind] for kind in blame)
+        self._caused_s += sum(lost_s[kind] for kind in blame if kind != JOINT)
         # The pacer chooses the steps, and its gap is the operator's choice.
         if account.is_told or not any(rank.steps["is_paced"][-1] for rank in ranks):
             lost_s |= _behind_prefills(found, lost_s["prefill"])
@@ -121,21 +120,12 @@ class Findings:
         lost_s["starved"] += found.crowded_s
         if not account.is_told:
             lost_s["full or cache"] = lost_s.pop("full", 0.0)
-            lost_s["backlog"] = self._on_the_late_s(account, blame)
+            lost_s["backlog"] = found.unsettled_s
         for name, each in lost_s.items():
             self._lost_s[name][replica] += each  # type: ignore[assignment]
         self._worst_prompt = max(self._worst_prompt, found.worst_prompt or self._worst_prompt)
         if (long := found.long_steps) and not long.is_paced:
             self._long_steps = max(long, self._long_steps or long)
-
-    def _on_the_late_s(self, account: Account, blame: dict[Kind, Blame]) -> float:
-        """Blame that steps might move to another tenant: the one that leads without it."""
-        culprits, seconds = map(np.concatenate, zip(*blame.values(), strict=True))
-        culprits, seconds = culprits[culprits >= 0], seconds[culprits >= 0]
-        is_late = np.isin(culprits, account.rows[account.parts[:, 0] >= LEAST_WAIT_S])
-        tenants = self._evidence.rows["tenant"][culprits]
-        first = sum_by(tenants, seconds * ~is_late, 1).argmax()
-        return float(seconds @ (is_late & (tenants != first)))
 
     def _total_s(self, name: str) -> float:
         return sum(self._lost_s[name].values())
@@ -157,14 +147,26 @@ class Findings:
             return {"threshold": min(_USUAL_THRESHOLD, _threshold(self._worst_prompt[1]))}
         return {"threshold": _threshold(long.tokens), "gap_s": _gap_s(long)}
 
-    def cannot_tell(self, parts: dict[str, float]) -> list[str]:
+    def unknown_s(self) -> float:
+        return sum(map(self._total_s, _DOUBTS))
+
+    def is_lead_sure(self, caused_s: Iterable[float]) -> bool:
+        """Whether the tenant that is blamed most would still be, whoever caused what is unknown."""
+        first_s, second_s, *_ = *heapq.nlargest(2, caused_s), 0.0, 0.0
+        is_moot = not first_s or len(self._evidence.tenants) < 2 or self.unknown_s() < _LEAST_SAID_S
+        # A backlog's waits have been blamed on someone, who could lose what another gains.
+        return is_moot or first_s - second_s > self.unknown_s() + self._total_s("backlog")
+
+    def cannot_tell(self, parts: dict[str, float], *, is_lead_sure: bool) -> list[str]:
+        names = self._worth_saying(list(_DOUBTS), parts)
+        if not names and is_lead_sure:
+            return []
         said = [
             f"Cannot tell who caused {seconds(self._total_s(name))} spent {_DOUBTS[name]}."
-            for name in self._worth_saying(list(_DOUBTS), parts)
+            for name in names or [max(_DOUBTS, key=self._total_s)]
         ]
-        return (
-            [*said, _ASK_THE_ENGINE if self._lacks_plugin else _STEPS_ARE_MISSING] if said else []
-        )
+        said += [] if is_lead_sure else ["So it cannot tell which tenant caused most."]
+        return [*said, _ASK_THE_ENGINE if self._lacks_plugin else _STEPS_ARE_MISSING]
 
     def next_steps(self, parts: dict[str, float], tenants: list[Tenant]) -> list[str]:
         """Only for what cost a twentieth of the requests' time."""
@@ -173,9 +175,8 @@ class Findings:
             where, step = _STEPS[name]
             lost = f"{seconds(self._total_s(name))} {where}{self._where(name)}"
             steps.append(f"Requests spent {lost}. {step.format(**self._settings())}")
-        doubt_s = sum(map(self._total_s, _DOUBTS))
         worst = tenants[0] if tenants and self._worth_saying(["prefill"], parts) else None
-        is_alone = worst and worst.caused_s >= _MOST * (self._caused_s + doubt_s)
+        is_alone = worst and worst.caused_s >= _MOST * (self._caused_s + self.unknown_s())
         if (
             worst
             and worst.tenant is not None

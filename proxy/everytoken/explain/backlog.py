@@ -1,225 +1,214 @@
-"""Whose work a rank's backlog is, which is not always the work that is waiting.
+"""What each party's absence would have saved those who queued, by serving them again without it.
 
-After a burst, the queue holds requests that would be long gone but for the burst. To see through
-that, the same work is done again on paper, in another order: first that of the tenant with least
-outstanding, and of that the newest. A load that the engine keeps up with is then done as it comes,
-and what stays outstanding is the burst, for as long as the real backlog lasts.
+After a burst, the queue holds requests that would be long gone but for the burst. So who stood in a
+request's way does not say who caused its wait.
 
-A request's work is the time for which it had what another could lack. A spell lasts until none is
-outstanding, and its chief is the tenant that would have the largest backlog alone. The chief goes
-last. For victims that are its own it goes first, on a second paper, so that it owes them what they
-would wait without the others. Where several weigh alike, none is singled out: they go last as one.
+A *spell* lasts while requests queue. Its *members* are those that were there, with the work that
+they had left. Its *parties* are its heaviest tenants, or its heaviest requests if it has but one
+tenant. Each party has a *role*, its place by weight, so that one replay serves all spells.
 """
 
-import heapq
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from everytoken.explain.account import LEAST_WAIT_S
-from everytoken.explain.curve import Bools, Curve, Floats, Ints, places_of, ratio, sum_by
-from everytoken.explain.holders import by_step, cache_weights
-from everytoken.explain.preemptions import preemptors
-from everytoken.store.ranks import LIMITS, Rank
+from everytoken.explain.curve import Bools, Curve, Floats, Ints, pairs, ratio, sum_by
+from everytoken.explain.replay import Entries, delays_s
 
-_DUST_S = 1e-6
+ROLES = 6
 _LEAST_QUEUE_S = 0.1
-_PEER, _CROWD = 1 / 3, 3  # of the largest backlog alone; so many peers, with the largest
+_LULL_S = 1.0  # a shorter one does not end a spell
+_LEAST_WEIGHT = 0.02  # of a spell's
+_STANDS_OUT = 2  # times the heaviest that gets no role: among equals, none is singled out
+_PEER = 1 / 3  # of the heaviest request: a lighter one only stood in line
 
 
-def _delays_s(rank: Rank, readers: Ints) -> Floats:
-    """All of each stay that was neither a step's pace nor its own reading."""
-    steps, reads, decodes, size = rank.steps, rank.reads, rank.decodes, len(rank.stays)
-    paces_s = by_step(steps, steps["pace_share"]).area(decodes["start"], decodes["end"])
-    read_s = (reads["share"] + steps["pace_share"][reads["step"]]) * steps["seconds"][reads["step"]]
-    is_own = (readers >= 0) & ~reads["is_again"]
-    own_s = sum_by(decodes["stay"], paces_s, size) + sum_by(readers[is_own], read_s[is_own], size)
-    delays_s: Floats = rank.stays["left"] - rank.stays["sent"] - own_s
-    return delays_s
+class Work(NamedTuple):
+    """An entry for each stay in one engine. The seconds are those of `Entries`."""
+
+    sent: Floats
+    began: Floats  # it was let in
+    answered: Floats  # its prompt was read
+    left: Floats
+    watched: Floats  # its delay counts until then
+    read_s: Floats
+    hog_s: Floats
+    hold_s: Floats
+    tokens: Floats
 
 
-def _work(rank: Rank, readers: Ints) -> tuple[Floats, Floats]:
-    """Of each stay: its seconds, and when it began."""
-    steps, reads, holds, size = rank.steps, rank.reads, rank.holds, len(rank.stays)
-    pace = {name: steps["pace_share"] * (steps["limit"] == n) for n, name in enumerate(LIMITS)}
-    tokens = sum_by(reads["step"], reads["tokens"] * 1.0, len(steps))
-    hogged = ratio(pace["tokens"], tokens)[reads["step"]] * reads["tokens"]
-    read_s = (reads["share"] + hogged) * steps["seconds"][reads["step"]]
-    is_own, again = (readers >= 0) & ~reads["is_again"], np.flatnonzero(reads["is_again"])
-    work_s = sum_by(readers[is_own], read_s[is_own], size)
-    if len(again):
-        read, stays, shares = preemptors(
-            rank, numbers=reads["stay"][again], read_at=steps["start"][reads["step"][again]]
-        )
-        work_s += sum_by(stays, shares * read_s[again[read]], size)
-    # While neither runs out, the fuller of the two counts, by how full it is.
-    batch = steps["running"] / max(1, rank.places) * pace["places"].any()
-    cache = steps["cache"] * pace["cache"].any()
-    pace["places"] += pace[""] * batch.clip(max=1) * (batch >= cache)
-    pace["cache"] += pace[""] * cache.clip(max=1) * (batch < cache)
-    for lost, weights in (
-        (pace["places"] + pace["tokens"] * (tokens == 0), np.ones(len(holds))),
-        (pace["cache"], cache_weights(rank.stays)[holds["stay"]]),
-    ):
-        if lost.any():
-            held = Curve.of(holds["start"], holds["end"], weights)
-            each = Curve.combining(ratio, by_step(steps, lost), held)
-            work_s += sum_by(holds["stay"], each.area(holds["start"], holds["end"]) * weights, size)
-    began = rank.stays["left"].copy()
-    np.minimum.at(began, holds["stay"], holds["start"])
-    return work_s, began
+# Given spells' starts and ends: the places and the cache of each, or infinity if they sufficed.
+Room = Callable[[Floats, Floats], tuple[Floats, Floats]]
 
 
-def _found_s(arrived: Floats, work_s: Floats) -> Floats:
-    """The work that is outstanding when each arrives."""
-    idle_s = arrived - (np.cumsum(work_s) - work_s)
-    found_s: Floats = np.maximum.accumulate(idle_s) - idle_s
-    return found_s
+def _spells(work: Work, queued: Ints) -> tuple[Floats, Floats]:
+    """Their starts and ends, if some request waited long."""
+    sent = work.sent
+    queued = queued[np.argsort(sent[queued], kind="stable")]
+    reach = np.maximum.accumulate(work.answered[queued]) + _LULL_S
+    firsts = np.flatnonzero(sent[queued] > np.append(-np.inf, reach[:-1]))
+    is_long = np.maximum.reduceat((work.began - sent)[queued], firsts) >= LEAST_WAIT_S
+    return sent[queued[firsts]][is_long], np.maximum.reduceat(reach, firsts)[is_long]
 
 
-def _weigh_the_tenants(
-    arrived: Floats, work_s: Floats, tenants: Ints, *, spell: Ints
-) -> tuple[Bools, Bools]:
-    """Whether each one's tenant is its spell's chief, and whether it is one of a crowd of peers."""
-    order = np.argsort(tenants, kind="stable")
-    alone_s = np.zeros(len(order))
-    for own in np.split(order, np.flatnonzero(np.diff(tenants[order])) + 1):
-        alone_s[own] = _found_s(arrived[own], work_s[own])
-    _, firsts, group = np.unique(spell + 1j * tenants, return_index=True, return_inverse=True)
-    areas, spell = sum_by(group, work_s * (alone_s + work_s / 2), len(firsts)), spell[firsts]
-    order = np.lexsort((-areas, spell))
-    largest = order[np.searchsorted(spell[order], spell)]
-    is_peer = areas >= _PEER * areas[largest]
-    is_crowd = np.bincount(spell, is_peer)[spell] >= _CROWD
-    has_others = np.bincount(spell)[spell] > 1
-    is_chief = (largest == np.arange(len(spell))) & has_others & ~is_crowd
-    return is_chief[group], (is_peer & is_crowd)[group]
+def _weighed(spell: Ints, party: Ints, weights: Floats) -> tuple[Ints, Ints, Floats]:
+    """Each member's group, which is its party in its spell, and each group's spell and share."""
+    _, firsts, group = np.unique(spell + 1j * party, return_index=True, return_inverse=True)
+    spells = spell[firsts]
+    all_weights = sum_by(spell, weights, 0)[spells]
+    return group, spells, ratio(sum_by(group, weights, 0), all_weights)
 
 
-class _Turns(NamedTuple):
+def _roles(spell: Ints, party: Ints, weights: Floats, *, of_requests: Bools) -> Ints:
+    """Of each member, or ROLES if it has none."""
+    group, spells, shares = _weighed(spell, party, weights)
+    order = np.lexsort((-shares, spells))
+    place = np.empty_like(order)
+    place[order] = np.arange(len(order)) - np.searchsorted(spells, spells)
+    next_share = sum_by(spells, shares * (place == ROLES), 0)[spells]
+    peer_share = _PEER * sum_by(spells, shares * (place == 0), 0)[spells] * of_requests[spells]
+    least = np.maximum(_STANDS_OUT * next_share, peer_share).clip(_LEAST_WEIGHT)
+    stands_out = (place < ROLES) & (shares >= least)
+    roles: Ints = np.where(stands_out, place, ROLES)[group]
+    return roles
+
+
+class Debts(NamedTuple):
+    """The work of the members that have roles, end to end on one line, by spell, role and time."""
+
     stay: Ints
-    end: Floats
-    seconds: Floats
-    cleared: Floats  # when its tenant next had nothing outstanding
+    keys: NDArray[np.complex128]
+    line: Floats  # where each begins, and the last ends
+
+    def latest(self, groups: Ints, *, before: Floats, most_s: Floats) -> tuple[Floats, Floats]:
+        """From where to where lies the last work that each group began before that time."""
+        first = self.line[np.searchsorted(self.keys, groups + 0j)]
+        last = self.line[np.searchsorted(self.keys, groups + 1j * before)]
+        return np.maximum(first, last - most_s), last
+
+    def share_out(self, since: Floats, until: Floats, seconds: Floats) -> tuple[Ints, Floats]:
+        """Each of `seconds`, among the stays whose work lies between its two ends."""
+        first = np.searchsorted(self.line, since.min(), "right") - 1
+        line = self.line[first : np.searchsorted(self.line, until.max()) + 1]
+        owed = Curve.of(since, until, seconds / (until - since))
+        return self.stay[first:][: len(line) - 1], owed.area(line[:-1], line[1:])
 
 
-def _on_paper(arrived: Floats, work_s: Floats, tenants: Ints, *, places: Ints) -> _Turns:
-    """A lower place goes first, whatever is owed."""
-    left_s, whose, place_of = work_s.tolist(), tenants.tolist(), places.tolist()
-    stacks: dict[int, list[int]] = {}
-    owed_s: dict[int, float] = {}
-    least: list[tuple[int, float, int]] = []  # an entry that disagrees with `owed_s` is stale
-    turns: list[tuple[int, float, float, bool]] = []
-    times = arrived.tolist()
-    for new, (now, until) in enumerate(zip(times, [*times[1:], np.inf], strict=True)):
-        stacks.setdefault(tenant := whose[new], []).append(new)
-        owed_s[tenant] = owed_s.get(tenant, 0.0) + left_s[new]
-        heapq.heappush(least, (place_of[new], owed_s[tenant], tenant))
-        while least and now < until:
-            place, known_s, tenant = heapq.heappop(least)
-            if known_s != owed_s.get(tenant):
-                continue
-            top = (stack := stacks[tenant])[-1]
-            if now + (seconds := left_s[top]) <= until:
-                now += seconds
-                stack.pop()
-            else:
-                now, seconds = until, until - now
-                left_s[top] -= seconds
-            turns.append((top, now, seconds, not stack))
-            if stack:
-                owed_s[tenant] -= seconds
-                heapq.heappush(least, (place, owed_s[tenant], tenant))
-            else:
-                del owed_s[tenant]
-    columns = np.array(turns).T
-    stay, end = columns[0].astype(int), columns[1]
-    # These sort by tenant, and then by turn.
-    keys = tenants[stay] + 1j * np.arange(len(stay))
-    lasts = np.sort(keys[columns[3] > 0])
-    return _Turns(stay, end, columns[2], end[lasts[np.searchsorted(lasts, keys)].imag.astype(int)])
+def _members(work: Work, starts: Floats, ends: Floats, *, is_full: Bools) -> tuple[Ints, Ints]:
+    """Their stays and their spells, in order of arrival."""
+    stay, spell = pairs(np.searchsorted(ends, work.sent), np.searchsorted(starts, work.left))
+    # Where there was room for all, one that only decoded was in nobody's way.
+    matters = is_full[spell] | (work.answered[stay] > starts[spell])
+    stay, spell = stay[matters], spell[matters]
+    order = np.lexsort((work.sent[stay], spell))
+    return stay[order], spell[order]
 
 
-class Backlog:
-    """One paper. `done_at` has an entry for each of the rank's stays."""
-
-    def __init__(self, turns: _Turns, *, sent: Floats, began: Floats) -> None:
-        """`began` is when the engine let each stay in."""
-        stays, ends, seconds, cleared = turns
-        self.done_at = np.full(len(began), np.inf)
-        self.done_at[stays] = -np.inf
-        # Those of a tenant that were let in at once ran side by side, so none goes before another.
-        has_queued = (began - sent)[stays] >= _LEAST_QUEUE_S
-        np.maximum.at(self.done_at, stays, np.where(has_queued, ends, cleared))
-        self.was_overdue = self.done_at < began
-        # Work that the engine has yet to begin has delayed nobody.
-        is_debt = ends > began[stays]
-        self._debtor, self._since = stays[is_debt], began[stays[is_debt]]
-        self._until, self._debt_s = ends[is_debt], seconds[is_debt]
-        self.outstanding_s = Curve.of(self._since, self._until, self._debt_s)
-
-    def outstanding_until(self, stays: Bools) -> float:
-        return float(self._until[stays[self._debtor]].max(initial=-np.inf))
-
-    def share_out(self, arrived: Floats, seconds: Floats) -> tuple[Ints, Floats]:
-        """Victims' seconds, among the stays that were outstanding when each arrived."""
-        order = np.argsort(arrived)
-        times = arrived[order]
-        each = np.append(0.0, np.cumsum(ratio(seconds[order], self.outstanding_s.at(times))))
-        met = np.flatnonzero((self._since <= times[-1]) & (self._until > times[0]))
-        until, since = (np.searchsorted(times, edge[met]) for edge in (self._until, self._since))
-        stays, places = np.unique(self._debtor[met], return_inverse=True)
-        return stays, sum_by(places, (each[until] - each[since]) * self._debt_s[met], len(stays))
+def _within(work: Work, *, since: Floats, pace: Curve) -> Work:
+    """What was left of each at that time."""
+    began = np.maximum(work.began, since)
+    unread = ratio(work.answered - began, work.answered - work.began).clip(0, 1)
+    return work._replace(
+        sent=np.maximum(work.sent, since),
+        began=began,
+        read_s=work.read_s * unread,
+        hog_s=work.hog_s * unread,
+        hold_s=np.minimum(work.hold_s, pace.area(began, work.left)),
+    )
 
 
-class Paper(NamedTuple):
-    backlog: Backlog
-    victims: Bools  # that go by it
-    is_ahead: Bools  # of the chief, so that the room which it held was not the excess
+def _replayed(entries: Entries, is_there: Bools) -> Floats:
+    found = np.zeros(len(is_there))
+    if is_there.any():
+        found[is_there] = delays_s(Entries(*(column[is_there] for column in entries)))
+    return found
 
 
 class Backlogs:
-    """Its arrays have an entry for each of the rank's stays, as `tenants` has."""
+    """Of one engine. `tenants` and `owners` say whose each stay is, and `pace` is its clock's rate.
 
-    def __init__(self, rank: Rank, tenants: Ints) -> None:
-        self.sent = sent = rank.stays["sent"]
-        readers = places_of(rank.reads["stay"], rank.stays["number"])
-        delays_s = _delays_s(rank, readers)
-        self.due = rank.stays["left"] - delays_s  # had nothing delayed it
-        self.lateness: Floats = np.zeros(len(sent))  # the share of its blame that it can pass on
-        self.papers: list[Paper] = []
-        is_late = delays_s >= LEAST_WAIT_S
-        if not is_late.any():
+    A victim is a stay that queued in a spell that has parties. Only its delay in that spell counts.
+    """
+
+    def __init__(self, work: Work, *, pace: Curve, room: Room, tenants: Ints, owners: Ints) -> None:
+        self.began, self.owners, self._tenants = work.began, owners, tenants
+        self.victims: Ints = np.zeros(0, int)
+        if not (work.began - work.sent >= LEAST_WAIT_S).any():
             return
-        work_s, began = _work(rank, readers)
-        self.lateness = ratio(delays_s * is_late, work_s).clip(max=1)
-        # The spells do not depend on the order, so most of a run can be left out.
-        stays = np.flatnonzero(work_s > _DUST_S)
-        stays = stays[np.argsort(sent[stays], kind="stable")]
-        found_s = _found_s(sent[stays], work_s[stays])
-        spell = np.cumsum(found_s == 0)
-        is_long = np.bincount(spell, found_s >= LEAST_WAIT_S) > 0
-        is_kept = (is_long & (np.bincount(spell, is_late[stays]) > 0))[spell]
-        if not is_kept.any():
-            return
-        stays, spell = stays[is_kept], spell[is_kept]
-        is_chief, is_peer = _weigh_the_tenants(
-            sent[stays], work_s[stays], tenants[stays], spell=spell
+        is_queued = work.began - work.sent >= _LEAST_QUEUE_S
+        self.starts, self.ends = starts, ends = _spells(work, np.flatnonzero(is_queued))
+        places, cache = room(starts, ends)
+        stay, spell = _members(work, starts, ends, is_full=np.minimum(places, cache) < np.inf)
+        rest = _within(Work(*(column[stay] for column in work)), since=starts[spell], pace=pace)
+        until = np.minimum(rest.left, ends[spell])
+        reading_s = rest.read_s + rest.hog_s
+        # On paper the spells lie so far apart that none reaches the next.
+        lengths_s = 2 * (ends - starts + sum_by(spell, reading_s + rest.hold_s, len(starts)))
+        entries = Entries(
+            turn=rest.began * (rest.answered > starts[spell]),
+            arrived=rest.sent - starts[spell] + (np.cumsum(lengths_s) - lengths_s)[spell],
+            read_s=rest.read_s,
+            hog_s=rest.hog_s,
+            hold_s=rest.hold_s,
+            tokens=rest.tokens,
+            places=places[spell],
+            cache=cache[spell],
+            watched_s=np.minimum(
+                rest.hold_s, pace.area(rest.began, np.minimum(rest.watched, until))
+            ),
         )
-        whose = np.where(is_peer, tenants.max() + 1, tenants[stays])
-        chiefs = np.full(spell[-1] + 1, tenants.min() - 1)
-        chiefs[spell[is_chief]] = whose[is_chief]
-        arrived_in = spell[(np.searchsorted(sent[stays], sent, "right") - 1).clip(0)]
-        is_chiefs = tenants == chiefs[arrived_in]
-        has_chief = np.isin(spell, spell[is_chief])
-        is_ahead = np.zeros(len(sent), bool)
-        is_ahead[stays] = has_chief & ~is_chief
-        for victims, some, places, ahead in (
-            (~is_chiefs, np.ones(len(stays), bool), 1 * (is_chief | is_peer), is_ahead),
-            (is_chiefs, has_chief, -1 * is_chief, np.zeros_like(is_ahead)),
-        ):
-            if some.any():
-                ours = stays[some]
-                turns = _on_paper(sent[ours], work_s[ours], whose[some], places=places[some])
-                backlog = Backlog(turns._replace(stay=ours[turns.stay]), sent=sent, began=began)
-                self.papers.append(Paper(backlog, victims, ahead))
+
+        # A member weighs the time for which it had the engine, times those who then queued.
+        queue = Curve.of(work.sent[is_queued], work.began[is_queued])
+        holding_s = np.minimum(rest.hold_s, pace.area(rest.began, until))
+        holding_s *= np.maximum(1 / places[spell], rest.tokens / cache[spell])
+        weights = reading_s * queue.mean(rest.began, rest.answered)
+        weights += holding_s * queue.mean(rest.began, until)
+        role = self._cast(stay, spell, weights)
+        debtors = np.flatnonzero(role < ROLES)
+        keys = (ROLES * spell + role + 1j * rest.began)[debtors]
+        debtors = debtors[np.argsort(keys, kind="stable")]
+        line = np.append(0.0, np.cumsum((reading_s + holding_s)[debtors]))
+        self.debts = Debts(stay[debtors], np.sort(keys), line)
+
+        has_parties = np.isin(spell, spell[debtors])
+        is_victim = has_parties & is_queued[stay] & (work.sent[stay] >= starts[spell])
+        self.victims, self.spells = stay[is_victim], spell[is_victim]
+        # On paper: each victim's delay, and what each role's absence saves of it.
+        self.delay_s = _replayed(entries, has_parties)[is_victim]
+        self.saved_s = np.zeros((len(self.victims), ROLES), "f")
+        for absent in range(ROLES):
+            is_there = np.isin(spell, spell[role == absent]) & (role != absent)
+            saved_s = self.delay_s - _replayed(entries, is_there)[is_victim]
+            self.saved_s[:, absent] = saved_s.clip(0) * is_there[is_victim]
+
+    def _cast(self, stay: Ints, spell: Ints, weights: Floats) -> Ints:
+        """Chooses the parties, and gives each member's role."""
+        _, spells, shares = _weighed(spell, self._tenants[stay], weights)
+        tenant_counts = np.bincount(spells[shares >= _LEAST_WEIGHT], minlength=len(self.starts))
+        self.has_one_tenant = tenant_counts == 1
+        party = self._party(stay, spell)
+        role = _roles(spell, party, weights, of_requests=self.has_one_tenant)
+        self._parties = np.full((len(self.starts), ROLES + 1), np.iinfo(int).min)
+        self._parties[spell, role] = party
+        return role
+
+    def _party(self, stays: Ints, spells: Ints) -> Ints:
+        return np.where(self.has_one_tenant[spells], self.owners[stays], self._tenants[stays])
+
+    def role_of(self, stays: Ints, spells: Ints) -> Ints:
+        """ROLES for one that has none, or that is -1."""
+        is_it = self._parties[spells] == self._party(stays, spells)[:, None]
+        is_it[:, ROLES] = True
+        roles: Ints = np.where(stays < 0, ROLES, is_it.argmax(axis=1))
+        return roles
+
+    def owing_until(self, stays: Bools) -> float:
+        """The end of the last spell in which one of these has a role."""
+        if not len(self.victims):
+            return -np.inf
+        spells = self.debts.keys.real[stays[self.debts.stay]].astype(int) // ROLES
+        return float(self.ends[spells].max(initial=-np.inf))

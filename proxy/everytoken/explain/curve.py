@@ -1,7 +1,6 @@
 """Step functions of time, which turn sums over overlapping intervals into look-ups."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,6 +43,9 @@ class Curve:
         areas: Floats = np.maximum(0.0, self.area_until(ends) - self.area_until(starts))
         return areas
 
+    def mean(self, starts: Floats, ends: Floats) -> Floats:
+        return ratio(self.area(starts, ends), ends - starts)
+
     def last_above_zero(self, times: Floats) -> Floats:
         """The latest moment, up to each time, at which the curve was above 0."""
         ends = np.append(self.knots[1:], self.knots[-1])
@@ -55,7 +57,7 @@ class Curve:
 
 def ratio(above: Floats, below: Floats) -> Floats:
     """0 where `below` is 0."""
-    quotients: Floats = np.divide(above, below, out=np.zeros(len(below)), where=below > 0)
+    quotients: Floats = np.divide(above, below, out=np.zeros(below.shape), where=below > 0)
     return quotients
 
 
@@ -77,36 +79,3 @@ def pairs(firsts: Ints, ends: Ints) -> tuple[Ints, Ints]:
     counts = np.maximum(ends - firsts, 0)
     places = np.arange(len(counts)).repeat(counts)
     return places, np.arange(len(places)) + (firsts - counts.cumsum() + counts)[places]
-
-
-class Keyed(NamedTuple):
-    start: Floats
-    end: Floats
-    key: Floats
-
-
-def overlaps(spans: Keyed, *, lower: Keyed, weights: Floats) -> Floats:
-    """For each span, the weighted sum of its overlaps with those of `lower` whose keys are lower.
-
-    There may be too many pairs to list. Two ranks first differ in one bit, so it takes a pass for
-    each bit, in which those that agree in the bits before lie together, in order of time.
-    """
-    size = len(spans.key)
-    times = np.concatenate([spans.start, lower.start, spans.end, lower.end])
-    order, half = np.argsort(times, kind="stable"), len(times) // 2
-    ranks = np.searchsorted(np.unique(lower.key), np.append(spans.key, lower.key))
-    ranks, times = np.tile(ranks, 2)[order], times[order]
-    rises = np.concatenate([np.zeros(size), weights, np.zeros(size), -weights])[order]
-    # Nothing overlaps across a moment when none is open, so ranks begin anew, and have fewer bits.
-    firsts = np.flatnonzero(np.append(0, np.cumsum(np.where(order < half, 1, -1))[:-1]) == 0)
-    ranks -= np.repeat(np.minimum.reduceat(ranks, firsts), np.diff(firsts, append=len(ranks)))
-    areas: Floats = np.zeros(len(times))
-    for bit in reversed(range(int(ranks.max()).bit_length())):
-        is_high = (ranks & (1 << bit)) > 0
-        areas[1:] += np.cumsum(np.cumsum(rises * ~is_high)[:-1] * np.diff(times)) * is_high[1:]
-        parted = np.argsort(is_high, kind="stable")
-        order, ranks = order[parted], ranks[parted]
-        times, rises, areas = times[parted], rises[parted], areas[parted]
-    areas[order] = areas.copy()
-    sums: Floats = (areas[half : half + size] - areas[:size]).clip(0)
-    return sums

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import asdict
 
 from everytoken.explain import advice, reuse, words
-from everytoken.explain.account import BYPASSED, UNTRACED, Account, Blame, Charge, Kind
+from everytoken.explain.account import BYPASSED, UNTRACED, Account, Blame, Blamed, Charge
 from everytoken.explain.accounts import accounts, replica_of
 from everytoken.explain.curve import Bools, Floats, sum_by
 from everytoken.explain.evidence import OUTCOMES, Evidence
@@ -99,7 +99,7 @@ def _request(evidence: Evidence, account: Account, at: int, parts: Floats) -> Re
     return request
 
 
-def _by_tenant(evidence: Evidence, blame: dict[Kind, Blame]) -> Floats:
+def _by_tenant(evidence: Evidence, blame: dict[Blamed, Blame]) -> Floats:
     """An entry for each tenant, and at the end for UNTRACED and BYPASSED, which so are indices."""
     size = len(evidence.tenants) + 2
     seconds = np.zeros(size)
@@ -171,6 +171,7 @@ def explain(
         incident.summary = words.about_incident(incident)
     totals = dict(zip(PARTS, totals_s.round(6).tolist(), strict=True))
     tenants = _tenants(evidence, chosen, caused_s=caused_s, suffered_s=suffered_s)
+    is_lead_sure = findings.is_lead_sure(each.caused_s for each in tenants)
     return Explanation(
         selection=selection,
         request_count=len(candidates),
@@ -181,7 +182,9 @@ def explain(
         tenants=tenants,
         bypassed_s=round(float(caused_s[BYPASSED]), 3),
         untraced_s=round(float(caused_s[UNTRACED]), 3),
-        cannot_tell=findings.cannot_tell(totals),
+        unknown_s=round(findings.unknown_s(), 3),
+        is_lead_sure=is_lead_sure,
+        cannot_tell=findings.cannot_tell(totals, is_lead_sure=is_lead_sure),
         cache=reuses.summary(candidates),
         next_steps=findings.next_steps(totals, tenants),
         warnings=list(evidence.warnings),

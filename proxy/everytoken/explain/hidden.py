@@ -44,7 +44,7 @@ def find_readers_beside(scene: Scene, is_pause: Bools) -> Ints:
     return found
 
 
-def _counted_back(scene: Scene, steps: Steps) -> Floats:
+def counted_back(scene: Scene, steps: Steps) -> Floats:
     """When each answer began, if it got a token in each step. A slow step counts as one."""
     lost_s = (steps.end - steps.start - steps.pace).clip(0) * ~steps.is_blind
     times = np.column_stack([steps.start, steps.end]).ravel()
@@ -61,7 +61,7 @@ def with_slow_reads(scene: Scene, reads: Reads) -> tuple[Reads, Curve]:
     """
     rows, steps, pace = scene.rows, reads.steps, scene.pace
     is_counted = ~scene.is_timed & (rows["output_tokens"] > 0)
-    first = np.where(is_counted, _counted_back(scene, steps), scene.first)
+    first = np.where(is_counted, counted_back(scene, steps), scene.first)
     error = jitter(pace) + _PACE_ERROR * scene.decodes * pace * is_counted
     is_sure = error < (first - scene.arrived) * _PACE_ERROR
     firsts = np.sort(np.append(-np.inf, first[scene.is_timed | is_sure]))

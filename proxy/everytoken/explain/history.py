@@ -3,8 +3,8 @@
 import numpy as np
 
 from everytoken.explain.account import BYPASSED, UNTRACED
-from everytoken.explain.backlog import Backlogs
 from everytoken.explain.curve import Bools, Curve, Floats, Ints, places_of, sum_by
+from everytoken.explain.told_work import told_backlogs
 from everytoken.store.ranks import Rank, Rows
 
 _HARMLESS_HOLE_S = 0.05
@@ -44,4 +44,4 @@ class History:
         self.rank = rank
         self.owners = owners = owners_of(rank.stays["tag"], evidence_rows)
         tenants = np.where(owners < 0, owners, evidence_rows["tenant"][owners.clip(0)])
-        self.backlogs = Backlogs(rank, tenants)
+        self.backlogs = told_backlogs(rank, tenants=tenants, owners=owners)

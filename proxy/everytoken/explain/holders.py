@@ -14,6 +14,9 @@ class Spans(NamedTuple):
     start: Floats
     end: Floats
 
+    def where(self, is_kept: Bools) -> "Spans":
+        return Spans(self.row[is_kept], self.start[is_kept], self.end[is_kept])
+
 
 def by_step(steps: Rows, levels: Floats) -> Curve:
     knots = np.column_stack([steps["start"], steps["end"]]).ravel()

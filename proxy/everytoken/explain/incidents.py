@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from everytoken.explain.account import Account, Blame, Kind, Waits
+from everytoken.explain.account import Account, Blame, Blamed, Kind, Waits
 from everytoken.explain.curve import Ints, sum_by
 from everytoken.explain.result import Incident, Named
 
@@ -76,7 +76,7 @@ class Incidents:
         self._tenants, self._tenant_of_row = tenants, tenant_of_row
         self._groups: dict[tuple[Kind, int | None, str | None], _Group] = {}
 
-    def add(self, account: Account, blame: dict[Kind, Blame], *, replica: str | None) -> None:
+    def add(self, account: Account, blame: dict[Blamed, Blame], *, replica: str | None) -> None:
         def group(kind: Kind, whose: int | None) -> _Group:
             return self._groups.setdefault((kind, whose, replica), _Group())
 

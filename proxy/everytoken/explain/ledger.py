@@ -9,6 +9,7 @@ from everytoken.explain.account import (
     LEAST_LONG_TOKENS,
     LEAST_WAIT_S,
     Blame,
+    Blamed,
     Charge,
     Kind,
     Part,
@@ -16,8 +17,12 @@ from everytoken.explain.account import (
     Symptoms,
     Waits,
 )
+from everytoken.explain.backlog import Backlogs
 from everytoken.explain.curve import Bools, Curve, Floats, Ints, pairs, ratio, sum_by
 from everytoken.explain.hidden import find_readers_beside, with_slow_reads
+from everytoken.explain.holders import Spans
+from everytoken.explain.inferred_work import inferred_backlogs
+from everytoken.explain.passing import Claims, Passed, Passing
 from everytoken.explain.reads import find_reads, slack, uncached
 from everytoken.explain.scene import Scene
 from everytoken.explain.steps import find_pauses, find_steps
@@ -215,7 +220,39 @@ class Ledger:
     def _by_reads_to_all(self) -> Floats:
         return self._by_reads(self._suffered_s > 0)
 
-    def blame(self, victims: Bools) -> dict[Kind, Blame]:
+    @cached_property
+    def backlogs(self) -> Backlogs:
+        """Its stays are the scene's members."""
+        return inferred_backlogs(
+            self._scene, self._reads, slowing=self._slowing, lacked_room=self._slot_s > 0
+        )
+
+    @cached_property
+    def _passing(self) -> Passing | None:
+        """Only the waits for a first token are passed on."""
+        scene, reads, backlogs = self._scene, self._reads, self.backlogs
+        every = np.arange(len(scene))
+        if not self._suffered_s[backlogs.victims].any():
+            return None
+        read = Spans(reads.owner, reads.start, reads.end)
+        held = Spans(every, self._admitted, scene.ended)
+        claims = [
+            Claims(
+                "prefill", self._reading, np.ones(len(every), bool), read, np.ones(len(read.row))
+            ),
+            Claims("full", self._per_holder, self._slot_s > 0, held, np.ones(len(every))),
+        ]
+        waits = Spans(every, scene.arrived, self._turn)
+        return Passing(backlogs, claims=claims, waits=waits, subjects=every)
+
+    def _passed(self, blames: Bools) -> list[Passed]:
+        return list(self._passing.passed(self._queue_share * blames)) if self._passing else []
+
+    @cached_property
+    def _passed_for_all(self) -> list[Passed]:
+        return self._passed(self._suffered_s > 0)
+
+    def blame(self, victims: Bools) -> dict[Blamed, Blame]:
         scene = self._scene
         blames = np.zeros(len(scene), bool)
         blames[self._subjects] = victims & (self.suffered_s > 0)
@@ -227,10 +264,13 @@ class Ledger:
             self._holders,
         )
         by_reads = self._by_reads_to_all if victims.all() else self._by_reads(blames)
-        return {
-            "prefill": Blame(scene.members, by_reads),
-            "full": Blame(scene.members, each.area(self._admitted, scene.ended)),
+        found: dict[Blamed, Floats] = {
+            "prefill": by_reads,
+            "full": each.area(self._admitted, scene.ended),
         }
+        for kind, stays, seconds in self._passed_for_all if victims.all() else self._passed(blames):
+            found[kind] = found.get(kind, 0) + sum_by(stays, seconds, len(scene))
+        return {kind: Blame(scene.members, seconds) for kind, seconds in found.items()}
 
     def _behind(
         self, victim: int, part: Part, spans: tuple[Floats, Floats], shares: Floats | Curve
@@ -272,6 +312,16 @@ class Ledger:
         own, slow = slice(victim, victim + 1), order[firsts[victim] : firsts[victim + 1]]
         waiting = scene.arrived[own], self._turn[own]
         charges = self._behind(victim, "queue", waiting, self._queue_share[own]) if share else []
+        if self._slot_s[victim]:
+            holders = np.flatnonzero((self._admitted < wait[1]) & (scene.ended > wait[0]))
+            starts = self._admitted[holders].clip(wait[0])
+            ends = np.minimum(scene.ended[holders], wait[1])
+            seconds = self._per_holder.area(starts, ends) * share
+            held = zip(holders, starts, ends, seconds, strict=True)
+            charges += [Charge(int(holder), "queue", "slot", *rest) for holder, *rest in held]
+        if self._passing:
+            stays = np.array([charge.culprit for charge in charges], int)
+            charges = self._passing.applied(victim, charges, stays)
         if self._unseen_from[victim] < scene.ended[victim]:
             answer = self._unseen_from[own], scene.ended[own]
             charges += self._behind(victim, "stalled", answer, self._slowing)
@@ -280,13 +330,6 @@ class Ledger:
         for gap in slow[self._gap_beside[slow] >= 0]:
             stall = gaps.start[gap], gaps.end[gap], self._gap_beside_s[gap]
             charges.append(Charge(int(self._gap_beside[gap]), "stalled", "prefill", *stall))
-        if self._slot_s[victim]:
-            holders = np.flatnonzero((self._admitted < wait[1]) & (scene.ended > wait[0]))
-            starts = self._admitted[holders].clip(wait[0])
-            ends = np.minimum(scene.ended[holders], wait[1])
-            seconds = self._per_holder.area(starts, ends) * share
-            held = zip(holders, starts, ends, seconds, strict=True)
-            charges += [Charge(int(holder), "queue", "slot", *rest) for holder, *rest in held]
         return [
             Charge(
                 int(scene.members[culprit]),
@@ -362,6 +405,7 @@ class Ledger:
         worst = long_s.argmax()
         is_sized = long_s[worst] > 0 and tokens[worst] > 0
         return Symptoms(
+            unsettled_s=self._passing.unsettled_s(share) if self._passing else 0.0,
             beside_unseen_s=float(self._doubt_s[self._subjects].sum()),
             queued_s=float((self._behind_s - starved_s) @ share),
             stalled_s=float(self._stalled_s @ (blames & scene.is_timed)),

@@ -1,6 +1,7 @@
 """Reads the evidence for a selection of requests."""
 
 from collections.abc import Sequence
+from contextlib import closing, nullcontext
 
 import numpy as np
 import polars as pl
@@ -26,14 +27,14 @@ _CAPTURED = Derive({"was_captured": pl.Boolean()}, lambda trace: (was_captured(t
 def load(
     found: Found,
     selection: Selection,
-    captures: Index,
     *,
+    captures: Index | None = None,
     derive: Sequence[Derive] = (),
     keys: Sequence[str] = (),
 ) -> tuple[Evidence, Bools]:
     """All requests around the period, as any may be a culprit, and the selected: at least one.
 
-    It fills `captures` with those that could have shared a cache with the selected.
+    It fills `captures`, if given, with those that could have shared a cache with the selected.
     """
     collector, until_s = Collector(), settled_at(found)
     unread = ("token_ids", "chunk_tokens", "chunk_kinds") if not derive else ()
@@ -65,11 +66,12 @@ def load(
         raise UserError("; ".join([what, *evidence.warnings[:3]]))
     rows = evidence.table.select(*_VOUCHING).filter(chosen)
     tags = np.concatenate([np.zeros(0, np.int64), *(rank.stays["tag"] for rank in ranks)])
-    captures.add_captures(found.captures, chosen=sharing_a_cache(selection))
     due = rows.select("started_at", "duration_s", "was_captured").filter("was_captured")
-    uncaptured = ((at, took_s) for at, took_s, _ in due.iter_rows() if not captures.has(at))
-    for kind, requests in (("steps", stepless(rows, tags)), ("captures", uncaptured)):
-        evidence.warnings.extend(
-            lacking(kind, requests, losses=table.ledger.untotalled, until_s=until_s)
-        )
+    with nullcontext(captures) if captures else closing(Index()) as index:
+        index.add_captures(found.captures, chosen=sharing_a_cache(selection))
+        uncaptured = ((at, took_s) for at, took_s, _ in due.iter_rows() if not index.has(at))
+        for kind, requests in (("steps", stepless(rows, tags)), ("captures", uncaptured)):
+            evidence.warnings.extend(
+                lacking(kind, requests, losses=table.ledger.untotalled, until_s=until_s)
+            )
     return evidence, chosen

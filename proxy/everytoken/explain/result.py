@@ -78,6 +78,8 @@ class Explanation(msgspec.Struct, kw_only=True):
     tenants: list[Tenant]
     bypassed_s: float  # the delay that they caused
     untraced_s: float
+    unknown_s: float  # the delay whose culprit token times cannot tell
+    is_lead_sure: bool  # that delay could not make another tenant the first
     cannot_tell: list[str]
     cache: list[str] = []
     next_steps: list[str]

@@ -15,6 +15,7 @@ from everytoken.explain.account import (
     LEAST_FREEZE_S,
     LEAST_WAIT_S,
     Blame,
+    Blamed,
     Cause,
     Charge,
     Kind,
@@ -27,7 +28,7 @@ from everytoken.explain.account import (
 from everytoken.explain.curve import Bools, Curve, Floats, Ints, pairs, places_of, sum_by
 from everytoken.explain.history import History, owners_of
 from everytoken.explain.holders import Holders, Spans, by_step, cache_weights
-from everytoken.explain.passing import Claims, Passed, Passing, Victims
+from everytoken.explain.passing import Claims, Passed, Passing
 from everytoken.explain.preemptions import preemptors
 from everytoken.explain.states import DECODING, OUT, PASSED_OVER, READING, Shares, States
 from everytoken.store.ranks import Rows
@@ -132,8 +133,10 @@ class Told:
         self._holdings.append(_Holding(cause, holders, claims))
 
     @cached_property
-    def _passings(self) -> list[Passing]:
-        spans = self._spans
+    def _passing(self) -> Passing | None:
+        spans, backlogs = self._spans, self._history.backlogs
+        if not np.isin(self._whole_stays, backlogs.victims).any():
+            return None
         steps, reads = self._rank.steps, self._rank.reads
         read_in = steps[reads["step"]]
         uses = Spans(self._stay_of_read, read_in["start"], read_in["end"])
@@ -144,16 +147,15 @@ class Told:
         for out, shares in self._shares.of_hogs.items():
             if shares.any():
                 claims.append(Claims("prefill", always, spans.state == out, uses, shares))
-        claims += [each.claims for each in self._holdings if each.cause != "recompute"]
-        waits, backlogs = Spans(spans.owner, spans.start, spans.end), self._history.backlogs
-        victims = Victims(waits, self._whole_stays, spans.arrived)
-        return [
-            Passing(backlogs, paper, claims=claims, victims=victims)
-            for paper in range(len(backlogs.papers))
-        ]
+        return Passing(
+            backlogs,
+            claims=claims + [each.claims for each in self._holdings],
+            waits=Spans(spans.owner, spans.start, spans.end),
+            subjects=self._whole_stays,
+        )
 
     def _passed(self, victims: Bools) -> list[Passed]:
-        return [each for passing in self._passings for each in passing.passed(victims)]
+        return list(self._passing.passed(victims)) if self._passing else []
 
     def _split_their_time(self) -> None:
         spans = self._spans
@@ -218,10 +220,10 @@ class Told:
     def _passed_for_all(self) -> list[Passed]:
         return self._passed(np.ones(len(self.rows), bool))
 
-    def blame(self, victims: Bools) -> dict[Kind, Blame]:
+    def blame(self, victims: Bools) -> dict[Blamed, Blame]:
         is_all = victims.all()
         by_reads = self._by_reads_to_all if is_all else self._by_reads(victims)
-        found: dict[Kind, list[Blame]] = {"prefill": [Blame(self._readers, by_reads)]}
+        found: dict[Blamed, list[Blame]] = {"prefill": [Blame(self._readers, by_reads)]}
         for _, holders, claims in self._holdings:
             if holders.held_s.any():
                 found.setdefault(claims.kind, []).append(holders.blame(victims[self._spans.owner]))
@@ -256,31 +258,15 @@ class Told:
 
     def charges(self, victim: int) -> list[Charge]:
         charges: list[Charge] = []
-        passed: dict[Part, tuple[float, float, float]] = {}
-        passing = next((each for each in self._passings if each.takes(victim)), None)
+        stays: list[int] = []
         for span in np.flatnonzero(self._spans.owner == victim).tolist():
             part: Part = "stalled" if self._spans.is_late[span] else "queue"
-            for cause, culprits, stays, start, end, seconds in self._in_the_way(span):
-                passed_s: Floats = np.zeros(len(seconds))
-                if passing and cause != "recompute":
-                    shares = passing.share_passed(victim, stays, is_reading=cause == "prefill")
-                    passed_s = seconds * shares
-                columns = (each.tolist() for each in (culprits, start, end, seconds - passed_s))
-                charges += [
-                    Charge(culprit, part, cause, *rest)
-                    for culprit, *rest in zip(*columns, strict=True)
-                    if rest[-1] > 0
-                ]
-                if (some := passed_s > 0).any():
-                    since, until, sum_s = passed.get(part, (np.inf, -np.inf, 0.0))
-                    since, until = min(since, start[some].min()), max(until, end[some].max())
-                    passed[part] = float(since), float(until), sum_s + passed_s.sum()
-        for part, (since, until, sum_s) in passed.items():
-            assert passing
-            stays, seconds = passing.share_out(victim, sum_s)
-            debtors = zip(self._history.owners[stays].tolist(), seconds.tolist(), strict=True)
-            charges += [Charge(row, part, "backlog", since, until, each) for row, each in debtors]
-        return charges
+            for cause, *columns in self._in_the_way(span):
+                for culprit, stay, *rest in zip(*(each.tolist() for each in columns), strict=True):
+                    if rest[-1] > 0:
+                        charges.append(Charge(culprit, part, cause, *rest))
+                        stays.append(stay)
+        return self._passing.applied(victim, charges, np.array(stays)) if self._passing else charges
 
     @cached_property
     def _prompts(self) -> tuple[Ints, Ints, Bools]:

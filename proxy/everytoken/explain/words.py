@@ -11,6 +11,7 @@ OUTSIDERS = {
     BYPASSED_ID: "traffic that bypassed the proxy",
     UNTRACED_ID: "a request that has no trace here",
 }
+UNKNOWN = "cannot tell"  # it heads the culprits while their order is not sure
 _ROOM = {
     "slot": "a place in a full batch",
     "cache": "room in a full KV cache",
@@ -18,7 +19,7 @@ _ROOM = {
     "decode": "a turn beside the decoding",
     "backlog": "the end of a backlog",
 }
-_MOST = 2 / 3
+_MOST, _NEARLY_ALL = 2 / 3, 0.8
 
 
 def seconds(value: float) -> str:
@@ -74,15 +75,19 @@ def _about_waits(request: Request) -> tuple[float, str]:
     readers = [culprit for culprit in request.culprits if culprit.cause not in _ROOM]
     held_s, read_s = (sum(each.seconds for each in group) for group in (holders, readers))
     if held_s > read_s:
-        keys = {(each.id, each.started_at) for each in holders}
-        if len(keys) == 1:  # it may have several parts and causes
-            return held_s, about_culprit(replace(holders[0], seconds=held_s))
+        # Those who were both needed for a wait are each blamed for it.
+        blamed_s, held_s = held_s, min(held_s, request.parts["queue"] + request.parts["stalled"])
+        by_request: Counter[tuple[str, float]] = Counter()  # one may have several parts and causes
+        for holder in holders:
+            by_request[holder.id, holder.started_at] += holder.seconds  # type: ignore[assignment]
+        if (first_s := by_request[holders[0].id, holders[0].started_at]) >= _NEARLY_ALL * blamed_s:
+            return held_s, about_culprit(replace(holders[0], seconds=first_s))
         by_tenant: Counter[str | None] = Counter()
         for holder in holders:
             by_tenant[holder.tenant] += holder.seconds  # type: ignore[assignment]
         tenant, most_s = by_tenant.most_common(1)[0]
-        whose = f", mostly of {tenant}" if tenant is not None and most_s >= _MOST * held_s else ""
-        batch = counted(len(keys), "request")
+        whose = f", mostly of {tenant}" if tenant is not None and most_s >= _MOST * blamed_s else ""
+        batch = counted(len(by_request), "request")
         room = _ROOM[holders[0].cause]
         return held_s, f"{seconds(held_s)} waiting for {room}, behind {batch}{whose}"
     worst, *rest = readers

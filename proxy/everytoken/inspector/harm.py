@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from everytoken.explain.account import Account, Blame
+from everytoken.explain.account import JOINT, Account, Blame
 from everytoken.explain.curve import Bools, Floats, Ints, sum_by
 from everytoken.explain.evidence import Evidence
 from everytoken.explain.names import outsider
@@ -36,6 +36,7 @@ class Harm:
     def __init__(self, evidence: Evidence, victims: Bools, period: tuple[float, float]) -> None:
         rows = evidence.rows
         self._since, self._until = period
+        self.delay_s = 0.0  # of the accounts so far, with a wait that two are blamed for as one
         self._is_inside = (rows["started_at"] >= self._since) & (ends_of(evidence) <= self._until)
         size = len(evidence.tenants)
         spent_s = sum_by(rows["tenant"][victims], rows["duration_s"][victims], size)
@@ -47,7 +48,8 @@ class Harm:
         tenants, is_inside = self._tenant[account.rows], self._is_inside[account.rows]
         has_suffered = account.suffered_s > 0
         for tenant in np.unique(tenants[has_suffered & is_inside]).tolist():
-            for blame in account.blame(is_inside & (tenants == tenant)).values():
+            for kind, blame in account.blame(is_inside & (tenants == tenant)).items():
+                self.delay_s += float(blame.seconds.sum()) * (kind != JOINT)
                 yield tenant, blame
         for victim in np.flatnonzero(has_suffered & ~is_inside).tolist():
             if charges := account.charges(victim):
@@ -55,4 +57,6 @@ class Harm:
                 within_s = np.minimum(end, self._until) - np.maximum(start, self._since)
                 share = within_s.clip(0) / np.maximum(end - start, 1e-9)
                 culprits = np.array([charge.culprit for charge in charges])
+                once = min(1.0, account.suffered_s[victim] / seconds.sum())
+                self.delay_s += float(seconds @ share * once)
                 yield int(tenants[victim]), Blame(culprits, seconds * share)

@@ -10,7 +10,7 @@ from everytoken.explain import words
 from everytoken.explain.account import Account, Kind, Prefills, Waits
 from everytoken.explain.accounts import accounts, replica_of
 from everytoken.explain.advice import Findings
-from everytoken.explain.curve import Bools, Floats
+from everytoken.explain.curve import Bools, Floats, sum_by
 from everytoken.explain.evidence import Evidence
 from everytoken.explain.incidents import Incidents
 from everytoken.explain.names import named
@@ -45,18 +45,19 @@ class _Within:
         return {kind: Waits(*self._cut(each)) for kind, each in self._account.waits().items()}
 
 
-def _pairs(evidence: Evidence, pairs_s: Counter[tuple[int, int]]) -> dict[str, Any]:
+def _pairs(
+    evidence: Evidence, pairs_s: Counter[tuple[int, int]], *, unknown_s: float
+) -> dict[str, Any]:
+    """`unknown_s` heads them, unless it is 0."""
     ranked = [(pair, seconds) for pair, seconds in pairs_s.most_common() if seconds >= _LEAST_S]
+    shown = [
+        (party(evidence, culprit), party(evidence, victim), float(seconds))
+        for (culprit, victim), seconds in ranked[:_PAIRS]
+    ]
+    if unknown_s:
+        shown.insert(0, ({"label": words.UNKNOWN}, {"label": "any tenant"}, unknown_s))
     return {
-        "delay_s": float(sum(pairs_s.values())),
-        "pairs": [
-            {
-                "culprit": party(evidence, culprit),
-                "victim": party(evidence, victim),
-                "seconds": float(seconds),
-            }
-            for (culprit, victim), seconds in ranked[:_PAIRS]
-        ],
+        "pairs": [dict(zip(("culprit", "victim", "seconds"), each, strict=True)) for each in shown],
         "more_pairs": len(ranked[_PAIRS:]),
         "more_pairs_s": float(sum(seconds for _, seconds in ranked[_PAIRS:])),
     }
@@ -117,14 +118,16 @@ def about_period(
 
     unexplained_s = max(0.0, float(rows["duration_s"][victims].sum() - parts_s.sum()))
     parts = dict(zip(PARTS, [*parts_s.tolist(), unexplained_s], strict=True))
+    is_lead_sure = findings.is_lead_sure(sum_by(rows["tenant"], caused_s, 0).tolist())
     return {
         "ran": int(victims.sum()),
         "told": int(is_told.sum()),
         "untimed": int((victims & is_bare & ~is_told).sum()),
-        **_pairs(evidence, pairs_s),
+        "delay_s": harm.delay_s,
+        **_pairs(evidence, pairs_s, unknown_s=0.0 if is_lead_sure else findings.unknown_s()),
         "culprits": _culprits(evidence, caused_s),
         **_incidents(incidents.grouped(partial(named, evidence))),
-        "cannot_tell": findings.cannot_tell(parts),
+        "cannot_tell": findings.cannot_tell(parts, is_lead_sure=is_lead_sure),
         "next_steps": findings.next_steps(parts, []),
         "warnings": evidence.warnings,
         **lanes_of(evidence, *span_of(extent(evidence.table.filter(chosen)), asked)),

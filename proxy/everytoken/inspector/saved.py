@@ -4,7 +4,6 @@ import asyncio
 import os
 import secrets
 from collections import defaultdict
-from contextlib import closing
 from functools import lru_cache
 from typing import IO, Any
 
@@ -21,7 +20,6 @@ from everytoken.inspector.site import Site
 from everytoken.inspector.story import row_of, tell
 from everytoken.meter.record import Record
 from everytoken.selection import Selection
-from everytoken.store.captures.index import Index
 from everytoken.store.columns import Derive
 from everytoken.store.discovery import Found
 from everytoken.tokenizer import Tokenizer
@@ -46,9 +44,7 @@ class SavedRun:
         self._scratch = scratch
         places = Derive({"offset": pl.Int64(), "length": pl.Int64()}, self._keep)
         try:
-            with closing(Index()) as captures:
-                loaded = load(found, selection, captures, derive=[places], keys=KEYS)
-            self._evidence, self._chosen = loaded
+            self._evidence, self._chosen = load(found, selection, derive=[places], keys=KEYS)
             scratch.flush()
         except OSError as error:
             raise UserError(f"cannot copy the traces: {error.strerror} (see TMPDIR)") from None

@@ -3,7 +3,7 @@
 from everytoken.errors import printable
 from everytoken.explain.account import LEAST_WAIT_S
 from everytoken.explain.result import BYPASSED_ID, PARTS, UNTRACED_ID, Explanation, Request
-from everytoken.explain.words import OUTSIDERS, about_culprit, counted, seconds
+from everytoken.explain.words import OUTSIDERS, UNKNOWN, about_culprit, counted, seconds
 from everytoken.selection import local_time, spelt
 
 _TENANTS = 20
@@ -42,6 +42,8 @@ def _tenants(explanation: Explanation) -> list[str]:
 
     outsiders = {BYPASSED_ID: explanation.bypassed_s, UNTRACED_ID: explanation.untraced_s}
     rows = [["tenant", "requests", "caused", "suffered", "engine time"]]
+    if not explanation.is_lead_sure:
+        rows.append([f"({UNKNOWN})", "-", *cells(explanation.unknown_s, None, None)])
     rows += [
         [
             printable(spelt(each.tenant)),

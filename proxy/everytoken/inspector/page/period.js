@@ -67,11 +67,12 @@ function bar(seconds, mostS, tenant) {
   return [element("span", "bar", filled), element("span", "cost", duration(seconds))];
 }
 
-function pairRow({ culprit, victim, seconds }, _, [worst]) {
+function pairRow({ culprit, victim, seconds }, _, pairs) {
+  const mostS = Math.max(...pairs.map((pair) => pair.seconds));
   const isOwn = JSON.stringify(culprit) === JSON.stringify(victim);
   const whom = isOwn ? element("i", "muted", "itself") : partyOf(victim);
   const who = element("span", "who", partyOf(culprit), element("span", "arrow", " → "), whom);
-  return element("li", "", who, ...bar(seconds, worst.seconds, tenantOf(culprit)));
+  return element("li", "", who, ...bar(seconds, mostS, tenantOf(culprit)));
 }
 
 function culpritRow({ request, seconds }, _, [worst]) {

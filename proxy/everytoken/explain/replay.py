@@ -1,0 +1,76 @@
+"""Serves requests again on paper, to see what they would wait if some were absent.
+
+The engine on paper reads one prompt at a time, for a request that has room. Decoding goes by the
+*pace clock*, which stands still for the time that a prompt adds to the steps.
+"""
+
+from array import array
+from heapq import heappop, heappush
+from itertools import chain
+from math import inf
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from everytoken.explain.curve import Floats
+
+_INSTANT_S = 1e-6
+
+
+class Entries(NamedTuple):
+    """In order of arrival. What each needs is what it took in the real steps."""
+
+    turn: Floats  # of those who wait, the lowest goes first
+    arrived: Floats
+    read_s: Floats  # that its prompt adds to the steps
+    hog_s: Floats  # of pace, in which its prompt leaves no tokens for another
+    hold_s: Floats  # of pace, for which it has a place
+    tokens: Floats  # of the cache
+    places: Floats  # that the engine has
+    cache: Floats  # that the engine has, in tokens
+    watched_s: Floats  # of `hold_s`: a delay after that does not count
+
+
+def _admissions(entries: Entries) -> tuple[Floats, Floats]:
+    """When each is let in, and the pace clock then."""
+    # Views give plain floats one at a time, where lists would hold a million of each.
+    times, paces = (array("d", bytes(8 * len(entries.turn))) for _ in range(2))
+    coming = zip(*(column.data for column in entries[:-1]), range(len(times)), strict=True)
+    dues = chain(entries.arrived.data, [inf])
+    waiting: list[tuple[Any, ...]] = []
+    running: list[tuple[float, float]] = []
+    now = lag_s = held = 0.0
+    due = next(dues)
+    while waiting or due < inf:
+        if not waiting and now < due:
+            now = due
+        while due <= now:
+            heappush(waiting, next(coming))
+            due = next(dues)
+        while running and running[0][0] + lag_s <= now:
+            held -= heappop(running)[1]
+        _, _, read_s, hog_s, hold_s, tokens, places, cache, number = waiting[0]
+        if running and (len(running) >= places or held + tokens > cache):
+            now = running[0][0] + lag_s
+            continue
+        heappop(waiting)
+        times[number], paces[number] = now, now - lag_s
+        heappush(running, (now - lag_s + hold_s, tokens))
+        held += tokens
+        lag_s += read_s
+        now += read_s + hog_s
+    return np.frombuffer(times), np.frombuffer(paces)
+
+
+def delays_s(entries: Entries) -> Floats:
+    """What each waits to be let in, and then for others' prompts."""
+    times, paces = _admissions(entries)
+    order = np.argsort(times, kind="stable")
+    # The clock's lag grows evenly over the steps that read a prompt.
+    lag_s, read_s = (times - paces)[order], entries.read_s[order]
+    knots = np.column_stack([paces[order], (paces + entries.hog_s)[order]]).ravel()
+    lags_s = np.column_stack([lag_s, lag_s + read_s]).ravel()
+    until = paces + entries.watched_s
+    ends = until + np.interp(until + _INSTANT_S, np.maximum.accumulate(knots), lags_s)
+    found: Floats = (ends - entries.arrived - entries.read_s - entries.watched_s).clip(0)
+    return found
