@@ -54,6 +54,12 @@ def _victims_s(run: Run) -> float:
     return sum(request.duration_s for request in run.requests if request.tenant == VICTIM)
 
 
+def _decoding_s(runs: list[Judged]) -> float:
+    """The victims', in a mean run. A larger batch's slower steps are in it, and are no blame."""
+    requests = (request for each in runs for request in each.told.requests)
+    return sum(each.parts["decode"] for each in requests if each.tenant == VICTIM) / len(runs)
+
+
 def blamed_s(explanation: Explanation) -> float:
     return sum(
         culprit.seconds
@@ -99,12 +105,15 @@ def _of_removal(runs: list[Judged]) -> list[Finding]:
         leader not in (None, _leader(each.told))
         for leader, each in zip(leaders, present, strict=True)
     )
+    harm, blame = of_blame(
+        blamed=[blamed_s(each.told) for each in present],
+        present=[_victims_s(each.run) for each in present],
+        absent=[_victims_s(each.run) for each in absent],
+    )
+    slower_s = _decoding_s(present) - _decoding_s(absent)
     return [
-        *of_blame(
-            blamed=[blamed_s(each.told) for each in present],
-            present=[_victims_s(each.run) for each in present],
-            absent=[_victims_s(each.run) for each in absent],
-        ),
+        harm,
+        blame._replace(text=f"{blame.text}, beside {slower_s:.2f} s of slower decoding"),
         Finding(f"the engine told of {told} of {count} requests", told == count),
         Finding(f"{unexplained:.2%} of their time is unexplained", unexplained < MOST_UNEXPLAINED),
         Finding(

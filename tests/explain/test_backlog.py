@@ -212,3 +212,25 @@ def test_without_tenants_the_request_that_built_it_leads_even_when_it_is_long_go
     is_chosen = np.array([trace.id == late.id for trace in traces])
     (alone,) = explain(evidence_of(traces, traces.steps), is_chosen, slowest=1).requests
     assert alone.culprits == whole.culprits
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_in_any_crowd_the_requests_culprits_sum_to_the_tenants_blame(seed):
+    draw = random.Random(seed)
+    sent = [
+        Sent(
+            str(n),
+            round(draw.uniform(0, 4), draw.choice([0, 3])),
+            prompt=draw.choice([1, 300, 3000]),
+            output=draw.choice([1, 30, 100]),
+            tenant=draw.choice("abcde"),
+            stream=draw.random() < 0.7,
+            leaves_at=draw.choice([4.5, 99, 99, 99]),
+        )
+        for n in range(20)
+    ]
+    traces = serve(sent, slots=draw.choice([2, 5]), budget=512, cache=9000, hang=(2, seed % 2))
+    for steps in (traces.steps, (), traces.steps[:2] + traces.steps[3:]):
+        found, _ = explained(traces, steps)
+        listed_s = sum(each.seconds for request in found.requests for each in request.culprits)
+        assert listed_s == approx(sum(caused(found).values()) + found.untraced_s, rel=0.03)

@@ -109,27 +109,32 @@ class Passing:
         ]
 
         direct_s = np.sum([each.seconds for each in self._met], axis=0)
+        wait_s, delay_s = direct_s.sum(axis=1, keepdims=True), backlogs.delay_s[found, None]
+        is_off = np.minimum(delay_s, wait_s) < (1 - _MOST_OFF) * np.maximum(delay_s, wait_s)
+        off_s, all_s = (sum_by(spells, each[:, 0], 0) for each in (wait_s * is_off, wait_s))
+        self._unsettled_s = wait_s[:, 0] * (off_s > _MOST_OFF * all_s)[spells]
+        self._move(found, direct_s)
+
+    def _move(self, victims: Ints, direct_s: Floats) -> None:
+        """`direct_s` is for how long each role stood in each one's way."""
+        backlogs, spells = self._backlogs, self._spells
+        stays, delay_s = backlogs.victims[victims], backlogs.delay_s[victims, None]
         wait_s = direct_s.sum(axis=1, keepdims=True)
-        since, until = backlogs.debts.latest(
+        self._owed = since, until = backlogs.debts.latest(
             ROLES * spells[:, None] + np.arange(ROLES),
             before=backlogs.began[stays, None],
             most_s=wait_s,
         )
-        self._owed = since, until
         is_pooled = np.arange(ROLES + 1) == backlogs.role_of(stays, spells)[:, None]
         is_pooled[:, ROLES] = True
-        delay_s = backlogs.delay_s[found, None]
-        shares = ratio(backlogs.saved_s[found], np.broadcast_to(delay_s, since.shape))
+        shares = ratio(backlogs.saved_s[victims], np.broadcast_to(delay_s, since.shape))
         # One tenant's requests are not each blamed for all of a wait.
         shares /= (shares.sum(axis=1) * backlogs.has_one_tenant[spells]).clip(1)[:, None]
         moved_s = np.zeros_like(direct_s)
         moved_s[:, :ROLES] = shares * wait_s - direct_s[:, :ROLES]
-        moved_s *= ~is_pooled & ((moved_s < 0) | (moved_s > _PAPERS_ERROR * wait_s))
         moved_s *= ratio(delay_s, _LEAST_REPLAYED * wait_s).clip(max=1)
-        is_off = np.minimum(delay_s, wait_s) < (1 - _MOST_OFF) * np.maximum(delay_s, wait_s)
-        off_s, all_s = (sum_by(spells, each[:, 0], 0) for each in (wait_s * is_off, wait_s))
-        self._unsettled_s = wait_s[:, 0] * (off_s > _MOST_OFF * all_s)[spells]
-        self._gained_s = moved_s[:, :ROLES].clip(0) * (until > since)
+        moved_s *= ~is_pooled & ((moved_s < 0) | (moved_s > _PAPERS_ERROR * wait_s))
+        self._gained_s = moved_s[:, :ROLES].clip(0) * (until - since > _DUST_S)
 
         # What is gained comes from parties that caused less than they met, and then from the pool.
         due_s = self._gained_s.sum(axis=1, keepdims=True)
