@@ -1,7 +1,7 @@
 """The events that delayed requests, grouped by their kind, whose doing they were, and where."""
 
 import heapq
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -74,26 +74,25 @@ def _overlapping(waits: Waits) -> list[_Event]:
 class Incidents:
     def __init__(self, tenants: list[str | None], tenant_of_row: Ints) -> None:
         self._tenants, self._tenant_of_row = tenants, tenant_of_row
-        self._groups: dict[tuple[Kind, int | None, str | None], _Group] = {}
+        self._groups: defaultdict[tuple[Kind, int | None, str | None], _Group] = defaultdict(_Group)
 
     def add(self, account: Account, blame: dict[Blamed, Blame], *, replica: str | None) -> None:
-        def group(kind: Kind, whose: int | None) -> _Group:
-            return self._groups.setdefault((kind, whose, replica), _Group())
-
-        prefills = (column.tolist() for column in account.prefills())
-        met: Counter[int] = Counter()  # a request's prompts mostly have the same victims
-        for culprit, start, end, victims, delay_s in zip(*prefills, strict=True):
+        prefills = account.prefills()
+        culprits = prefills.culprit
+        tenants = np.where(culprits < 0, culprits, self._tenant_of_row[culprits.clip(0)])
+        met: dict[int, int] = {}  # a request's prompts mostly have the same victims
+        columns = (column.tolist() for column in (tenants, *prefills))
+        for whose, culprit, start, end, victims, delay_s in zip(*columns, strict=True):
             if culprit >= 0:
-                victims = max(0, victims - met[culprit])
-                met[culprit] += victims
-            whose = culprit if culprit < 0 else int(self._tenant_of_row[culprit])
-            group("prefill", whose).add_prefill(
-                _Event(delay_s, start, end, victims, culprit), culprit
-            )
+                known = met.get(culprit, 0)
+                met[culprit] = max(known, victims)
+                victims = met[culprit] - known
+            event = _Event(delay_s, start, end, victims, culprit)
+            self._groups["prefill", whose, replica].add_prefill(event, culprit)
         for kind, waits in account.waits().items():
             holder = self._mostly(blame[kind]) if kind in blame else None
             if events := _overlapping(waits):
-                group(kind, holder).waits += events
+                self._groups[kind, holder, replica].waits += events
 
     def _mostly(self, blame: Blame) -> int | None:
         traced = blame.culprit >= 0
