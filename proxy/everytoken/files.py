@@ -26,7 +26,8 @@ NOT_UTF8 = "not UTF-8; save the file as UTF-8"
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 # A crash can leave zeros at a file's end, and `cat` leaves a byte order mark inside one.
 _PADDING = " \t\r\n\0\x1a\ufeff"
-_STRAY_BYTES = bytes(range(128, 256)).decode("ascii", "surrogateescape")
+_STRAY_BYTES = bytes(range(128, 256))
+_BUFFER_BYTES = 1 << 16  # the default is the length of one trace, and takes twice the time
 
 
 class UnreadableError(UserError):
@@ -42,10 +43,10 @@ def _too_large(path: Path, max_bytes: int) -> UserError:
 
 
 @contextmanager
-def _open(path: Path, *, max_bytes: int | None = None) -> Iterator[IO[str]]:
+def _open(path: Path, *, max_bytes: int | None = None) -> Iterator[io.TextIOWrapper]:
     try:
         with ExitStack() as stack:
-            raw = stack.enter_context(path.open("rb"))
+            raw = stack.enter_context(io.BufferedReader(io.FileIO(path), _BUFFER_BYTES))
             start = raw.peek(2)[:2]
             stream = cast(IO[bytes], raw)
             if start == b"\x1f\x8b":
@@ -59,22 +60,11 @@ def _open(path: Path, *, max_bytes: int | None = None) -> Iterator[IO[str]]:
             wide = start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
             # Bytes that are not UTF-8 survive as surrogates, so that their line can be named.
             errors = "replace" if wide else "surrogateescape"
-            text = io.TextIOWrapper(stream, "utf-16" if wide else "utf-8-sig", errors)
-            # Its default is the length of one trace, and takes twice the time.
-            text._CHUNK_SIZE = 1 << 16  # type: ignore[attr-defined]
-            yield text
+            yield io.TextIOWrapper(stream, "utf-16" if wide else "utf-8-sig", errors)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UnreadableError(f"{path}: the gzip data is cut or damaged ({error})") from None
     except OSError as error:
         raise UnreadableError(f"cannot read {path}: {error.strerror or error}") from None
-
-
-def _check_encoding(path: Path, text: str, first_line: int = 1) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        line = first_line + text.count("\n", 0, error.start)
-        raise UserError(f"{path}, line {line}: {NOT_UTF8}") from None
 
 
 def read_text(path: Path, *, max_bytes: int = MAX_FILE_BYTES) -> str:
@@ -86,7 +76,11 @@ def read_text(path: Path, *, max_bytes: int = MAX_FILE_BYTES) -> str:
             if (size := size + len(piece)) > max_bytes:  # a pipe's size shows only now
                 raise _too_large(path, max_bytes)
     text = "".join(pieces)
-    _check_encoding(path, text)
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        line = 1 + text.count("\n", 0, error.start)
+        raise UserError(f"{path}, line {line}: {NOT_UTF8}") from None
     return text
 
 
@@ -96,19 +90,23 @@ def read_start(path: Path, characters: int = START_CHARACTERS) -> str:
         return stream.read(characters)
 
 
-def read_lines(path: Path, *, checked: bool = True) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, each with its number. Unchecked, they may hold surrogates."""
+def read_lines(path: Path) -> Iterator[tuple[int, bytes]]:
+    """The lines that are not blank, each with its number. They are UTF-8, unless damaged."""
     with _open(path) as stream:
-        for number, line in enumerate(iter(partial(stream.readline, MAX_LINE_BYTES), ""), 1):
-            if not line.endswith("\n"):
-                if len(line) == MAX_LINE_BYTES:
+        raw = cast(io.BufferedReader, stream.buffer)
+        lines, start = iter(partial(raw.readline, MAX_LINE_BYTES), b""), raw.peek(_BUFFER_BYTES)
+        if stream.encoding == "utf-16" or b"\r" in start or b"\n" not in start:
+            texts = iter(partial(stream.readline, MAX_LINE_BYTES), "")  # which is far slower
+            lines = (text.encode(errors="surrogateescape") for text in texts)
+        padding = _PADDING.encode()
+        for number, line in enumerate(lines, 1):
+            if not line.endswith(b"\n"):
+                if len(line) >= MAX_LINE_BYTES:
                     raise UserError(
                         f"{path}, line {number}: longer than the limit of {_size(MAX_LINE_BYTES)}"
                     )
                 line = line.rstrip(_STRAY_BYTES)  # a cut may fall within a character
-            if line := line.strip(_PADDING):
-                if checked and not line.isascii():
-                    _check_encoding(path, line, number)
+            if line := line.strip(padding):
                 yield number, line
 
 

@@ -109,7 +109,7 @@ def edge_lines(path: Path) -> tuple[bytes, bytes]:
 def _is_outside(path: Path, chosen: Selection, found: Found) -> bool:
     """By a proxy's first and last lines, since copying changes a file's own times."""
     try:
-        first, last = (end_of(line.decode(errors="replace")) for line in edge_lines(path))
+        first, last = map(end_of, edge_lines(path))
     except OSError:
         return False
     from_s, until_s = chosen.since_s - _DISORDER_S, chosen.until_s + _LONGEST_REQUEST_S

@@ -16,7 +16,7 @@ from everytoken.store.steps import Frame, decode_frame
 # A frame is fetched after its steps, and ranks take turns, so one may reach past its neighbours.
 DISORDER_S = 600.0
 
-Decode = Callable[[str | bytes], Frame]
+Decode = Callable[[bytes], Frame]
 
 
 def span_of(frame: Frame) -> tuple[float, float]:

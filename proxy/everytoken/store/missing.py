@@ -23,17 +23,18 @@ def _traces(found: Found, read: Books, chosen: Selection) -> tuple[int, list[str
     for file in found.traces:
         copies[first_name(file.name) if made_at(file) else None].append(file)
     renamed = cache(lambda: sorted(head.started_at for head in heads_in(copies[None])))
-    paths = {path for folder in found.folders for path in receipts.receipts_in(folder)}
-    paths |= {receipts.receipt_of(run) for run in found.runs if made_at(run)}
+    paths = [path for folder in found.folders for path in receipts.receipts_in(folder)]
+    paths += [receipts.receipt_of(run) for run in found.runs if made_at(run)]
     lacking: dict[str, tuple[Path, int, receipts.Receipt]] = {}
-    said = []
-    for path in sorted(paths):
-        receipt, file = receipts.read_receipt(path), receipts.file_of(path)
+    damaged = set()
+    for path in paths:
+        receipt = receipts.read_receipt(path)
         with contextlib.suppress(OSError):  # read again, since a proxy may have been writing it
             if not receipt and path.read_bytes() and not receipts.read_receipt(path):
-                said.append(f"{path} is damaged, so traces may be missing unseen: delete it")
+                damaged.add(path)
         if not receipt or receipt.last_at < chosen.since_s or receipt.first_at >= chosen.until_s:
             continue
+        file = receipts.file_of(path)
         with contextlib.suppress(OSError):
             if books.mark_of(file.name) in deleted or file.stat().st_size == receipt.size:
                 continue
@@ -43,6 +44,7 @@ def _traces(found: Found, read: Books, chosen: Selection) -> tuple[int, list[str
             count -= bisect_right(times, receipt.last_at) - bisect_left(times, receipt.first_at)
         if count > 0 and receipts.read_receipt(path) == receipt:  # else the cap or a purge came
             lacking[file.name] = file, count, receipt
+    said = [f"{p} is damaged, so traces may be missing unseen: delete it" for p in sorted(damaged)]
     if not lacking:
         return 0, said
     files, counts, known = zip(*lacking.values(), strict=True)

@@ -48,7 +48,7 @@ def file_of(receipt: Path) -> Path:
 
 def receipts_in(folder: Path) -> list[Path]:
     """Oldest first."""
-    return sorted(folder.glob(f".everytoken-*{RECEIPT}"))
+    return sorted(folder.glob(f".everytoken-*{RECEIPT}"), key=str)
 
 
 def read_receipt(path: Path) -> Receipt | None:

@@ -141,7 +141,7 @@ def _lines(path: Path) -> Iterable[Line]:
             raise damage
         try:
             yield decode(text)
-        except (msgspec.DecodeError, RecursionError) as error:
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             damage = UserError(f"{path}, line {number}: damaged ({error})")
 
 

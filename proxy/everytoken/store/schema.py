@@ -20,11 +20,13 @@ from everytoken.files import NOT_UTF8, UnreadableError, read_lines, read_start
 from everytoken.meter.record import SCHEMA, Record
 from everytoken.store.folder import suffix_of
 from everytoken.store.receipts import has_seals, read_receipt, receipt_of
-from everytoken.store.seal import has_a_seal, is_broken
+from everytoken.store.seal import has_a_seal, is_broken, is_sealed
 
 _ONE_A_LINE = "; a trace is one JSON object a line, as `jq -c` writes it"
-_NAMING_CHARACTERS = 200  # at the start of a trace, which hold its id and its arrival
+_NAMING_BYTES = 200  # at the start of a trace, which hold its id and its arrival
 _EARLIER_LINES = 500  # from which `explain` learns an engine's speed, however short the period
+
+_Lines = Iterator[tuple[int, bytes]]
 
 
 class _Versioned(Protocol):
@@ -57,29 +59,24 @@ decode_head = msgspec.json.Decoder(Head, strict=False).decode
 _decode_times = msgspec.json.Decoder(_Times, strict=False).decode
 
 
-def end_of(line: str) -> float:
+def end_of(line: bytes) -> float:
     """When its request ended, by what a proxy writes before the choices. Otherwise NaN."""
     try:
-        times = _decode_times(line[: line.index(',"choices":')] + "}")
+        times = _decode_times(line[: line.index(b',"choices":')] + b"}")
     except (msgspec.DecodeError, ValueError, RecursionError):
         return nan
     is_known = times.schema == SCHEMA and not is_broken(line)
     return times.started_at + times.duration_s if is_known else nan
 
 
-def _near(lines: Iterator[tuple[int, str]], from_s: float) -> Iterator[tuple[int, str]]:
-    kept: deque[tuple[int, str]] = deque(maxlen=_EARLIER_LINES)
+def _near(lines: _Lines, from_s: float, seen: set[int]) -> _Lines:
+    kept: deque[tuple[int, bytes]] = deque(maxlen=_EARLIER_LINES)
     for number, line in lines:
         kept.append((number, line))
         if not end_of(line) < from_s:
             break
+        seen.add(hash(line[:_NAMING_BYTES]))
     yield from chain(kept, lines)
-
-
-def _noting(lines: Iterator[tuple[int, str]], seen: set[int]) -> Iterator[tuple[int, str]]:
-    for number, line in lines:
-        seen.add(hash(line[:_NAMING_CHARACTERS]))
-        yield number, line
 
 
 class Records(Generic[R]):
@@ -94,7 +91,7 @@ class Records(Generic[R]):
     def __init__(
         self,
         path: Path,
-        decode: Callable[[str], R],
+        decode: Callable[[bytes], R],
         *,
         warnings: list[str] | None = None,
         from_s: float | None = None,
@@ -108,18 +105,16 @@ class Records(Generic[R]):
     def __iter__(self) -> Iterator[tuple[int, R]]:
         path, seen, left_out = self._path, set[int](), self._left_out
         receipt = read_receipt(receipt_of(path))
-        must_be_sealed = has_seals(path)
-        lines = read_lines(path, checked=False)
-        lines = _noting(lines, seen) if receipt else lines
+        must_be_sealed, lines = has_seals(path), read_lines(path)
         try:
-            for number, line in lines if self._from_s is None else _near(lines, self._from_s):
-                is_sound = not is_broken(line, must_be_sealed=must_be_sealed)
+            for number, line in lines if self._from_s is None else _near(lines, self._from_s, seen):
+                is_sound = is_sealed(line) if must_be_sealed else not is_broken(line)
                 if is_sound and (record := self._record(number, line)):
                     yield number, record
+                    if receipt and number not in left_out:
+                        seen.add(hash(line[:_NAMING_BYTES]))
                 else:
                     left_out[number] = "cut short" if _is_cut(line) else "damaged"
-                if number in left_out:
-                    seen.discard(hash(line[:_NAMING_CHARACTERS]))
         except UnreadableError as error:
             if not self._is_ours:
                 raise
@@ -145,17 +140,16 @@ class Records(Generic[R]):
             raise UserError(f"{self._path}, line {number}: not a trace record: {cause}") from None
         self._left_out[number] = f"damaged ({cause})"
 
-    def _record(self, number: int, line: str) -> R | None:
+    def _record(self, number: int, line: bytes) -> R | None:
         try:
             if (record := self._decode(line)).schema == SCHEMA:
                 return record
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             if _schema_of(line) == SCHEMA:
                 if not _is_cut(line):
-                    hint = _ONE_A_LINE * line.startswith(("[", '"'))
-                    self.refuse(
-                        number, NOT_UTF8 if isinstance(error, UnicodeError) else f"{error}{hint}"
-                    )
+                    hint = _ONE_A_LINE * line.startswith((b"[", b'"'))
+                    is_text = line.decode(errors="ignore").encode() == line
+                    self.refuse(number, f"{error}{hint}" if is_text else NOT_UTF8)
                 return None
         raise UserError(
             f"{self._path}, line {number}: schema {_schema_of(line)} is unknown to this version; "
@@ -178,17 +172,17 @@ def count_traces(*files: Path) -> int:
     return sum(1 for _ in heads_in(files))
 
 
-def _is_cut(line: str) -> bool:
-    for ending in ("", "0"):  # half a number, such as `1.`, lacks a digit
+def _is_cut(line: bytes) -> bool:
+    for ending in (b"", b"0"):  # half a number, such as `1.`, lacks a digit
         try:
             msgspec.json.decode(line + ending, type=msgspec.Raw)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             if "truncated" in str(error):
-                return line.startswith("{")
+                return line.startswith(b"{")
     return False
 
 
-def _schema_of(line: str) -> int:
+def _schema_of(line: bytes) -> int:
     try:
         return msgspec.json.decode(line, type=_Version).schema
     except (msgspec.DecodeError, UnicodeError, RecursionError):

@@ -38,7 +38,6 @@ def is_sealed(line: bytes) -> bool:
     return line[-_BYTES:] == _SEAL % crc32(line[:-_BYTES])
 
 
-def is_broken(line: str | bytes, *, must_be_sealed: bool = False) -> bool:
+def is_broken(line: bytes, *, must_be_sealed: bool = False) -> bool:
     """Whether it has changed since it was sealed."""
-    data = line.encode(errors="surrogateescape") if isinstance(line, str) else line
-    return (must_be_sealed or data.startswith(_KEY, -_BYTES)) and not is_sealed(data)
+    return (must_be_sealed or line.startswith(_KEY, -_BYTES)) and not is_sealed(line)

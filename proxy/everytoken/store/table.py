@@ -40,7 +40,7 @@ class Table:
     passed_over: tuple[float, float] | None  # the first and last arrival that was not chosen
 
 
-def _decoder(unread: Iterable[str]) -> Callable[[str], Record]:
+def _decoder(unread: Iterable[str]) -> Callable[[bytes], Record]:
     """These keys of a choice are passed over, which is far quicker than parsing them."""
     empty = {name: None if name == "token_ids" else () for name in unread}
     fields: list[Any] = [

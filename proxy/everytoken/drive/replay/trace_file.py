@@ -94,7 +94,7 @@ class TraceFile(Recording):
             try:
                 line = decode(text)
                 self._add(line, needs_time=not options.concurrency)
-            except (msgspec.DecodeError, RecursionError) as error:
+            except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
                 raise UserError(f"{path}, line {number}: not a Mooncake request: {error}") from None
             except UserError as error:
                 raise UserError(f"{path}, line {number}: {error}") from None
