@@ -66,7 +66,7 @@ class _Met:
         own_s -= np.maximum(self._start[own_use], self._waits.start[own_wait])
         self._own_s, self._own_victim = own_s * self._weights[own_use], waits.row[own_wait]
 
-        self.seconds = np.zeros((len(victims), ROLES + 1))  # by victim and role
+        self.seconds: Floats = np.zeros((len(victims), ROLES + 1))  # by victim and role
         for role, its in self._by_role():
             in_use = Curve.of(self._start[its], self._end[its], self._weights[its])
             met_s = in_use.area(self._waits.start, self._waits.end)
