@@ -106,6 +106,20 @@ def test_the_very_first_prompt_freezes_nobody_even_deep_in_a_cached_context(name
     assert max(stream.gaps_s(long.at)) < 2.2 * GAP_S
 
 
+@pytest.mark.parametrize("freezes_s", [[0.08], [0.04], [0.08, 0, 0, 0.13]])
+def test_results_that_bunch_up_after_a_frozen_launch_do_not_make_reading_look_cheap(freezes_s):
+    machine = replace(CAPTURED, launch_mixed_s=0.009, launch_uncaptured_s=0.03, block=0)
+    engine, _ = warm(machine)
+    engine.answer(engine.send(3000))
+    engine.answer(engine.send(3000))
+    engine.freezes_s.extend([0] * 12 + freezes_s)
+    first = len(engine.steps)
+    engine.answer(*(engine.send(3000) for _ in range(6)))
+    steps = engine.steps[first:]
+    assert max(each.tokens for each in steps) > machine.graph_tokens
+    assert max(map(machine.card_s, steps)) < 1.1 * GAP_S
+
+
 @pytest.mark.parametrize("is_stream", [True, False])
 def test_with_no_stream_to_protect_prompts_go_at_full_speed(is_stream):
     times_s = []

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from everytoken_engine.scheduling.forecast import Shape
 
-_CLEARLY_MORE, _MUCH_LESS = 1.15, 0.6
+_CLEARLY_MORE, _MUCH_LESS, _STALLED = 1.15, 0.6, 1.3
 
 
 class Weight(NamedTuple):
@@ -74,6 +74,8 @@ class Stopwatch:
             pass
         gap_s, self._last_result_at = now - self._last_result_at, now
         self._reads_in_a_row = self._reads_in_a_row + 1 if lap.shape.reading else 0
+        if lap.before and lap.before.gap_s > _STALLED * lap.before.weight.likely_s:
+            self._reads_in_a_row = 0  # the card ran dry, so the next results can come early
         after = self._laps[0] if self._laps else None
         if after:
             after.before = Before(gap_s, lap.weight)
@@ -85,7 +87,8 @@ class Stopwatch:
         # The card can be one launch behind before a result is late. A run of steps hides that much
         # in all, and a step that follows a light one hides it alone.
         has_caught_up = lap.before.weight.likely_s < _MUCH_LESS * lap.weight.likely_s
-        return Timing(lap, gap_s, cost_s, cost_s / (1 if has_caught_up else self._reads_in_a_row))
+        run = 1 if has_caught_up else self._reads_in_a_row
+        return Timing(lap, gap_s, cost_s, cost_s / max(1, run))
 
 
 def _cost_s(lap: Lap, gap_s: float, after: Lap | None) -> float | None:
