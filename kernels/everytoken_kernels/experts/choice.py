@@ -35,12 +35,15 @@ def piece_of_experts(first: tl.constexpr, WARPS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_keys(keys: tl.tensor, SIZES: tl.constexpr, WARPS: tl.constexpr) -> tl.tuple:
+def load_keys(
+    keys: tl.tensor, SIZES: tl.constexpr, WARPS: tl.constexpr, CACHE: tl.constexpr
+) -> tl.tuple:
+    """Before its wait a kernel must pass the L1 by. Many warps that do so queue for the L2."""
     EXPERTS: tl.constexpr = SIZES.EXPERTS
     pieces: tl.tuple = ()
     for first in tl.static_range(0, EXPERTS, PIECE):
         expert = piece_of_experts(first, WARPS)
-        piece = tl.load(keys + expert, expert < SIZES.EXPERTS, 0, cache_modifier=".cg")
+        piece = tl.load(keys + expert, expert < SIZES.EXPERTS, 0, cache_modifier=CACHE)
         pieces = pieces + (piece.to(tl.uint32, bitcast=True),)  # noqa: RUF005 (for Triton 3.4)
     return pieces
 

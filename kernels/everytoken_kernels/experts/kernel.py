@@ -104,7 +104,7 @@ def _route(
     rows, block_n, block_k = len(x), _router_rows(16), math.gcd(_RUN // 2, sizes.HIDDEN)
     splits = sizes.HIDDEN // block_k
     scores = x.new_empty((rows, splits, sizes.EXPERTS), dtype=torch.float32)
-    chosen = x.new_empty((rows, sizes.TOP), dtype=torch.int32)
+    chosen = x.new_empty((rows, sizes.TOP), dtype=torch.int16)
     shares = x.new_empty((rows, sizes.TOP + 1), dtype=torch.float32)
     normed = torch.empty_like(x)
     score_rows[triton.cdiv(sizes.EXPERTS, block_n), splits, triton.cdiv(rows, SCORED_ROWS.value)](

@@ -193,7 +193,7 @@ def up_by_row(
     else:
         await_previous(OVERLAP)
         release_next(OVERLAP)
-        pieces = choice.load_keys(keys + row * SIZES.EXPERTS, SIZES, WARPS)
+        pieces = choice.load_keys(keys + row * SIZES.EXPERTS, SIZES, WARPS, "")
         expert = choice.expert_in(slot, pieces, SIZES)
         _up_tile(
             normed, weight, scales, inner + slot * SIZES.WIDTH, expert,
@@ -227,7 +227,7 @@ def down_by_row(
     feature = top_row + tl.arange(0, BLOCK_N)
     lane, only = feature[None, :, None], row * 0
     release_next(OVERLAP)
-    pieces = choice.load_keys(keys + row * SIZES.EXPERTS, SIZES, WARPS)
+    pieces = choice.load_keys(keys + row * SIZES.EXPERTS, SIZES, WARPS, ".cg")
     shared_share = tl.load(opening + row, cache_modifier=".cg")
     experts, shares = choice.choose(pieces, SIZES)
     experts, shares = experts[:, None, None], shares[:, None, None]
