@@ -1,8 +1,8 @@
 """The whole-server table: real vLLM with a Qwen3.5's shape and dummy weights, through the proxy.
 
 Variants compile side by side, then each runs alone, under the contest's scheduler flags. It takes
-0.8 of the card's memory, and leaves the rest to those that wait. With --pairs, two start at once
-with room for 32 requests each, and one idles while the other is measured.
+0.8 of the card's memory, and leaves the rest to those that wait. With --pairs, two start at once,
+with room for 32 requests each or 128 in 8 bits, and one idles while the other is measured.
 
 Usage: python -m benchmarks.kernels.server [OPTION ...] [VARIANT[:PART,...] ...]
 """
@@ -36,8 +36,12 @@ OUTPUT_TOKENS = 250
 REPEATS = 3  # TTFT is the median of these
 PROFILED_TOKENS = 11
 SIDE_BY_SIDE = 6  # each holds about 3 GB as it waits
-PAIR_FLAGS = """--kv-cache-memory-bytes 5000000000 --gpu-memory-utilization 0.02 --max-num-seqs 32
-    --cudagraph-capture-sizes 1 2 4 8 16 32 64 128 256 320 512"""
+
+
+def pair_flags(*, eight_bit):
+    cache, requests = (22, 128) if eight_bit else (5, 32)
+    flags = f"--kv-cache-memory-bytes {cache}000000000 --max-num-seqs {requests}"
+    return [*flags.split(), "--gpu-memory-utilization", "0.02"]
 
 
 def words(count):
@@ -192,7 +196,7 @@ def measure_in_turn(plan, arguments):
         shape = shape | {"num_hidden_layers": arguments.layers or shape["num_hidden_layers"]}
         write_checkpoint(model := Path(folder, "model"), shape, kind=arguments.checkpoint)
         flags = ["--quantization", "fp8"] if arguments.checkpoint == "fp8-tensor" else []
-        flags += PAIR_FLAGS.split() if arguments.pairs else []
+        flags += pair_flags(eight_bit=arguments.checkpoint != "bf16") if arguments.pairs else []
         engines = {}
         for name in sorted(plan, key=lambda name: name != "auto"):
             engines[name] = Engine(name, model, arguments.out.resolve(), more_flags=flags)

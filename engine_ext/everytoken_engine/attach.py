@@ -25,6 +25,8 @@ from everytoken_engine.tuning.store import Tuner, machine
 from everytoken_engine.tuning.trial import Result
 from everytoken_kernels.case import DTYPES
 
+_PROMPTS_NEED = ("prefill_attention", "gdn_prefill")
+
 
 def start(worker: Any, request: Request, *, interpreted: bool) -> Attached | None:
     """None if no kernel is attached."""
@@ -123,12 +125,21 @@ def _attach_kernels(
     lost = [each.trial for each in choice.results if each.off]
     engine.key_compile_cache(f"{machine()['kernels']} {request} {used} {lost}")
     replays = engine.use_replays(_say_unrecorded) if choice.uses(REPLAYS) else None
-    return Attached(model=model, request=request, choice=choice, tuner=tuner, replays=replays)
+    # Stock's kernels for prompts read lengths on the host, as does the INT8 cache's expansion.
+    is_whole = replays and all(map(choice.uses, _PROMPTS_NEED)) and not request.int8_cache
+    return Attached(
+        model=model,
+        request=request,
+        choice=choice,
+        tuner=tuner,
+        replays=replays,
+        lone_prompts=engine.use_lone_prompts(_say_unrecorded) if is_whole else None,
+    )
 
 
-def _say_unrecorded(count: int, failure: Exception) -> None:
+def _say_unrecorded(steps: str, failure: Exception) -> None:
     logger.debug("everytoken: a step could not be recorded", exc_info=True)
-    logger.info("everytoken: steps of %d requests are not replayed: %s", count, summary(failure))
+    logger.info("everytoken: %s are not replayed: %s", steps, summary(failure))
 
 
 def _replay_obstacle(engine: Engine) -> str | None:

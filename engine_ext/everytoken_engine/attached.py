@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
+from everytoken_engine.compat.lone_prompts import MOST_TOKENS, LonePrompts
 from everytoken_engine.compat.replays import PATIENCE, Replays
 from everytoken_engine.log import logger, summary
 from everytoken_engine.models.loaded import Model
-from everytoken_engine.operations import experts, gdn
+from everytoken_engine.operations import experts, gdn, projections
 from everytoken_engine.proof.verdict import EIGHT_BITS, EXACT
 from everytoken_engine.proof.witness import Witness
 from everytoken_engine.settings import REPLAYS, Request
@@ -26,6 +27,7 @@ class Attached:
     choice: Choice
     tuner: Tuner | None  # the first rank's
     replays: Replays | None
+    lone_prompts: LonePrompts | None
 
     @torch.inference_mode()
     def warm_up(self) -> None:
@@ -37,6 +39,8 @@ class Attached:
         decodes = (2, *ROW_LIMITS, limits.requests)
         try:
             experts.warm_up_stock(self.model, self.choice)
+            if not torch.version.hip:  # where a library may tune itself for each size
+                projections.warm_up_library(self.model)
             self.model.engine.run_steps(
                 prompts=sorted({min(each, limits.chunk, limits.context) for each in prompts}),
                 decodes=sorted({min(each, limits.requests) for each in decodes}),
@@ -54,11 +58,14 @@ class Attached:
         allowance = EIGHT_BITS if self.request.gives_up_precision else EXACT
         if engine.has_dummy_weights:  # in FP8, rounding alone gives them unrelated logits
             allowance = allowance._replace(ceiling=math.inf)
+        if self.lone_prompts:
+            self.lone_prompts.begin_learning()
         return Witness(
             engine,
             allowance=allowance,
             gdn_by_token=self.choice.uses(gdn.KERNEL) and engine.device != "cpu",
             repeats=3 * PATIENCE if self.replays else 0,
+            whole_up_to=MOST_TOKENS if self.lone_prompts else 0,
         )
 
     def conclude(self, failure: str | None) -> None:
@@ -71,6 +78,8 @@ class Attached:
                     result.off, result.wrong = failure, True
             self.tuner.save(self.choice)
             return
+        if self.lone_prompts:
+            self.lone_prompts.end_learning()
         if self.replays and not self.replays.played:
             self.replays.stop()
             self.choice.switch_off(REPLAYS, "no step of the proof was replayed")

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 _capturing: ContextVar["Recording | None"] = ContextVar("capturing", default=None)
 
@@ -98,7 +98,11 @@ class _HostConstants(TorchDispatchMode):
         kwargs = dict(kwargs or {})
         if kwargs.get("pin_memory"):  # a capture would keep those pages for good
             kwargs["pin_memory"] = False
-        given = tree_leaves((args, kwargs))
+        given = [
+            leaf
+            for each in (*args, *kwargs.values())  # an operator's arguments nest only once
+            for leaf in (each if isinstance(each, list | tuple) else (each,))
+        ]
         tensors = [each for each in given if isinstance(each, torch.Tensor)]
         targets = {each.type for each in given if isinstance(each, torch.device)}
         if "cuda" not in targets and not any(each.is_cuda for each in tensors):

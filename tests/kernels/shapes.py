@@ -119,6 +119,7 @@ def qwen(cards=1, kinds=KINDS):
     projections = side, gated, residual, _ = [*_projections(5120, 17408 // cards, 16384 // cards)]
     yield _shared_norm(residual, side, rows=3)
     yield _shared_norm(residual, gated, rows=33)
+    yield _shared_norm(residual, gated, rows=65)
     yield from _others(projections, gdn, 1000, attention, kinds)
     yield from mixtures(cards)
 

@@ -33,6 +33,7 @@ def chain(*, fails=lambda trial: False):
     def layer():
         sizes = {"output_partition_sizes": [WIDTH], "input_size": WIDTH}
         weight, method = random(WIDTH, WIDTH, scale=0.1), object.__new__(UnquantizedLinearMethod)
+        method.apply = lambda own, x, bias: torch.nn.functional.linear(x, own.weight)
         return SimpleNamespace(prefix="proj", weight=weight, quant_method=method, **sizes)
 
     norm = SimpleNamespace(weight=random(WIDTH, scale=0.3), variance_epsilon=1e-6)
@@ -72,6 +73,16 @@ def test_only_the_first_products_own_output_skips_the_norms_launch(between, norm
         assert norm.call_count == norms_launched
         x.copy_(random(*x.shape))  # a buffer that is used again
         assert error(*second(x), expected(x)) < 0.01
+
+
+def test_past_our_tiles_one_launch_adds_the_residual_and_does_the_whole_norm():
+    first, second, expected = chain()
+    given, residual = random(70, WIDTH), random(70, WIDTH)
+    with mock.patch.object(kernel, "rms_norm", wraps=kernel.rms_norm) as norm:
+        (x,) = first(given, residual)
+        assert error(*second(x), expected(x)) < 0.01
+    assert norm.call_count == 1
+    assert error(x, reference.linear(given, first._site.layer.weight, residual=residual)) < 0.01
 
 
 def test_a_pair_that_fails_its_trial_keeps_the_norms_launch():

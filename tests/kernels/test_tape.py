@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from everytoken_kernels import tape
 from everytoken_kernels.attention.cases import DecodeCase, PrefillCase
@@ -35,18 +36,30 @@ def test_other_tensors_of_the_same_shapes_get_their_own_results(case):
     settings, tapes = case.candidates()[0], {}
     first, second = case.inputs(shapes.DEVICE), case.inputs(shapes.DEVICE)
     expected = case.expect(case.fresh(second))
+    found = []
+
+    @tape.taped
+    def run(inputs):
+        found.extend(case.run(inputs, settings))
+
     with tape.taping(tapes):
-        case.run(first, settings)
+        run(first)
         [noted] = tapes.values()
-        results = case.run(second, settings)
+        run(second)
+    # What is no operand is scratch, which a play writes over.
+    moved = {id(one): other for one, other in zip(*map(tree_leaves, (first, second)), strict=True)}
+    results = [moved.get(id(each), each) for each in found]
     assert next(iter(tapes.values())) is noted, "it was noted again, and not played"
     assert max(error(*pair) for pair in zip(results, expected, strict=True)) < case.tolerance
+
+
+_taped_norm = tape.taped(gated_norm_)
 
 
 def _normed(x, gate, eps=1e-6):
     norm = Norm(torch.ones_like(x[0, 0]), eps)
     expected = gated_norm(x, gate.view(x.shape), norm)
-    gated_norm_(x, gate, norm)
+    _taped_norm(x, gate, norm)
     return error(x, expected)
 
 
@@ -68,16 +81,15 @@ def test_a_call_that_differs_in_more_than_addresses_is_not_played():
     assert max(errors) < 0.02
 
 
-def test_a_view_that_could_not_be_moved_is_refused():
-    class Kernel:
-        arg_names = ("x",)
-
-        def __getitem__(self, grid):
-            return lambda x: None
-
+def test_views_follow_their_own_operands_in_one_pool():
     @tape.taped
-    def on_second_row(x):
-        tape.launch(Kernel(), (1,), x=x[1])
+    def on_later_rows(x, gate, norm):
+        gated_norm_(x[1:], gate[2:], norm)
 
-    with tape.taping({}), pytest.raises(ValueError, match="views"):
-        on_second_row(_random(2, 8))
+    pool = _random(4, 5, 2, 32)
+    norm, expected = Norm(torch.ones_like(pool[0, 0, 0]), 1e-6), pool.clone()
+    with tape.taping({}):
+        for x, gate in [(0, 1), (3, 2)]:
+            expected[x, 1:4] = gated_norm(pool[x, 1:4], pool[gate, 2:], norm)
+            on_later_rows(pool[x, :4], pool[gate].flatten(1), norm)
+    assert error(pool, expected) < 0.02

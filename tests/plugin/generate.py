@@ -76,6 +76,8 @@ class Client:
         config = self.llm.llm_engine.vllm_config
         batches = {"alone": self.ask([self.words(length) for length in ALONE])}
         batches["mixed"] = self.ask([self.words(length) for length in MIXED])
+        if not INTERPRETED:  # each has a step, and so a graph, to itself
+            batches["brief"] = [self.ask([self.words(length)])[0] for length in (20, 50, 61)]
         if config.cache_config.enable_prefix_caching:
             [first] = batches["alone"]
             # In a prompt, the reference would take that token for a picture.
@@ -160,7 +162,9 @@ def main(model, result_file, options="{}"):
     # Greedy answers would accept every draft or none.
     client = Client(llm, temperature=float("speculative_config" in options))
     llm.collective_rpc("start_watching")
+    proved = llm.collective_rpc("count_lone_prompts")[0]
     result = {"batches": client.batches(), "accepted": steps_by_accepted_drafts(llm)}
+    result["lone_prompts"] = llm.collective_rpc("count_lone_prompts")[0] - proved
     result["warmed_up"] = (warm_up or not INTERPRETED) and "EVERYTOKEN_KERNELS" in os.environ
     if result["warmed_up"] and (not INTERPRETED or "speculative_config" in options):
         client.vary_sampling()

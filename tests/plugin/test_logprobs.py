@@ -276,6 +276,7 @@ def test_replayed_steps_give_the_same_tokens_and_logprobs_to_the_last_bit(engine
     result = engines.result(name)
     print(name, result["replayed"], "steps were replayed")
     assert re.search("kernels in use: .*replays", result["log"]) and result["replayed"] > 20
+    assert result["lone_prompts"] >= len(result["batches"]["brief"])
     assert result["with_replays"] == result["without_replays"]
 
 

@@ -12,7 +12,7 @@ WARM = "." * replays.PATIENCE
 
 
 class Runner:
-    """Its history has a dot for each step that it ran, and a P for each that was played."""
+    """Its history has a dot for each step that it ran, a P for each played, a + for new pages."""
 
     def __init__(self, monkeypatch, *, can_record=True):
         self.history, self.is_reading, self.samplers = "", False, []
@@ -20,6 +20,7 @@ class Runner:
         monkeypatch.setattr(replays, "Studio", object)
         monkeypatch.setattr(replays.Replays, "_record", lambda *_: can_record)
         monkeypatch.setattr(replays.Replays, "_play", lambda _: self._note("P"))
+        monkeypatch.setattr(replays.Replays, "_add_pages", lambda *_: self._note("+"))
         replays.Replays(SimpleNamespace(model_runner=self), Patches(), print)
 
     def _note(self, mark):
@@ -54,8 +55,6 @@ def step(*, new_block_ids=(None, None), **changes):
 @pytest.mark.parametrize(
     "change",
     [
-        {"new_block_ids": [None, ([7], [])]},
-        {"new_block_ids_to_zero": [7]},
         {"kv_cache_block_copies": [(7, 8)]},
         {"scheduled_new_reqs": ["a"]},
         {"finished_req_ids": {"c"}},
@@ -74,6 +73,27 @@ def test_any_change_is_stocks_to_run_and_ends_the_recording(monkeypatch, change)
     assert runner.run(replays.PATIENCE + 2) == f"{WARM}PP"
     runner.run(1, **change)
     assert runner.run(replays.PATIENCE + 1) == f"{WARM}PP.{WARM}P"
+
+
+@pytest.mark.parametrize(
+    "pages", [{"new_block_ids": [None, ([7], [])]}, {"new_block_ids_to_zero": [7]}]
+)
+def test_new_pages_are_added_before_a_play_and_never_recorded(monkeypatch, pages):
+    runner = Runner(monkeypatch)
+    runner.run(replays.PATIENCE)
+    runner.run(1, **pages)
+    runner.run(1)
+    runner.run(1, **pages)
+    assert runner.run(1) == f"{WARM}.P+PP"
+
+
+def test_a_batch_is_recorded_sooner_while_batches_last(monkeypatch):
+    runner = Runner(monkeypatch)
+    runner.run(replays.LASTING + 1)
+    runner.history = ""
+    for name, steps in [("c", 1), ("d", 3), ("e", replays.PATIENCE + 1)]:
+        runner.run(steps, num_scheduled_tokens={name: 1})
+    assert runner.history == f"..PP{WARM}P"
 
 
 def test_a_prompt_that_is_read_in_equal_pieces_is_never_played(monkeypatch):

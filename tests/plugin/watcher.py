@@ -60,6 +60,11 @@ class Watcher:
             print(f"A card would compile {name} in a request, for {variant}")
             self.compiled.append(name)
 
+    def count_lone_prompts(self):
+        """Those that have run as one graph."""
+        lone = getattr(getattr(self, "everytoken_attached", None), "lone_prompts", None)
+        return lone.played if lone else 0
+
     def stop_replays(self):
         """Returns how many steps were replayed since the start."""
         replays = getattr(getattr(self, "everytoken_attached", None), "replays", None)

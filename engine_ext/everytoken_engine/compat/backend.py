@@ -20,6 +20,9 @@ from everytoken_kernels.int8_cache.kernel import write_cache
 
 
 class Kernels(Protocol):
+    def serves(self, step: AttentionStep) -> bool:
+        """Or else the step is stock's."""
+
     def __call__(
         self,
         step: AttentionStep,
@@ -29,8 +32,7 @@ class Kernels(Protocol):
         out: torch.Tensor,
         gate: torch.Tensor | None,
         scale: float,
-    ) -> bool:
-        """Attend, or else return False to leave the step to stock."""
+    ) -> None: ...
 
 
 @dataclass(kw_only=True)
@@ -113,11 +115,10 @@ class Attention(TritonAttentionImpl):
         if step is None:  # a profiling run, which has no cache
             return output.zero_()
         cache = part().cache_view(kv_cache, Backend.get_name())
-        if self.kernels(
-            step.ours, query=query, cache=cache, out=output, gate=gate, scale=self.scale
-        ):
+        if self.kernels.serves(ours := step.ours):
+            self.kernels(ours, query=query, cache=cache, out=output, gate=gate, scale=self.scale)
             return output
-        if step.ours.has_prefills and self.stock_backend == "FLASH_ATTN":
+        if ours.has_prefills and self.stock_backend == "FLASH_ATTN":
             tokens = step.num_actual_tokens
             peers.flash_attention(
                 query=query[:tokens],

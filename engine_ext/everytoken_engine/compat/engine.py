@@ -11,6 +11,7 @@ from vllm.distributed import get_tp_group
 from vllm.utils.torch_utils import set_random_seed
 
 from everytoken_engine.compat import backend, layers, opaque, part, replays
+from everytoken_engine.compat.lone_prompts import LonePrompts
 from everytoken_engine.compat.patches import Patch, Patches
 from everytoken_engine.compat.rehearsal import LEAST_PAGE, rehearsal
 from everytoken_engine.compat.steps import Limits
@@ -67,6 +68,10 @@ class Engine:
     def context(self) -> int:
         """As it is now. vLLM can shorten it to fit the cache."""
         return int(self._config.model_config.max_model_len)
+
+    @property
+    def block_size(self) -> int:
+        return int(self._config.cache_config.block_size)
 
     def graph_sizes(self) -> tuple[list[int], list[int]]:
         """Of the captured graphs: in tokens, and in requests where a version counts so."""
@@ -185,6 +190,9 @@ class Engine:
     def use_gdn_core(self, layer: Any, core: Callable[..., None]) -> None:
         self.patches.set(Patch.GDN_CORE, layer, _forward_core=core)
 
+    def skip_stock_gdn_plans(self) -> None:
+        part().skip_stock_gdn_plans(self.patches)
+
     def use_layer_class(self, layer: Any, kind: type, **attributes: Any) -> None:
         self.patches.set(Patch.FUSED_LAYER, layer, __class__=kind, **attributes)
         compilation = self._config.compilation_config
@@ -197,6 +205,9 @@ class Engine:
 
     def use_replays(self, on_failure: replays.OnFailure) -> replays.Replays:
         return replays.Replays(self._worker, self.patches, on_failure)
+
+    def use_lone_prompts(self, on_failure: replays.OnFailure) -> LonePrompts:
+        return LonePrompts(self.patches, on_failure)
 
     def key_compile_cache(self, fingerprint: str) -> None:
         variables = envs.environment_variables | {"EVERYTOKEN_CHOICE": lambda: fingerprint}

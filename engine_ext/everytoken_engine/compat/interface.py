@@ -72,6 +72,9 @@ class Part(abc.ABC):
     def gdn_checkpoints(self, metadata: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
         """Each row's offset and slot, if this step has any."""
 
+    def skip_stock_gdn_plans(self, patches: Patches) -> None:  # noqa: B027
+        """Leave out of each step's metadata what only stock's kernels for prompts read."""
+
     @abc.abstractmethod
     def gdn_peer(self, step: Any, *, state: State, backend: str, head: int) -> tuple[Any, Any]:
         """For timing stock: a layer without weights, and the gated norm. It completes `step`."""

@@ -103,6 +103,11 @@ class Patch(enum.Enum):
         "our own products for large steps",
     )
     GDN_CORE = _Entry("Gated DeltaNet's _forward_core", "our prefill", _LATE_CHOICE)
+    GDN_PLANS = _Entry(
+        "the parts of Gated DeltaNet's metadata that plan chunks and convolutions, from 0.35",
+        "our prefill reads neither, and the card waits over a millisecond for them",
+        "metadata that is built when it is read",
+    )
     FUSED_LAYER = _Entry("the class of each decoder layer", "the fusions", _LATE_CHOICE)
     SPLITTING = _Entry(
         "CompilationConfig.splitting_ops",
@@ -113,6 +118,11 @@ class Patch(enum.Enum):
         "the V2 runner's execute_model and sample_tokens",
         "its launches around the model's graph take longer than a small model's step",
         "graphs that hold a whole step",
+    )
+    LONE_PROMPTS = _Entry(
+        "ModelCudaGraphManager.run_pw_graph",
+        "a prompt's graph is cut at each mixer, which ours need not be for one request",
+        "whole graphs for a hybrid model's prompts",
     )
     RECORDING = _Entry(
         "AsyncOutput, create_forward_context and the sampler's use_flashinfer, for one step",

@@ -1,9 +1,9 @@
 """`replays`: a decode step that repeats the last one is played from a recording.
 
 vLLM 0.36 keeps each request's length, last token and sampling state on the card. So while the same
-requests decode, and none is given a new page, every step launches the same kernels on the same
-arguments. Its own graph holds the model alone, and the launches around that take the host longer
-than a small model's step takes the card.
+requests decode, every step launches the same kernels on the same arguments. Its own graph holds the
+model alone, and the launches around that take the host longer than a small model's step takes the
+card.
 
 Only the lengths that the host keeps differ between such steps. Those are read by other attention
 backends, by a forward pass outside a whole graph, and by users' logits processors, so none of
@@ -21,23 +21,27 @@ from everytoken_engine import compat
 from everytoken_engine.compat.patches import Patch, Patches
 from everytoken_kernels.recording import Recording, Studio, Unrecordable, between_launches
 
-OnFailure = Callable[[int, Exception], None]  # with the count of requests that were not recorded
+OnFailure = Callable[[str, Exception], None]  # names the steps that were not recorded
 
 MOST_REQUESTS = 16  # with more, the card is the slower
 MOST_ROWS = 64  # of logits, which a recording keeps outside the memory that vLLM has counted
 PATIENCE = 4  # steps that repeat before one is recorded, which costs about two steps on the host
+LASTING = 32  # after a batch of so many steps, the next is recorded as soon as it repeats
 
 
 def features(worker: Any) -> dict[str, object]:
     """What rules it out, and whether each is on."""
     if not compat.version().startswith("0.36."):
         return {f"vLLM {compat.version()}": True}
+    from vllm.utils.platform_utils import is_uva_available
     from vllm.v1.worker.gpu.sample.sampler import Sampler
 
     config = worker.vllm_config
     sampler, drafting = worker.model_runner.sampler, config.speculative_config
     graphs = config.compilation_config.cudagraph_mode
     return {
+        "a host whose memory the card cannot read": worker.device.type == "cuda"
+        and not is_uva_available(),
         "this card": worker.device.type != "cuda" or torch.version.hip,
         "a server without whole graphs": not graphs.has_full_cudagraphs(),
         "more than one rank": config.parallel_config.world_size_across_dp > 1,
@@ -59,8 +63,6 @@ def _batch(planned: Any) -> object:
         or planned.scheduled_new_reqs
         or planned.finished_req_ids
         or planned.preempted_req_ids
-        or any(planned.scheduled_cached_reqs.new_block_ids)
-        or planned.new_block_ids_to_zero
         or planned.kv_cache_block_copies
         or planned.mamba_prefill_checkpoints
         or planned.scheduled_encoder_inputs
@@ -72,6 +74,10 @@ def _batch(planned: Any) -> object:
     drafts = {name: len(each) for name, each in planned.scheduled_spec_decode_tokens.items()}
     proposed = 0 if planned.skip_drafts else planned.num_spec_tokens_to_schedule
     return list(planned.num_scheduled_tokens.items()), drafts, proposed
+
+
+def _has_new_pages(planned: Any) -> bool:
+    return bool(any(planned.scheduled_cached_reqs.new_block_ids) or planned.new_block_ids_to_zero)
 
 
 def _refuse_forward(*args: object, **kwargs: object) -> NoReturn:
@@ -88,7 +94,8 @@ class Replays:
         self._studio = Studio()
         self._pool_rows = 0  # the most that its pool has held
         self._batch: object = None
-        self._repeats = 0
+        self._repeats, self._patience = 0, PATIENCE
+        self._page_counts: Any = None  # the one of vLLM's buffers for them that is recorded
         self._recording: Recording | None = None  # the last one, which keeps the pool
         self._refused: set[int] = set()  # counts of requests
         self._output: Any = None  # of the last step that was played
@@ -103,11 +110,17 @@ class Replays:
     def execute_model(self, planned: Any, *args: Any, **kwargs: Any) -> Any:
         is_refused = len(planned.num_scheduled_tokens) in self._refused
         batch = None if is_refused or kwargs.get("dummy_run") else _batch(planned)
-        self._repeats = self._repeats + 1 if batch and batch == self._batch else 0
-        self._batch = batch
-        if self._repeats == PATIENCE and not self._record(planned):
-            self._repeats = 0
-        self._is_played = self._repeats >= PATIENCE
+        if batch and batch == self._batch:
+            self._repeats += 1
+        else:
+            if self._repeats:
+                self._patience = 1 if self._repeats >= LASTING else PATIENCE
+            self._batch, self._repeats, self._is_played = batch, 0, False
+        if _has_new_pages(planned):
+            if self._is_played:
+                self._add_pages(planned)
+        elif not self._is_played and self._repeats >= self._patience:
+            self._is_played = self._record(planned)
         if self._is_played:
             return self._play()
         output = self._execute(planned, *args, **kwargs)
@@ -118,7 +131,7 @@ class Replays:
     def sample_tokens(self, grammar: Any) -> Any:
         if self._is_played:
             return self._output
-        if self._repeats < PATIENCE - 1:
+        if not self._batch or self._repeats < self._patience - 1:
             return self._sample(grammar)
         with Patches() as patches:  # so that it sets up nothing for the first time in a capture
             patches.set(Patch.RECORDING, self._runner.sampler, use_flashinfer=False)
@@ -126,6 +139,15 @@ class Replays:
 
     def stop(self) -> None:
         self._refused.update(range(MOST_REQUESTS + 1))
+
+    @torch.inference_mode()
+    def _add_pages(self, planned: Any) -> None:
+        """A step that still runs may see the larger counts, but reads no page past its end."""
+        self._runner.update_requests(planned)
+        self._runner.block_tables.apply_staged_writes()
+        counts = self._runner.block_tables.num_blocks
+        while counts.gpu.data_ptr() != self._page_counts.data_ptr():  # its buffers take turns
+            counts.copy_to_uva()
 
     def _play(self) -> None:
         assert self._recording
@@ -162,9 +184,9 @@ class Replays:
                 self._execute(planned)
                 self._sample(None)
         except Exception as failure:  # nothing has run on the card, so stock can take the step
-            self._on_failure(count, failure)
+            self._on_failure(f"steps of {count} requests", failure)
             self._refused.add(count)
             self._pool_rows = 0  # a pool ends with its last graph
             return False
-        self._recording = recording
+        self._recording, self._page_counts = recording, runner.block_tables.num_blocks.gpu
         return True

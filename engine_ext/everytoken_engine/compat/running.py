@@ -7,7 +7,7 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention.attention import get_attention_context
 
 from everytoken_engine.compat import backend, part
-from everytoken_engine.compat.steps import GdnDrafts, GdnRows, GdnStep
+from everytoken_engine.compat.steps import AttentionStep, GdnDrafts, GdnRows, GdnStep
 
 # Stock backends that attend to a cache which another kernel has written.
 READ_ONLY_BACKENDS = ("TRITON_ATTN", "FLASH_ATTN")
@@ -19,6 +19,15 @@ def cache_and_slots(layer: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
     if step is None:
         return None
     return part().cache_view(cache, layer.attn_backend.get_name()), slots
+
+
+def our_attention(layer: Any) -> tuple[backend.Kernels, AttentionStep, float] | None:
+    """The kernels, the step and the scale, if none of this step's attention is left to stock."""
+    if isinstance(impl := layer.impl, backend.Attention):
+        step = get_attention_context(layer.layer_name)[0].ours
+        if impl.kernels.serves(step):
+            return impl.kernels, step, impl.scale
+    return None
 
 
 def attend(layer: Any, *, query: torch.Tensor, gate: torch.Tensor, out: torch.Tensor) -> None:

@@ -138,6 +138,15 @@ class Part035(Part):
         found = metadata.checkpoint
         return found and (found.checkpoint_offsets, found.state_indices)
 
+    def skip_stock_gdn_plans(self, patches: Patches) -> None:
+        from vllm.v1.attention.backends import gdn_attn
+
+        builder = gdn_attn.GDNAttentionMetadataBuilder
+        patches.set(Patch.GDN_PLANS, builder, _build_chunk_metadata=lambda *_: (None, None))
+        patches.set(
+            Patch.GDN_PLANS, gdn_attn, compute_causal_conv1d_metadata=lambda *_, **__: (None,) * 3
+        )
+
     def gdn_peer(self, step: Any, *, state: State, backend: str, head: int) -> tuple[Any, Any]:
         from vllm.config import VllmConfig, set_current_vllm_config
         from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as gdn

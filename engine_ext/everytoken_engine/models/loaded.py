@@ -118,6 +118,11 @@ class Model:
         sites += [Site(layer=head, is_head=True) for head in self._heads]
         return [site for site in sites if weight_of(site.layer)]
 
+    def plain_layers(self) -> list[Layer]:
+        """One 16-bit projection of each shape."""
+        plain = (each for each in self._linear if layers.is_unquantised(each) and weight_of(each))
+        return list({layers.features(each): each for each in plain}.values())
+
     def chained_sites(self) -> list[tuple[Site, Site]]:
         """Fused projections with just a norm between them. Several ranks add theirs up there."""
         pairs = []

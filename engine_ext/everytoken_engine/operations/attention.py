@@ -43,6 +43,14 @@ class _Kernels:
     decode: dict[_Decodes, Settings | None]
     most_new: int  # tokens in a row that decodes: one, and its drafts
 
+    def _decode_for(self, step: AttentionStep) -> tuple[Settings | None, int]:
+        most_new = 1 if step.most_new == 1 else self.most_new
+        kind = _Decodes(one_row=len(step.batch.lengths) == 1, most_new=most_new)
+        return self.decode[kind], most_new
+
+    def serves(self, step: AttentionStep) -> bool:
+        return bool(self.prefill if step.has_prefills else self._decode_for(step)[0])
+
     def __call__(
         self,
         step: AttentionStep,
@@ -52,18 +60,15 @@ class _Kernels:
         out: torch.Tensor,
         gate: torch.Tensor | None,
         scale: float,
-    ) -> bool:
-        most_new = 1 if step.most_new == 1 else self.most_new
-        decode = self.decode[_Decodes(one_row=len(step.batch.lengths) == 1, most_new=most_new)]
+    ) -> None:
+        decode, most_new = self._decode_for(step)
         given: dict[str, Any] = {"query": query, "cache": cache, "out": out, "gate": gate}
         given |= {"batch": step.batch, "scale": scale}
         if step.has_prefills:
-            if not self.prefill:
-                return False
+            assert self.prefill
             prefill_attention(**given, settings=self.prefill, skip_decodes=most_new * bool(decode))
         if decode and step.has_decodes:
             decode_attention(**given, settings=decode, mixed=step.has_prefills, most_new=most_new)
-        return step.has_prefills or bool(decode)
 
 
 def cache_obstacle(model: Model) -> str | None:

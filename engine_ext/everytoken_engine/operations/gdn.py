@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -35,41 +36,28 @@ def gdn_obstacle(model: Model) -> str | None:
 
 
 class Prefill:
-    """The kernel on one layer, for a step's rows without drafts."""
+    """What the kernel takes from one layer, for a step's rows without drafts."""
 
     def __init__(self, layer: Layer, *, settings: Settings, shapes: Shapes) -> None:
         self._layer, self._settings, self._no_checkpoints = layer, settings, None
         if shapes.checkpoints:  # so that one variant serves steps with and without any
             rows = shapes.limits.decode_tokens
-            self._no_checkpoints = gdn_weights(layer).a_log.new_zeros(rows, dtype=torch.int32)
+            zeros = gdn_weights(layer).a_log.new_zeros(rows, dtype=torch.int32)
+            self._no_checkpoints = zeros, zeros
 
-    def __call__(
-        self,
-        step: GdnStep,
-        *,
-        qkv: torch.Tensor,
-        b: torch.Tensor,
-        a: torch.Tensor,
-        out: torch.Tensor,
-    ) -> None:
+    def arguments(self, step: GdnStep) -> dict[str, Any]:
+        """All but the projections and the output."""
         rows = step.plain
         assert rows is not None and rows.resumes is not None
-        checkpoints = rows.checkpoints
-        if checkpoints is None and self._no_checkpoints is not None:
-            checkpoints = (self._no_checkpoints[: len(rows.slots)],) * 2
-        gdn_prefill(
-            qkv=qkv,
-            b=b,
-            a=a,
-            weights=gdn_weights(self._layer),
-            state=step.state,
-            slots=rows.slots,
-            starts=rows.starts,
-            resumes=rows.resumes,
-            out=out,
-            settings=self._settings,
-            checkpoints=checkpoints,
-        )
+        return {
+            "weights": gdn_weights(self._layer),
+            "state": step.state,
+            "slots": rows.slots,
+            "starts": rows.starts,
+            "resumes": rows.resumes,
+            "settings": self._settings,
+            "checkpoints": rows.checkpoints or self._no_checkpoints,
+        }
 
 
 class _Core:
@@ -83,7 +71,7 @@ class _Core:
     ) -> None:
         step = running.gdn_step(self._layer)
         if step and step.has_prefills and not step.drafts:
-            self._prefill(step, qkv=mixed_qkv, b=b, a=a, out=core_attn_out)
+            gdn_prefill(qkv=mixed_qkv, b=b, a=a, out=core_attn_out, **self._prefill.arguments(step))
         elif step or self._has_drafts:  # in a profiling run, stock tunes its prefill kernels
             running.stock_gdn_core(
                 self._layer, mixed_qkv=mixed_qkv, b=b, a=a, core_attn_out=core_attn_out
@@ -137,3 +125,5 @@ class GdnPrefill(Operation):
             if prefill := self.bind(layer, choice):
                 core = _Core(layer, prefill=prefill, has_drafts=self.shapes.limits.drafts > 0)
                 model.engine.use_gdn_core(layer, core)
+        if choice.uses(KERNEL) and (choice.uses("fusions") or not self.shapes.limits.drafts):
+            model.engine.skip_stock_gdn_plans()  # no prompt is left to stock

@@ -25,6 +25,7 @@ from everytoken_kernels.eight_bit.kernel import linear_8bit
 from everytoken_kernels.linear.cases import LinearCase, SharedNormCase
 from everytoken_kernels.linear.kernel import (
     LIBRARY,
+    MAX_ROWS,
     ROW_LIMITS,
     can_share_norm,
     linear,
@@ -34,6 +35,8 @@ from everytoken_kernels.norm.kernel import rms_norm
 from everytoken_kernels.norm.reference import Norm
 
 KERNEL = "linear"
+_MOST_WARMED_ROWS, _WARMED_EVERY = 1536, 8
+_NO_LIMIT = 0  # stands for rows that no tiles serve
 
 
 def title(case: LinearCase) -> str:
@@ -127,28 +130,31 @@ class Product:
         first, second = (each._site.projection(shapes.limits.dtype) for each in (self, following))
         trials = _shared_norms(first, second, shapes, choice).items()
         passed = (limit for limit, trial in trials if choice.settings(trial) is not None)
-        self._following = dict.fromkeys(passed, following)
+        self._following = dict.fromkeys((*passed, _NO_LIMIT), following)
 
     def _norm(self) -> Norm | None:
         return None if self._site.norm is None else norm_of(self._site.norm)
 
     def _tiles_for(self, rows: int) -> tuple[int, Settings]:
-        return next((each for each in self._tiles if 0 < rows <= each[0]), (0, LIBRARY))
+        return next((each for each in self._tiles if 0 < rows <= each[0]), (_NO_LIMIT, LIBRARY))
 
     def norm_to_begin(self, rows: int) -> Norm | None:
         """Our norm, if whatever makes so many rows of our input may do its first half."""
         return self._norm() if can_share_norm(self._tiles_for(rows)[1]) else None
 
     def hand(self, outs: tuple[torch.Tensor, ...]) -> None:
-        """Our next input, with the x and squares of a norm that has begun."""
+        """Our next input, with the x and squares of a norm that has begun, or x if it is whole."""
         self._handed = outs
 
-    def _take_over(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The input and its squares, if the product that made x has begun our norm."""
+    def _take_over(self, x: torch.Tensor) -> tuple[torch.Tensor, Norm | None, torch.Tensor | None]:
+        """The input, the norm that it lacks, and its squares if the last product has begun that."""
         handed, self._handed = self._handed, ()
-        if handed and (handed[0].data_ptr(), handed[0].shape) == (x.data_ptr(), x.shape):
-            return handed[1], handed[2]
-        return x, None
+        if not handed or (handed[0].data_ptr(), handed[0].shape) != (x.data_ptr(), x.shape):
+            return x, self._norm(), None
+        return (handed[1], self._norm(), handed[2]) if handed[2:] else (handed[1], None, None)
+
+    def _is_large(self, rows: int) -> bool:
+        return bool(self._large) and rows >= self._large_from
 
     def sizes(self) -> dict[int, str]:
         """A number of rows for each of our variants, and its kernel."""
@@ -159,15 +165,15 @@ class Product:
         self, x: torch.Tensor, residual: torch.Tensor | None = None
     ) -> tuple[torch.Tensor, ...]:
         """The output, and the side projection's after it if there is one."""
-        site, norm, rows = self._site, self._norm(), len(x)
-        x, squares = self._take_over(x.contiguous())
+        site, rows = self._site, len(x)
+        x, norm, squares = self._take_over(x.contiguous())
         # Looked up at each call, since vLLM can load new weights into a running model.
         main, side = _weight(site.layer), None if site.side is None else _weight(site.side)
 
         def library(given: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
             return self._stock[0 if weight is main.values else 1](given)
 
-        if self._large and self._kind and rows >= self._large_from:
+        if self._large and self._kind and self._is_large(rows):
             beside = []
             if side:
                 x, norm = x if norm is None else rms_norm(x, norm), None
@@ -184,6 +190,8 @@ class Product:
             return out, *beside
         limit, tiles = self._tiles_for(rows)
         following = self._following.get(limit)
+        if following and following._is_large(rows):  # its norm also rounds to 8 bits
+            following = None
         outs = linear(
             x=x,
             weight=main.values,
@@ -213,6 +221,24 @@ def eight_bit_obstacle(shapes: Shapes) -> str | None:
         return None
     reason = f"it takes steps of {least} tokens or more, and --max-num-batched-tokens is {chunk}"
     return reason + (f". In whole pages, for the prefix cache, it needs {needed}" * (unit > 1))
+
+
+def warm_up_library(model: Model) -> None:
+    """Run the library's products at the sizes that a paced step or a turn has beyond the graphs.
+
+    It picks a kernel by the number of rows. On an H200, half of the steps of a size that had not
+    run before took 70 to 160 ms to launch, and the others 30 to 50.
+    """
+    shapes = model.shapes
+    most = min(shapes.limits.chunk, _MOST_WARMED_ROWS)
+    adding = {(each.case.n, each.case.k) for each in shapes.fused if each.case.residual}
+    for layer in model.plain_layers():
+        weight = _weight(layer).values
+        x = weight.new_zeros((most, weight.shape[1]))
+        for rows in range(most, max(shapes.limits.graph_tokens, MAX_ROWS), -_WARMED_EVERY):
+            out = layers.product_of(layer)(x[:rows])
+            if weight.shape in adding:
+                torch.addmm(out, x[:rows], weight.T)
 
 
 def attach_references(model: Model, kind: str) -> int:

@@ -30,6 +30,8 @@ class Scope:
     step_sizes: tuple[int, ...]  # in tokens: those of the graphs, and of our products' tiles
     batch_sizes: tuple[int, ...]  # in requests: those of the graphs
     repeats: int = 0  # steps of one batch that reach a replay
+    page: int = 0
+    whole_up_to: int = 0  # so many tokens, a lone prompt has a second graph from its second time on
 
 
 class Step(NamedTuple):
@@ -48,8 +50,8 @@ class Served:
 
 def run(core: Core, scope: Scope, *, seed: int = 0) -> Served:
     driver = _Driver(core, scope, seed=seed)
-    driver.long_prompts()
     driver.lone_prompts()
+    driver.long_prompts()
     driver.mixed()
     if scope.repeats:
         driver.repeated()
@@ -86,7 +88,9 @@ class _Driver:
         for whole in self._scope.step_sizes:
             size = whole - (whole > _GRAPH_SPACING)  # which leaves padding in its graph
             if self._shortest <= size <= len(self._text):
-                self._finish([self._submit(self._text[:size])], kind=f"a prompt of {size} tokens")
+                for _ in range(1 + (whole <= self._scope.whole_up_to)):
+                    name = self._submit(self._text[:size])
+                    self._finish([name], kind=f"a prompt of {size} tokens")
 
     def mixed(self) -> None:
         """A short prompt comes while another request decodes, as every paced step has it."""
@@ -96,10 +100,15 @@ class _Driver:
         self._finish([first, self._submit(self._text[: 4 * self._shortest])], kind=kind)
 
     def repeated(self) -> None:
-        """The same few requests decode for long enough that their step is replayed."""
-        prompts = [self._text[: self._shortest + at] for at in range(min(3, self._scope.requests))]
-        names = [self._submit(prompt, new_tokens=self._room) for prompt in prompts]
-        for _ in range(self._scope.repeats):
+        """The same few requests decode for long enough that their step is replayed.
+
+        Meanwhile the first takes a new page.
+        """
+        scope = self._scope
+        near_edge = max(self._shortest, scope.page - scope.repeats * 2 // 3 - scope.drafts)
+        lengths = [near_edge, self._shortest, self._shortest + 1][: scope.requests]
+        names = [self._submit(self._text[:each], new_tokens=self._room) for each in lengths]
+        for _ in range(scope.repeats):
             self._step("steps that repeat")
         self._core.abort(names)
 

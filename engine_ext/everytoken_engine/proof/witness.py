@@ -18,9 +18,15 @@ Text = tuple[int, ...]
 
 class Witness:
     def __init__(
-        self, engine: Engine, *, allowance: Allowance, gdn_by_token: bool, repeats: int = 0
+        self,
+        engine: Engine,
+        *,
+        allowance: Allowance,
+        gdn_by_token: bool,
+        repeats: int = 0,
+        whole_up_to: int = 0,
     ) -> None:
-        self._repeats = repeats
+        self._repeats, self._whole_up_to = repeats, whole_up_to
         self._engine, self._allowance, self._gdn_by_token = engine, allowance, gdn_by_token
         self._model, self._sketch = engine.whole_model(), Sketcher()
         self._served: list[torch.Tensor] = []
@@ -41,6 +47,8 @@ class Witness:
             step_sizes=tuple(sorted({*tokens, *tiles})),
             batch_sizes=tuple(requests),
             repeats=self._repeats,
+            page=engine.block_size if self._repeats else 0,
+            whole_up_to=self._whole_up_to,
         )
 
     @torch.inference_mode()

@@ -13,7 +13,7 @@ from everytoken_kernels.attention.batch import LOG2_E, Batch, check_layout, gate
 from everytoken_kernels.attention.tiles import attend_keys
 from everytoken_kernels.card import Settings, overlap, speaks_ptx
 from everytoken_kernels.primitives import await_previous, release_next, sigmoid
-from everytoken_kernels.tape import launch, taped
+from everytoken_kernels.tape import launch
 
 MOST_NEW = 8
 _MAX_SPLITS = 128
@@ -150,7 +150,6 @@ def _merge_splits(
         tl.store(out + (token * heads + head) * HEAD + dims, result.to(out.dtype.element_ty))
 
 
-@taped
 def decode_attention(
     query: torch.Tensor,  # (tokens, heads, head)
     cache: torch.Tensor,  # (blocks, 2, page, kv_heads, head), the new tokens already in it

@@ -21,7 +21,7 @@ from everytoken_kernels.cache_layout import Layout, layout_of
 from everytoken_kernels.card import Settings, processors, speaks_ptx
 from everytoken_kernels.int8_cache.kernel import expand_cache
 from everytoken_kernels.primitives import find_tile, sigmoid, tile_count
-from everytoken_kernels.tape import launch, taped
+from everytoken_kernels.tape import launch
 
 # An INT8 cache is expanded for the Hopper kernel while that takes no more than this.
 _EXPANDED_BYTES = 320 << 20
@@ -110,7 +110,6 @@ def _is_a_matrix(layout: Layout) -> bool:
     return layout.BLOCK_STRIDE % width == 0 and last + layout.HEAD <= width
 
 
-@taped
 def prefill_attention(
     query: torch.Tensor,  # (tokens, heads, head)
     cache: torch.Tensor,  # (blocks, 2, page, kv_heads, head), the new tokens already in it

@@ -14,7 +14,7 @@ from everytoken_kernels.card import Settings
 from everytoken_kernels.gdn.gates import load_taps, log_decay, unit_length
 from everytoken_kernels.gdn.reference import Checkpoints, State, Weights
 from everytoken_kernels.primitives import find_tile, sigmoid, silu, tile_count
-from everytoken_kernels.tape import launch, taped
+from everytoken_kernels.tape import launch
 
 _LEVELS = tl.constexpr(6)
 _CHUNK = tl.constexpr(2**_LEVELS.value)
@@ -246,7 +246,6 @@ def _gdn_recur(
             tl.store(to_slot + values * SIZE + dims, state.to(memory.dtype.element_ty), stop > 0)
 
 
-@taped
 def gdn_prefill(
     qkv: torch.Tensor,  # (tokens, channels)
     b: torch.Tensor,  # (tokens, heads)

@@ -125,11 +125,11 @@ class SharedNormCase(Case):
 
     def run(self, inputs: tuple[Inputs, Inputs], settings: Settings) -> Outputs:
         first, second = inputs
-        out, x, squares = linear(**first._asdict(), settings=self.tiles[0], next_norm=second.norm)
-        given = second._replace(x=x)._asdict()
-        return out, *linear(
-            **given, settings=self.tiles[1], gated=self.second.gated, squares=squares
+        out, x, *begun = linear(**first._asdict(), settings=self.tiles[0], next_norm=second.norm)
+        given = second._replace(x=x)._asdict() | (
+            {"squares": begun[0]} if begun else {"norm": None}
         )
+        return out, *linear(**given, settings=self.tiles[1], gated=self.second.gated)
 
     def expect(self, inputs: tuple[Inputs, Inputs]) -> Outputs:
         (out,) = self.first.expect(inputs[0])

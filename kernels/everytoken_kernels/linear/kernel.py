@@ -65,8 +65,11 @@ def linear(
     next_norm: Norm | None = None,  # the one that the next product applies to this output
     library: Callable[..., torch.Tensor] = torch.nn.functional.linear,  # takes x and one weight
 ) -> tuple[torch.Tensor, ...]:
-    """Return the output, then the side weight's, or else the next product's x and squares."""
-    if (squares is not None or next_norm) and not can_share_norm(settings):
+    """Return the output, then the side weight's, or else the next product's x and squares.
+
+    With LIBRARY there are no squares, and that x has had its whole norm.
+    """
+    if (squares is not None or (next_norm and settings)) and not can_share_norm(settings):
         raise ValueError(f"a product with {settings} cannot share a norm")
     if (squares is not None and not norm) or (next_norm and (gated or side_weight is not None)):
         raise ValueError("squares need their norm, and the next norm needs one plain output")
@@ -75,6 +78,9 @@ def linear(
     weights = [weight] if side_weight is None else [weight, side_weight]
     if not settings:
         normed = x if norm is None else rms_norm(x, norm)
+        if next_norm:  # which adds the residual, where the library would copy it first
+            out = library(normed, weight)
+            return out, rms_norm(out, next_norm, added=residual)
         return _by_library(normed, weights, gated, residual, library)
 
     tile, (rows, k) = tile_of(settings), x.shape

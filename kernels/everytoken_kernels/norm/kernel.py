@@ -7,7 +7,7 @@ import triton.language as tl
 from everytoken_kernels.card import overlap
 from everytoken_kernels.norm.reference import Norm
 from everytoken_kernels.primitives import await_previous, release_next, silu
-from everytoken_kernels.tape import launch, taped
+from everytoken_kernels.tape import launch
 
 _GATE_BLOCK = 2048
 _HEADS = 16
@@ -16,6 +16,7 @@ _HEADS = 16
 @triton.jit
 def _rms_norm(
     x: tl.tensor,
+    added: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
     eps: tl.tensor,
@@ -29,17 +30,31 @@ def _rms_norm(
     scale = 1.0 + tl.load(weight + columns, columns < WIDTH).to(tl.float32)
     await_previous(OVERLAP)
     values = tl.load(x + at, columns < WIDTH, 0.0).to(tl.float32)
+    if added is not None:
+        total = (values + tl.load(added + at, columns < WIDTH, 0.0)).to(x.dtype.element_ty)
+        tl.store(x + at, total, columns < WIDTH)
+        values = total.to(tl.float32)
     values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * scale
     tl.store(out + at, values.to(out.dtype.element_ty), columns < WIDTH)
 
 
-def rms_norm(x: torch.Tensor, norm: Norm) -> torch.Tensor:
-    """x is (rows, width)."""
+def rms_norm(x: torch.Tensor, norm: Norm, *, added: torch.Tensor | None = None) -> torch.Tensor:
+    """x is (rows, width). `added` first goes into it, in place."""
+    if added is not None and not (x.is_contiguous() and added.is_contiguous()):
+        raise ValueError("both terms of a sum must be contiguous")
     x = x.contiguous()
     out = torch.empty_like(x)
     block = triton.next_power_of_2(x.shape[1])
     _rms_norm[(len(x),)](
-        x, norm.weight, out, norm.eps, WIDTH=x.shape[1], BLOCK=block, num_warps=8, **overlap()
+        x,
+        added,
+        norm.weight,
+        out,
+        norm.eps,
+        WIDTH=x.shape[1],
+        BLOCK=block,
+        num_warps=8,
+        **overlap(),
     )
     return out
 
@@ -85,7 +100,6 @@ def _gated_norm(
     tl.store(at, values.to(x.dtype.element_ty), head < HEADS)
 
 
-@taped
 def gated_norm_(x: torch.Tensor, gate: torch.Tensor, norm: Norm) -> None:
     """In place. x is (tokens, heads, head), and the gate (tokens, heads * head)."""
     tokens, heads, head = x.shape

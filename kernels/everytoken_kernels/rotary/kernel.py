@@ -9,7 +9,7 @@ from everytoken_kernels.card import overlap
 from everytoken_kernels.int8_cache.kernel import store_head
 from everytoken_kernels.primitives import await_previous, release_next
 from everytoken_kernels.rotary.reference import Rotary
-from everytoken_kernels.tape import launch, taped
+from everytoken_kernels.tape import launch
 
 
 @triton.jit
@@ -99,7 +99,6 @@ def _rotate_and_cache(
     store_head(cache, slot, kv_head, v, 1, LAYOUT)
 
 
-@taped
 def rotate_and_cache(
     qkv: torch.Tensor,  # (tokens, width): each head's query and gate, then the keys, the values
     positions: torch.Tensor,  # (3, tokens), or (tokens,) for all three axes
