@@ -171,6 +171,44 @@ def test_a_trace_that_is_written_over_with_its_neighbour_is_missed(tmp_path):
     assert not bill(tmp_path)[1]
 
 
+def another_files_lines(run):
+    lost, other = files(run)[1:3]
+    count = len(lost.read_bytes().splitlines())
+    lines = [*other.read_bytes().splitlines(keepends=True), *[b""] * count][:count]
+    lost.write_bytes(b"".join(lines))
+
+
+def a_lowered_receipt(run):
+    path = files(run)[1]
+    _, *rest = path.read_bytes().splitlines(keepends=True)
+    path.write_bytes(b"".join(rest))
+    edit(receipt_of(path), b'"traces":%d' % (len(rest) + 1), b'"traces":%d' % len(rest))
+
+
+def alices_line_twice_and_bobs_gone(run):
+    lines = files(run)[1].read_bytes().splitlines(keepends=True)
+    hers = next(line for line in lines if ALICE.encode() in line)
+    edit(files(run)[1], next(line for line in lines if b'"bob"' in line), hers)
+
+
+@pytest.mark.parametrize("fate", ["left alone", "zipped", "purged", "deleted by the cap"])
+@pytest.mark.parametrize(
+    "change", [another_files_lines, a_lowered_receipt, alices_line_twice_and_bobs_gone]
+)
+def test_a_loss_that_leaves_the_count_right_stays_told(run, change, fate):
+    change(run)
+    FATES[fate](run)
+    assert not bill(run, Selection(tenants=frozenset(["bob"])))[1]
+    assert read_table([run]).ledger.mishaps > 0
+
+
+def test_an_edited_copy_gives_way_to_the_proxys_own_lines(run):
+    right = bill(run)[0]
+    rows = [json.loads(line) | {"tenant": "x"} for line in files(run)[1].read_text().splitlines()]
+    (run / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    assert bill(run) == (right, True)
+
+
 @pytest.mark.parametrize("separators", [None, (",", ":")])
 def test_what_a_tool_writes_anew_is_read_as_it_is_but_not_in_the_proxys_place(run, separators):
     rows = [json.loads(line) | {"model": "n"} for line in files(run)[1].read_text().splitlines()]

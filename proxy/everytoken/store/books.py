@@ -35,6 +35,7 @@ STOPPED = ".everytoken-stopped"  # beside it too: a line for each proxy that sto
 KILLED = "killed"  # a loss with this cause counts proxies, since nobody knows what they held
 UNWRITTEN = "unwritten"  # so does this: they could write neither traces nor the ledger
 REMOVED = "removed"  # and one with this counts files, which went from under a running proxy
+UNVOUCHED = "unvouched"  # the cap deleted a file whose receipt was damaged
 
 _FORMAT = 2
 _END_OF_TIME = 2e11  # a name has four digits for the year

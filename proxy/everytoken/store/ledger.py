@@ -10,6 +10,7 @@ from everytoken.selection import EVERYTHING, Selection, local_time
 from everytoken.store.books import (
     KILLED,
     REMOVED,
+    UNVOUCHED,
     UNWRITTEN,
     Book,
     Loss,
@@ -25,7 +26,8 @@ from everytoken.store.orders import ABANDONED, abandoned_in, sound_in
 from everytoken.store.schema import heads_in
 from everytoken.store.usage import HOUR_S, Total, Totals
 
-_UNCOUNTED = (KILLED, ABANDONED, UNWRITTEN, REMOVED)  # nobody knows how many traces these took
+# Nobody knows how many traces these took.
+_UNCOUNTED = (KILLED, ABANDONED, UNWRITTEN, REMOVED, UNVOUCHED)
 _NOUNS = {"traces": "trace(s)", "captures": "captured request(s)", "steps": "line(s) of steps"}
 _CAPS = {"captures": "--capture-max-bytes"}
 _FATES = {
@@ -57,6 +59,11 @@ def _sentence(loss: Loss) -> str:
         return (
             f"{what} from before {local_time(loss.last_at)} went missing under a running proxy, "
             "as when a folder is deleted, emptied, moved or replaced"
+        )
+    if loss.cause == UNVOUCHED:
+        return (
+            f"the cap deleted {loss.count:,} file(s) whose receipts were damaged: traces from "
+            f"{local_time(loss.first_at)} to {local_time(loss.last_at)} may have been missing"
         )
     fate = _FATES.get(loss.cause, "are gone").format(cap=_CAPS.get(loss.kind, "--trace-max-bytes"))
     period = f"from {local_time(loss.first_at)} to {local_time(loss.last_at)}"
@@ -92,7 +99,7 @@ class Ledger:
     def mishaps(self) -> float:
         """How many traces went by accident or by hand, and so may be unlike the rest."""
         losses = [loss for loss in self.losses if loss.kind == "traces"]
-        if any(loss.cause in _UNCOUNTED for loss in losses):
+        if self.unreadable or any(loss.cause in _UNCOUNTED for loss in losses):
             return inf
         counts = (loss.count for loss in losses if loss.cause in ("dropped", "damaged", "missing"))
         return self.missing_traces + sum(counts)
@@ -197,7 +204,8 @@ def read_ledger(found: Found, chosen: Selection = EVERYTHING) -> Ledger:
             if in_time and chosen.has_tenant(total.tenant):
                 totals.merge(total)
     _take_off(totals, found, books)
-    ledger.missing_traces, ledger.missing = missing_from(found, books, chosen)
+    ledger.missing_traces, ledger.missing, unreadable = missing_from(found, books, chosen)
+    ledger.unreadable += unreadable
     for total in totals.rows.values():
         if any(total.first_at < at <= total.last_at for at in (chosen.since_s, chosen.until_s)):
             ledger.straddling += total.traces

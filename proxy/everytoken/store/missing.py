@@ -6,17 +6,24 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from everytoken.selection import Selection, local_time
 from everytoken.store import books, receipts
 from everytoken.store.discovery import Found
 from everytoken.store.folder import TRACES, first_name, follows, made_at, suffix_of, tag_of
-from everytoken.store.schema import count_traces, heads_in
+from everytoken.store.schema import heads_in
 
 Books = Sequence[tuple[Path, books.Book]]
 
 
-def _traces(found: Found, read: Books, chosen: Selection) -> tuple[int, list[str]]:
+class Missing(NamedTuple):
+    traces: int
+    warnings: list[str]
+    unreadable: list[str]  # warnings of receipts, which may have told of any number more
+
+
+def _traces(found: Found, read: Books, chosen: Selection) -> Missing:
     """A file counts wherever in the run it lies. Under a new name, it is known by its times."""
     deleted = {mark for _, book in read for mark in book.deleted}
     copies = defaultdict(list)
@@ -29,16 +36,16 @@ def _traces(found: Found, read: Books, chosen: Selection) -> tuple[int, list[str
     damaged = set()
     for path in paths:
         receipt = receipts.read_receipt(path)
-        with contextlib.suppress(OSError):  # read again, since a proxy may have been writing it
-            if not receipt and path.read_bytes() and not receipts.read_receipt(path):
-                damaged.add(path)
+        if not receipt and receipts.is_damaged(path):
+            damaged.add(path)
         if not receipt or receipt.last_at < chosen.since_s or receipt.first_at >= chosen.until_s:
             continue
         file = receipts.file_of(path)
         with contextlib.suppress(OSError):
             if books.mark_of(file.name) in deleted or file.stat().st_size == receipt.size:
                 continue
-        count = receipt.traces - count_traces(*{file, *copies[file.name]})
+        heads = heads_in({file, *copies[file.name]})
+        count = receipt.traces - sum(receipt.covers(head.started_at) for head in heads)
         if count > 0 and not file.exists() and not copies[file.name]:
             times = renamed()
             count -= bisect_right(times, receipt.last_at) - bisect_left(times, receipt.first_at)
@@ -46,15 +53,15 @@ def _traces(found: Found, read: Books, chosen: Selection) -> tuple[int, list[str
             lacking[file.name] = file, count, receipt
     said = [f"{p} is damaged, so traces may be missing unseen: delete it" for p in sorted(damaged)]
     if not lacking:
-        return 0, said
+        return Missing(0, [], said)
     files, counts, known = zip(*lacking.values(), strict=True)
     first, last = min(r.first_at for r in known), max(r.last_at for r in known)
     more = f" and {len(files) - 1:,} more file(s)" if files[1:] else ""
-    return sum(counts), [
-        *said,
+    lost = (
         f"{sum(counts):,} trace(s) from {local_time(first)} to {local_time(last)} are missing "
-        f"from {files[0]}{more}, so usage is too low: it was cut, edited, moved or deleted",
-    ]
+        f"from {files[0]}{more}, so usage is too low: it was cut, edited, moved or deleted"
+    )
+    return Missing(sum(counts), [lost], said)
 
 
 def _books(found: Found, read: Books, chosen: Selection) -> Iterator[str]:
@@ -99,7 +106,8 @@ def _outdated(found: Found, read: Books) -> Iterator[str]:
             yield f"{path} is an earlier copy than the files beside it, so usage may be too low"
 
 
-def missing_from(found: Found, read: Books, chosen: Selection) -> tuple[int, list[str]]:
-    """How many traces, and a warning for each kind. `read` are the books of the period."""
-    count, said = _traces(found, read, chosen)
-    return count, [*said, *_books(found, read, chosen), *_outdated(found, read)]
+def missing_from(found: Found, read: Books, chosen: Selection) -> Missing:
+    """`read` are the books of the period."""
+    missing = _traces(found, read, chosen)
+    missing.warnings.extend([*_books(found, read, chosen), *_outdated(found, read)])
+    return missing

@@ -30,6 +30,10 @@ class Receipt(msgspec.Struct):
     additions: int = 0  # and how often that had been added to
     is_sealed: bool = False  # and so was each line, so one without a seal has been changed
 
+    def covers(self, arrival: float) -> bool:
+        """A line from another file must not make up for one that this file has lost."""
+        return self.first_at <= arrival <= self.last_at
+
     def add(self, lines: Iterable[bytes | bytearray]) -> None:
         for line in lines:
             self.traces, self.size = self.traces + 1, self.size + len(line)
@@ -60,6 +64,14 @@ def read_receipt(path: Path) -> Receipt | None:
     return None if is_broken(text, must_be_sealed=receipt.is_sealed) else receipt
 
 
+def is_damaged(path: Path) -> bool:
+    """It is read twice, since a proxy may be writing it."""
+    try:
+        return not read_receipt(path) and bool(path.read_bytes()) and not read_receipt(path)
+    except OSError:
+        return False
+
+
 def write_receipt(path: Path, receipt: Receipt) -> None:
     """Traces come first, so a failure is passed over."""
     with contextlib.suppress(OSError):
@@ -86,7 +98,7 @@ def lower_by_times(paths: Iterable[Path], arrivals: list[float]) -> int:
     known = 0
     for path in paths:
         if receipt := read_receipt(path):
-            count = sum(receipt.first_at <= at <= receipt.last_at for at in arrivals)
+            count = sum(map(receipt.covers, arrivals))
             if count:
                 lower(path, count)
             known += count

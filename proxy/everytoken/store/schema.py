@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from math import nan
 from pathlib import Path
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
 
@@ -111,7 +111,8 @@ class Records(Generic[R]):
                 is_sound = is_sealed(line) if must_be_sealed else not is_broken(line)
                 if is_sound and (record := self._record(number, line)):
                     yield number, record
-                    if receipt and number not in left_out:
+                    trace: Any = record  # only traces have receipts
+                    if receipt and number not in left_out and receipt.covers(trace.started_at):
                         seen.add(hash(line[:_NAMING_BYTES]))
                 else:
                     left_out[number] = "cut short" if _is_cut(line) else "damaged"
@@ -168,8 +169,8 @@ def heads_in(files: Iterable[Path]) -> Iterator[Head]:
                     yield head
 
 
-def count_traces(*files: Path) -> int:
-    return sum(1 for _ in heads_in(files))
+def count_traces(file: Path) -> int:
+    return sum(1 for _ in heads_in([file]))
 
 
 def _is_cut(line: bytes) -> bool:

@@ -156,8 +156,9 @@ def read_table(
     ledger = read_ledger(found, replace(chosen, tenants=frozenset()) if with_neighbours else chosen)
     builder = Builder(keys, [CHOICES, *derive])
     reader = _Reader(builder, EVERYTHING if with_neighbours else chosen, unread)
-    # The oldest of every folder first, since a running proxy deletes those next.
-    files = sorted(found.traces, key=lambda file: made_at(file) or 0)
+    # The oldest of every folder first, since a running proxy deletes those next. Files of other
+    # names come last, so that an edited copy gives way to the proxy's own line.
+    files = sorted(found.traces, key=lambda file: made_at(file) or inf)
     places = {file: str(file.resolve().parent) for file in files}
     folders = pl.Enum(list(dict.fromkeys(places.values())))
     parts = [builder.take().with_columns(pl.Series("folder", dtype=folders))]

@@ -43,9 +43,11 @@ def _enter_traces(path: Path, entries: books.Entries, *, but: Sequence[str]) -> 
             if record.tenant not in but:
                 entries.totals.add(record, cause="cap")
     entries.lose(books.loss_of_file(path, "traces", "damaged", damaged))
-    receipt = receipts.read_receipt(receipts.receipt_of(path))
-    if receipt and (lacking := receipt.traces - len(seen) - damaged) > 0:
-        entries.lose(books.loss_of_file(path, "traces", "missing", lacking))
+    if receipt := receipts.read_receipt(receipts.receipt_of(path)):
+        lacking = receipt.traces - sum(receipt.covers(at) for _, at in seen) - damaged
+        entries.lose(books.loss_of_file(path, "traces", "missing", max(0, lacking)))
+    elif receipts.is_damaged(receipts.receipt_of(path)):
+        entries.lose(books.loss_of_file(path, "traces", books.UNVOUCHED, 1))
     entries.deleted.append(books.mark_of(path.name))
     return len(seen)
 

@@ -110,11 +110,13 @@ def _sifted(path: Path, search: Search) -> Iterator[list[tuple[bytes, float | No
 
 
 def theirs(path: Path, search: Search, *, is_growing: bool = False) -> list[float]:
-    """Their arrivals."""
+    """Their arrivals. A line that is there twice counts once."""
     lines = (
         line for line in _sifted(path, search) if line[-1][0].endswith(b"\n") or not is_growing
     )
-    return [at for line in lines for _, at in line if at is not None]
+    pieces = enumerate(each for line in lines for each in line if each[1] is not None)
+    once = {n if at == DAMAGED else hash(_bare(piece)): at for n, (piece, at) in pieces}
+    return [at for at in once.values() if at is not None]
 
 
 def _others(path: Path, search: Search) -> Iterator[bytes]:
