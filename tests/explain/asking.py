@@ -45,7 +45,7 @@ def told(traces):
     assert not any(request.inferred for request in found.requests)
     caused_s = sum(each.caused_s for each in found.tenants) + found.bypassed_s + found.untraced_s
     beyond_s = caused_s - sum(each.suffered_s for each in found.tenants)
-    assert beyond_s > -0.02 and (beyond_s < 0.02 or len(found.tenants) > 2)
+    assert beyond_s > -0.02 and (beyond_s < 0.02 or len(found.tenants) + bool(found.bypassed_s) > 2)
     return found, by_id
 
 

@@ -55,3 +55,24 @@ def test_an_inferred_threshold_is_below_the_prompts_that_it_is_to_cut(monkeypatc
     monkeypatch.setattr("tests.explain.scheduler.TOKEN_S", 0.005)
     found, _ = explained(serve([*streams(), Sent("long", 2, 700)]))
     assert any("--long-prefill-token-threshold 128 " in each for each in found.next_steps)
+
+
+def advises_a_replica(found):
+    return any(step.endswith("a replica of its own.") for step in found.next_steps)
+
+
+def test_no_replica_is_advised_while_as_much_delay_has_no_known_cause():
+    sent = [*streams(output=600), Sent("long", 3, LONG, tenant="batch")]
+    assert advises_a_replica(explained(serve(sent))[0])
+    found, _ = explained(serve(sent, hang=(9, 15)))
+    assert found.parts["unexplained"] > found.tenants[0].caused_s
+    assert not advises_a_replica(found)
+
+
+def test_nor_for_a_tenant_that_only_filled_a_batch_of_bypassed_requests():
+    outsiders = [Sent(f"outsider-{n}", 0, 1, output=1500, tag=0) for n in range(5)]
+    small = Sent("small", 0.1, LONG // 2, output=600, tenant="small")
+    waiting = [Sent(f"chat-{n}", 0.2, tenant="chat") for n in range(3)]
+    found, _ = told(serve([*outsiders, small, *waiting], slots=6))
+    assert found.bypassed_s > found.tenants[0].caused_s / 2 and found.tenants[0].tenant == "small"
+    assert not advises_a_replica(found)

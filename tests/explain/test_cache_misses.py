@@ -50,6 +50,18 @@ def reuses(run, mode, *requests):
     return by_id(found_in(write(run, written)))
 
 
+def test_a_route_that_counts_no_hits_is_not_taken_to_have_missed(tmp_path):
+    prompt, counting = SYSTEM + words(5000, 80), {"endpoint": "/v1/responses"}
+    found = reuses(
+        tmp_path,
+        "full",
+        ("first", prompt, [9], None, {}),
+        ("counted", prompt, [9], 384, counting),
+        ("uncounted", prompt, [9], None, {}),
+    )
+    assert (found["counted"].cause, found["uncounted"].cause) == ("hit", "unknown")
+
+
 @both_modes
 def test_cold_hit_and_missed(tmp_path, mode):
     first, answer = SYSTEM + words(5000, 80), words(6000, 48)

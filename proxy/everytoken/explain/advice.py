@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from everytoken.explain.account import (
-    JOINT,
     LEAST_LONG_TOKENS,
     Account,
     Blame,
@@ -112,7 +111,7 @@ class Findings:
         lost_s: defaultdict[str, float] = defaultdict(float)
         lost_s |= {kind: float(each.delay_s.sum()) for kind, each in account.waits().items()}
         lost_s |= {kind: float(each.seconds.sum()) for kind, each in blame.items()}
-        self._caused_s += sum(lost_s[kind] for kind in blame if kind != JOINT)
+        self._caused_s += sum(lost_s[kind] for kind in blame)
         # The pacer chooses the steps, and its gap is the operator's choice.
         if account.is_told or not any(rank.steps["is_paced"][-1] for rank in ranks):
             lost_s |= _behind_prefills(found, lost_s["prefill"])
@@ -176,7 +175,8 @@ class Findings:
             lost = f"{seconds(self._total_s(name))} {where}{self._where(name)}"
             steps.append(f"Requests spent {lost}. {step.format(**self._settings())}")
         worst = tenants[0] if tenants and self._worth_saying(["prefill"], parts) else None
-        is_alone = worst and worst.caused_s >= _MOST * (self._caused_s + self.unknown_s())
+        unseen_s = max(self.unknown_s(), parts["unexplained"])  # which may be another's doing
+        is_alone = worst and worst.caused_s >= _MOST * (self._caused_s + unseen_s)
         if (
             worst
             and worst.tenant is not None

@@ -188,8 +188,11 @@ def find(captures: Index) -> dict[Key, Reuse]:
     for requests in _walk(captures).values():
         # The engine caches whole blocks of its own size. vLLM 0.18.1 leaves a count of 0 out.
         common = math.gcd(*(seen.entry.cached_tokens or 0 for seen in requests))
-        for seen in requests if common else ():
-            seen.entry.cached_tokens = seen.entry.cached_tokens or 0
+        # But one route may count hits where another never does.
+        counting = {seen.entry.endpoint for seen in requests if seen.entry.cached_tokens}
+        for seen in requests:
+            if seen.entry.endpoint in counting:
+                seen.entry.cached_tokens = seen.entry.cached_tokens or 0
         block_tokens = common if 0 < common <= _LARGEST_ENGINE_BLOCK else BLOCK_TOKENS
         pace_s = _seconds_per_token(requests)
         for seen in requests:

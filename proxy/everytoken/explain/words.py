@@ -130,12 +130,16 @@ def about_request(request: Request, *, is_timed: bool) -> str:
 
 
 def about_incident(incident: Incident) -> str:
-    times = f"{incident.count:,} times, up to " if incident.count > 1 else ""
+    # Summed over several times, `requests` would count some more than once.
+    is_once = incident.count == 1
+    who = (
+        counted(incident.requests, "request") if is_once else f"{incident.count:,} times, requests"
+    )
     where = f" on {incident.replica}" if incident.replica else ""
-    cost = f"{times}{counted(incident.requests, 'request')}{where} lost {seconds(incident.delay_s)}"
+    cost = f"{who}{where} lost {seconds(incident.delay_s)}"
     if culprit := incident.culprit:
         worst = f"{_name(culprit)}, {_prefill(culprit)}"
-        if incident.count == 1 or culprit.id in OUTSIDERS:
+        if is_once or culprit.id in OUTSIDERS:
             return f"{cost} behind {worst}"
         whose = "" if incident.tenant is None else f" of {incident.tenant}"
         return f"{cost} behind prefills{whose}. The worst was {worst}"
