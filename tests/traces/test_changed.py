@@ -209,6 +209,16 @@ def test_an_edited_copy_gives_way_to_the_proxys_own_lines(run):
     assert bill(run) == (right, True)
 
 
+def test_a_copy_under_another_name_is_doubted_once_the_cap_has_taken_the_original(run):
+    copy = shutil.copy(files(run)[1], run / "backup.jsonl")
+    assert bill(run)[1]
+    serve(run, range(44, 100))
+    assert not bill(run)[1]
+    assert any(f"{copy} may be a copy" in said for said in read_table([run]).warnings)
+    copy.unlink()
+    assert bill(run)[1]
+
+
 @pytest.mark.parametrize("separators", [None, (",", ":")])
 def test_what_a_tool_writes_anew_is_read_as_it_is_but_not_in_the_proxys_place(run, separators):
     rows = [json.loads(line) | {"model": "n"} for line in files(run)[1].read_text().splitlines()]

@@ -1,11 +1,14 @@
 """Reads what a run's files no longer hold: usage by the hour, and what was deleted or dropped."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import inf
 from pathlib import Path
 
+from everytoken.meter.record import Record
 from everytoken.selection import EVERYTHING, Selection, local_time
 from everytoken.store.books import (
     KILLED,
@@ -103,6 +106,20 @@ class Ledger:
             return inf
         counts = (loss.count for loss in losses if loss.cause in ("dropped", "damaged", "missing"))
         return self.missing_traces + sum(counts)
+
+    def may_hold(self, record: Record) -> bool:
+        """Whether a total of deleted traces has its names, and spans its arrival."""
+        at = record.started_at
+        spans = self._spans.get((at // HOUR_S * HOUR_S, record.tenant, record.instance), ())
+        return any(total.first_at <= at <= total.last_at for total in spans)
+
+    @cached_property
+    def _spans(self) -> dict[tuple[float, str | None, str | None], list[Total]]:
+        spans = defaultdict(list)
+        for total in self.totals:
+            if total.traces and total.cause != "dropped":
+                spans[float(total.hour), total.tenant, total.instance].append(total)
+        return spans
 
     def warnings(self, kind: str, *, of_purges: bool = True) -> list[str]:
         def told(losses: Iterable[Loss]) -> list[str]:

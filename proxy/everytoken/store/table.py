@@ -96,7 +96,9 @@ class _Reader:
         self._builder, self._chosen, self._decode = builder, chosen, _decoder(unread)
         self._seen: set[int] = set()
 
-    def read(self, file: Path, from_s: float | None) -> None:
+    def read(self, file: Path, from_s: float | None, ledger: Ledger) -> None:
+        # The ledger knows a copy of what it has totalled by the proxy's name for the file alone.
+        is_renamed, totalled = bool(ledger.totals) and made_at(file) is None, 0
         records = Records(file, self._decode, warnings=self.losses, from_s=from_s)
         try:
             for number, record in self._chosen_in(file, records):
@@ -107,12 +109,19 @@ class _Reader:
                     _check(record)
                     self._builder.add(record)
                     self._seen.add(identity)
+                    if is_renamed:
+                        totalled += ledger.may_hold(record)
                 except _DAMAGE as error:
                     records.refuse(number, error)
         except FileNotFoundError:
             self.vanished += 1
             self.losses.append(f"{file} was deleted while the run was read, and is left out")
         self.damaged += records.lost
+        if totalled:
+            self.losses.append(
+                f"{file} may be a copy of deleted traces: {totalled:,} of its requests may be in "
+                "the ledger too, so usage may be too high"
+            )
 
     def _chosen_in(self, file: Path, records: Records[Record]) -> Iterator[tuple[int, Record]]:
         selects = bool(self._chosen)
@@ -165,7 +174,7 @@ def read_table(
     owners: list[pl.Series] = []
     for file in files:
         before = len(builder)
-        reader.read(file, found.from_s.get(file))
+        reader.read(file, found.from_s.get(file), ledger)
         owners.append(
             pl.Series("folder", [places[file]], folders).new_from_index(0, len(builder) - before)
         )
