@@ -71,7 +71,9 @@ def test_a_shared_norm_takes_a_stream_that_nearly_fills_fp16():
 def test_a_product_that_cannot_share_a_norm_says_so(rows):
     case = LinearCase(rows=rows, n=64, k=64, normed=True, dtype=DTYPE)
     inputs = case.inputs(DEVICE)
-    for half in ({"next_norm": inputs.norm}, {"squares": torch.ones(rows, 1, device=DEVICE)}):
+    halves = [{"squares": torch.ones(rows, 1, device=DEVICE)}]
+    halves += [{"next_norm": inputs.norm}] * (rows == 1)  # after the library, it is done whole
+    for half in halves:
         with pytest.raises(ValueError, match="cannot share a norm"):
             linear(**inputs._asdict(), settings=case.candidates()[0], **half)
 

@@ -53,7 +53,8 @@ def light_fuse(changes):
             nonlocal changes
             changes -= 1
             if changes < 0:
-                if "write" in name:
+                # A receipt lies within one page, and Linux heeds a kill only between pages.
+                if "write" in name and not bytes(arguments[1][:10]).startswith(b'{"traces"'):
                     descriptor, data, *rest = arguments
                     real(descriptor, data[: len(data) // 2], *rest)
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -195,7 +196,7 @@ class World:
     def check(self):
         found = find([self.root])
         totals = (ledger := read_ledger(found)).totals
-        assert not ledger.missing, ledger.missing
+        assert not ledger.missing + ledger.unreadable, ledger.missing + ledger.unreadable
         self.seen["totals"] += len(totals)
         usage = Counter()
         for total in totals:
