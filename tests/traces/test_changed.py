@@ -71,20 +71,31 @@ def changed(text, chance):
 
 @pytest.mark.parametrize("trials", [30, pytest.param(1000, marks=pytest.mark.slow)])
 def test_whatever_byte_changes_the_bill_is_the_same_or_is_marked(run, trials):
-    chance, found = random.Random(trials), Counter()
+    found = Counter()
     periods = [EVERYTHING, Selection(since_s=NOON + 7 * 3600)]
     right = {period: bill(run, period) for period in periods}
     assert all(is_whole for _, is_whole in right.values())
-    kinds = [files(run), books.books_of(run), list(run.glob(".*"))]
+    kinds = [files(run), books.books_of(run), sorted(run.glob(".*"))]
     for trial in range(trials):
+        chance = random.Random(trial)  # its own, since names and checksums differ in each run
         path, period = chance.choice(kinds[trial % 3]), chance.choice(periods)
-        path.write_bytes(changed(text := path.read_bytes(), chance))
+        path.write_bytes(new := changed(text := path.read_bytes(), chance))
         billed, is_whole = bill(run, period)
         assert not is_whole or billed == right[period][0], path
-        assert not (is_whole and period is EVERYTHING and path.name != books.NEWEST), path
+        is_under_a_seal = path.name != books.NEWEST and not new.startswith(text.rstrip())
+        assert not (is_whole and period is EVERYTHING and is_under_a_seal), (path, new)
         found[path.suffix] += not is_whole
         path.write_bytes(text)
     assert all(found[suffix] for suffix in (".jsonl", ".json", ".receipt"))
+
+
+@pytest.mark.parametrize("pattern", ["*.jsonl", "ledger/*", ".*.receipt"])
+def test_a_changed_last_line_ending_bills_the_same_or_is_marked(run, pattern):
+    right, text = bill(run)[0], (path := max(run.glob(pattern))).read_bytes()
+    for bit in range(8):
+        path.write_bytes(bytes([ord("\n") ^ 1 << bit]).join(text.rsplit(b"\n", 1)))
+        billed, is_whole = bill(run)
+        assert billed == right or not is_whole
 
 
 def test_whatever_byte_changes_steps_and_captures_are_the_same_or_are_missed(tmp_path):
@@ -104,7 +115,7 @@ def test_whatever_byte_changes_steps_and_captures_are_the_same_or_are_missed(tmp
             writer.writer.put_steps(line)
     chance, right = random.Random(0), read()
     assert list(map(len, right)) == [3, 4, 0]
-    for path in [*tmp_path.glob("*.steps"), *tmp_path.glob("capture/*")] * 50:
+    for path in sorted([*tmp_path.glob("*.steps"), *tmp_path.glob("capture/*")]) * 50:
         text = path.read_bytes()
         at = chance.randrange(len(text))
         path.write_bytes(text[:at] + bytes([text[at] ^ 1 << chance.randrange(8)]) + text[at + 1 :])
