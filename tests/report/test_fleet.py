@@ -14,7 +14,7 @@ from pytest import approx
 from everytoken.store import books
 from everytoken.store.folder import STEPS, new_name
 from everytoken.store.schema import decode_trace
-from everytoken.store.steps import Frame, Step
+from everytoken.store.steps import Frame, Stay, Step
 from tests.gate.test_pages import page
 from tests.support.command import everytoken
 from tests.support.runs import trace, write
@@ -142,6 +142,28 @@ def test_unknown_engine_time_is_not_shown_as_none(tmp_path):
         str.split, out.splitlines()
     )
     assert [line.split()[3] for line in out.splitlines()[5:8:2]] == ["16", "16+"]
+
+
+@pytest.mark.parametrize("proxies", ["x", "xy"])
+def test_the_time_of_untimed_requests_is_nobody_elses(tmp_path, proxies):
+    rows = [at(0, 0, tenant="a", engine_s=2.0, cached_tokens=0, steps_tag=1), at(1, 0, tenant="a")]
+    write(tmp_path / "run.jsonl", rows)
+    stays = [
+        Stay(number=tag, tag=tag, sent=0, prompt_tokens=9, engine_s=seconds)
+        for tag, seconds in enumerate([1.0, 2.0, 7.0])
+    ]
+    told = {"steps": [Step(start=0, end=10, pace_s=1, tokens=9)], "stays": stays, "next": 4}
+    frames = [
+        Frame(schema=1, run="r", rank=0, places=4, now=10, instance=name, offset_s=MARCH, **told)
+        for name in proxies
+    ]
+    steps = tmp_path / "everytoken-20260301T000000.000000Z-00000000.steps"
+    steps.write_bytes(msgspec.json.Encoder().encode_lines(frames))
+    report = everytoken("report", tmp_path, "--json").json
+    assert (report["untimed_s"], report["bypassed_s"]) == (7, 1)
+    out = everytoken("report", tmp_path, "--by", "tenant").out
+    row = ["a", "2", "12,000", "0+", "22", "0", "2.00", "s", "20.0%", "1"]
+    assert row in map(str.split, out.splitlines()) and "They had 7.00 s" in out
 
 
 def test_a_months_page_has_dates_and_a_line_for_each_leader(tmp_path):

@@ -4,20 +4,28 @@ import asyncio
 import itertools
 import json
 import time
+from types import SimpleNamespace
+from urllib.parse import unquote
 
 import httpx
 import msgspec
 import pytest
+from prometheus_client import CollectorRegistry
 from pytest import approx
 
 from everytoken import traces
+from everytoken.meter.record import Record
 from everytoken.relay import steps
+from everytoken.relay.proxy import Proxy
+from everytoken.relay.turns import Turns
+from everytoken.store import discovery
 from everytoken.store.steps import Stay, decode_frame
 from everytoken_engine.scheduling import journal, route
 from everytoken_engine.scheduling.events import Poll
 from everytoken_engine.scheduling.prefixes import Prefixes
 from everytoken_engine.scheduling.recorder import Load, Progress, Recorder
 from tests.deploy.programs import eventually
+from tests.support import runs
 from tests.support.command import everytoken
 from tests.support.fake_engine import FakeEngine, say_hi
 from tests.support.proxy import proxy_in_a_thread
@@ -180,10 +188,109 @@ def test_an_engine_that_does_not_answer_polls_delays_no_response_and_loses_no_tr
     plugin = Plugin()
     plugin.is_hung = True
     with FakeEngine(plugin) as engine:
-        with proxy_in_a_thread(engine.url, "--trace-dir", tmp_path, env=KEY) as proxy:
+        flags = "--trace-dir", tmp_path, "--drain-timeout", "0.05"
+        with proxy_in_a_thread(engine.url, *flags, env=KEY) as proxy:
             assert ask(proxy.url).text.endswith("[DONE]\n\n")
             assert proxy.metric("requests_total") == 1
         assert [trace.engine_s for trace in traces.read(tmp_path)] == [None]
+
+
+class Bench:
+    """A feed whose clock moves only while the engine is silent."""
+
+    def __init__(self, monkeypatch):
+        self.plugin, self.now, self.silent_until, self.told = Plugin(), 0.0, 0.0, []
+        monkeypatch.setattr(steps, "monotonic", lambda: self.now)
+        self.feed = steps.StepFeed(
+            "secret",
+            httpx.AsyncClient(transport=httpx.MockTransport(self._answer), base_url="http://e"),
+            instance="i",
+            now=lambda: self.now,
+            turns=Turns(),
+            observers=[],
+            waiting=[],
+            registry=CollectorRegistry(),
+            max_gap_s=None,
+        )
+
+    async def _answer(self, request):
+        if self.silent_until > (limit := self.now + request.extensions["timeout"]["read"]):
+            self.now = limit
+            raise httpx.ReadTimeout("silent")
+        self.now = max(self.now, self.silent_until)
+        (frame,) = await self.plugin._frames(unquote(request.url.query.decode()))
+        return httpx.Response(200, content=f"[{frame}]")
+
+    def open(self):
+        self.feed.opened(request := SimpleNamespace(facts=SimpleNamespace()), [])
+        return request.facts.steps_tag
+
+    def end(self, tag, **fields):
+        def tell(record):
+            self.told.append(record)
+            yield
+
+        record = msgspec.convert(runs.trace(0, steps_tag=tag, prompt_tokens=1, **fields), Record)
+        list(self.feed.hold(record, tell))
+
+    def poll_until_told(self):
+        async def poll():
+            for count in range(1, 100):
+                await self.feed._poll()
+                if self.told:
+                    return count
+
+        return asyncio.run(poll())
+
+
+@pytest.mark.parametrize(("step_s", "engine_s"), [(31, 1), (290, 1), (3600, None)])
+def test_a_long_step_is_waited_for_and_a_hang_is_not(monkeypatch, step_s, engine_s):
+    bench = Bench(monkeypatch)
+    bench.plugin.run(tag := bench.open())
+    bench.end(tag)
+    bench.silent_until = step_s
+    bench.poll_until_told()
+    assert [record.engine_s for record in bench.told] == [engine_s]
+    assert bench.now < discovery._DISORDER_S  # by which readers let a trace be late
+    bench.end(bench.open())
+    assert bench.feed.is_holding == bool(engine_s)
+
+
+def test_a_request_that_never_reached_the_engine_does_not_wait_for_it(monkeypatch):
+    bench = Bench(monkeypatch)
+    bench.end(bench.open(), unsent=True)
+    assert len(bench.told) == 1
+
+
+def test_one_that_stays_in_the_engine_is_unpriced_but_keeps_its_cache_hits(monkeypatch):
+    bench = Bench(monkeypatch)
+    bench.plugin.run(tag := bench.open())
+    bench.plugin.recorder.joined("on", tag=tag, sent=1, prompt=1, progress=bench.plugin._progress)
+    bench.end(tag, cached_tokens=None)
+    assert bench.poll_until_told() == steps._MOST_ANSWERED_POLLS
+    assert (bench.told[0].engine_s, bench.told[0].cached_tokens) == (None, 0)
+
+
+def test_a_stop_waits_for_the_step_that_prices_a_request(tmp_path, monkeypatch):
+    plugin = Plugin()
+    plugin.is_hung = True
+
+    async def no_last_poll(feed):
+        await feed._give_up()
+
+    async def drain(proxy, drain=Proxy.drain):
+        asyncio.get_running_loop().call_soon(setattr, plugin, "is_hung", False)
+        await drain(proxy)
+
+    monkeypatch.setattr(steps.StepFeed, "finish", no_last_poll)
+    monkeypatch.setattr(Proxy, "drain", drain)
+    with (
+        FakeEngine(plugin) as engine,
+        proxy_in_a_thread(engine.url, "--trace-dir", tmp_path, env=KEY) as proxy,
+    ):
+        ask(proxy.url)
+        eventually(lambda: proxy.metric("requests_total"), "its end")
+    assert [trace.engine_s for trace in traces.read(tmp_path)] == [1]
 
 
 @pytest.mark.parametrize(("failures", "engine_s"), [(2, 1), (10**6, None)])

@@ -52,7 +52,7 @@ class Observer:
     # Whether it also hears of embeddings and the like, which have a count and no timings.
     takes_other_routes = False
     # Whether `digest` and `ended` wait for `engine_s`, where the engine tells its steps. That takes
-    # about half a second, in which a client may use the request's id again.
+    # half a second, or a long step, in which a client may use the request's id again.
     waits_for_engine = True
     # Whether it holds a record of a loss that it has failed to write. Any thread may ask.
     is_behind = False

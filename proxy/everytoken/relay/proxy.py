@@ -167,10 +167,11 @@ class Proxy:
         return len(self._relay.open)
 
     async def drain(self) -> None:
-        """Refuse new requests, and wait for the open ones until the grace period ends."""
-        self._relay.is_draining = True
-        deadline_s = monotonic() + self._relay.settings.drain_timeout_s
-        while self._relay.open and monotonic() < deadline_s:
+        """Refuse new requests. Wait for the open ones and their costs, for the grace period."""
+        relay = self._relay
+        relay.is_draining = True
+        deadline_s = monotonic() + relay.settings.drain_timeout_s
+        while (relay.open or (relay.steps and relay.steps.is_holding)) and monotonic() < deadline_s:
             await asyncio.sleep(0.05)
 
     async def stop(self) -> None:

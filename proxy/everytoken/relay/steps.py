@@ -3,6 +3,8 @@
 Every request goes to the engine with a random tag, which no client sees. The plugin answers polls
 with what its scheduler did under those tags. A request's record waits for the first poll after its
 end, and only then reaches the observers that want `engine_s`. No response waits for it.
+
+The engine answers only between two steps, so one that takes a poll and is silent is waited for.
 """
 
 import asyncio
@@ -34,9 +36,12 @@ TAG_HEADER = b"x-everytoken-tag"
 _PATH, _KEY = "/everytoken/steps", "x-everytoken-key"
 _POLL_S = 0.5
 _REFUSED_POLL_S = 5.0  # each leaves a line in the engine's log
-_LONGEST_WAIT_S = 30.0  # the engine answers between two steps
+_ASK_AGAIN_S = 30.0  # a new connection shows whether a silent engine is still there
+# vLLM gives a worker as long for a step. Readers allow a trace to be twice as late.
+_LONGEST_WAIT_S = 300.0
 _LAST_POLL_S = 2.0
 _MOST_FAILED_POLLS = 3  # that a record waits through: one may have met a closing connection
+_MOST_ANSWERED_POLLS = 60  # that still show it in the engine, as if it ran in the background
 _MOST_HELD = 10_000
 _MOST_RUNS = 256
 _CLOCK_SAMPLES = 120
@@ -64,9 +69,7 @@ def poll_request(
     client: httpx.Client | httpx.AsyncClient, key: str, *, cursors: dict[str, int], since_s: float
 ) -> httpx.Request:
     poll = quote(msgspec.json.encode({"cursors": cursors, "since_s": since_s}))
-    return client.build_request(
-        "GET", f"{_PATH}?{poll}", headers={_KEY: key}, timeout=_LONGEST_WAIT_S
-    )
+    return client.build_request("GET", f"{_PATH}?{poll}", headers={_KEY: key}, timeout=_ASK_AGAIN_S)
 
 
 def frames_in(response: httpx.Response) -> list[Frame]:
@@ -131,6 +134,11 @@ class _Held:
     tell: Callable[[Record], Iterator[None]]
     until_s: float
     failed_polls: int = 0
+    answered_polls: int = 0
+
+    @property
+    def is_overdue(self) -> bool:
+        return monotonic() > self.until_s or self.answered_polls >= _MOST_ANSWERED_POLLS
 
 
 class StepFeed(Observer):
@@ -159,7 +167,7 @@ class StepFeed(Observer):
         self._costs: dict[int, _Cost | None] = {}  # by tag; None until a stay is told
         self._doubted: set[int] = set()  # open while events were lost
         self._held: dict[int, _Held] = {}
-        self._is_refused = False  # the engine said that it has no steps
+        self._is_refused = False  # the engine said that it has no steps, or it hangs
         self._said = ""
         self._gap = GapWatch(max_gap_s)
         registry.register(self._gap)
@@ -178,6 +186,10 @@ class StepFeed(Observer):
             registry=registry,
         )
 
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._held)
+
     def opened(self, request: OpenRequest, headers: Headers) -> None:
         request.facts.steps_tag = tag = new_tag()
         headers[:] = [header for header in headers if header[0] != TAG_HEADER]
@@ -187,7 +199,8 @@ class StepFeed(Observer):
     def hold(self, record: Record, tell: Callable[[Record], Iterator[None]]) -> Iterator[None]:
         """Run `tell` on an ended request's record, once the engine has said what it cost."""
         held = _Held(record, tell, monotonic() + _LONGEST_WAIT_S)
-        if record.steps_tag and not self._is_refused and len(self._held) < _MOST_HELD:
+        can_wait = not (record.unsent or self._is_refused) and len(self._held) < _MOST_HELD
+        if record.steps_tag and can_wait:
             self._held[record.steps_tag] = held
         else:
             yield from self._settle(held, is_whole=False)
@@ -222,6 +235,10 @@ class StepFeed(Observer):
             response = await self._client.send(request)
             heard_at = self._now()
             frames = frames_in(response)
+        except httpx.ReadTimeout:  # a long step, unless it outlasts a record's wait
+            is_hung = any(held.is_overdue for held in self._held.values())
+            await (self._give_up() if is_hung else self._go_without([]))
+            return 0.0
         except httpx.HTTPError:  # others say that the engine is down
             self._is_refused = False  # the one that starts next may tell them
             await self._fail(ended)
@@ -272,7 +289,8 @@ class StepFeed(Observer):
             if not (held := self._held.get(tag)):
                 continue
             is_whole = present is not None and tag not in present
-            if is_whole or present is None or monotonic() > held.until_s:
+            held.answered_polls += 1
+            if is_whole or present is None or held.is_overdue:
                 yield from self._settle(held, is_whole=is_whole)
                 self._held.pop(tag, None)
             yield
@@ -280,11 +298,14 @@ class StepFeed(Observer):
     def _settle(self, held: _Held, *, is_whole: bool) -> Iterator[None]:
         record, tag = held.record, held.record.steps_tag or 0
         cost = self._costs.get(tag)
-        if cost and is_whole and tag not in self._doubted:
+        is_whole &= tag not in self._doubted
+        if cost and is_whole:
             record = replace(record, engine_s=round(cost.seconds, 6), engine_tokens=cost.tokens)
-            # A decoding engine counts what another sent it as cached.
-            if record.cached_tokens is None and record.prompt_tokens and record.leg != "decode":
-                record = replace(record, cached_tokens=cost.cached_of(record.prompt_tokens))
+        # Of several choices, only the first shows what was cached, and its stay may be missing.
+        # A decoding engine counts what another sent it as cached.
+        shows_hits = (is_whole or len(record.choices) == 1) and record.leg != "decode"
+        if cost and shows_hits and record.cached_tokens is None and record.prompt_tokens:
+            record = replace(record, cached_tokens=cost.cached_of(record.prompt_tokens))
         yield from held.tell(record)
         self._costs.pop(tag, None)
         self._doubted.discard(tag)
@@ -298,7 +319,7 @@ class StepFeed(Observer):
         for tag in ended:
             if held := self._held.get(tag):
                 held.failed_polls += 1
-                if held.failed_polls >= _MOST_FAILED_POLLS or monotonic() > held.until_s:
+                if held.failed_polls >= _MOST_FAILED_POLLS or held.is_overdue:
                     tired.append(tag)
         await self._go_without(tired)
 

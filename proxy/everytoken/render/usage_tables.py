@@ -40,18 +40,21 @@ def _usage_note(report: Report, usage: Usage) -> str:
     if usage.engine_s:
         note += " Engine time is their share of the engine's steps."
         note += " Untimed requests are missing from it." * bool(usage.untimed)
+        if report.untimed_s:
+            note += f" They had {seconds(report.untimed_s)}, with any that have no trace here."
         if report.bypassed_s:
-            note += f" Traffic that bypassed the proxy had the other {seconds(report.bypassed_s)}."
+            note += f" Traffic that bypassed the proxy had another {seconds(report.bypassed_s)}."
     return note
 
 
 def _cached(usage: Usage) -> str:
     if not usage.cache_unknown:
         return f"{usage.cached_tokens:,}"
-    return f"{usage.cached_tokens:,}+" if usage.cached_tokens else "unknown"
+    is_any_known = usage.cached_tokens or (usage.engine_s and usage.cache_unknown < usage.requests)
+    return f"{usage.cached_tokens:,}+" if is_any_known else "unknown"
 
 
-def _usage_cells(usage: Usage, *, of_all: Usage, bypassed_s: float) -> dict[str, str]:
+def _usage_cells(usage: Usage, *, of_all: Usage, unbilled_s: float) -> dict[str, str]:
     cells = {
         "Requests": f"{usage.requests:,}",
         "Prompt tokens": f"{usage.prompt_tokens:,}",
@@ -62,7 +65,7 @@ def _usage_cells(usage: Usage, *, of_all: Usage, bypassed_s: float) -> dict[str,
     if of_all.engine_s:
         is_known = usage.engine_s or not usage.untimed
         cells["Engine time"] = seconds(usage.engine_s) if is_known else MISSING
-        part = round(usage.engine_s / (of_all.engine_s + bypassed_s), 9)
+        part = round(usage.engine_s / (of_all.engine_s + unbilled_s), 9)
         cells["Share"] = share(part) if is_known else MISSING
         if of_all.untimed:
             cells["Untimed"] = f"{usage.untimed:,}"
@@ -104,7 +107,7 @@ def usage_tables(report: Report, groups: Mapping[str, Group]) -> list[Table]:
     """The rows of usage always add up to the whole. Bench results have none."""
     if not (whole := report.usage):
         return []
-    cells = partial(_usage_cells, of_all=whole, bypassed_s=report.bypassed_s)
+    cells = partial(_usage_cells, of_all=whole, unbilled_s=report.bypassed_s + report.untimed_s)
     note, of_all = _usage_note(report, whole), cells(whole)
     if not groups:
         if report.tenants > 1:

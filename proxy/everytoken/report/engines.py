@@ -1,7 +1,7 @@
 """How busy each engine was, and how full its batch and its cache, by the steps that it told."""
 
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 from typing import Annotated
 
@@ -30,6 +30,7 @@ class Engine(msgspec.Struct, kw_only=True):
     cache_max: float = 0.0
     queued_s: dict[str, float] = {}  # while a request waited, by what was used up
     bypassed_s: float = 0.0  # the engine time of requests that came through no proxy
+    proxied_s: float = 0.0  # and of the rest
 
 
 class _Stay(msgspec.Struct, gc=False):
@@ -52,6 +53,9 @@ class _Sums:
 
     engine: Engine
     unseen_s: float = 0.0
+    # Of each stay through a proxy: a hash of its run and number, and its engine time.
+    stays: "array[int]" = field(default_factory=lambda: array("q"))
+    stays_s: "array[float]" = field(default_factory=lambda: array("d"))
     _cursor: tuple[str, int] = ("", 0)
     _seen_until: float = inf
     _is_in_hole: bool = False
@@ -86,6 +90,16 @@ class _Sums:
                 engine.queued_s[limit] = engine.queued_s.get(limit, 0.0) + seconds
 
 
+def _sum_proxied(ranks: list[_Sums]) -> None:
+    """A stay that two proxies kept counts for the first."""
+    stays = np.concatenate([np.zeros(0, np.int64), *(sums.stays for sums in ranks)])
+    is_first = np.zeros(len(stays), bool)
+    is_first[np.unique(stays, return_index=True)[1]] = True
+    for sums in ranks:
+        own, is_first = np.split(is_first, [len(sums.stays)])
+        sums.engine.proxied_s = float(np.asarray(sums.stays_s) @ own)
+
+
 def engines_of(run: Run, chosen: Selection, *, warnings: list[str]) -> list[Engine]:
     """Of all their tenants. In order of their first steps."""
     by_rank: dict[tuple[str | None, int], _Sums] = {}
@@ -105,15 +119,18 @@ def engines_of(run: Run, chosen: Selection, *, warnings: list[str]) -> list[Engi
         sums.add(frame, chosen)
         for stay in frame.stays:
             tags.append(stay.tag)
-            is_wanted = (
-                not stay.tag and chosen.since_s <= stay.sent + frame.offset_s < chosen.until_s
-            )
-            if is_wanted and (frame.run, stay.number) not in counted:
+            if not chosen.since_s <= stay.sent + frame.offset_s < chosen.until_s:
+                continue
+            if stay.tag:
+                sums.stays.append(hash((frame.run, stay.number)))
+                sums.stays_s.append(stay.engine_s)
+            elif (frame.run, stay.number) not in counted:
                 counted.add((frame.run, stay.number))
                 sums.engine.bypassed_s += stay.engine_s
     warnings += run.missing_steps(np.asarray(tags))
     busy = [sums for sums in by_rank.values() if sums.engine.busy_s]
     busy.sort(key=lambda sums: (spans[sums.engine.instance], sums.engine.rank))
+    _sum_proxied(busy)
     for sums in busy:
         first_at, last_at = spans[(engine := sums.engine).instance]
         first_at, last_at = max(first_at, chosen.since_s), min(last_at, chosen.until_s)

@@ -33,6 +33,7 @@ class Report(msgspec.Struct, kw_only=True):
     usage_is_whole: bool | None = None  # false if it may lack requests, or have others
     untraced: int = 0  # requests that are in `usage` alone, since their traces are gone
     bypassed_s: float = 0.0  # engine time that is in no usage; 0 if tenants were chosen
+    untimed_s: float = 0.0  # and what is in none though it came through a proxy, if any is untimed
     tenants: int = 0
     by: str | None  # its keys, joined as a group's names are
     groups: dict[str, Group]
@@ -78,6 +79,9 @@ def build_report(run: Run, by: Sequence[Key], chosen: Selection) -> Report:
         report.usage = Usage(*billed.select(*BILLED.columns).sum().row(0))
         if not chosen.tenants:
             report.bypassed_s = sum((engine.bypassed_s for engine in report.engines), 0.0)
+        if report.usage.untimed and not chosen.tenants:
+            proxied_s = sum(engine.proxied_s for engine in report.engines)
+            report.untimed_s = round(max(0.0, proxied_s - report.usage.engine_s), 3)
         report.usage_is_whole = run.has_whole_usage()
         report.untraced = int(billed["untraced"].sum())
         report.tenants = billed["tenant"].drop_nulls().n_unique()

@@ -87,7 +87,8 @@ class TraceWriter(Scribe):
         )
         self._digested: dict[str, bytearray] = {}
         self._lock = threading.Lock()  # of the queues
-        self._queues: dict[str, list[Line]] = {TRACES: [], STEPS: []}
+        # Steps go first: a reader takes those of a trace that ended long ago to be on the disk.
+        self._queues: dict[str, list[Line]] = {STEPS: [], TRACES: []}
         self._queued_bytes = 0
         super().__init__(self._files.path, Backlog(self._files.path), max_age_s=ids_max_age_s)
 
@@ -142,7 +143,7 @@ class TraceWriter(Scribe):
 
     def _flush(self) -> None:
         with self._lock:
-            queues, self._queues, self._queued_bytes = self._queues, {TRACES: [], STEPS: []}, 0
+            queues, self._queues, self._queued_bytes = self._queues, {STEPS: [], TRACES: []}, 0
         for kind, lines in queues.items():
             done = 0
             try:
