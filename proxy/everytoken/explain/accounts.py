@@ -8,7 +8,7 @@ from everytoken.explain.account import Account
 from everytoken.explain.curve import Bools
 from everytoken.explain.evidence import Evidence
 from everytoken.explain.history import History, are_whole, owners_of
-from everytoken.explain.ledger import Ledger
+from everytoken.explain.inferred import Inferred
 from everytoken.explain.scene import scenes
 from everytoken.explain.told import Told
 from everytoken.store.ranks import Rank
@@ -47,7 +47,7 @@ def accounts(evidence: Evidence, chosen: Bools) -> Iterator[Account]:
     for told in told_accounts(evidence, chosen):
         untold[told.rows] = False
         yield told
-    yield from map(Ledger, scenes(evidence, untold))
+    yield from map(Inferred, scenes(evidence, untold))
 
 
 def backlog_until(evidence: Evidence, row: int) -> float:
@@ -56,7 +56,7 @@ def backlog_until(evidence: Evidence, row: int) -> float:
     ranks = [rank for rank in evidence.ranks if tag and (rank.stays["tag"] == tag).any()]
     if not ranks:
         (scene,) = scenes(evidence, np.arange(len(evidence.rows)) == row)
-        return scene.origin + Ledger(scene).backlogs.owing_until(scene.is_subject)
+        return scene.origin + Inferred(scene).backlogs.owing_until(scene.is_subject)
     histories = (History(rank, evidence.rows) for rank in ranks)
     return max(each.backlogs.owing_until(each.owners == row) for each in histories)
 

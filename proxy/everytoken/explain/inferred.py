@@ -36,7 +36,7 @@ _READ_MARGIN = 2  # times the quickest long prefill's time for a token
 _UNSEEN_PACE_MARGIN = 1.25  # an unstreamed answer may take so much longer than its tokens suggest
 
 
-class Ledger:
+class Inferred:
     """An `Account`. Private arrays have an entry for each of the scene's requests, or its gaps."""
 
     is_told = False
