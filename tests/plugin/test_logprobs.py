@@ -49,6 +49,7 @@ AS_SERVED |= {"mm_encoder_attn_backend": "TORCH_SDPA", "limit_mm_per_prompt": {"
 TWO_RANKS = {"tensor_parallel_size": 2, "worker_cls": "tests.plugin.two_ranks.Worker"}
 TWO_RANKS |= {"distributed_executor_backend": "mp", "enforce_eager": True}
 
+PARTIAL_HITS = {"enable_prefix_caching": True, "prefix_match_unit": 64 if ON_CARD else 2}
 
 MTP = {"method": "mtp", "num_speculative_tokens": 3}
 DRAFTS = {
@@ -84,6 +85,8 @@ VARIANTS = {
     "auto": Variant({"EVERYTOKEN_KERNELS": "auto"}, set()),
     "stock-served": Variant({}, set(), AS_SERVED),
     "served": Variant(ALL, EVERY, AS_SERVED | {"warm_up": True}, stock="stock-served"),
+    "stock-partial-hits": Variant({}, set(), PARTIAL_HITS),
+    "partial-hits": Variant(ALL, EVERY, PARTIAL_HITS, stock="stock-partial-hits"),
     "two-ranks": Variant(ALL, EVERY, TWO_RANKS),
     "transposed": Variant(ALL, ATTENTION, {"transposed": "all"}),
     "transposed-squares": Variant(ALL, ATTENTION, {"transposed": "squares"}),
@@ -249,6 +252,16 @@ def test_so_are_a_second_turn_from_the_prefix_cache_and_a_picture(engines, name)
     assert batches["image"][0]["prompt"].count(3) == 15
     assert {"turn", "image"} <= set(engines.errors(name))
     assert engines.result(name)["warmed_up"], "so that a kernel that compiled would have failed it"
+
+
+@latest
+@pytest.mark.both_vllms
+@pytest.mark.parametrize("name", ["partial-hits"])
+def test_so_is_a_turn_that_resumes_inside_a_page(engines, name):
+    engines.assert_near_stock(name, times=1.25)
+    batches = engines.result(name)["batches"]
+    unread = len(batches["alone"][0]["prompt"]) - batches["turn"][0]["cached"]
+    assert unread <= PARTIAL_HITS["prefix_match_unit"]
 
 
 @pytest.mark.parametrize(
