@@ -1,7 +1,6 @@
 """Reads what a run's files no longer hold: usage by the hour, and what was deleted or dropped."""
 
 import contextlib
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -27,7 +26,7 @@ from everytoken.store.folder import first_name, suffix_of
 from everytoken.store.missing import missing_from
 from everytoken.store.orders import ABANDONED, abandoned_in, sound_in
 from everytoken.store.schema import heads_in
-from everytoken.store.usage import HOUR_S, Total, Totals
+from everytoken.store.usage import HOUR_S, Key, Total, Totals
 
 # Nobody knows how many traces these took.
 _UNCOUNTED = (KILLED, ABANDONED, UNWRITTEN, REMOVED, UNVOUCHED)
@@ -109,17 +108,12 @@ class Ledger:
 
     def may_hold(self, record: Record) -> bool:
         """Whether a total of deleted traces has its names, and spans its arrival."""
-        at = record.started_at
-        spans = self._spans.get((at // HOUR_S * HOUR_S, record.tenant, record.instance), ())
-        return any(total.first_at <= at <= total.last_at for total in spans)
+        totals = (self._by_key.get(Total.of(record, cause=each).key) for each in ("cap", "purge"))
+        return any(each and each.first_at <= record.started_at <= each.last_at for each in totals)
 
     @cached_property
-    def _spans(self) -> dict[tuple[float, str | None, str | None], list[Total]]:
-        spans = defaultdict(list)
-        for total in self.totals:
-            if total.traces and total.cause != "dropped":
-                spans[float(total.hour), total.tenant, total.instance].append(total)
-        return spans
+    def _by_key(self) -> dict[Key, Total]:
+        return {total.key: total for total in self.totals}
 
     def warnings(self, kind: str, *, of_purges: bool = True) -> list[str]:
         def told(losses: Iterable[Loss]) -> list[str]:

@@ -19,7 +19,7 @@ from everytoken.errors import UserError
 from everytoken.files import NOT_UTF8, UnreadableError, read_lines, read_start
 from everytoken.meter.record import SCHEMA, Record
 from everytoken.store.folder import suffix_of
-from everytoken.store.receipts import has_seals, read_receipt, receipt_of
+from everytoken.store.receipts import read_receipt, receipt_of
 from everytoken.store.seal import has_a_seal, is_broken, is_sealed
 
 _ONE_A_LINE = "; a trace is one JSON object a line, as `jq -c` writes it"
@@ -105,7 +105,7 @@ class Records(Generic[R]):
     def __iter__(self) -> Iterator[tuple[int, R]]:
         path, seen, left_out = self._path, set[int](), self._left_out
         receipt = read_receipt(receipt_of(path))
-        must_be_sealed, lines = has_seals(path), read_lines(path)
+        must_be_sealed, lines = receipt and receipt.is_sealed, read_lines(path)
         try:
             for number, line in lines if self._from_s is None else _near(lines, self._from_s, seen):
                 is_sound = is_sealed(line) if must_be_sealed else not is_broken(line)

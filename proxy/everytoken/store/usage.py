@@ -61,18 +61,9 @@ class Total(msgspec.Struct, kw_only=True, omit_defaults=True):
     last_at: float
     usage: Usage
 
-    @property
-    def key(self) -> Key:
-        names = (self.tenant, self.model, self.endpoint, self.instance)
-        return (self.hour, self.cause, *names, *sorted((self.labels or {}).items()))
-
-
-class Totals:
-    def __init__(self) -> None:
-        self.rows: dict[Key, Total] = {}
-
-    def add(self, record: Record, *, cause: str) -> None:
-        total = Total(
+    @classmethod
+    def of(cls, record: Record, *, cause: str) -> "Total":
+        return cls(
             hour=int(record.started_at // HOUR_S) * HOUR_S,
             # Totals are kept for good, and a stranger can claim any number of names.
             tenant=None if record.status in (401, 403) else record.tenant,
@@ -86,7 +77,19 @@ class Totals:
             last_at=record.started_at,
             usage=Usage(*billed_for(record)),
         )
-        self.merge(total)
+
+    @property
+    def key(self) -> Key:
+        names = (self.tenant, self.model, self.endpoint, self.instance)
+        return (self.hour, self.cause, *names, *sorted((self.labels or {}).items()))
+
+
+class Totals:
+    def __init__(self) -> None:
+        self.rows: dict[Key, Total] = {}
+
+    def add(self, record: Record, *, cause: str) -> None:
+        self.merge(Total.of(record, cause=cause))
 
     def merge(self, total: Total) -> None:
         if (known := self.rows.get(key := total.key)) is None:
