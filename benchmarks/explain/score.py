@@ -55,7 +55,7 @@ def _victims_s(run: Run) -> float:
 
 
 def _decoding_s(runs: list[Judged]) -> float:
-    """The victims', in a mean run. A larger batch's slower steps are in it, and are no blame."""
+    """The victims', in a mean run. It has any slowing by a larger batch that is no blame."""
     requests = (request for each in runs for request in each.told.requests)
     return sum(each.parts["decode"] for each in requests if each.tenant == VICTIM) / len(runs)
 

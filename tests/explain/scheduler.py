@@ -74,6 +74,7 @@ def serve(
     rank=0,
     reports_cached=False,
     decoding_takes_tokens=False,
+    pace_s=lambda decoding: PACE_S,
     **keys,
 ):
     """`hang` is when the engine stops, and for how long. In `pauses`, a pacer lets it read nothing.
@@ -92,7 +93,7 @@ def serve(
             recorder.joined(
                 new.id, tag=new.tag, sent=new.at, prompt=new.prompt, progress=new.progress
             )
-        left, tokens, paused = budget, {}, 0
+        left, tokens, paused, decoding = budget, {}, 0, 0
         is_reading = not any(since <= now < until for since, until in pauses)
         if decoding_takes_tokens:
             left -= sum(not request.unread for request in running)
@@ -107,7 +108,7 @@ def serve(
                 request.unread, request.computed = request.prompt + len(request.times), 0
                 paused += 1
             elif not request.unread:
-                tokens[request.id] = 1
+                tokens[request.id], decoding = 1, decoding + 1
             elif read := min(left, threshold, request.unread) * is_reading:
                 request.unread, left, tokens[request.id] = request.unread - read, left - read, read
                 if request in waiting:
@@ -118,7 +119,7 @@ def serve(
         counts = len(running) - paused, len(waiting) + paused
         load = Load(*counts, used, is_cache_full, not is_reading)
         recorder.planned(step := now, tokens, load, now)
-        now += PACE_S + (budget - left) * TOKEN_S
+        now += pace_s(decoding) + (budget - left) * TOKEN_S
         if hang[1] and now >= hang[0]:
             now, hang = now + hang[1], (0, 0)
         recorder.ended(step, now)

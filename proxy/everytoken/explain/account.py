@@ -5,11 +5,11 @@ from typing import Final, Literal, NamedTuple, Protocol
 from everytoken.explain.curve import Bools, Floats, Ints
 
 Part = Literal["queue", "stalled"]
-Cause = Literal["prefill", "recompute", "slot", "cache", "decode", "backlog"]
+Cause = Literal["prefill", "recompute", "slot", "cache", "decode", "backlog", "bunching"]
 Kind = Literal["prefill", "full", "cache", "decode", "paused", "freeze"]
 # Blame beyond the wait itself, where several parties were each needed for it.
 JOINT: Final = "joint"
-Blamed = Kind | Literal["joint"]
+Blamed = Kind | Literal["joint", "bunching"]
 
 # A culprit is a row of the evidence, or one of these.
 BYPASSED = -1  # it came through no proxy

@@ -57,8 +57,7 @@ def backlog_until(evidence: Evidence, row: int) -> float:
     if not ranks:
         (scene,) = scenes(evidence, np.arange(len(evidence.rows)) == row)
         return scene.origin + Inferred(scene).backlogs.owing_until(scene.is_subject)
-    histories = (History(rank, evidence.rows) for rank in ranks)
-    return max(each.backlogs.owing_until(each.owners == row) for each in histories)
+    return max(History(rank, evidence.rows).owing_until(row) for rank in ranks)
 
 
 def ranks_of(evidence: Evidence, account: Account) -> list[Rank]:

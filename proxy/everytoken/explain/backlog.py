@@ -76,25 +76,28 @@ def _roles(spell: Ints, party: Ints, weights: Floats, *, of_requests: Bools) -> 
     return roles
 
 
-class Debts(NamedTuple):
-    """The work of the members that have roles, end to end on one line, by spell, role and time."""
+class Line(NamedTuple):
+    """Some stays' work, end to end."""
 
     stay: Ints
-    keys: NDArray[np.complex128]
-    line: Floats  # where each begins, and the last ends
+    edges: Floats  # where each begins, and the last ends
 
-    def latest(self, groups: Ints, *, before: Floats, most_s: Floats) -> tuple[Floats, Floats]:
-        """From where to where lies the last work that each group began before that time."""
-        first = self.line[np.searchsorted(self.keys, groups + 0j)]
-        last = self.line[np.searchsorted(self.keys, groups + 1j * before)]
-        return np.maximum(first, last - most_s), last
+    def between(self, since: float, until: float) -> "Line":
+        first = np.searchsorted(self.edges, since, "right") - 1
+        edges = self.edges[first : np.searchsorted(self.edges, until) + 1]
+        return Line(self.stay[first:][: len(edges) - 1], edges)
 
     def share_out(self, since: Floats, until: Floats, seconds: Floats) -> tuple[Ints, Floats]:
         """Each of `seconds`, among the stays whose work lies between its two ends."""
-        first = np.searchsorted(self.line, since.min(), "right") - 1
-        line = self.line[first : np.searchsorted(self.line, until.max()) + 1]
-        owed = Curve.of(since, until, seconds / (until - since))
-        return self.stay[first:][: len(line) - 1], owed.area(line[:-1], line[1:])
+        stay, edges = self.between(since.min(), until.max())
+        return stay, Curve.of(since, until, seconds / (until - since)).area(edges[:-1], edges[1:])
+
+
+class Debts(NamedTuple):
+    """The work of the members that have roles, by spell, role and time."""
+
+    keys: NDArray[np.complex128]
+    line: Line
 
 
 def _members(work: Work, starts: Floats, ends: Floats, *, is_full: Bools) -> tuple[Ints, Ints]:
@@ -134,7 +137,7 @@ class Backlogs:
     """
 
     def __init__(self, work: Work, *, pace: Curve, room: Room, tenants: Ints, owners: Ints) -> None:
-        self.began, self.owners, self._tenants = work.began, owners, tenants
+        self._began, self.owners, self._tenants = work.began, owners, tenants
         self.victims: Ints = np.zeros(0, int)
         if not (work.began - work.sent >= LEAST_WAIT_S).any():
             return
@@ -171,8 +174,8 @@ class Backlogs:
         debtors = np.flatnonzero(role < ROLES)
         keys = (ROLES * spell + role + 1j * rest.began)[debtors]
         debtors = debtors[np.argsort(keys, kind="stable")]
-        line = np.append(0.0, np.cumsum((reading_s + holding_s)[debtors]))
-        self.debts = Debts(stay[debtors], np.sort(keys), line)
+        edges = np.append(0.0, np.cumsum((reading_s + holding_s)[debtors]))
+        self.debts = Debts(np.sort(keys), Line(stay[debtors], edges))
 
         has_parties = np.isin(spell, spell[debtors])
         is_victim = has_parties & is_queued[stay] & (work.sent[stay] >= starts[spell])
@@ -206,9 +209,17 @@ class Backlogs:
         roles: Ints = np.where(stays < 0, ROLES, is_it.argmax(axis=1))
         return roles
 
+    def owing(self, victims: Ints, *, most_s: Floats) -> tuple[Floats, Floats]:
+        """For each role: where on the line its last work lies, of that begun before a victim's."""
+        keys, edges = self.debts.keys, self.debts.line.edges
+        groups = ROLES * self.spells[victims, None] + np.arange(ROLES)
+        first = edges[np.searchsorted(keys, groups + 0j)]
+        last = edges[np.searchsorted(keys, groups + 1j * self._began[self.victims[victims], None])]
+        return np.maximum(first, last - most_s), last
+
     def owing_until(self, stays: Bools) -> float:
         """The end of the last spell in which one of these has a role."""
         if not len(self.victims):
             return -np.inf
-        spells = self.debts.keys.real[stays[self.debts.stay]].astype(int) // ROLES
+        spells = self.debts.keys.real[stays[self.debts.line.stay]].astype(int) // ROLES
         return float(self.ends[spells].max(initial=-np.inf))

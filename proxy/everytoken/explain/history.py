@@ -3,6 +3,7 @@
 import numpy as np
 
 from everytoken.explain.account import BYPASSED, UNTRACED
+from everytoken.explain.bunching import Bunching
 from everytoken.explain.curve import Bools, Curve, Floats, Ints, places_of, sum_by
 from everytoken.explain.told_work import told_backlogs
 from everytoken.store.ranks import Rank, Rows
@@ -44,4 +45,11 @@ class History:
         self.rank = rank
         self.owners = owners = owners_of(rank.stays["tag"], evidence_rows)
         tenants = np.where(owners < 0, owners, evidence_rows["tenant"][owners.clip(0)])
+        self.bunching = Bunching(rank)
         self.backlogs = told_backlogs(rank, tenants=tenants, owners=owners)
+
+    def owing_until(self, row: int) -> float:
+        """The last arrival that may blame this request without having met it."""
+        stays = self.owners == row
+        sent = self.rank.stays["sent"][self.bunching.owed_by(stays)]
+        return float(sent.max(initial=self.backlogs.owing_until(stays)))

@@ -120,11 +120,7 @@ class Passing:
         backlogs, spells = self._backlogs, self._spells
         stays, delay_s = backlogs.victims[victims], backlogs.delay_s[victims, None]
         wait_s = direct_s.sum(axis=1, keepdims=True)
-        self._owed = since, until = backlogs.debts.latest(
-            ROLES * spells[:, None] + np.arange(ROLES),
-            before=backlogs.began[stays, None],
-            most_s=wait_s,
-        )
+        self._owed = since, until = backlogs.owing(victims, most_s=wait_s)
         is_pooled = np.arange(ROLES + 1) == backlogs.role_of(stays, spells)[:, None]
         is_pooled[:, ROLES] = True
         shares = ratio(backlogs.saved_s[victims], np.broadcast_to(delay_s, since.shape))
@@ -154,7 +150,7 @@ class Passing:
     def _share_out(self, gained_s: Floats, victims: Ints | slice) -> tuple[Ints, Floats]:
         some = gained_s > 0
         since, until = (each[victims][some] for each in self._owed)
-        return self._backlogs.debts.share_out(since, until, gained_s[some])
+        return self._backlogs.debts.line.share_out(since, until, gained_s[some])
 
     def passed(self, subjects: Bools | Floats) -> Iterator[Passed]:
         """For those subjects, or for that share of each."""

@@ -74,3 +74,24 @@ def delays_s(entries: Entries) -> Floats:
     ends = until + np.interp(until + _INSTANT_S, np.maximum.accumulate(knots), lags_s)
     found: Floats = (ends - entries.arrived - entries.read_s - entries.watched_s).clip(0)
     return found
+
+
+def decoded_until(due: Floats, work_s: Floats, *, paces: Floats) -> Floats:
+    """When each ends, if it decodes from when it is `due`. A batch is so many `paces` slower."""
+    order = np.argsort(due, kind="stable")
+    coming = zip(due[order].data, work_s[order].data, order.data, strict=True)
+    ends = array("d", bytes(8 * len(due)))
+    by_size, largest = paces.tolist(), len(paces) - 1
+    running: list[tuple[float, int]] = []
+    now = done_s = 0.0
+    for at, its_s, number in chain(coming, [(inf, 0.0, -1)]):
+        while running:
+            pace = by_size[min(len(running), largest)]
+            if (end := now + (running[0][0] - done_s) * pace) > at:
+                done_s += (at - now) / pace
+                break
+            done_s, leaver = heappop(running)
+            now = ends[leaver] = end
+        now = at
+        heappush(running, (done_s + its_s, number))
+    return np.frombuffer(ends)

@@ -2,7 +2,8 @@
 
 A request that is in a step loses what others' prompts add to it. In the other two `states` it loses
 the rest of the step too, to whoever had what it lacked: tokens, a place, or room in the cache.
-Some of that blame then moves on: see `passing` and `preemptions`.
+Some of that blame then moves on: see `passing` and `preemptions`. A delay can also slow the
+decoding after it: see `bunching`.
 """
 
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ import numpy as np
 from everytoken.explain.account import (
     LEAST_FREEZE_S,
     LEAST_WAIT_S,
+    UNTRACED,
     Blame,
     Blamed,
     Cause,
@@ -25,6 +27,7 @@ from everytoken.explain.account import (
     Symptoms,
     Waits,
 )
+from everytoken.explain.bunching import Bunched
 from everytoken.explain.curve import Bools, Curve, Floats, Ints, pairs, places_of, sum_by
 from everytoken.explain.history import History, owners_of
 from everytoken.explain.holders import Holders, Spans, by_step, cache_weights
@@ -155,7 +158,14 @@ class Told:
         )
 
     def _passed(self, victims: Bools) -> list[Passed]:
-        return list(self._passing.passed(victims)) if self._passing else []
+        passed = list(self._passing.passed(victims)) if self._passing else []
+        if self._bunched.seconds.any():
+            passed += [Passed("bunching", *each) for each in self._bunched.passed(victims)]
+        return passed
+
+    def _owners(self, stays: Ints) -> Ints:
+        """A stay of -1 has not ended."""
+        return np.where(stays < 0, UNTRACED, self._history.owners[stays])
 
     def _split_their_time(self) -> None:
         spans = self._spans
@@ -178,6 +188,13 @@ class Told:
         idle_s = length - self._frozen_s - other_s - own_hold_s
         waited_s = np.where(is_out, idle_s, self._behind_s + again_s).clip(0)
         worked_s = length - self._frozen_s - waited_s - other_s
+        self._bunched = Bunched(
+            self._history.bunching,
+            self._history.backlogs,
+            subjects=self._whole_stays,
+            most_s=spans.by_owner(worked_s * (spans.state == DECODING)).clip(0),
+        )
+        bunched_s = self._bunched.seconds
 
         tokens = self._rank.stays["prompt_tokens"][self._stays]
         intake_s = np.minimum(spans.sent - spans.arrived, _INTAKE_S + _INTAKE_TOKEN_S * tokens)
@@ -188,15 +205,15 @@ class Told:
             [
                 spans.by_owner(waited_s * ~is_late),
                 spans.by_owner(worked_s * (spans.state == READING) + other_s) + intake_s,
-                spans.by_owner(worked_s * (spans.state != READING)) + delivery_s,
-                spans.by_owner(waited_s * is_late),
+                spans.by_owner(worked_s * (spans.state != READING)) + delivery_s - bunched_s,
+                spans.by_owner(waited_s * is_late) + bunched_s,
                 self._subjects["upload_s"] + client_s,
             ]
         )
         self.paused_s = spans.by_owner(
             self._held_s["cache"] * (is_late & (spans.state != DECODING))
         )
-        self.suffered_s = spans.by_owner(
+        self.suffered_s = bunched_s + spans.by_owner(
             self._behind_s + self._hogged_s + sum(self._held_s.values())
         )
 
@@ -228,7 +245,7 @@ class Told:
             if holders.held_s.any():
                 found.setdefault(claims.kind, []).append(holders.blame(victims[self._spans.owner]))
         for kind, stays, seconds in self._passed_for_all if is_all else self._passed(victims):
-            found.setdefault(kind, []).append(Blame(self._history.owners[stays], seconds))
+            found.setdefault(kind, []).append(Blame(self._owners(stays), seconds))
         return {
             kind: Blame(*map(np.concatenate, zip(*some, strict=True)))
             for kind, some in found.items()
@@ -266,7 +283,22 @@ class Told:
                     if rest[-1] > 0:
                         charges.append(Charge(culprit, part, cause, *rest))
                         stays.append(stay)
-        return self._passing.applied(victim, charges, np.array(stays)) if self._passing else charges
+        if self._passing:
+            charges = self._passing.applied(victim, charges, np.array(stays))
+        return charges + self._for_bunching(victim)
+
+    def _for_bunching(self, victim: int) -> list[Charge]:
+        if not self._bunched.seconds[victim]:
+            return []
+        spans = self._spans
+        decoded = (spans.owner == victim) & (spans.state == DECODING)
+        span = float(spans.start[decoded].min()), float(spans.end[decoded].max())
+        return [
+            Charge(culprit, "stalled", "bunching", *span, owed_s)
+            for stays, seconds in self._bunched.passed(np.arange(len(self.rows)) == victim)
+            for culprit, owed_s in zip(self._owners(stays).tolist(), seconds.tolist(), strict=True)
+            if owed_s > 0 and culprit != self.rows[victim]
+        ]
 
     @cached_property
     def _prompts(self) -> tuple[Ints, Ints, Bools]:
@@ -289,7 +321,7 @@ class Told:
         np.maximum.at(end, prompt, read_in["end"] * ~self._rank.reads["is_again"])
         delay_s = sum_by(prompt, self._by_reads_to_all, size)
         for kind, stays, seconds in self._passed_for_all:
-            if kind == "prefill":
+            if kind in ("prefill", "bunching"):
                 places = places_of(stays, self._stay_of_read[firsts])
                 delay_s += sum_by(places[places >= 0], seconds[places >= 0], size)
         victims = np.searchsorted(np.sort(self._spans.sent), end)

@@ -7,29 +7,56 @@ import numpy as np
 from everytoken.explain.backlog import Backlogs, Work
 from everytoken.explain.curve import Curve, Floats, Ints, pairs, places_of, ratio, sum_by
 from everytoken.explain.holders import by_step, cache_weights
-from everytoken.store.ranks import LIMITS, Rank
+from everytoken.store.ranks import LIMITS, Rank, Rows
+
+
+class Clock:
+    """It gains each step's amount evenly over that step. A `Curve` would be thrice the size."""
+
+    def __init__(self, steps: Rows, amounts: Floats) -> None:
+        self._steps, self._totals = steps, np.append(0.0, np.cumsum(amounts))
+
+    def at(self, times: Floats) -> Floats:
+        steps, totals = self._steps, self._totals
+        step = np.searchsorted(steps["end"], times).clip(max=len(steps) - 1)
+        start = steps["start"][step]
+        done = ratio(times - start, steps["end"][step] - start).clip(0, 1)
+        found: Floats = totals[step] + done * (totals[step + 1] - totals[step])
+        return found
+
+    def area(self, starts: Floats, ends: Floats) -> Floats:
+        areas: Floats = (self.at(ends) - self.at(starts)).clip(0)
+        return areas
+
+
+def reading_s(rank: Rank) -> tuple[Floats, Floats]:
+    """Each first read's `read_s` and `hog_s`, as in `Entries`."""
+    steps, reads = rank.steps, rank.reads
+    step, is_first = reads["step"], ~reads["is_again"]
+    seconds = steps["seconds"][step] * is_first
+    is_used_up = steps["limit"][step] == LIMITS.index("tokens")
+    of_tokens = ratio(reads["tokens"] * 1.0, sum_by(step, reads["tokens"] * 1.0, 0)[step])
+    return reads["share"] * seconds, steps["pace_share"][step] * seconds * is_used_up * of_tokens
 
 
 def _work(rank: Rank, pace: Curve) -> Work:
     steps, holds, size = rank.steps, rank.holds, len(rank.stays)
     began = rank.stays["left"].copy()
     np.minimum.at(began, holds["stay"], holds["start"])
-    tokens = sum_by(rank.reads["step"], rank.reads["tokens"] * 1.0, len(steps))
-    is_used_up = steps["limit"] == LIMITS.index("tokens")
-    token_s = ratio(steps["pace_share"] * steps["seconds"] * is_used_up, tokens)
     readers = places_of(rank.reads["stay"], rank.stays["number"])
     is_own = (readers >= 0) & ~rank.reads["is_again"]
-    readers, reads = readers[is_own], rank.reads[is_own]
+    readers = readers[is_own]
+    read_s, hog_s = (sum_by(readers, each[is_own], size) for each in reading_s(rank))
     answered = began.copy()
-    np.maximum.at(answered, readers, steps["end"][reads["step"]])
+    np.maximum.at(answered, readers, steps["end"][rank.reads["step"][is_own]])
     return Work(
         sent=rank.stays["sent"],
         began=began,
         answered=answered,
         left=rank.stays["left"],
         watched=rank.stays["left"],
-        read_s=sum_by(readers, reads["share"] * steps["seconds"][reads["step"]], size),
-        hog_s=sum_by(readers, reads["tokens"] * token_s[reads["step"]], size),
+        read_s=read_s,
+        hog_s=hog_s,
         hold_s=sum_by(holds["stay"], pace.area(holds["start"], holds["end"]), size),
         tokens=cache_weights(rank.stays),
     )

@@ -66,6 +66,7 @@ def about_culprit(culprit: Culprit) -> str:
         "cache": f"{holder} held {_ROOM['cache']}",
         "decode": "whose decoding went first",
         "backlog": "which left a backlog",
+        "bunching": "which delayed requests into a larger, slower batch",
     }[culprit.cause]
     return f"{wait} behind {_name(culprit)}, {what}"
 
@@ -93,10 +94,13 @@ def _about_waits(request: Request) -> tuple[float, str]:
     worst, *rest = readers
     text = about_culprit(worst)
     if (rest_s := read_s - worst.seconds) >= read_s / 5:
-        # One request can be a culprit twice: of the queue, and of a stall.
-        others = {(each.id, each.started_at) for each in rest} - {(worst.id, worst.started_at)}
-        whom = counted(len(others), "more prefill") if others else "it again"
-        text += f", and {seconds(rest_s)} behind {whom}"
+        # One request can be a culprit several times: of the queue, of a stall, and of bunching.
+        others = [c for c in rest if (c.id, c.started_at) != (worst.id, worst.started_at)]
+        if (again_s := rest_s - sum(each.seconds for each in others)) >= _NEARLY_ALL * rest_s:
+            text += f", and {seconds(again_s)} behind it again"
+        else:
+            whom = counted(len({(each.id, each.started_at) for each in others}), "more prefill")
+            text += f", and {seconds(rest_s)} behind {whom}"
     return read_s, text
 
 

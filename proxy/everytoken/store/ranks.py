@@ -20,7 +20,7 @@ from everytoken.store.steps import Frame, Stay
 LIMITS = ("", "tokens", "places", "cache")
 MISSES = ("", "evicted", "state", "draft", "off")
 
-_LATEST_FRAME_S = 60.0  # after its steps
+_LATEST_FRAME_S = 330.0  # after its steps: the proxy waits 300 s for a long one to end
 _SETTLED_FRAMES = 100  # the proxy's first estimates of the engine's clock are its worst
 _BATCH_EVENTS = 2000
 
