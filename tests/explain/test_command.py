@@ -122,7 +122,7 @@ def test_a_tenants_share_of_the_engine_counts_what_bypassed_it_once(tmp_path):
     for until, expected in (("2030-01-01", "25.0%"), ("2027-01-15T08:00:10Z", "50.0%")):
         out = everytoken("report", tmp_path, "--by", "tenant", "--until", until).out
         assert next(line for line in out.splitlines() if "20,000" in line).endswith(expected)
-        assert "bypassed the proxy had the other" in " ".join(out.split())
+        assert "bypassed the proxy had another" in " ".join(out.split())
 
 
 def test_requests_without_a_tenant_can_be_chosen(tmp_path):
