@@ -10,12 +10,11 @@ from everytoken.store.captures.index import Index
 from everytoken.store.discovery import find
 from tests.explain import scheduler
 from tests.explain.asking import told
-from tests.explain.scheduler import Sent, serve
+from tests.explain.scheduler import Sent, serve, streams
 from tests.replay.recordings import request, write
 from tests.support.command import everytoken
 
 SYSTEM = list(range(1000, 1320))
-PACE_S = 0.001
 both_modes = pytest.mark.parametrize("mode", ["shape", "full"])
 
 
@@ -44,8 +43,7 @@ def reuses(run, mode, *requests):
     """Each request is a name, a prompt, an answer, its cached tokens and more of its entry."""
     written = []
     for at, (name, prompt, output, cached, more) in enumerate(requests):
-        ttft_s = PACE_S * (len(prompt) - (cached or 0))
-        fields = {"mode": mode, "at": at, "cached_tokens": cached, "ttft_s": ttft_s, **more}
+        fields = {"mode": mode, "at": at, "cached_tokens": cached, **more}
         written.append(request(name, prompt, output, **fields))
     return by_id(found_in(write(run, written)))
 
@@ -84,9 +82,7 @@ def test_cold_hit_and_missed(tmp_path, mode):
     }
     late = found["late"]
     assert (late.reusable_tokens, late.missed_tokens, late.earlier) == (448, 112, "next")
-    assert late.seconds == pytest.approx(112 * PACE_S)
     assert "112 were not cached: evicted, on another rank, or past" in late.sentence()
-    assert found["cold"].seconds == pytest.approx(400 * PACE_S)
     assert any("112 tokens of 1 request" in line for line in summary(list(found.values())))
 
 
@@ -110,7 +106,6 @@ def test_a_clock_in_the_system_prompt(tmp_path, mode, session, at, said):
     )["b"]
     missed = 416 if mode == "full" else 352  # a shape cannot show that the answer was quoted
     assert (found.cause, found.changed_at_token, found.missed_tokens) == ("changed", at, missed)
-    assert found.seconds == pytest.approx(missed * PACE_S)
     assert said in found.sentence()
 
 
@@ -193,6 +188,28 @@ def test_a_prefix_on_another_rank_is_no_eviction(tmp_path):
     write(scheduler.write(tmp_path, traces, traces.steps), captured)
     out = everytoken("explain", tmp_path, "--request", "b").out
     assert "from a, but 1,920 were cached on another data-parallel rank" in out
+
+
+def test_without_steps_a_miss_costs_its_share_of_the_prefill_and_none_of_the_wait(tmp_path):
+    waiter = Sent("waiter", 3.1, 4000, cached=1008)
+    sent = [*streams(), Sent("first", 1, 4000), Sent("long", 3, 20_000), waiter]
+    traces = serve(sent, budget=2000, reports_cached=True)
+    prompt = list(range(4000))
+    captured = [
+        request(each.id, prompt, at=each.at, cached_tokens=each.cached, ttft_s=4.5)
+        for each in (sent[3], waiter)
+    ]
+    run = write(scheduler.write(tmp_path, traces), captured)
+    (found,) = everytoken("explain", run, "--request", "waiter", "--json").json["requests"]
+    assert found["parts"]["queue"] > 3.5 and found["cache"]["missed_tokens"] == 2016
+    assert found["cache"]["seconds"] == pytest.approx(2016 * scheduler.TOKEN_S, rel=0.2)
+
+
+def test_a_prefill_that_nothing_shows_has_no_price(tmp_path):
+    traces = serve([Sent("whole", 0, 400, 300, stream=False)])
+    run = write(scheduler.write(tmp_path, traces), [request("whole", list(range(400)), at=0)])
+    (found,) = everytoken("explain", run, "--json").json["requests"]
+    assert (found["cache"]["cause"], found["cache"]["seconds"]) == ("cold", None)
 
 
 def test_images_of_one_size_are_cold_and_messages_are_said_to_be_left_out(tmp_path):

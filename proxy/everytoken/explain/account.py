@@ -75,6 +75,7 @@ class Symptoms(NamedTuple):
     crowded_s: float = 0.0  # queued because decoding took all of a step's tokens
     unseen_s: float = 0.0  # unexplained for want of token times, while others were there too
     beside_unseen_s: float = 0.0  # before a first token, while only such requests ran
+    hidden_s: float = 0.0  # waits that token times show, and no traced request explains
     unsettled_s: float = 0.0  # queued in a backlog that did not recur on paper
     long_steps: LongSteps | None = None  # only the engine can tell
     worst_prompt: tuple[float, int] | None = None  # without steps: its harm, and uncached tokens

@@ -63,6 +63,7 @@ _DOUBTS = {
     "backlog": "in a backlog whose limit token times do not show",
     "unseen": "by requests that show no token times, while others were there too",
     "beside unseen": "before a first token, while only requests that show no token times ran",
+    "hidden": "in waits that no traced request explains, as behind traffic that bypassed the proxy",
     "paused": "by streams that got no tokens while others did, as under preemption, or behind a "
     "prefill on another data-parallel rank",
 }
@@ -116,6 +117,7 @@ class Findings:
         if account.is_told or not any(rank.steps["is_paced"][-1] for rank in ranks):
             lost_s |= _behind_prefills(found, lost_s["prefill"])
         lost_s |= {"unseen": found.unseen_s, "beside unseen": found.beside_unseen_s}
+        lost_s["hidden"] = found.hidden_s
         lost_s["starved"] += found.crowded_s
         if not account.is_told:
             lost_s["full or cache"] = lost_s.pop("full", 0.0)

@@ -1,4 +1,4 @@
-"""What captured prompts could have taken from the engine's prefix cache, and what a miss cost."""
+"""What captured prompts could have taken from the engine's prefix cache."""
 
 import math
 from collections import defaultdict
@@ -27,7 +27,7 @@ class _Change(NamedTuple):
 
 
 class _Seen(NamedTuple):
-    """A request, before the engine's block size and pace are known."""
+    """A request, before the engine's block size is known."""
 
     entry: Entry
     shared_tokens: int
@@ -136,18 +136,7 @@ def _walk(index: Index) -> dict[tuple[str | None, str], list[_Seen]]:
     return engines
 
 
-def _seconds_per_token(requests: list[_Seen]) -> float | None:
-    """From the longer prefills, and the quicker of those, since the rest also waited."""
-    samples = []
-    for entry, shared_tokens, _, _ in requests:
-        cached = shared_tokens if entry.cached_tokens is None else entry.cached_tokens
-        if entry.ttft_s and (read := (entry.prompt_tokens or 0) - cached) > 0:
-            samples.append((read, max(entry.ttft_s - (entry.queue_s or 0), 0) / read))
-    longer = sorted(samples)[len(samples) // 2 :]
-    return float(np.percentile([pace for _, pace in longer], 25)) if longer else None
-
-
-def _judge(seen: _Seen, *, block_tokens: int, pace_s: float | None) -> Reuse:
+def _judge(seen: _Seen, *, block_tokens: int) -> Reuse:
     entry, change = seen.entry, seen.change
     tokens, cached = entry.prompt_tokens or 0, entry.cached_tokens
     shared = seen.shared_tokens // block_tokens * block_tokens
@@ -172,8 +161,6 @@ def _judge(seen: _Seen, *, block_tokens: int, pace_s: float | None) -> Reuse:
         reuse.cause, reuse.missed_tokens = "cold", tokens
     elif cached is not None:
         reuse.cause = "hit"
-    if pace_s is not None and reuse.cause != "unknown":
-        reuse.seconds = min(reuse.missed_tokens * pace_s, entry.ttft_s or entry.duration_s)
     return reuse
 
 
@@ -194,8 +181,7 @@ def find(captures: Index) -> dict[Key, Reuse]:
             if seen.entry.endpoint in counting:
                 seen.entry.cached_tokens = seen.entry.cached_tokens or 0
         block_tokens = common if 0 < common <= _LARGEST_ENGINE_BLOCK else BLOCK_TOKENS
-        pace_s = _seconds_per_token(requests)
         for seen in requests:
             key = (seen.entry.id, seen.entry.started_at)
-            reuses[key] = _judge(seen, block_tokens=block_tokens, pace_s=pace_s)
+            reuses[key] = _judge(seen, block_tokens=block_tokens)
     return reuses

@@ -144,7 +144,7 @@ def explain(
     is_shown = np.zeros(len(rows), bool)
     candidates = np.flatnonzero(chosen)
     is_shown[candidates[np.argsort(-rows["duration_s"][candidates], kind="stable")[:slowest]]] = 1
-    totals_s = np.zeros(len(PARTS))
+    totals_s, prefill_s = np.zeros(len(PARTS)), np.zeros(len(rows))
     caused_s, suffered_s = np.zeros(tenant_count + 2), np.zeros(tenant_count)
     incidents = Incidents(evidence.tenants, rows["tenant"])
     findings = advice.Findings(evidence)
@@ -154,6 +154,7 @@ def explain(
         parts, blame = _parts(evidence, account), account.blame(np.ones(len(account.rows), bool))
         replica = replica_of(evidence, account)
         totals_s += parts.sum(axis=0)
+        prefill_s[account.rows] = parts[:, PARTS.index("prefill")]
         told_count += len(account.rows) * account.is_told
         caused_s += _by_tenant(evidence, blame)
         suffered_s += sum_by(rows["tenant"][account.rows], account.suffered_s, tenant_count)
@@ -163,7 +164,7 @@ def explain(
             requests[int(account.rows[at])] = _request(evidence, account, at, parts[at])
 
     caused_s[caused_s < 0] = 0  # rounding leaves dust of blame that was passed on
-    reuses = reuse.Reuses(evidence, captured)
+    reuses = reuse.Reuses(evidence, captured, prefill_s=prefill_s)
     for row, request in requests.items():
         request.cache = reuses.of(row)
     worst = incidents.grouped(partial(named, evidence))[:_INCIDENTS]

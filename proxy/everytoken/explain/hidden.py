@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from everytoken.explain.curve import Bools, Curve, Floats, Ints
-from everytoken.explain.reads import Reads, slack
+from everytoken.explain.reads import Reads, long_step_s, slack
 from everytoken.explain.scene import Scene
 from everytoken.explain.steps import Steps, jitter
 
@@ -75,6 +75,9 @@ def with_slow_reads(scene: Scene, reads: Reads) -> tuple[Reads, Curve]:
     # It waited for room if that came just before its read, and no earlier room went unused.
     ends = np.sort(scene.ended[rows["is_served"]])
     own_s = np.bincount(reads.owner, reads.end - reads.start, len(scene)) * scene.is_timed
+    seen = Curve.of(steps.start[~steps.is_blind], steps.end[~steps.is_blind])
+    seen_s = np.bincount(reads.owner, seen.area(reads.start, reads.end), len(scene))
+    seen_s *= scene.is_timed
     just_before = first - own_s - slack(pace) - error
     is_let_in = np.searchsorted(ends, just_before) < np.searchsorted(ends, first - pace / 2)
     freed = np.sort(scene.ended[rows["output_tokens"] > 0])  # one that left the queue freed none
@@ -86,6 +89,7 @@ def with_slow_reads(scene: Scene, reads: Reads) -> tuple[Reads, Curve]:
     others = held.at(np.nan_to_num(just_before)) - rows["places"] * ~scene.is_timed
     is_passed_over |= (others < places) & (own_s < pace)
     is_slow &= (~is_let_in | is_passed_over) & (own_s < at_pace_s / 4)
+    is_slow &= seen_s < long_step_s(pace)  # or it was read at once, after a wait
     is_slow &= ~(rows["queue_s"] > since - scene.arrived + at_pace_s / 2)
 
     slow = np.flatnonzero(is_slow)

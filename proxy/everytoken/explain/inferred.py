@@ -23,7 +23,7 @@ from everytoken.explain.hidden import find_readers_beside, with_slow_reads
 from everytoken.explain.holders import Spans
 from everytoken.explain.inferred_work import inferred_backlogs
 from everytoken.explain.passing import Claims, Passed, Passing
-from everytoken.explain.reads import find_reads, slack, uncached
+from everytoken.explain.reads import find_reads, long_step_s, slack, uncached
 from everytoken.explain.scene import Scene
 from everytoken.explain.steps import find_pauses, find_steps
 
@@ -33,6 +33,7 @@ _LEAST_WAIT_PACES = 3
 _LEAST_SHORT_WAITS_S = 1.0
 _JITTER_PACES = 4  # a shorter gap that no prefill explains is part of the pace
 _READ_MARGIN = 2  # times the quickest long prefill's time for a token
+_LEAST_FILL = 0.5  # of the places or the cache: traced requests that held no more shut nobody out
 _UNSEEN_PACE_MARGIN = 1.25  # an unstreamed answer may take so much longer than its tokens suggest
 
 
@@ -114,7 +115,13 @@ class Inferred:
         is_reported = ~np.isnan(reported_s)
         is_full = (is_let_in & scene.is_timed) | (reported_s > self._behind_s + slack(scene.pace))
         is_full &= not (self._gap_beside >= 0).any()  # those that decoded may be another rank's
-        self._slot_s = np.where(is_full & (decoding_s > slack(scene.pace)), decoding_s, 0.0)
+        is_full &= decoding_s > slack(scene.pace)
+        had_room = is_full & (self._fill(decoding_s) <= _LEAST_FILL)
+        self._slot_s = np.where(is_full & ~had_room, decoding_s, 0.0)
+        # So it did if it was read at once after a long wait, but for whom, nothing shows.
+        is_late = scene.is_timed & (own_s >= long_step_s(scene.pace)) & ~is_full
+        is_late &= decoding_s > _LEAST_SHORT_WAITS_S + slack(scene.pace)
+        self._shut_out_s = decoding_s * (had_room | is_late)
         inferred_s = self._behind_s + self._slot_s
 
         # The engine's clock starts only when the step that was under way has ended.
@@ -127,11 +134,31 @@ class Inferred:
         self._queue_share = np.minimum(1, ratio(self._queue_s, inferred_s))
 
         rest_s = wait_s - self._queue_s
-        likely_s = np.minimum(rest_s - stuck.area(arrived, turn), reads.most_s).clip(own_s)
+        likely_s = rest_s - stuck.area(arrived, turn) - self._shut_out_s
+        # If its prompt cannot have taken all that, it took what slow steps show, or one step.
+        likely_s = np.where(likely_s > reads.most_s, scene.pace, likely_s).clip(own_s)
         prefill_s = np.where(scene.is_timed, np.where(is_reported, rest_s, likely_s), own_s)
         prefill_s = np.minimum(rest_s, prefill_s)
         self._doubt_s = (prefill_s - self._surely_read_s()).clip(0) * ~is_reported
         self._prefill_s = prefill_s - self._doubt_s
+
+    def _fill(self, decoding_s: Floats) -> Floats:
+        """What traced requests held while each waited, of the most that streams show to fit."""
+        scene, rows = self._scene, self._scene.rows
+        prompts = np.nan_to_num(rows["prompt_tokens"])
+
+        def share(sizes: Floats, sure_sizes: Floats, own: Floats | float) -> Floats:
+            shown = scene.is_witness
+            room = Curve.of(scene.first[shown], scene.last[shown], sure_sizes[shown])
+            holding = Curve.of(self._admitted, scene.ended, sizes)
+            held = Curve.combining(np.multiply, holding, self._decoding)
+            mean = ratio(held.area(scene.arrived, self._turn), decoding_s)
+            return (mean + own) / max(1.0, room.levels.max(initial=0))
+
+        places, tokens = rows["places"] * 1.0, prompts + rows["output_tokens"]
+        is_sized = not np.isnan(rows["prompt_tokens"][scene.is_witness]).any()
+        of_cache = share(tokens, prompts, prompts) if is_sized else 0.0
+        return np.maximum(share(places, places, 0.0), of_cache)
 
     def _surely_read_s(self) -> Floats:
         """If a request ended while no stream ran, one that waited may have lacked its place."""
@@ -158,7 +185,8 @@ class Inferred:
         self._gap_beside_s = np.where(self._gap_beside >= 0, length - pace, 0)
         stalled += self._gap_beside_s
         rest = (length - pace - stalled).clip(0)
-        is_pace = (rest < (_JITTER_PACES - 1) * pace) | (gaps.is_steady & ~self._gap_is_pause)
+        is_steady = gaps.is_steady & (self._reads.hidden.area(gaps.start, gaps.end) < length / 2)
+        is_pace = (rest < (_JITTER_PACES - 1) * pace) | (is_steady & ~self._gap_is_pause)
         self._gap_unknown_s = np.where(is_pace, 0, rest)
         stalled_s = sum_by(gaps.owner, stalled, size)
         unknown_s = sum_by(gaps.owner, self._gap_unknown_s, size)
@@ -400,6 +428,10 @@ class Inferred:
         crowded = Curve(present.knots, (present.levels > 1).astype(float))
         unknown_s = scene.rows["duration_s"][self._subjects] - self.parts.sum(axis=1)
         unseen_s = crowded.area(scene.arrived, scene.ended) * (served & ~scene.is_timed)
+        hidden_s = unknown_s - self.paused_s - self._doubt_s[self._subjects]
+        hidden_s *= scene.is_timed[self._subjects] & (hidden_s >= LEAST_WAIT_S)
+        # The engine's own queue time is a wait, but names nobody.
+        nameless_s = np.minimum(self._shut_out_s, self._queue_s - self._behind_s).clip(0)
         tokens = uncached(scene)
         long_s = self._by_reads_to_all * (self._took_long & ~(tokens < LEAST_LONG_TOKENS))
         worst = long_s.argmax()
@@ -407,6 +439,7 @@ class Inferred:
         return Symptoms(
             unsettled_s=self._passing.unsettled_s(share) if self._passing else 0.0,
             beside_unseen_s=float(self._doubt_s[self._subjects].sum()),
+            hidden_s=float(hidden_s.sum() + nameless_s[self._subjects].sum()),
             queued_s=float((self._behind_s - starved_s) @ share),
             stalled_s=float(self._stalled_s @ (blames & scene.is_timed)),
             starved_s=float(starved_s @ share),

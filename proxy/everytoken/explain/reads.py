@@ -4,6 +4,9 @@ vLLM reads prompts in turn, and a prompt's last step gives its first token. So a
 the requests that got their first token from it, and to the next in line if the steps stay slow
 until that one's first token. A request that arrived after a step began is not in it. Under a
 prefill threshold prompts are read side by side, which shows in the steps' lengths.
+
+A prompt that has no trace is in no line. Where steps show one, those that were read with it get
+only what their tokens take in other steps, and the rest is nobody's.
 """
 
 from dataclasses import dataclass
@@ -18,8 +21,9 @@ _FITTING_ROUNDS = 12
 _FULL_STEP_SPREAD = 4.0
 _SIDE_BY_SIDE_READS = 8
 _SIDE_BY_SIDE_STEPS = 1.3  # times as long as any in which the longer prompt was read alone
-_RATE_READS = 8  # so many reads of known size show how fast the engine reads
+_RATE_READS = 3  # so many reads of known size show how fast the engine reads
 _RATE_MARGIN = 6.0
+_BESIDE_HIDDEN_MARGIN = 1.25  # or so much, in a step that read something else as well
 _SURELY_CACHED, _LIKELY_CACHED = 0.6, 0.9  # of the time that a prompt's length would take
 _CONTEXT_TOKENS = 16_384  # attention makes each token dearer, by about once more at this depth
 
@@ -48,11 +52,17 @@ class Reads:
     seconds_a_token: float  # NaN if no read showed it
     read_by: Floats  # for each request: its first token, estimated if unseen; NaN if never read
     most_s: Floats  # for each request: the longest that reading its prompt could take
+    hidden: Curve  # above 0 in the steps that a prompt's tokens explain only in part
 
 
 def slack(pace: Floats) -> Floats:
     """What a request waits on an engine with nothing in its way: to be parsed, and for a step."""
     return 3 * pace + 0.1
+
+
+def long_step_s(pace: Floats) -> Floats:
+    """A step so long read a good part of a prompt: it is no swing of the pace."""
+    return 4 * pace + slack(pace)
 
 
 def uncached(scene: Scene) -> Floats:
@@ -191,6 +201,23 @@ def _allow_for_the_cache(
     return np.where(is_cached, sum_by(place, left, places), needs)
 
 
+def _joins_a_hidden_read(line: Line, steps: Steps, *, step: Ints, place: Ints) -> Bools:
+    """For each place: whether its steps were about as slow before it came, with nobody in line."""
+    places, length = len(line.owner), np.where(steps.is_blind, 0, steps.end - steps.start)
+    longest, first = np.zeros(places), np.full(places, len(length) - 1)
+    np.maximum.at(longest, place, length[step])
+    np.minimum.at(first, place, step)
+    earliest = np.full(len(length), np.inf)
+    np.minimum.at(earliest, step, line.since[place])
+    is_nobodys = (earliest > steps.start + slack(steps.pace)) & (length > 0)
+    nobodys = Curve.of(steps.start[is_nobodys], steps.end[is_nobodys])
+    start, least_s = steps.start[first], long_step_s(steps.pace[first])
+    follows = nobodys.area(start - least_s, start) > least_s - steps.pace[first]
+    follows &= length[(first - 1).clip(0)] >= longest / 2
+    joins: Bools = (is_nobodys[first] & (length[first] >= least_s)) | (follows & (longest > 0))
+    return joins
+
+
 def _share_out(scene: Scene, line: Line, steps: Steps, read_by: Floats) -> Reads:
     steps = steps.cut_at(line.until)
     step, place = _pairs(line, steps)
@@ -208,7 +235,11 @@ def _share_out(scene: Scene, line: Line, steps: Steps, read_by: Floats) -> Reads
     guess = np.where(
         is_sized, line.tokens, np.median(line.tokens[is_sized]) if is_sized.any() else 1
     )
-    rate = _seconds_a_token(sum_by(place, extra * shares(guess), places), line.tokens, most_s)
+    # A step that also read a prompt of unknown length shows no speed.
+    is_mixed = sum_by(step, (~is_sized[place]).astype(float), count)[step] > 0
+    guessed_s = sum_by(place, extra * shares(guess), places)
+    guessed_s *= sum_by(place, is_mixed.astype(float), places) == 0
+    rate = _seconds_a_token(guessed_s, line.tokens, most_s)
 
     # Fit each step's shares so that every prompt takes time in proportion to its tokens.
     open_s = sum_by(place, extra, places)
@@ -220,12 +251,19 @@ def _share_out(scene: Scene, line: Line, steps: Steps, read_by: Floats) -> Reads
         weights = weights * ratio(needs, sum_by(place, extra * shares(weights), places))
     seconds = length * shares(weights)
 
-    if rate > 0 and np.count_nonzero(line.is_exact & (open_s > 0)) >= _RATE_READS:
-        depth = 1 + scene.rows["prompt_tokens"][line.owner] / _CONTEXT_TOKENS
-        likely_s = _RATE_MARGIN * rate * line.tokens * depth + slack(scene.pace[line.owner])
-        most_s = np.where(line.is_exact, np.fmin(most_s, likely_s), most_s)
+    work = line.tokens * (1 + scene.rows["prompt_tokens"][line.owner] / _CONTEXT_TOKENS)
+    slack_s = slack(scene.pace[line.owner])
     taken_s = sum_by(place, seconds * ratio(extra, length), places)
+    if np.count_nonzero(shown := line.is_exact & is_sized & (taken_s > 0)) >= _RATE_READS:
+        usual = np.median(taken_s[shown] / work[shown])
+        most_s = np.fmin(most_s, _RATE_MARGIN * usual * work + slack_s)
+    is_joined = (taken_s > most_s) | _joins_a_hidden_read(line, steps, step=step, place=place)
+    is_joined &= is_sized
+    rate = _seconds_a_token(taken_s * ~is_joined, line.tokens, most_s) if is_joined.any() else rate
+    likely_s = _BESIDE_HIDDEN_MARGIN * np.nan_to_num(rate) * work + slack_s
+    most_s = np.where(is_joined, np.fmin(most_s, likely_s), most_s)
     seconds *= np.minimum(1, ratio(most_s, taken_s))[place]
+    hidden = np.unique(step[(taken_s > most_s + slack_s)[place] & ~steps.is_blind[step]])
 
     so_far = np.cumsum(seconds)
     end = steps.end[step] - (so_far[np.searchsorted(step, step, side="right") - 1] - so_far)
@@ -242,6 +280,7 @@ def _share_out(scene: Scene, line: Line, steps: Steps, read_by: Floats) -> Reads
         seconds_a_token=rate,
         read_by=read_by,
         most_s=most_by_request,
+        hidden=Curve.of(steps.start[hidden], steps.end[hidden]),
     )
 
 
@@ -275,7 +314,8 @@ def _estimate_unseen(scene: Scene, steps: Steps, rate: float) -> Floats:
         estimate = np.where(is_felt & steps.is_blind[step], turn + need_s, estimate)
         # The engine drops a request only when the step ends.
         leaving = step_at(scene.ended)
-        is_cut = ~steps.is_blind[leaving] & (steps.start[leaving] + 2 * scene.pace < scene.ended)
+        lag_s = 2 * scene.pace * (scene.rows["output_tokens"] > 0)  # after its last token
+        is_cut = ~steps.is_blind[leaving] & (steps.start[leaving] + lag_s < scene.ended)
         gone = np.where(is_cut, steps.end[leaving], scene.ended)
         estimate = np.minimum(estimate, np.minimum(later_first, gone))
         read_by = np.where(unseen & (turn < scene.ended), estimate, scene.first)

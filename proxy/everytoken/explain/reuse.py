@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from everytoken import units
-from everytoken.explain.curve import Ints, places_of, ratio, sum_by
+from everytoken.explain.curve import Floats, Ints, places_of, ratio, sum_by
 from everytoken.explain.evidence import Evidence
 from everytoken.explain.history import owners_of
 from everytoken.store.captures.blocks import shape_tokens_at
@@ -53,7 +53,7 @@ class Reuse(msgspec.Struct, kw_only=True, gc=False):
     changed_at_token: int | None = None  # counted from 0
     exact: bool = True  # or else the change lies within the block that starts there
     earlier: str | None = None  # the request whose prompt could have been reused
-    seconds: float | None = None  # reading `missed_tokens` at the engine's pace
+    seconds: float | None = None  # of its prefill, what `missed_tokens` took
 
     def sentence(self) -> str:
         reusable = f"{self.reusable_tokens:,} of {self.prompt_tokens:,} prompt tokens"
@@ -119,9 +119,23 @@ def _facts_of(evidence: Evidence) -> Rows:
     return facts
 
 
+def _priced(reuse: Reuse, prefill_s: float) -> Reuse:
+    """Without steps, a miss costs its tokens' share of the request's own prefill, if that shows."""
+    if not prefill_s or reuse.cause == "unknown":
+        return reuse
+    cached = reuse.cached_tokens
+    if cached is None:
+        cached = max(0, reuse.reusable_tokens - reuse.missed_tokens)
+    share = reuse.missed_tokens / max(1, reuse.missed_tokens, reuse.prompt_tokens - cached)
+    return msgspec.structs.replace(reuse, seconds=round(prefill_s * share, 6))
+
+
 class Reuses:
-    def __init__(self, evidence: Evidence, captured: Mapping[Key, Reuse] | None) -> None:
-        """`captured` is None for a run without captures."""
+    def __init__(
+        self, evidence: Evidence, captured: Mapping[Key, Reuse] | None, *, prefill_s: Floats
+    ) -> None:
+        """`captured` is None for a run without captures. `prefill_s` is that part of each row."""
+        self._prefill_s = prefill_s
         self._evidence, self._captured = evidence, captured or {}
         self._has_source = captured is not None or bool(evidence.ranks)
         self._facts = _facts_of(evidence) if evidence.ranks else np.zeros(0, _FACTS)
@@ -139,7 +153,7 @@ class Reuses:
     def of(self, row: int) -> Reuse | None:
         captured = self._captured.get(self._key(row)) if self._captured else None
         if not len(self._facts) or self._facts["rank"][row] < 0:
-            return captured
+            return captured and _priced(captured, float(self._prefill_s[row]))
         rank, block, prompt, cached, seen, miss, most, read_s = self._facts[row].tolist()
         reuse = Reuse(
             prompt_tokens=prompt,
@@ -223,6 +237,7 @@ class _Misses:
     requests: int = 0
     tokens: int = 0
     seconds: float | None = None
+    unpriced: int = 0
     changes: Counter[int] = field(default_factory=Counter)
 
 
@@ -242,7 +257,9 @@ class Totals:
         misses = self._by_cause[reuse.cause]
         misses.requests += requests
         misses.tokens += reuse.missed_tokens
-        if reuse.seconds is not None:
+        if reuse.seconds is None:
+            misses.unpriced += requests
+        else:
             misses.seconds = (misses.seconds or 0.0) + reuse.seconds
         if reuse.changed_at_token is not None:
             misses.changes[reuse.changed_at_token] += 1
@@ -264,6 +281,9 @@ class Totals:
             line = f"{misses.tokens:,} tokens of {requests} {words}"
             if misses.seconds is not None:
                 line += f": about {units.seconds(misses.seconds)}"
+                line += f" for {misses.requests - misses.unpriced:,} of them" * (
+                    misses.unpriced > 0
+                )
             for at, count in misses.changes.most_common(1):
                 line += f"; {count:,} of them changed near token {at:,}" if count > 1 else ""
             lines.append(f"{line}.")
