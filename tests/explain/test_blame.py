@@ -9,6 +9,7 @@ from pytest import approx
 from everytoken.explain import accounts, words
 from tests.explain.asking import LONG, LONG_S, blamed, caused, explained, told
 from tests.explain.scheduler import PACE_S, TOKEN_S, Sent, serve, streams, write
+from tests.inspector.fakes import both_needed
 from tests.support.command import everytoken
 
 
@@ -225,3 +226,65 @@ def test_a_culprit_of_several_choices_is_described_by_them_all():
     assert "wide, 8 sequences whose prefills read 6,080 tokens in all" in by_id["stream-0"].summary
     said = words.about_culprit(by_id["out"].culprits[0])
     assert said.endswith("wide, whose 8 sequences held places in a full batch")
+
+
+def guessed_from(sent, **settings):
+    return explained([replace(trace, engine_s=None) for trace in serve(sent, **settings)])
+
+
+@pytest.mark.parametrize("budget", [512, 4096, 100_000])
+@pytest.mark.parametrize(("lag_s", "prompt"), [(0.001, 60), (0.3, 60), (0.3, 2000), (2, 2000)])
+def test_a_prompt_behind_a_bypassed_one_gets_none_of_its_blame(budget, lag_s, prompt):
+    victim = Sent("victim", 3 + lag_s, prompt, tenant="victim")
+    sent = [*streams(output=250, tenant="chat"), Sent("outsider", 3, LONG, tag=0), victim]
+    found, by_id = guessed_from(sent, budget=budget)
+    assert caused(found).get("victim", 0) < 3 * (2 * prompt * TOKEN_S + 0.2)
+    assert by_id["victim"].parts["prefill"] < 2 * prompt * TOKEN_S + 0.25
+    assert not (caused(found) and found.is_lead_sure)
+    assert "bypassed the proxy" in found.cannot_tell[0]
+    assert "EVERYTOKEN_STEPS_KEY" in found.cannot_tell[-1]
+
+
+def test_nor_does_one_that_came_with_it_if_others_show_the_engines_speed():
+    known = [Sent(f"known-{n}", 1 + n / 2, 1000, tenant="chat") for n in range(3)]
+    pair = [Sent("outsider", 3, LONG, tag=0), Sent("victim", 3.001, 2000, tenant="victim")]
+    found, by_id = guessed_from([*streams(tenant="chat"), *known, *pair], reports_cached=True)
+    assert blamed(by_id["stream-0"])["victim"] < 0.8 and not found.is_lead_sure
+
+
+@pytest.mark.parametrize("prompt", [60, 2000])
+def test_a_prompt_that_is_cancelled_as_its_step_begins_keeps_that_step(prompt):
+    gone = Sent("gone", 3, LONG, leaves_at=3.03, tenant="batch")
+    sent = [*streams(tenant="chat"), gone, Sent("victim", 3.3, prompt, tenant="victim")]
+    found, by_id = guessed_from(sent, budget=100_000)
+    assert found.tenants[0].tenant == "batch"
+    assert blamed(by_id["stream-0"])["gone"] == approx(LONG_S, rel=0.15)
+
+
+@pytest.mark.parametrize(("output", "prompt"), [(400, 50), (600, 2000)])
+def test_a_batch_that_bypassed_requests_filled_is_blamed_on_no_tenant(output, prompt):
+    outsiders = [Sent(f"outsider-{n}", 0, output=400, tag=0) for n in range(5)]
+    chats = [Sent(f"chat-{n}", 1 + n / 5, prompt, 30, tenant="chat") for n in range(3)]
+    small = Sent("small", 0.01, output=output, tenant="small")
+    found, by_id = guessed_from([*outsiders, small, *chats], slots=6)
+    assert sum(caused(found).values()) < 4 < by_id["chat-0"].parts["unexplained"]
+    assert found.unknown_s > 18 and not (caused(found) and found.is_lead_sure)
+
+
+def test_bypassed_prompts_that_come_together_are_one_incident_and_head_the_table(tmp_path):
+    outsiders = [Sent(f"outsider-{n}", 3, 4000, tag=0) for n in range(4)]
+    sent = [*streams(tenant="chat"), Sent("small", 1, 2000, tenant="small"), *outsiders]
+    traces = serve(sent, budget=100_000)
+    worst = told(traces)[0].incidents[0]
+    assert (worst.culprit.id, worst.count, worst.requests) == ("(bypassed)", 1, 3)
+    out = everytoken("explain", write(tmp_path, traces, traces.steps)).out
+    table = out.partition("Delay by tenant")[2].splitlines()[2:5]
+    assert [line.split()[0] for line in table] == ["traffic", "small", "chat"]
+    assert words.JOINT not in out
+
+
+def test_blame_that_exceeds_the_wait_says_why(tmp_path):
+    traces = both_needed()
+    run = write(tmp_path, traces, traces.steps)
+    for chosen in ((), ("--request", "a-0")):
+        assert words.JOINT in everytoken("explain", run, *chosen).out

@@ -98,6 +98,13 @@ def two_incidents(**keys):
     return serve([*streams(tenant="b"), *long], **keys)
 
 
+def both_needed():
+    """`b` holds most places and `c` the rest, so without either, `a` would not have waited."""
+    held = [Sent(f"b-{n}", 0, output=400, tenant="b") for n in range(4)]
+    held += [Sent(f"c-{n}", 0.1, output=400, tenant="c") for n in range(3)]
+    return serve([*held, *(Sent(f"a-{n}", 1 + n, tenant="a") for n in range(6))], slots=7)
+
+
 def tell_all(inspector, traces, *, steps=True):
     for trace in traces:
         inspector.ended(trace)

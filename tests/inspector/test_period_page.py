@@ -6,9 +6,19 @@ import pytest
 from msgspec.structs import replace
 from playwright.async_api import expect
 
+from everytoken.explain import words
+from tests.explain.asking import told
 from tests.explain.scheduler import EPOCH, write
 from tests.inspector.browsing import ROWS, drag, is_cut, point_at_steps
-from tests.inspector.fakes import MARKUP, Open, record, saved_run, tell_all, two_incidents
+from tests.inspector.fakes import (
+    MARKUP,
+    Open,
+    both_needed,
+    record,
+    saved_run,
+    tell_all,
+    two_incidents,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -56,6 +66,19 @@ async def test_dragging_gives_who_hurt_whom_and_the_view_is_a_link(page, admin, 
         await expect(page.locator("#incidents li")).to_have_count(2)
 
 
+async def test_blame_that_exceeds_the_wait_says_why(page, admin):
+    traces = both_needed()
+    tell_all(admin.inspector, traces)
+    await page.goto(admin.url)
+    await expect(page.locator("#method")).to_contain_text(words.JOINT)
+    victim = max(
+        told(traces)[0].requests,
+        key=lambda each: sum(c.seconds for c in each.culprits) - each.duration_s,
+    )
+    await page.goto(f"{admin.url}#request={victim.id}")
+    await expect(page.locator("#lanes-note")).to_contain_text(words.JOINT)
+
+
 async def test_days_zones_typed_times_pages_and_a_new_inspect(page, admin, tmp_path):
     day_s = 86_400
     days = [record(f"r{n}", started_at=EPOCH + n // 150 * day_s + n % 150) for n in range(300)]
@@ -93,13 +116,16 @@ async def test_days_zones_typed_times_pages_and_a_new_inspect(page, admin, tmp_p
 
 async def test_names_stay_text_and_no_figure_is_cut_at_any_width(page, admin):
     names = {"a": "\u202ea\n", "b": "support-chat-eu", "c": MARKUP}
+    names["b"] += "-production-platform-team"
     traces = two_incidents(labels={"replica": "\u202e\x1b"})
     traces[:] = [replace(t, id=f"{t.id}-{'f' * 60}", tenant=names[t.tenant]) for t in traces]
     tell_all(admin.inspector, traces)
     admin.inspector.ended(record("x", outcome="engine_error", duration_s=0.0011, started_at=EPOCH))
     admin.inspector.opened(Open(record("open", started_at=EPOCH)), [])
     await page.goto(admin.url)
-    await expect(page.locator(PAIRS).first).to_contain_text("\\u{202e}a↵ → support-chat-eu")
+    await expect(page.locator(PAIRS).first).to_contain_text(
+        "\\u{202e}a↵ → support-chat-eu-production"
+    )
     await expect(page.locator(PAIRS).nth(1)).to_contain_text(MARKUP)
     await page.locator("#culprits a").first.click()
     await expect(page.locator("#lanes .victim")).to_have_count(3)

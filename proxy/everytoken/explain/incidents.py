@@ -80,14 +80,14 @@ class Incidents:
         prefills = account.prefills()
         culprits = prefills.culprit
         tenants = np.where(culprits < 0, culprits, self._tenant_of_row[culprits.clip(0)])
-        met: dict[int, int] = {}  # a request's prompts mostly have the same victims
+        # A request's prompts mostly have the same victims, as have those that begin together.
+        met: dict[tuple[int, float], int] = {}
         columns = (column.tolist() for column in (tenants, *prefills))
         for whose, culprit, start, end, victims, delay_s in zip(*columns, strict=True):
-            if culprit >= 0:
-                known = met.get(culprit, 0)
-                met[culprit] = max(known, victims)
-                victims = met[culprit] - known
-            event = _Event(delay_s, start, end, victims, culprit)
+            key = culprit, start if culprit < 0 else 0.0
+            known = met.get(key, 0)
+            met[key] = max(known, victims)
+            event = _Event(delay_s, start, end, met[key] - known, culprit)
             self._groups["prefill", whose, replica].add_prefill(event, culprit)
         for kind, waits in account.waits().items():
             holder = self._mostly(blame[kind]) if kind in blame else None

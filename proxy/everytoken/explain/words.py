@@ -12,6 +12,7 @@ OUTSIDERS = {
     UNTRACED_ID: "a request that has no trace here",
 }
 UNKNOWN = "cannot tell"  # it heads the culprits while their order is not sure
+JOINT = "Blame sums to more than the wait: where several were each needed, each is blamed."
 _ROOM = {
     "slot": "a place in a full batch",
     "cache": "room in a full KV cache",

@@ -3,7 +3,7 @@
 from everytoken.errors import printable
 from everytoken.explain.account import LEAST_WAIT_S
 from everytoken.explain.result import BYPASSED_ID, PARTS, UNTRACED_ID, Explanation, Request
-from everytoken.explain.words import OUTSIDERS, UNKNOWN, about_culprit, counted, seconds
+from everytoken.explain.words import JOINT, OUTSIDERS, UNKNOWN, about_culprit, counted, seconds
 from everytoken.selection import local_time, spelt
 
 _TENANTS = 20
@@ -23,6 +23,10 @@ def _parts(parts: dict[str, float], inferred: list[str]) -> str:
     )
 
 
+def _joint(blamed_s: float, waited_s: float) -> list[str]:
+    return [JOINT] if blamed_s > 1.01 * waited_s + 0.05 else []
+
+
 def _request(request: Request, *, culprits: int) -> list[str]:
     lines = [
         request.summary,
@@ -31,6 +35,11 @@ def _request(request: Request, *, culprits: int) -> list[str]:
     ]
     if culprits and (rest := request.culprits[culprits:]):
         lines.append(f"  {seconds(sum(each.seconds for each in rest))} behind {len(rest):,} more")
+    if culprits:
+        waited_s = request.parts["queue"] + request.parts["stalled"]
+        lines += [
+            f"  {line}" for line in _joint(sum(c.seconds for c in request.culprits), waited_s)
+        ]
     if request.cache:
         lines.append(f"  cache: {request.cache.sentence()}")
     return lines
@@ -44,25 +53,22 @@ def _tenants(explanation: Explanation) -> list[str]:
     rows = [["tenant", "requests", "caused", "suffered", "engine time"]]
     if not explanation.is_lead_sure:
         rows.append([f"({UNKNOWN})", "-", *cells(explanation.unknown_s, None, None)])
-    rows += [
-        [
-            printable(spelt(each.tenant)),
-            f"{each.requests:,}",
-            *cells(each.caused_s, each.suffered_s, each.engine_s),
-        ]
-        for each in explanation.tenants[:_TENANTS]
+    parties = [
+        (printable(spelt(t.tenant)), f"{t.requests:,}", t.caused_s, t.suffered_s, t.engine_s)
+        for t in explanation.tenants[:_TENANTS]
     ]
-    rows += [
-        [OUTSIDERS[name], "-", *cells(caused_s, None, None)]
-        for name, caused_s in outsiders.items()
-        if caused_s
-    ]
+    parties += [(OUTSIDERS[name], "-", s, 0.0, None) for name, s in outsiders.items() if s]
+    parties.sort(key=lambda party: -party[2])
+    rows += [[party[0], party[1], *cells(*party[2:])] for party in parties]
     if not explanation.told_count:
         rows = [row[:-1] for row in rows]
     width = max(len(row[0]) for row in rows)
     lines = [f"{name:<{width}}" + "".join(f"{cell:>13}" for cell in cells) for name, *cells in rows]
     more = len(explanation.tenants) - _TENANTS
-    return [*lines, f"and {more:,} more, which --json lists"] if more > 0 else lines
+    if more > 0:
+        lines.append(f"and {more:,} more, which --json lists")
+    blamed_s = sum(each.caused_s for each in explanation.tenants) + sum(outsiders.values())
+    return lines + _joint(blamed_s, sum(each.suffered_s for each in explanation.tenants))
 
 
 def _section(title: str, lines: list[str]) -> list[str]:

@@ -32,7 +32,15 @@ export function partyOf({ tenant, label }) {
 /** Where room is short, the id gives way to the tenant. */
 export function nameOf({ id, tenant }) {
   const whose = tenant === null ? [] : [element("bdi", "tenant", tenant)];
+  for (const node of whose) node.title = node.textContent;
   return element("span", "name", element("bdi", "id", id), ...whose);
+}
+
+/** Says why, if the figures on show add up to more than the wait. */
+export function jointNote(blames, waitedS) {
+  const blamedS = blames.reduce((all, { seconds }) => all + seconds, 0);
+  const why = "Blame sums to more than the wait: where several were each needed, each is blamed.";
+  return blamedS > 1.01 * waitedS + 0.05 ? why : "";
 }
 
 export const ZONE = Intl.DateTimeFormat().resolvedOptions().timeZone;

@@ -1,8 +1,8 @@
 // A period: its chart, who hurt whom in it, and its incidents.
 
 import {
-  byId, count, duration, element, keepingFocus, moment, nameOf, partyOf, plural, setText,
-  visible,
+  byId, count, duration, element, jointNote, keepingFocus, moment, nameOf, partyOf, plural,
+  setText, visible,
 } from "./common.js";
 import { TimeChart } from "./timechart.js";
 import { around, go, linkTo, linkToRequest, rounded, view } from "./view.js";
@@ -162,7 +162,9 @@ export function showAnalysis(reply) {
   byId("findings").hidden = false;
   setText(byId("headline"), headline(reply));
   byId("headline").className = "";
-  setText(byId("method"), method(reply));
+  const known = reply.pairs.filter(({ victim }) => victim.label !== "any tenant");
+  const joint = jointNote([...known, { seconds: reply.more_pairs_s }], reply.delay_s);
+  setText(byId("method"), `${method(reply)} ${joint}`.trim());
   const text = JSON.stringify({ ...reply, lanes: null, ran: null, told: null });
   if (drawn === (drawn = text)) return;
   const { pairs, more_pairs: morePairs, more_incidents: moreIncidents } = reply;

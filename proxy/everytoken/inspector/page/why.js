@@ -1,8 +1,8 @@
 // Where a request's time went, what it cost others, and the requests that overlapped it.
 
 import {
-  arrowsMoveWithin, byId, count, duration, element, keepingFocus, keyOf, nameOf, partyOf, plural,
-  setText, visible,
+  arrowsMoveWithin, byId, count, duration, element, jointNote, keepingFocus, keyOf, nameOf, partyOf,
+  plural, setText, visible,
 } from "./common.js";
 import { linkToRequest } from "./view.js";
 
@@ -108,7 +108,8 @@ export function showStory(story) {
   const method = request.is_told
     ? "Its parts and culprits are from the engine's own steps."
     : "~ is inferred from token times, as is every culprit.";
-  setText(byId("lanes-note"), `${others} ${method}`);
+  const joint = jointNote(request.culprits, request.parts.queue + request.parts.stalled);
+  setText(byId("lanes-note"), `${others} ${method} ${joint}`.trim());
 }
 
 export function showNoStory(text) {
