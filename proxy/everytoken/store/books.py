@@ -121,7 +121,8 @@ class Book(msgspec.Struct, kw_only=True):
     totals: list[Total] = []
     losses: list[Loss] = []
     deleted: list[str] = []  # the marks of files whose every trace is in the totals
-    purging: dict[str, list[str]] = {}  # and of files in which only these tenants' are
+    carried: int = 0  # how many of those, at the start, are repeated from the book before
+    purging: dict[str, list[str]] = {}  # the marks of files in which only these tenants' are
     purged_bytes: dict[str, int] = {}  # the size at which such a file has none of theirs left
 
 
@@ -238,6 +239,7 @@ def enter(run: Path, entries: Entries) -> None:
                 purging={mark: names for mark, names in book.purging.items() if mark in there},
                 purged_bytes={m: size for m, size in book.purged_bytes.items() if m in there},
             )
+            book.carried = len(book.deleted)
         totals = Totals()
         for total in (*book.totals, *entries.totals.rows.values()):
             totals.merge(total)

@@ -1,11 +1,14 @@
 """Reads what a run's files no longer hold: usage by the hour, and what was deleted or dropped."""
 
 import contextlib
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import inf
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from everytoken.meter.record import Record
 from everytoken.selection import EVERYTHING, Selection, local_time
@@ -21,12 +24,21 @@ from everytoken.store.books import (
     reaches,
     read_book,
 )
+from everytoken.store.copies import (
+    Books,
+    each_once,
+    forks_in,
+    overlaps_in,
+    totals_in,
+    without_needless_purges,
+)
 from everytoken.store.discovery import Found
-from everytoken.store.folder import first_name, suffix_of
+from everytoken.store.folder import first_name, made_at, suffix_of
 from everytoken.store.missing import missing_from
 from everytoken.store.orders import ABANDONED, abandoned_in, sound_in
+from everytoken.store.receipts import Receipt
 from everytoken.store.schema import heads_in
-from everytoken.store.usage import HOUR_S, Key, Total, Totals
+from everytoken.store.usage import HOUR_S, RENAMED, Key, Total, Totals
 
 # Nobody knows how many traces these took.
 _UNCOUNTED = (KILLED, ABANDONED, UNWRITTEN, REMOVED, UNVOUCHED)
@@ -86,6 +98,7 @@ class Ledger:
     unreadable: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)  # as warnings
     missing_traces: int = 0  # taken out of their files, or damaged in them
+    orphans: list[Receipt] = field(default_factory=list)  # of files that may have been renamed
 
     @property
     def losses(self) -> list[Loss]:
@@ -108,12 +121,17 @@ class Ledger:
 
     def may_hold(self, record: Record) -> bool:
         """Whether a total of deleted traces has its names, and spans its arrival."""
-        totals = (self._by_key.get(Total.of(record, cause=each).key) for each in ("cap", "purge"))
-        return any(each and each.first_at <= record.started_at <= each.last_at for each in totals)
+        own = Total.of(record)
+        is_spanned = any(map(own.overlaps, self._by_place.get(own.place, ())))
+        return is_spanned and not any(each.covers(own.first_at) for each in self.orphans)
 
     @cached_property
-    def _by_key(self) -> dict[Key, Total]:
-        return {total.key: total for total in self.totals}
+    def _by_place(self) -> dict[Key, list[Total]]:
+        places = defaultdict(list)
+        for total in self.totals:
+            if total.cause != "dropped":
+                places[total.place].append(total)
+        return places
 
     def warnings(self, kind: str, *, of_purges: bool = True) -> list[str]:
         def told(losses: Iterable[Loss]) -> list[str]:
@@ -136,40 +154,36 @@ class Ledger:
         return said + self.unreadable
 
 
-def _books(found: Found, chosen: Selection, unreadable: list[str]) -> list[tuple[Path, Book]]:
-    """Of a book and its copies, the latest."""
-    books: dict[str, tuple[Path, Book]] = {}
-    for path in found.books:
-        if not reaches(path, chosen.since_s):
-            continue
+def _books(found: Found, chosen: Selection, unreadable: list[str]) -> Iterator[tuple[Path, Book]]:
+    for path in (path for path in found.books if reaches(path, chosen.since_s)):
         try:
-            book = read_book(path)
+            yield path, read_book(path)
         except (OSError, ValueError) as error:
             cause = error.strerror if isinstance(error, OSError) else f"it is damaged ({error})"
             unreadable.append(f"cannot read {path}, so usage may be too low: {cause}")
-            continue
-        if (name := first_name(path.name)) not in books or book.revision > books[name][1].revision:
-            books[name] = path, book
-    return list(books.values())
 
 
-def _take_off(totals: Totals, found: Found, books: list[tuple[Path, Book]]) -> None:
+def _take_off(totals: Totals, found: Found, books: Books) -> None:
     """Traces that are in the totals, and in a file too, count by that file."""
     deleted = {mark for _, book in books for mark in book.deleted}
     purging: dict[tuple[Path | None, str], set[str]] = {}
-    purged_bytes: dict[str, set[int | None]] = {}
     for path, book in books:
         for mark, names in book.purging.items():
-            purged_bytes.setdefault(mark, set()).add(book.purged_bytes.get(mark))
             for place in (None, path.resolve().parents[1]):
                 purging.setdefault((place, mark), set()).update(names)
+    rid_of_all = {  # marks and sizes. A purge of another copy may have taken other tenants
+        (mark, book.purged_bytes.get(mark))
+        for _, book in books
+        for mark, names in book.purging.items()
+        if purging[None, mark].issubset(names)
+    }
     copies: dict[tuple[Path | None, str], list[Path]] = {}
     for path in found.traces if deleted or purging else ():
         # The proxy's names are unique, so such a file is known in any folder.
         place = None if suffix_of(first_name(path.name)) else path.resolve().parent
         key = (place, mark := mark_of(path.name))
         with contextlib.suppress(OSError):
-            if mark not in deleted and purged_bytes.get(mark) == {path.stat().st_size}:
+            if mark not in deleted and (mark, path.stat().st_size) in rid_of_all:
                 continue
         if mark in deleted or key in purging:
             copies.setdefault(key, []).append(path)
@@ -182,7 +196,7 @@ def _take_off(totals: Totals, found: Found, books: list[tuple[Path, Book]]) -> N
                     continue
                 own.add(identity)
                 if record.tenant in purging.get(key, ()):
-                    twice.add(record, cause="purge")
+                    twice.add(record, cause="purge", source=key[1] if made_at(path) else "")
                 elif key[1] in deleted:
                     twice.add(record, cause="cap")
             if not path.exists():
@@ -208,15 +222,20 @@ def _is_made_good(loss: Loss, found: Found) -> bool:
 def read_ledger(found: Found, chosen: Selection = EVERYTHING) -> Ledger:
     """Call it before reading the traces. It takes files that are gone by now out of `found`."""
     ledger, totals = Ledger(), Totals()
-    books = _books(found, chosen, ledger.unreadable)
-    for _, book in books:
-        for total in book.totals:
-            in_time = total.hour + HOUR_S > chosen.since_s and total.hour < chosen.until_s
-            if in_time and chosen.has_tenant(total.tenant):
-                totals.merge(total)
-    _take_off(totals, found, books)
-    ledger.missing_traces, ledger.missing, unreadable = missing_from(found, books, chosen)
-    ledger.unreadable += unreadable
+    copies = without_needless_purges(list(_books(found, chosen, ledger.unreadable)))
+    books = each_once(copies)
+    within = [
+        total
+        for total in totals_in(books)
+        if chosen.since_s - HOUR_S < total.hour < chosen.until_s and chosen.has_tenant(total.tenant)
+    ]
+    for total in within:
+        totals.merge(replace(total, source="") if total.source == RENAMED else total)
+    _take_off(totals, found, copies)
+    missing = missing_from(found, books, chosen)
+    ledger.missing_traces, ledger.orphans = missing.traces, missing.orphans
+    ledger.missing = [*missing.warnings, *forks_in(copies), *overlaps_in(within)]
+    ledger.unreadable += missing.unreadable
     for total in totals.rows.values():
         if any(total.first_at < at <= total.last_at for at in (chosen.since_s, chosen.until_s)):
             ledger.straddling += total.traces

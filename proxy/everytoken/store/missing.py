@@ -3,24 +3,27 @@
 import contextlib
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from everytoken.errors import UserError
+from everytoken.files import read_start
 from everytoken.selection import Selection, local_time
 from everytoken.store import books, receipts
+from everytoken.store.copies import Books
 from everytoken.store.discovery import Found
 from everytoken.store.folder import TRACES, first_name, follows, made_at, suffix_of, tag_of
 from everytoken.store.schema import heads_in
-
-Books = Sequence[tuple[Path, books.Book]]
+from everytoken.store.seal import has_a_seal
 
 
 class Missing(NamedTuple):
     traces: int
     warnings: list[str]
     unreadable: list[str]  # warnings of receipts, which may have told of any number more
+    orphans: list[receipts.Receipt]  # whose files' names are nowhere, and not in the ledger either
 
 
 def _traces(found: Found, read: Books, chosen: Selection) -> Missing:
@@ -33,7 +36,7 @@ def _traces(found: Found, read: Books, chosen: Selection) -> Missing:
     paths = [path for folder in found.folders for path in receipts.receipts_in(folder)]
     paths += [receipts.receipt_of(run) for run in found.runs if made_at(run)]
     lacking: dict[str, tuple[Path, int, receipts.Receipt]] = {}
-    damaged = set()
+    damaged, orphans = set(), []
     for path in paths:
         receipt = receipts.read_receipt(path)
         if not receipt and receipts.is_damaged(path):
@@ -47,13 +50,14 @@ def _traces(found: Found, read: Books, chosen: Selection) -> Missing:
         heads = heads_in({file, *copies[file.name]})
         count = receipt.traces - sum(receipt.covers(head.started_at) for head in heads)
         if count > 0 and not file.exists() and not copies[file.name]:
+            orphans.append(receipt)
             times = renamed()
             count -= bisect_right(times, receipt.last_at) - bisect_left(times, receipt.first_at)
         if count > 0 and receipts.read_receipt(path) == receipt:  # else the cap or a purge came
             lacking[file.name] = file, count, receipt
     said = [f"{p} is damaged, so traces may be missing unseen: delete it" for p in sorted(damaged)]
     if not lacking:
-        return Missing(0, [], said)
+        return Missing(0, [], said, orphans)
     files, counts, known = zip(*lacking.values(), strict=True)
     first, last = min(r.first_at for r in known), max(r.last_at for r in known)
     more = f" and {len(files) - 1:,} more file(s)" if files[1:] else ""
@@ -61,7 +65,7 @@ def _traces(found: Found, read: Books, chosen: Selection) -> Missing:
         f"{sum(counts):,} trace(s) from {local_time(first)} to {local_time(last)} are missing "
         f"from {files[0]}{more}, so usage is too low: it was cut, edited, moved or deleted"
     )
-    return Missing(sum(counts), [lost], said)
+    return Missing(sum(counts), [lost], said, orphans)
 
 
 def _books(found: Found, read: Books, chosen: Selection) -> Iterator[str]:
@@ -106,8 +110,30 @@ def _outdated(found: Found, read: Books) -> Iterator[str]:
             yield f"{path} is an earlier copy than the files beside it, so usage may be too low"
 
 
+def _zipped(found: Found) -> Iterator[str]:
+    """`gzip -r` takes the hidden files too."""
+    for folder in found.folders:
+        if not all(path.with_suffix("").exists() for path in folder.glob(".everytoken-*.gz")):
+            yield (
+                f"the hidden files of {folder} are zipped, so losses cannot be seen: gunzip "
+                f"{folder / '.everytoken-*.gz'}"
+            )
+
+
+def without_receipts(found: Found) -> list[str]:
+    """A warning of a copy that a shell's `*` has made. Files of 0.2.0 never had any, nor seals."""
+    if any(next(folder.glob(".everytoken-*"), None) for folder in found.folders):
+        return []
+    for file in [file for file in found.traces if made_at(file) and found.folders][-1:]:
+        with contextlib.suppress(UserError):
+            if has_a_seal(read_start(file)) and not receipts.receipt_of(file).exists():
+                return [f"{file.parent} lacks its hidden files, so a loss or a kill may go unseen"]
+    return []
+
+
 def missing_from(found: Found, read: Books, chosen: Selection) -> Missing:
     """`read` are the books of the period."""
     missing = _traces(found, read, chosen)
     missing.warnings.extend([*_books(found, read, chosen), *_outdated(found, read)])
+    missing.unreadable.extend(_zipped(found))
     return missing

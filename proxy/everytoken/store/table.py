@@ -17,6 +17,7 @@ from everytoken.store.columns import CHOICES, COLUMNS, Builder, Derive
 from everytoken.store.discovery import Found, find
 from everytoken.store.folder import made_at
 from everytoken.store.ledger import Ledger, read_ledger
+from everytoken.store.missing import without_receipts
 from everytoken.store.schema import Records
 
 CHUNKS = ("chunk_at_us", "chunk_tokens", "chunk_kinds", "token_ids")  # most of a line
@@ -183,6 +184,7 @@ def read_table(
             owners = []
     if reader.copies:
         reader.doubts.append(f"{reader.copies:,} request(s) appear twice, and are counted once")
+    reader.doubts += without_receipts(found)
     ledger.missing_traces += reader.damaged
     is_lossy = ledger.missing or ledger.unreadable
     lacks_files = not found.asides.issuperset(found.warnings)

@@ -116,6 +116,10 @@ class TraceFiles:
 
     def _close(self, kind: str) -> None:
         if file := self._open.pop(kind, None):
+            path = receipts.receipt_of(file.path)
+            # No purge touches an open file, so a receipt that differs was put back from a backup.
+            if kind == TRACES and receipts.read_receipt(path) not in (None, self._receipt):
+                receipts.write_receipt(path, self._receipt)
             file.close()
 
     def _delete(self, paths: list[Path]) -> None:
@@ -124,13 +128,15 @@ class TraceFiles:
         for path in paths:
             mark = books.mark_of(path.name)
             with contextlib.suppress(FileNotFoundError):
-                if path.suffix == STEPS:
+                if not path.stat().st_size:  # as logrotate leaves it: the receipt is its copy's
+                    path.unlink()
+                elif path.suffix == STEPS:
                     count = sum(1 for _ in _lines(path))
                     entries.lose(books.loss_of_file(path, "steps", "cap", count))
                 elif mark not in book.deleted:
                     traces += _enter_traces(path, entries, but=book.purging.get(mark, ()))
         books.enter(self.path, entries)
-        for path in paths:
+        for path in filter(Path.exists, paths):
             receipts.receipt_of(path).unlink(missing_ok=True)
             path.unlink(missing_ok=True)
         self._on_deleted(traces)

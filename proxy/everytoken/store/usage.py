@@ -5,6 +5,7 @@ import msgspec
 from everytoken.meter.record import Record
 
 HOUR_S = 3600
+RENAMED = "renamed"  # the source of a total whose file nothing shows to be a proxy's own
 
 Key = tuple[object, ...]
 
@@ -56,13 +57,14 @@ class Total(msgspec.Struct, kw_only=True, omit_defaults=True):
     instance: str | None = None
     labels: dict[str, str] | None = None
     cause: str  # of their traces' going: cap, dropped or purge
+    source: str = ""  # of a purge's total: the mark of the file that held them
     traces: int
     first_at: float  # arrivals
     last_at: float
     usage: Usage
 
     @classmethod
-    def of(cls, record: Record, *, cause: str) -> "Total":
+    def of(cls, record: Record, *, cause: str = "", source: str = "") -> "Total":
         return cls(
             hour=int(record.started_at // HOUR_S) * HOUR_S,
             # Totals are kept for good, and a stranger can claim any number of names.
@@ -72,6 +74,7 @@ class Total(msgspec.Struct, kw_only=True, omit_defaults=True):
             instance=record.instance,
             labels=record.labels,
             cause=cause,
+            source=source,
             traces=1,
             first_at=record.started_at,
             last_at=record.started_at,
@@ -79,17 +82,24 @@ class Total(msgspec.Struct, kw_only=True, omit_defaults=True):
         )
 
     @property
-    def key(self) -> Key:
+    def place(self) -> Key:
         names = (self.tenant, self.model, self.endpoint, self.instance)
-        return (self.hour, self.cause, *names, *sorted((self.labels or {}).items()))
+        return (self.hour, *names, *sorted((self.labels or {}).items()))
+
+    @property
+    def key(self) -> Key:
+        return (self.cause, self.source, *self.place)
+
+    def overlaps(self, other: "Total") -> bool:
+        return self.first_at <= other.last_at and other.first_at <= self.last_at
 
 
 class Totals:
     def __init__(self) -> None:
         self.rows: dict[Key, Total] = {}
 
-    def add(self, record: Record, *, cause: str) -> None:
-        self.merge(Total.of(record, cause=cause))
+    def add(self, record: Record, *, cause: str, source: str = "") -> None:
+        self.merge(Total.of(record, cause=cause, source=source))
 
     def merge(self, total: Total) -> None:
         if (known := self.rows.get(key := total.key)) is None:

@@ -20,7 +20,16 @@ from everytoken.errors import UserError
 from everytoken.store import books
 from everytoken.store.captures.format import FOLDER, SIGNATURE_START
 from everytoken.store.discovery import is_bookkeeping, starts_a_trace, walk
-from everytoken.store.folder import CAPTURES, RECEIPT, STEPS, TRACES, is_held, locked, suffix_of
+from everytoken.store.folder import (
+    CAPTURES,
+    RECEIPT,
+    STEPS,
+    TRACES,
+    is_held,
+    locked,
+    made_at,
+    suffix_of,
+)
 from everytoken.store.orders import give_orders
 from everytoken.store.purge import frames, lines, totals
 from everytoken.store.purge.mentions import names_them
@@ -166,9 +175,10 @@ def purge(runs: Sequence[Path], search: Search) -> Erasure:
     erasure.proxies = give_orders(
         sorted(folders), search.tenants, lot_bits=lot_bits, trouble=erasure.left
     )
-    # Totals go last, since the cap may meanwhile turn traces into totals.
+    # Totals go last, since the cap may meanwhile turn traces into totals. Files of other names
+    # follow a proxy's own, of which they may be copies.
     for kinds in (["draft"], ["captures", "traces"], ["totals"]):
-        for path in _files(runs, []):
+        for path in sorted(_files(runs, []), key=lambda path: not made_at(path)):
             _erase(path, search, erasure, kinds=kinds)
     for path in _files(runs, erasure.left):
         # A proxy has closed the files that were there before, so nothing in them is new.

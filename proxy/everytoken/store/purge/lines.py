@@ -20,10 +20,11 @@ from everytoken.errors import UserError
 from everytoken.files import replacing
 from everytoken.meter.record import is_key_hash
 from everytoken.store import books, receipts
-from everytoken.store.folder import TRACES, first_name, locked, suffix_of
+from everytoken.store.folder import TRACES, first_name, locked, made_at, suffix_of
 from everytoken.store.purge.search import Search, enter_damaged
 from everytoken.store.schema import Records, count_traces, decode_head
 from everytoken.store.seal import is_broken, is_sealed
+from everytoken.store.usage import RENAMED
 
 DAMAGED = -math.inf  # the arrival of what cannot be read, and may be theirs
 
@@ -128,7 +129,15 @@ def _others(path: Path, search: Search) -> Iterator[bytes]:
             yield kept + b"\n"
 
 
-def _keep_usage(path: Path, search: Search) -> None:
+def _source_of(path: Path, search: Search, arrivals: list[float]) -> str:
+    """For their totals. A file that was only renamed has left its receipt, and needs none."""
+    if made_at(path):
+        return books.mark_of(path.name)
+    orphans = list(filter(None, map(receipts.read_receipt, search.orphans)))
+    return "" if all(any(each.covers(at) for each in orphans) for at in arrivals) else RENAMED
+
+
+def _keep_usage(path: Path, search: Search, *, source: str) -> None:
     """Until the file is replaced, the mark keeps readers from counting its traces twice."""
     mark, entries = books.mark_of(path.name), books.Entries()
     entered: set[str] = set()
@@ -141,13 +150,14 @@ def _keep_usage(path: Path, search: Search) -> None:
         with contextlib.suppress(msgspec.DecodeError, ValueError):  # such as an episode
             record = decode_head(_bare(piece))
             key = (record.id, record.started_at)
-            is_copy = key in search.totalled or key in counted
+            # Each folder totals its copy of a proxy's file, so that it can be read alone.
+            is_copy = key in counted or search.totalled.get(key, mark) != mark
             counted.add(key)
             if not (is_copy or record.tenant in entered):
-                entries.totals.add(record, cause="purge")
+                entries.totals.add(record, cause="purge", source=source)
                 entries.purging[mark] = sorted(search.tenants & search.met)
     books.enter(path.parent, entries)
-    search.totalled |= counted
+    search.totalled |= dict.fromkeys(counted - search.totalled.keys(), source)
 
 
 def _settle_mark(path: Path, search: Search, *, is_a_proxys: bool) -> None:
@@ -170,10 +180,10 @@ def erase(path: Path, search: Search) -> int:
     if not (arrivals := theirs(path, search)):
         return 0
     keeps_usage = search.keeps_usage and not path.name.startswith(".")
-    if keeps_usage:
-        _keep_usage(path, search)
     is_a_proxys = suffix_of(first_name(path.name)) == TRACES
     known = [at for at in arrivals if at != DAMAGED]
+    if keeps_usage:
+        _keep_usage(path, search, source=_source_of(path, search, known))
     if damaged := len(arrivals) - len(known):  # pieces, of which one trace may have left several
         records = Records(path, decode_head)
         with contextlib.suppress(UserError):

@@ -31,7 +31,7 @@ class Search:
     lot_bits: int = 8
     met_keys: bool = False  # some tenant is the hash of a key
     secrets: set[str] = field(default_factory=set)  # which made those hashes, by digests' key ids
-    totalled: set[tuple[str, float]] = field(default_factory=set)  # ids and arrivals
+    totalled: dict[tuple[str, float], str] = field(default_factory=dict)  # each trace's source
     receipts: dict[str, Path] = field(default_factory=dict)  # by name, for files that were moved
     orphans: list[Path] = field(default_factory=list)  # receipts whose file's name is nowhere
 
