@@ -7,6 +7,7 @@ from typing import Annotated
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from everytoken.selection import Selection, local_time
 from everytoken.store.frames import read_frames, span_of
@@ -93,7 +94,7 @@ class _Sums:
 def _sum_proxied(ranks: list[_Sums]) -> None:
     """A stay that two proxies kept counts for the first."""
     stays = np.concatenate([np.zeros(0, np.int64), *(sums.stays for sums in ranks)])
-    is_first = np.zeros(len(stays), bool)
+    is_first: NDArray[np.bool_] = np.zeros(len(stays), bool)
     is_first[np.unique(stays, return_index=True)[1]] = True
     for sums in ranks:
         own, is_first = np.split(is_first, [len(sums.stays)])
