@@ -8,6 +8,7 @@ from collections import Counter
 
 import pytest
 
+from everytoken.store import books
 from everytoken.store.billing import BILLED
 from everytoken.store.receipts import receipt_of
 from everytoken.store.table import read_table
@@ -44,11 +45,15 @@ def forget(run, tenant="bob"):
 @pytest.mark.parametrize(
     "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 25))]
 )
-def test_a_backup_that_is_synced_and_purged_at_any_time_changes_no_bill(tmp_path, seed):
+def test_a_backup_that_is_synced_and_purged_at_any_time_changes_no_bill(
+    tmp_path, monkeypatch, seed
+):
     chance, live, backup = random.Random(seed), tmp_path / "live", tmp_path / "backup"
     serve(live, range(sent := 12))
     shutil.copytree(live, backup)
     for _ in range(10):
+        # At times each addition begins a book, as a new hour does.
+        monkeypatch.setattr(books, "_FULL_ENTRIES", chance.choice([1, 5000, 5000]))
         match chance.randrange(4):
             case 0:
                 serve(live, range(sent, sent := sent + chance.choice([2, 10, 30])))
