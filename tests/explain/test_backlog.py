@@ -8,6 +8,7 @@ import pytest
 from msgspec.structs import replace
 from pytest import approx
 
+from everytoken.explain import backlog
 from everytoken.explain.accounts import backlog_until
 from everytoken.explain.backlog import ROLES
 from everytoken.explain.evidence import evidence_of
@@ -165,6 +166,21 @@ def test_a_cancelled_prompt_is_blamed_for_the_backlog_that_its_start_left(seed):
     assert not long.times
     blamed_s = blame_s(told(traces)[0], culprit="batch", victim="chat")
     assert blamed_s == approx(time_s(traces, "chat") - alone_s, rel=0.1)
+
+
+def test_spells_that_are_served_a_few_at_a_time_give_the_same_blame(monkeypatch):
+    sent = flow("chat", 0, during=(0, 30), every_s=0.7, prompt=100, output=40)
+    sent += [Sent(f"burst-{n}", 2 + 10 * (n % 3), 50, 60, tenant=str(n % 3)) for n in range(27)]
+    traces = serve(sent, slots=5)
+    whole, by_id = told(traces)
+    monkeypatch.setattr(backlog, "_MOST_MEMBERS", 4)
+    cut, cut_by_id = told(traces)
+    assert caused(cut) == approx(caused(whole), abs=0.002)
+    for name, request in by_id.items():
+        seconds = [[c.seconds for c in each.culprits] for each in (request, cut_by_id[name])]
+        assert seconds[0] == approx(seconds[1], abs=1e-5)
+    left_by = {c.tenant for each in cut.requests for c in each.culprits if c.cause == "backlog"}
+    assert left_by >= {"0", "1", "2"}
 
 
 def test_a_request_can_be_blamed_for_as_long_as_its_backlog_lasts():

@@ -66,6 +66,7 @@ def command(
         selection=selection.describe(),
         captured=captured,
     )
+    del evidence  # printing a thousand requests needs its room
     if as_json:
         sys.stdout.buffer.write(indented_json(explanation))
     elif request is None:

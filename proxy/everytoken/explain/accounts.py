@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from everytoken.explain.account import Account
-from everytoken.explain.curve import Bools
+from everytoken.explain.curve import Bools, Ints
 from everytoken.explain.evidence import Evidence
 from everytoken.explain.history import History, are_whole, owners_of
 from everytoken.explain.inferred import Inferred
@@ -13,33 +13,42 @@ from everytoken.explain.scene import scenes
 from everytoken.explain.told import Told
 from everytoken.store.ranks import Rank
 
-_MOST_TOLD = 40_000  # requests to explain at once, which bounds memory
+_MOST_TOLD = 20_000  # requests to explain at once, which bounds memory
+
+
+def _told_stays(evidence: Evidence, chosen: Bools) -> list[Ints]:
+    """Of each rank. A request of several sequences is explained by the one that ended last."""
+    ranks = evidence.ranks
+    sizes = [len(rank.stays) for rank in ranks]
+    owner = owners_of(np.concatenate([rank.stays["tag"] for rank in ranks]), evidence.rows)
+    # Two proxies before one engine each keep all of its steps.
+    instances = evidence.table["instance"].gather(owner.clip(0))
+    firsts = (np.cumsum(sizes) - sizes).tolist()
+    is_own = np.concatenate(
+        [
+            instances.slice(first, len(rank.stays)).eq_missing(rank.instance).to_numpy()
+            for first, rank in zip(firsts, ranks, strict=True)
+        ]
+    )
+    found = np.flatnonzero((owner >= 0) & is_own & chosen[owner.clip(0)])
+    left = np.concatenate([rank.stays["left"] for rank in ranks])
+    found = found[np.argsort(-left[found], kind="stable")]
+    found = found[np.unique(owner[found], return_index=True)[1]]
+    found = np.sort(found[np.concatenate([are_whole(rank) for rank in ranks])[found]])
+    by_rank = np.split(found, found.searchsorted(firsts[1:]))
+    return [each - first for each, first in zip(by_rank, firsts, strict=True)]
 
 
 def told_accounts(evidence: Evidence, chosen: Bools) -> Iterator[Told]:
-    """A request of several sequences is explained by the one that ended last."""
-    rows, ranks = evidence.rows, evidence.ranks
-    if not ranks:
+    if not evidence.ranks:
         return
-    stays = np.concatenate([rank.stays[["tag", "left"]] for rank in ranks])
-    rank_of = np.repeat(np.arange(len(ranks)), [len(rank.stays) for rank in ranks])
-    place = np.concatenate([np.arange(len(rank.stays)) for rank in ranks])
-    owner = owners_of(stays["tag"], rows)
-    # Two proxies before one engine each keep all of its steps.
-    instances = evidence.table["instance"].gather(owner.clip(0)).to_numpy()
-    is_own = instances == np.array([rank.instance for rank in ranks], object)[rank_of]
-    found = np.flatnonzero((owner >= 0) & is_own & chosen[owner.clip(0)])
-    found = found[np.argsort(-stays["left"][found], kind="stable")]
-    found = found[np.unique(owner[found], return_index=True)[1]]
-    found = found[np.concatenate([are_whole(rank) for rank in ranks])[found]]
-    for number, rank in enumerate(ranks):
-        ours = np.sort(found[rank_of[found] == number])
-        if not len(ours):
+    for rank, stays in zip(evidence.ranks, _told_stays(evidence, chosen), strict=True):
+        if not len(stays):
             continue
-        history = History(rank, rows)
-        for first in range(0, len(ours), _MOST_TOLD):
-            some = ours[first : first + _MOST_TOLD]
-            yield Told(history, rows, rows=owner[some], stays=place[some])
+        history = History(rank, evidence.rows)
+        for first in range(0, len(stays), _MOST_TOLD):
+            some = stays[first : first + _MOST_TOLD]
+            yield Told(history, evidence.rows, rows=history.owners[some], stays=some)
 
 
 def accounts(evidence: Evidence, chosen: Bools) -> Iterator[Account]:
@@ -47,6 +56,7 @@ def accounts(evidence: Evidence, chosen: Bools) -> Iterator[Account]:
     for told in told_accounts(evidence, chosen):
         untold[told.rows] = False
         yield told
+        del told  # the next needs its room
     yield from map(Inferred, scenes(evidence, untold))
 
 

@@ -21,6 +21,7 @@ from everytoken.explain.replay import Entries, delays_s
 ROLES = 6
 _LEAST_QUEUE_S = 0.1
 _LULL_S = 1.0  # a shorter one does not end a spell
+_MOST_MEMBERS = 100_000  # to serve at once, which bounds memory. A spell is never cut
 _LEAST_WEIGHT = 0.02  # of a spell's
 _STANDS_OUT = 2  # times the heaviest that gets no role: among equals, none is singled out
 _PEER = 1 / 3  # of the heaviest request: a lighter one only stood in line
@@ -42,6 +43,7 @@ class Work(NamedTuple):
 
 # Given spells' starts and ends: the places and the cache of each, or infinity if they sufficed.
 Room = Callable[[Floats, Floats], tuple[Floats, Floats]]
+Pace = Callable[[Floats, Floats], Floats]  # what the pace clock gains between two times
 
 
 def _spells(work: Work, queued: Ints) -> tuple[Floats, Floats]:
@@ -110,7 +112,7 @@ def _members(work: Work, starts: Floats, ends: Floats, *, is_full: Bools) -> tup
     return stay[order], spell[order]
 
 
-def _within(work: Work, *, since: Floats, pace: Curve) -> Work:
+def _within(work: Work, *, since: Floats, pace: Pace) -> Work:
     """What was left of each at that time."""
     began = np.maximum(work.began, since)
     unread = ratio(work.answered - began, work.answered - work.began).clip(0, 1)
@@ -119,7 +121,7 @@ def _within(work: Work, *, since: Floats, pace: Curve) -> Work:
         began=began,
         read_s=work.read_s * unread,
         hog_s=work.hog_s * unread,
-        hold_s=np.minimum(work.hold_s, pace.area(began, work.left)),
+        hold_s=np.minimum(work.hold_s, pace(began, work.left)),
     )
 
 
@@ -130,22 +132,82 @@ def _replayed(entries: Entries, is_there: Bools) -> Floats:
     return found
 
 
+class _Served(NamedTuple):
+    """What the paper says of some spells."""
+
+    victims: Ints
+    spells: Ints
+    delay_s: Floats
+    saved_s: Floats
+    debtors: Ints
+    keys: NDArray[np.complex128]
+    debts_s: Floats
+
+
 class Backlogs:
-    """Of one engine. `tenants` and `owners` say whose each stay is, and `pace` is its clock's rate.
+    """Of one engine. `tenants` and `owners` say whose each stay is.
 
     A victim is a stay that queued in a spell that has parties. Only its delay in that spell counts.
     """
 
-    def __init__(self, work: Work, *, pace: Curve, room: Room, tenants: Ints, owners: Ints) -> None:
+    def __init__(self, work: Work, *, pace: Pace, room: Room, tenants: Ints, owners: Ints) -> None:
         self._began, self.owners, self._tenants = work.began, owners, tenants
         self.victims: Ints = np.zeros(0, int)
         if not (work.began - work.sent >= LEAST_WAIT_S).any():
             return
         is_queued = work.began - work.sent >= _LEAST_QUEUE_S
         self.starts, self.ends = starts, ends = _spells(work, np.flatnonzero(is_queued))
-        places, cache = room(starts, ends)
-        stay, spell = _members(work, starts, ends, is_full=np.minimum(places, cache) < np.inf)
-        rest = _within(Work(*(column[stay] for column in work)), since=starts[spell], pace=pace)
+        self._places, self._cache = room(starts, ends)
+        self.has_one_tenant = np.zeros(len(starts), bool)
+        self._parties = np.full((len(starts), ROLES + 1), np.iinfo(int).min)
+        is_full = np.minimum(self._places, self._cache) < np.inf
+        stay, spell = _members(work, starts, ends, is_full=is_full)
+        cuts = np.unique(spell.searchsorted(spell[::_MOST_MEMBERS]))[1:]
+        some = zip(np.split(stay, cuts), np.split(spell, cuts), strict=True)
+        parts = [self._serve(work, *each, pace=pace) for each in some]
+        served = _Served(*map(np.concatenate, zip(*parts, strict=True)))
+        self.victims, self.spells = served.victims, served.spells
+        # On paper: each victim's delay, and what each role's absence saves of it.
+        self.delay_s, self.saved_s = served.delay_s, served.saved_s
+        edges = np.append(0.0, np.cumsum(served.debts_s))
+        self.debts = Debts(served.keys, Line(served.debtors, edges))
+
+    def _serve(self, work: Work, stay: Ints, spell: Ints, *, pace: Pace) -> _Served:
+        """The members of some whole spells."""
+        entries, debts_s, weights = self._entries(work, stay, spell, pace=pace)
+        role = self._cast(stay, spell, weights)
+        since, sent, began = self.starts[spell], work.sent[stay], work.began[stay]
+        debtors = np.flatnonzero(role < ROLES)
+        keys = (ROLES * spell + role + 1j * np.maximum(began, since))[debtors]
+        debtors = debtors[np.argsort(keys, kind="stable")]
+        has_parties = np.isin(spell, spell[debtors])
+        is_victim = has_parties & (began - sent >= _LEAST_QUEUE_S) & (sent >= since)
+        delay_s = _replayed(entries, has_parties)[is_victim]
+        saved_s = np.zeros((len(delay_s), ROLES), "f")
+        for absent in range(ROLES):
+            is_there = np.isin(spell, spell[role == absent]) & (role != absent)
+            less_s = delay_s - _replayed(entries, is_there)[is_victim]
+            saved_s[:, absent] = less_s.clip(0) * is_there[is_victim]
+        return _Served(
+            victims=stay[is_victim],
+            spells=spell[is_victim],
+            delay_s=delay_s,
+            saved_s=saved_s,
+            debtors=stay[debtors],
+            keys=np.sort(keys),
+            debts_s=debts_s[debtors],
+        )
+
+    def _entries(
+        self, work: Work, stay: Ints, spell: Ints, *, pace: Pace
+    ) -> tuple[Entries, Floats, Floats]:
+        """With the time for which each had the engine, and that times those who then queued."""
+        starts, ends = self.starts, self.ends
+        rest = Work(*(column[stay] for column in work))
+        is_queued = rest.began - rest.sent >= _LEAST_QUEUE_S
+        queued = np.unique(stay[is_queued])
+        queue = Curve.of(work.sent[queued], work.began[queued])
+        rest = _within(rest, since=starts[spell], pace=pace)
         until = np.minimum(rest.left, ends[spell])
         reading_s = rest.read_s + rest.hog_s
         # On paper the spells lie so far apart that none reaches the next.
@@ -157,45 +219,23 @@ class Backlogs:
             hog_s=rest.hog_s,
             hold_s=rest.hold_s,
             tokens=rest.tokens,
-            places=places[spell],
-            cache=cache[spell],
-            watched_s=np.minimum(
-                rest.hold_s, pace.area(rest.began, np.minimum(rest.watched, until))
-            ),
+            places=self._places[spell],
+            cache=self._cache[spell],
+            watched_s=np.minimum(rest.hold_s, pace(rest.began, np.minimum(rest.watched, until))),
         )
-
-        # A member weighs the time for which it had the engine, times those who then queued.
-        queue = Curve.of(work.sent[is_queued], work.began[is_queued])
-        holding_s = np.minimum(rest.hold_s, pace.area(rest.began, until))
-        holding_s *= np.maximum(1 / places[spell], rest.tokens / cache[spell])
+        holding_s = np.minimum(rest.hold_s, pace(rest.began, until))
+        holding_s *= np.maximum(1 / entries.places, rest.tokens / entries.cache)
         weights = reading_s * queue.mean(rest.began, rest.answered)
         weights += holding_s * queue.mean(rest.began, until)
-        role = self._cast(stay, spell, weights)
-        debtors = np.flatnonzero(role < ROLES)
-        keys = (ROLES * spell + role + 1j * rest.began)[debtors]
-        debtors = debtors[np.argsort(keys, kind="stable")]
-        edges = np.append(0.0, np.cumsum((reading_s + holding_s)[debtors]))
-        self.debts = Debts(np.sort(keys), Line(stay[debtors], edges))
-
-        has_parties = np.isin(spell, spell[debtors])
-        is_victim = has_parties & is_queued[stay] & (work.sent[stay] >= starts[spell])
-        self.victims, self.spells = stay[is_victim], spell[is_victim]
-        # On paper: each victim's delay, and what each role's absence saves of it.
-        self.delay_s = _replayed(entries, has_parties)[is_victim]
-        self.saved_s = np.zeros((len(self.victims), ROLES), "f")
-        for absent in range(ROLES):
-            is_there = np.isin(spell, spell[role == absent]) & (role != absent)
-            saved_s = self.delay_s - _replayed(entries, is_there)[is_victim]
-            self.saved_s[:, absent] = saved_s.clip(0) * is_there[is_victim]
+        return entries, reading_s + holding_s, weights
 
     def _cast(self, stay: Ints, spell: Ints, weights: Floats) -> Ints:
         """Chooses the parties, and gives each member's role."""
         _, spells, shares = _weighed(spell, self._tenants[stay], weights)
         tenant_counts = np.bincount(spells[shares >= _LEAST_WEIGHT], minlength=len(self.starts))
-        self.has_one_tenant = tenant_counts == 1
+        self.has_one_tenant |= tenant_counts == 1
         party = self._party(stay, spell)
         role = _roles(spell, party, weights, of_requests=self.has_one_tenant)
-        self._parties = np.full((len(self.starts), ROLES + 1), np.iinfo(int).min)
         self._parties[spell, role] = party
         return role
 

@@ -92,16 +92,14 @@ def _traced(decoders: _Decoders, *, behind_s: Floats, ends: list[Floats]) -> lis
     `behind_s` is how long each waited for prompts, and `ends` are where those lie on their line.
     """
     start, overstays, end, waited_s, lost_s = decoders
-    late_s = waited_s + lost_s
-    direct, indirect = ratio(np.minimum(behind_s, waited_s), late_s), ratio(lost_s, late_s)
     # Each overstayer counts for the steps that it shared with one, times how late it is.
-    met = Curve.of(overstays, end, late_s).area(start, end)
+    met = Curve.of(overstays, end, waited_s + lost_s).area(start, end)
     met[met < _DUST_S] = 0
     found = []
-    for values in (np.ones(len(start)), *ends):
-        mean = np.zeros(len(start))
+    for values in (np.ones(1), *ends):
+        mean: Floats = np.zeros(len(start))
         for _ in range(_GENERATIONS):
-            weights = (direct * values + indirect * mean) * late_s
+            weights = behind_s * values + lost_s * mean
             mean = ratio(Curve.of(overstays, end, weights).area(start, end), met)
         found.append(mean)
     return [found[0].clip(max=1), *(ratio(each, found[0]) for each in found[1:])]
@@ -131,7 +129,8 @@ class Bunching:
         self.prompts = Line(readers, np.append(0.0, np.cumsum(read_s)))
         lag = Clock(steps, sum_by(reads["step"], read_s, len(steps)))
         ends = [lag.at(rank.stays[edge][stays]) for edge in ("sent", "left")]
-        behind_s = (ends[1] - ends[0] - of_own(read_s)).clip(0)
+        behind_s = (ends[1] - ends[0] - of_own(read_s)).clip(0, decoders.waited_s)
+        del own_s, read_s, lag
         share, since, until = _traced(decoders, behind_s=behind_s, ends=ends)
         until = np.minimum(until, ends[1])  # what came after it had left did it no harm
         share *= until - since > _DUST_S
@@ -174,7 +173,8 @@ class Bunched:
     ) -> None:
         self.seconds: Floats = np.zeros(len(subjects))
         self._debts: list[Owed] = []
-        self._own_stays = self._own_subjects = np.zeros(0, int)
+        self._own_stays: Ints = np.zeros(0, int)
+        self._own_subjects: Ints = np.zeros(0, int)
         self._own_s: Floats = np.zeros(0)
         found = places_of(subjects, bunching.stays)
         if not len(subject := np.flatnonzero(found >= 0)):

@@ -16,7 +16,10 @@ class Curve:
     def __init__(self, knots: Floats, levels: Floats) -> None:
         self.knots = knots if len(knots) else np.zeros(1)
         self.levels = levels if len(knots) else np.zeros(1)
-        self._areas = np.append(0.0, np.cumsum(self.levels[:-1] * np.diff(self.knots)))
+        self._areas = areas = np.zeros(len(self.knots))  # in place, as there may be millions
+        np.subtract(self.knots[1:], self.knots[:-1], out=areas[1:])
+        areas[1:] *= self.levels[:-1]
+        np.cumsum(areas, out=areas)
 
     @classmethod
     def of(cls, starts: Floats, ends: Floats, weights: Floats | float = 1.0) -> "Curve":
@@ -24,8 +27,10 @@ class Curve:
         rises = np.broadcast_to(weights, len(starts))
         times = np.append(starts, ends)
         order = np.argsort(times, kind="stable")
-        levels = np.cumsum(np.append(rises, -rises)[order])
-        return cls(times[order], np.where(np.abs(levels) < 1e-7, 0.0, levels))
+        times = times[order]
+        levels = np.cumsum(np.append(rises, -rises)[order], dtype=float)
+        levels[np.abs(levels) < 1e-7] = 0
+        return cls(times, levels)
 
     @classmethod
     def combining(cls, formula: Callable[..., Floats], *curves: "Curve") -> "Curve":
@@ -67,10 +72,13 @@ def sum_by(keys: Ints, values: Floats, size: int) -> Floats:
 
 def places_of(wanted: Ints, among: Ints) -> Ints:
     """Where each is, or -1."""
-    if not len(among):
+    if not len(wanted):
+        return np.zeros(0, int)
+    order = np.flatnonzero((among >= wanted.min()) & (among <= wanted.max()))  # often few of many
+    if not len(order):
         return np.full(len(wanted), -1)
-    order = np.argsort(among, kind="stable")
-    places = order[np.searchsorted(among, wanted, sorter=order).clip(max=len(among) - 1)]
+    order = order[np.argsort(among[order], kind="stable")]
+    places = order[np.searchsorted(among[order], wanted).clip(max=len(order) - 1)]
     return np.where(among[places] == wanted, places, -1)
 
 

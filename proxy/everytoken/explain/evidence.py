@@ -1,7 +1,7 @@
 """Reduces traces to a row for each request and its slow gaps, so that a million stay small."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import nan
 from pathlib import Path
@@ -84,6 +84,12 @@ class Evidence:
             figures = np.column_stack([np.ones(len(read)), read, unread]).astype(np.int32)
             np.add.at(reading, owners[owners >= 0], figures[owners >= 0])
         return reading
+
+    def with_steps(self, ranks: Sequence[Rank]) -> "Evidence":
+        """It takes over this one's rows."""
+        for rank in ranks:
+            _add_prompts(self.rows, rank)
+        return replace(self, ranks=ranks)
 
     def id_of(self, row: int) -> str:
         return str(self._ids.item(int(row)))
@@ -199,13 +205,13 @@ class Collector:
             paces_us[ours & is_saturated] = best_us
         return paces_us
 
-    def finish(self, table: pl.DataFrame, ranks: Sequence[Rank], warnings: list[str]) -> Evidence:
+    def finish(self, table: pl.DataFrame, warnings: list[str]) -> Evidence:
         """`table` has `KEYS`, and the rows that `derive` was shown."""
         self._reduce()
         tenants = table["tenant"].unique(maintain_order=True).to_list()
         # Traces that name no instance are one engine's if they lie in one folder.
         engine = pl.coalesce("instance", pl.col("^folder$").cast(pl.String), pl.lit(""))
-        rows = table.select(
+        numbers = table.lazy().select(
             pl.col(*_TIMES, "engine_s").cast(pl.Float64),
             "output_tokens",
             *_DERIVED,
@@ -215,20 +221,28 @@ class Collector:
             tenant=_places(pl.col("tenant"), tenants),
             outcome=_places(pl.col("outcome"), OUTCOMES),
             engine=engine.rank("dense").cast(pl.Int32) - 1,
-        ).to_numpy(structured=True)
-        for rank in ranks:
-            _add_prompts(rows, rank)
+        )
+        rows = _rows_of(numbers, len(table))
         return Evidence(
             table=table,
             rows=rows,
             replicas=_replicas(table[np.unique(rows["engine"], return_index=True)[1]]),
-            ranks=ranks,
+            ranks=(),
             tenants=tenants,
             paces_s=np.concatenate(self._paces),
             gaps=np.frombuffer(self._gaps, GAP),
             gap_offsets=np.append(0, np.cumsum(np.concatenate(self._gap_counts))),
             warnings=warnings,
         )
+
+
+def _rows_of(numbers: pl.LazyFrame, count: int) -> NDArray[np.void]:
+    """A column at a time, since all at once takes thrice the room."""
+    kinds = numbers.clear().collect().to_numpy(structured=True).dtype
+    rows = np.empty(count, kinds)
+    for name in kinds.names or ():
+        rows[name] = numbers.select(name).collect().to_series().to_numpy()
+    return rows
 
 
 def _places(column: pl.Expr, names: Iterable[str | None]) -> pl.Expr:
@@ -264,4 +278,5 @@ def evidence_of(
     collector = Collector()
     table = frame_of(records, keys=(*KEYS, *keys), derive=[CHOICES, collector.derive])
     warnings: list[str] = []
-    return collector.finish(table, ranks_in(map(decode_frame, steps), warnings=warnings), warnings)
+    ranks = ranks_in(map(decode_frame, steps), warnings=warnings)
+    return collector.finish(table, warnings).with_steps(ranks)

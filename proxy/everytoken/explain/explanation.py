@@ -162,6 +162,7 @@ def explain(
         findings.add(account, blame)
         for at in np.flatnonzero(is_shown[account.rows]).tolist():
             requests[int(account.rows[at])] = _request(evidence, account, at, parts[at])
+        del account, blame  # the next account, or the cache's misses, need their room
 
     caused_s[caused_s < 0] = 0  # rounding leaves dust of blame that was passed on
     reuses = reuse.Reuses(evidence, captured, prefill_s=prefill_s)

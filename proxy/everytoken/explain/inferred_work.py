@@ -58,4 +58,4 @@ def inferred_backlogs(
     )
     lacking = Curve.of(sent[lacked_room], began[lacked_room])
     room = partial(_room, work, lacking)
-    return Backlogs(work, pace=pace, room=room, tenants=rows["tenant"], owners=np.arange(size))
+    return Backlogs(work, pace=pace.area, room=room, tenants=rows["tenant"], owners=np.arange(size))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing, nullcontext
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -35,6 +36,7 @@ def load(
     """All requests around the period, as any may be a culprit, and the selected: at least one.
 
     It fills `captures`, if given, with those that could have shared a cache with the selected.
+    Without `keys`, its table keeps only the columns that `explain` reads.
     """
     collector, until_s = Collector(), settled_at(found)
     unread = ("token_ids", "chunk_tokens", "chunk_kinds") if not derive else ()
@@ -51,8 +53,13 @@ def load(
         raise UserError("; ".join([what, *table.warnings[:3]]))
     lost = (*table.ledger.warnings("steps"), *table.ledger.warnings("captures", of_purges=False))
     warnings = list(dict.fromkeys([*table.warnings, *lost]))
-    ranks = read_ranks(found.steps, table.rows, warnings=warnings)
-    evidence = collector.finish(table.rows, ranks, warnings)
+    evidence, losses = collector.finish(table.rows, warnings), table.ledger.untotalled
+    del table, collector
+    if not keys:  # the rows have the rest, and the steps need its room
+        kept = evidence.table.select("id", pl.col("instance").cast(pl.Categorical), *_VOUCHING)
+        evidence = replace(evidence, table=kept)
+    ranks = read_ranks(found.steps, evidence.table, warnings=warnings)
+    evidence = evidence.with_steps(ranks)
     chosen = selected(evidence, selection)
     if not chosen.any():
         started_at = evidence.rows["started_at"]
@@ -71,7 +78,7 @@ def load(
         index.add_captures(found.captures, chosen=sharing_a_cache(selection))
         uncaptured = ((at, took_s) for at, took_s, _ in due.iter_rows() if not index.has(at))
         for kind, requests in (("steps", stepless(rows, tags)), ("captures", uncaptured)):
-            evidence.warnings.extend(
-                lacking(kind, requests, losses=table.ledger.untotalled, until_s=until_s)
-            )
+            evidence.warnings.extend(lacking(kind, requests, losses=losses, until_s=until_s))
+    if not keys:
+        evidence = replace(evidence, table=evidence.table.select("id", "instance", "engine_s"))
     return evidence, chosen

@@ -38,10 +38,11 @@ _WORDS = {
     **_MISSES,
 }
 _WHOLE = ("cold", "off")  # these miss all of a prompt
-_FACTS = np.dtype(
-    [(name, "i8") for name in ("rank", "block", "prompt", "cached", "seen", "miss", "most")]
-    + [("read_s", "f8")]
-)
+_SHARED = [("rank", "i4"), ("block", "i4"), ("miss", "i1"), ("read_s", "f8")]
+_TOKENS = ("prompt", "cached", "seen")
+_SEQUENCE = np.dtype([*_SHARED, *((name, "i4") for name in (*_TOKENS, "owner")), ("number", "i8")])
+_FACTS = np.dtype([*_SHARED, *((name, "i8") for name in (*_TOKENS, "most"))])
+_MOST_AT_ONCE = 100_000  # requests to sum, which bounds memory
 
 
 class Reuse(msgspec.Struct, kw_only=True, gc=False):
@@ -81,33 +82,38 @@ class Reuse(msgspec.Struct, kw_only=True, gc=False):
 
 def _sequences(rank: Rank, rows: Rows) -> Rows:
     """The facts of each that the rank admitted for a traced request."""
-    stays, reads = rank.stays, rank.reads[~rank.reads["is_again"]]
-    found = np.zeros(len(stays), [*_FACTS.descr, ("owner", "i8"), ("number", "i8")])
+    stays, reads = rank.stays, rank.reads
+    found = np.zeros(len(stays), _SEQUENCE)
     found["rank"], found["block"] = rank.rank, rank.block_tokens or 1
     found["owner"] = owners_of(stays["tag"], rows)
     found["number"], found["miss"] = stays["number"], stays["miss"]
     found["prompt"], found["cached"] = stays["prompt_tokens"], stays["cached_tokens"]
     found["seen"] = np.maximum(stays["seen_tokens"], stays["cached_tokens"])
     reader = places_of(reads["stay"], stays["number"]) + 1
-    seconds = reads["share"] * rank.steps["seconds"][reads["step"]]
+    seconds = reads["share"] * rank.steps["seconds"][reads["step"]] * ~reads["is_again"]
     found["read_s"] = sum_by(reader, seconds, len(stays) + 1)[1:]
+    del reader, seconds
     return found[(found["owner"] >= 0) & (found["cached"] >= 0)]
 
 
-def _facts_of(evidence: Evidence) -> Rows:
-    """Summed over each request's prompts. Of a prompt's choices, the first reads it for them all.
+def _prompts(evidence: Evidence) -> Rows:
+    """A sequence for each. Of a prompt's choices, the first reads it for them all.
 
     Usage counts a prompt once, which tells the choices. Where it cannot, the first stands for all.
     """
-    size = len(evidence.rows)
     found = np.concatenate([_sequences(rank, evidence.rows) for rank in evidence.ranks])
-    read = sum_by(found["owner"], found["prompt"] * 1.0, size)
-    choices = ratio(read, evidence.rows["prompt_tokens"])
+    owner, rows = found["owner"], evidence.rows
+    choices = ratio(sum_by(owner, found["prompt"] * 1.0, len(rows)), rows["prompt_tokens"])
     is_known = (choices >= 1) & (choices % 1 == 0)
-    lengths = found["prompt"] * is_known[found["owner"]]
-    found = found[np.lexsort((found["number"], lengths, found["owner"]))]
-    place = np.arange(len(found)) - np.searchsorted(found["owner"], found["owner"])
-    found = found[place % np.where(is_known, choices, np.inf)[found["owner"]] == 0]
+    order = np.lexsort((found["number"], found["prompt"] * is_known[owner], owner))
+    place = np.arange(len(found)) - np.searchsorted(owner[order], owner[order])
+    firsts: Rows = found[order[place % np.where(is_known, choices, np.inf)[owner[order]] == 0]]
+    return firsts
+
+
+def _facts_of(evidence: Evidence) -> Rows:
+    """Summed over each request's prompts."""
+    size, found = len(evidence.rows), _prompts(evidence)
     facts = np.full(size, -1, _FACTS)
     for name in ("rank", "block", "miss"):
         np.maximum.at(facts[name], found["owner"], found[name])
@@ -154,7 +160,7 @@ class Reuses:
         captured = self._captured.get(self._key(row)) if self._captured else None
         if not len(self._facts) or self._facts["rank"][row] < 0:
             return captured and _priced(captured, float(self._prefill_s[row]))
-        rank, block, prompt, cached, seen, miss, most, read_s = self._facts[row].tolist()
+        rank, block, miss, read_s, prompt, cached, seen, most = self._facts[row].tolist()
         reuse = Reuse(
             prompt_tokens=prompt,
             cached_tokens=cached,
@@ -207,7 +213,8 @@ class Reuses:
         totals = Totals()
         unseen = 0
         if len(self._facts) and not self._captured:
-            unseen = self._add_at_once(self._facts[rows], totals)
+            for first in range(0, len(rows), _MOST_AT_ONCE):
+                unseen += self._add_at_once(self._facts[rows[first:][:_MOST_AT_ONCE]], totals)
             singly = rows[:0]
         else:
             singly = rows

@@ -58,9 +58,11 @@ class Told:
         self.rows, self._whole_stays = rows, stays
         self._history, self._rank, self._stays = history, rank, np.searchsorted(kept, stays)
         self._subjects = evidence_rows[rows]
-        self._readers = owners_of(rank.reads["tag"], evidence_rows)
         readers = places_of(rank.reads["stay"], rank.stays["number"])
         self._stay_of_read = np.append(kept, -1)[readers]  # in the whole rank, or -1
+        self._readers = history.owners[self._stay_of_read]
+        if (is_open := readers < 0).any():
+            self._readers[is_open] = owners_of(rank.reads["tag"][is_open], evidence_rows)
         self._spans, self._shares = States(rank, self._subjects, self._stays), Shares(rank)
         self._find_their_other_prompts()
         self._find_the_holders(kept)

@@ -6,7 +6,7 @@ import numpy as np
 
 from everytoken.explain.backlog import Backlogs, Work
 from everytoken.explain.curve import Curve, Floats, Ints, pairs, places_of, ratio, sum_by
-from everytoken.explain.holders import by_step, cache_weights
+from everytoken.explain.holders import cache_weights
 from everytoken.store.ranks import LIMITS, Rank, Rows
 
 
@@ -19,9 +19,9 @@ class Clock:
     def at(self, times: Floats) -> Floats:
         steps, totals = self._steps, self._totals
         step = np.searchsorted(steps["end"], times).clip(max=len(steps) - 1)
-        start = steps["start"][step]
-        done = ratio(times - start, steps["end"][step] - start).clip(0, 1)
-        found: Floats = totals[step] + done * (totals[step + 1] - totals[step])
+        done = ratio(times - steps["start"][step], steps["end"][step] - steps["start"][step])
+        done.clip(0, 1, out=done)
+        found: Floats = done * (totals[1:][step] - totals[step]) + totals[step]
         return found
 
     def area(self, starts: Floats, ends: Floats) -> Floats:
@@ -39,7 +39,7 @@ def reading_s(rank: Rank) -> tuple[Floats, Floats]:
     return reads["share"] * seconds, steps["pace_share"][step] * seconds * is_used_up * of_tokens
 
 
-def _work(rank: Rank, pace: Curve) -> Work:
+def _work(rank: Rank, pace: Clock) -> Work:
     steps, holds, size = rank.steps, rank.holds, len(rank.stays)
     began = rank.stays["left"].copy()
     np.minimum.at(began, holds["stay"], holds["start"])
@@ -81,6 +81,6 @@ def _room(rank: Rank, starts: Floats, ends: Floats) -> tuple[Floats, Floats]:
 
 
 def told_backlogs(rank: Rank, *, tenants: Ints, owners: Ints) -> Backlogs:
-    pace = by_step(rank.steps, rank.steps["pace_share"])
+    pace = Clock(rank.steps, rank.steps["pace_share"] * rank.steps["seconds"])
     room = partial(_room, rank)
-    return Backlogs(_work(rank, pace), pace=pace, room=room, tenants=tenants, owners=owners)
+    return Backlogs(_work(rank, pace), pace=pace.area, room=room, tenants=tenants, owners=owners)

@@ -125,7 +125,8 @@ class _Builder:
     def __init__(self, first: Frame) -> None:
         self._first = first
         self._batch: list[Frame] = []
-        self._parts: defaultdict[str, list[Rows]] = defaultdict(list)
+        # A buffer grows in place, where joining parts would double the memory.
+        self._tables: dict[str, tuple[bytearray, np.dtype[np.void]]] = {}
         self._holes: list[tuple[float, float]] = []
         self._steps = self._stays = self._next = self._packed_to = 0
         self._end = -inf
@@ -157,14 +158,14 @@ class _Builder:
         self._steps += len(tables["steps"])
         self._stays += len(tables["stays"])
         for name, rows in tables.items():
-            self._parts[name].append(rows)
+            self._tables.setdefault(name, (bytearray(), rows.dtype))[0].extend(rows.tobytes())
 
     def finish(self) -> Rank | None:
         if self._batch:
             self._pack()
         if not self._steps:
             return None
-        tables = {name: np.concatenate(self._parts.pop(name)) for name in list(self._parts)}
+        tables = {name: np.frombuffer(data, kind) for name, (data, kind) in self._tables.items()}
         holes = self._holes + [(self._end, inf)] * self._is_in_hole
         tables["holes"] = np.array(holes, [("start", "d"), ("end", "d")])
         # One rising function for all times, so that what met on the engine's clock still meets.

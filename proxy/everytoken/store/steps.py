@@ -73,9 +73,9 @@ class Frame(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
 
     schema: int
     run: str  # new with each start of each rank
-    rank: int
+    rank: _Count
     places: int  # --max-num-seqs
-    block_tokens: int = 0  # a hit of the prefix cache is a multiple of this
+    block_tokens: _Count = 0  # a hit of the prefix cache is a multiple of this
     now: float
     next: int  # how many steps and stays the run has had, up to the last of these
     lost: int = 0  # of them, dropped by the engine just before these
