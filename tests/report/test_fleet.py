@@ -102,7 +102,7 @@ def test_usage_that_may_not_be_whole_is_not_called_so(fleet, tmp_path):
 def test_groups_count_the_totals_too(fleet, keys, first, requests):
     options = [word for key in keys for word in ("--by", key)]
     groups = everytoken("report", fleet, *options, "--json").json["groups"]
-    assert next(iter(groups)) == first
+    assert next(iter(groups)) == first and groups[first]["usage_is_whole"]
     assert [group["usage"]["requests"] for group in groups.values()] == requests
     assert [group["requests"] + group["untraced"] for group in groups.values()] == requests
 
@@ -111,6 +111,9 @@ def test_groups_count_the_totals_too(fleet, keys, first, requests):
 def test_groups_that_totals_cannot_give_say_so(fleet, zone, key, words):
     zone("NPT-5:45")
     assert words in everytoken("report", fleet, "--by", key).out
+    report = everytoken("report", fleet, "--by", key, "--json").json
+    assert report["usage_is_whole"]
+    assert not any(group["usage_is_whole"] for group in report["groups"].values())
 
 
 def test_the_hour_that_autumn_repeats_is_two_groups(tmp_path, zone):

@@ -2,17 +2,20 @@
 
 import gzip
 import json
+import os
 import random
 import shutil
 from collections import Counter
+from contextlib import closing
 
 import pytest
 
-from everytoken.store import books
+from everytoken.selection import Selection
+from everytoken.store import books, orders
 from everytoken.store.billing import BILLED
 from everytoken.store.receipts import receipt_of
 from everytoken.store.table import read_table
-from tests.traces.test_ledger import trace
+from tests.traces.test_ledger import NOON, trace
 from tests.traces.test_purge import purge
 from tests.traces.test_trace_writer import Writer, files
 
@@ -170,3 +173,53 @@ def test_a_copy_without_its_hidden_files_says_what_it_cannot_see(tmp_path):
     [said] = read_table([copy]).warnings
     assert said.startswith(f"{copy} lacks its hidden files")
     assert not read_table([live]).warnings
+
+
+@pytest.mark.parametrize("copy", [shutil.copy2, os.link])
+def test_purging_a_backup_of_a_running_proxy_makes_no_kill_of_it(tmp_path, monkeypatch, copy):
+    monkeypatch.setattr(orders, "_LOOK_EVERY_S", 0.02)
+    serve(live := tmp_path / "live", range(4))
+    with closing(orders.Warden(live)) as warden:
+        warden.start([], on_loop=lambda call: call())
+        shutil.copytree(live, tmp_path / "backup", copy_function=copy)
+        forget(tmp_path)
+        assert bill(tmp_path) == (each(2), True)
+        assert not list(tmp_path.glob("*/.everytoken-proxy-*.*"))
+
+
+@pytest.mark.parametrize("gone", [slice(0, 2), slice(2, 3)])
+def test_files_that_are_deleted_with_their_receipts_are_missed_in_their_period(tmp_path, gone):
+    serve(tmp_path, range(12))
+    for path in files(tmp_path)[gone]:
+        receipt_of(path).unlink()
+        path.unlink()
+    table = read_table([tmp_path])
+    assert not table.is_whole and table.ledger.mishaps > 12
+    assert read_table([tmp_path], Selection(since_s=NOON + 2 * gone.stop)).is_whole
+
+
+def test_so_is_an_open_one(tmp_path):
+    with Writer(tmp_path) as writer:
+        writer.write(trace(1), trace(2))
+        for path in list(tmp_path.iterdir()):
+            path.unlink()
+        writer.write(trace(3))
+    assert read_table([tmp_path]).ledger.missing_traces == 2
+
+
+def test_a_file_that_a_backup_outdates_with_its_receipt_is_told_by_the_next(tmp_path):
+    with Writer(live := tmp_path / "live") as writer:
+        writer.write(trace(1))
+        shutil.copytree(live, backup := tmp_path / "backup")
+        writer.write(trace(2))
+    serve(live, [3])
+    assert bill(tmp_path)[1]
+    shutil.copytree(backup, live, dirs_exist_ok=True)
+    assert not bill(live)[1]
+
+
+def test_a_file_that_a_purge_has_emptied_is_not_missed(tmp_path):
+    for numbers in ([0], [1], [2]):
+        serve(tmp_path, numbers)
+    assert purge(tmp_path, tenant="bob").code == 0
+    assert len(files(tmp_path)) == 2 and read_table([tmp_path]).is_whole

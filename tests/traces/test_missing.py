@@ -115,11 +115,12 @@ def test_usage_that_waits_for_a_full_disk_is_missed_until_it_is_entered(
                 disk.undo()
         warden.close()
         wait_for(lambda: not any(map(is_held, tmp_path.glob(".everytoken-proxy-*"))))
-    for _ in range(2):  # the purge puts it in the ledger, as the next start would
+    for _ in range(2):  # a start puts it in the ledger
         assert bill(tmp_path) == (1 + recovers, recovers)
         assert ("a full disk" in everytoken("report", tmp_path, "--json").out) != recovers
-        purge(tmp_path)
-        assert not list(tmp_path.glob(".everytoken-proxy-*"))
+        with closing(Warden(tmp_path)) as warden:
+            warden.start([], on_loop=lambda function: function())
+        wait_for(lambda: not list(tmp_path.glob(".everytoken-proxy-*")))
 
 
 def test_damage_is_counted_in_traces_and_a_purge_does_not_widen_its_period(tmp_path):

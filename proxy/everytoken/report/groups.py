@@ -55,12 +55,13 @@ def groups_of(run: Run, keys: Sequence[Key]) -> dict[str, Group]:
     numbers = named.join(names.with_row_index(), named.columns, "left", maintain_order="left")
     figures = figures_by(run, numbers["index"], [Spread()] * len(sums))  # gaps go by tier alone
     usages = (Usage(*row) for row in sums.select(*BILLED.columns).rows())
+    are_exact = not any(_misplaced(run.billed, key) for key in keys)
     return {
         joined(own_names): Group(
             **msgspec.structs.asdict(own),
             names={key.name: name for key, name in zip(keys, own_names, strict=True)},
             usage=usage,
-            usage_is_whole=run.has_whole_usage(_tenant_of(keys, own_names)),
+            usage_is_whole=are_exact and run.has_whole_usage(_tenant_of(keys, own_names)),
             untraced=untraced,
         )
         for own, own_names, usage, untraced in zip(
@@ -69,22 +70,27 @@ def groups_of(run: Run, keys: Sequence[Key]) -> dict[str, Group]:
     }
 
 
+def _misplaced(billed: pl.DataFrame, key: Key) -> int:
+    """How many requests may be in the wrong group, since a total cannot be split."""
+    totals = billed.filter(pl.col("untraced") > 0)
+    if key.is_time:
+        totals = totals.filter(key.names(totals) != key.names(totals.select(started_at="last_at")))
+    return int(totals["untraced"].sum()) if key.is_time or key.name == "session" else 0
+
+
 def doubts_of(billed: pl.DataFrame, key: Key) -> Iterator[str]:
     """Where its groups are not what they seem."""
-    totals = billed.filter(pl.col("untraced") > 0)
-    if key.name == "session" and len(totals):
+    if (count := _misplaced(billed, key)) and key.is_time:
         yield (
-            f"hourly totals keep no session, so the {totals['untraced'].sum():,} request(s) whose "
-            "traces are gone are under none"
+            f"this time zone's {key.name}s cut the hourly totals of {count:,} request(s), and a "
+            "total counts where its first request arrived: for exact groups, set TZ=UTC"
+        )
+    elif count:
+        yield (
+            f"hourly totals keep no session, so the {count:,} request(s) whose traces are gone are "
+            "under none"
         )
     elif not (key.names(billed) != "").any():
         option = {"labels": "--label", "tenant": "--tenant"}.get(key.column)
         how = f": `everytoken serve {option}` records it" if option else ""
         yield f"no request has a {key.name}{how}"
-    if key.is_time:
-        is_cut = key.names(totals) != key.names(totals.select(started_at="last_at"))
-        if cut := totals["untraced"].filter(is_cut).sum():
-            yield (
-                f"this time zone's {key.name}s cut the hourly totals of {cut:,} request(s), and a "
-                "total counts where its first request arrived: for exact groups, set TZ=UTC"
-            )

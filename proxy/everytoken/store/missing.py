@@ -3,8 +3,9 @@
 import contextlib
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
+from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +27,37 @@ class Missing(NamedTuple):
     orphans: list[receipts.Receipt]  # whose files' names are nowhere, and not in the ledger either
 
 
+def _breaks(
+    known: Mapping[Path, receipts.Receipt | None],
+    found: Found,
+    *,
+    deleted: set[str],
+    chosen: Selection,
+) -> list[str]:
+    """A warning of files that went with their receipts, or that an earlier copy has replaced."""
+    until: dict[str, float] = {}  # the latest arrival that the run has of each file
+    for path, receipt in known.items():
+        mark = books.mark_of(receipts.file_of(path).name)
+        until[mark] = max(until.get(mark, -inf), receipt.last_at if receipt else inf)
+    until = {books.mark_of(file.name): inf for file in found.traces} | until
+    folders = set(found.folders)  # files that are named one by one leave out others on purpose
+    gaps = [
+        (receipt.previous_last_at, path.parent)
+        for path, receipt in known.items()
+        if receipt
+        and receipt.previous
+        and receipt.previous not in deleted
+        and receipt.previous_last_at >= chosen.since_s
+        and until.get(receipt.previous, -inf) < min(receipt.previous_last_at, chosen.until_s)
+        and path.parent in folders
+    ]
+    return [
+        f"{folder} lacks traces from {local_time(at)} and before, so usage is too low: files were "
+        "deleted, moved or outdated with their receipts. A later --since leaves them out"
+        for at, folder in sorted(gaps)[-1:]
+    ]
+
+
 def _traces(found: Found, read: Books, chosen: Selection) -> Missing:
     """A file counts wherever in the run it lies. Under a new name, it is known by its times."""
     deleted = {mark for _, book in read for mark in book.deleted}
@@ -37,8 +69,8 @@ def _traces(found: Found, read: Books, chosen: Selection) -> Missing:
     paths += [receipts.receipt_of(run) for run in found.runs if made_at(run)]
     lacking: dict[str, tuple[Path, int, receipts.Receipt]] = {}
     damaged, orphans = set(), []
-    for path in paths:
-        receipt = receipts.read_receipt(path)
+    known = {path: receipts.read_receipt(path) for path in paths}
+    for path, receipt in known.items():
         if not receipt and receipts.is_damaged(path):
             damaged.add(path)
         if not receipt or receipt.last_at < chosen.since_s or receipt.first_at >= chosen.until_s:
@@ -56,10 +88,11 @@ def _traces(found: Found, read: Books, chosen: Selection) -> Missing:
         if count > 0 and receipts.read_receipt(path) == receipt:  # else the cap or a purge came
             lacking[file.name] = file, count, receipt
     said = [f"{p} is damaged, so traces may be missing unseen: delete it" for p in sorted(damaged)]
+    said += _breaks(known, found, deleted=deleted, chosen=chosen)
     if not lacking:
         return Missing(0, [], said, orphans)
-    files, counts, known = zip(*lacking.values(), strict=True)
-    first, last = min(r.first_at for r in known), max(r.last_at for r in known)
+    files, counts, short = zip(*lacking.values(), strict=True)
+    first, last = min(r.first_at for r in short), max(r.last_at for r in short)
     more = f" and {len(files) - 1:,} more file(s)" if files[1:] else ""
     lost = (
         f"{sum(counts):,} trace(s) from {local_time(first)} to {local_time(last)} are missing "

@@ -89,11 +89,14 @@ def abandoned_in(folders: Collection[Path]) -> list[books.Loss]:
     return running + [loss for proxy, loss in losses.items() if proxy.name not in sound]
 
 
-def _clear_away(proxy: Path) -> None:
-    """Its file stays until the ledger knows of the kill."""
-    for order in proxy.parent.glob(f"{proxy.name}.*"):
+def _withdraw(orders: Iterable[Path]) -> None:
+    for order in orders:
         with contextlib.suppress(OSError):
             order.unlink()
+
+
+def _clear_away(proxy: Path) -> None:
+    """Its file stays until the ledger knows of the kill."""
     with contextlib.suppress(OSError):
         if proxy.name not in _stopped_in(proxy.parent):
             books.enter(proxy.parent, books.Entries([_loss_of(proxy, books.KILLED)]))
@@ -101,14 +104,16 @@ def _clear_away(proxy: Path) -> None:
         _behind(proxy).unlink()
 
 
-def _running_in(folder: Path) -> list[Path]:
-    """What proxies that were killed have left is cleared away."""
+def _running_in(folder: Path, *, is_live: bool = False) -> list[Path]:
+    """In a live folder, the others were killed. In a backup, they may be running elsewhere."""
     running = []
     for proxy in _proxies_in([folder]):
         with contextlib.suppress(FileNotFoundError):
             if is_held(proxy):
                 running.append(proxy)
-            else:
+                continue
+            _withdraw(folder.glob(f"{proxy.name}.*"))
+            if is_live:
                 _clear_away(proxy)
     return running
 
@@ -139,13 +144,16 @@ def give_orders(
     awaited, deadline = dict(given), time.monotonic() + _OBEY_S
     while awaited and time.monotonic() < deadline:
         time.sleep(0.02)
-        awaited = {proxy: orders for proxy, orders in awaited.items() if _is_awaited(proxy, orders)}
+        # A snapshot by hard links has the proxy's file too, and gets no answer of its own.
+        done = {proxy.name for proxy, orders in awaited.items() if not _is_awaited(proxy, orders)}
+        for proxy in [proxy for proxy in awaited if proxy.name in done]:
+            _withdraw(awaited.pop(proxy))
     trouble += [
         f"{proxy.parent}: its proxy did not answer in {_OBEY_S:g} s, so its inspector and its "
         "queues may still hold the tenant"
         for proxy in awaited
     ]
-    return len(given) - len(awaited)
+    return len({proxy.name for proxy in given.keys() - awaited})
 
 
 class _Post:
@@ -228,7 +236,7 @@ class Warden(Observer):
     ) -> None:
         """`on_loop` has the event loop call a function, from any thread."""
         with contextlib.suppress(OSError):
-            _running_in(self._folder)
+            _running_in(self._folder, is_live=True)
             self._keep_posted()
         self._thread = threading.Thread(
             target=self._run, args=(observers, on_loop), name="warden", daemon=True

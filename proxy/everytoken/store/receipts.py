@@ -1,7 +1,8 @@
 """A hidden file beside each of a proxy's trace files, which says how much was written to it.
 
 So a file that somebody has cut, emptied, moved or deleted is missed. A receipt is raised after its
-file grows and lowered before it shrinks, so no kill leaves one that claims too much.
+file grows and lowered before it shrinks, so no kill leaves one that claims too much. Each names the
+one before it, which only the cap deletes, so a file cannot go or be outdated along with its own.
 """
 
 import contextlib
@@ -15,7 +16,7 @@ import msgspec
 from everytoken.store.folder import RECEIPT, TRACES, first_name
 from everytoken.store.seal import is_broken, sealed
 
-_BYTES = 224  # it is overwritten in place, which needs no room on the disk
+_BYTES = 320  # it is overwritten in place, which needs no room on the disk
 _find_arrival = re.compile(rb'"started_at":([^,]+)').search
 
 
@@ -28,11 +29,13 @@ class Receipt(msgspec.Struct):
     last_at: float = 0.0
     book: str = ""  # the mark of the ledger's newest book when the file was begun,
     additions: int = 0  # and how often that had been added to
-    is_sealed: bool = False  # and so was each line, so one without a seal has been changed
+    previous: str = ""  # the mark of the folder's newest file then,
+    previous_last_at: float = 0.0  # and its latest arrival so far
+    is_sealed: bool = False  # as was each line, so one without a seal has been changed
 
     def covers(self, arrival: float) -> bool:
         """A line from another file must not make up for one that this file has lost."""
-        return self.first_at <= arrival <= self.last_at
+        return self.traces > 0 and self.first_at <= arrival <= self.last_at
 
     def add(self, lines: Iterable[bytes | bytearray]) -> None:
         for line in lines:
@@ -107,9 +110,5 @@ def lower_by_times(paths: Iterable[Path], arrivals: list[float]) -> int:
 
 def settle(path: Path, file: Path, *, traces: int) -> None:
     """After its file was deleted, or rewritten with so many traces that can be read."""
-    if not (receipt := read_receipt(path)):
-        return
-    if not receipt.traces:
-        path.unlink(missing_ok=True)
-    elif traces >= receipt.traces:
+    if (receipt := read_receipt(path)) and traces >= receipt.traces > 0:
         write_receipt(path, msgspec.structs.replace(receipt, size=file.stat().st_size))

@@ -103,6 +103,9 @@ class TraceFiles:
 
     def _new_receipt(self) -> receipts.Receipt:
         receipt = receipts.Receipt(is_sealed=True)
+        for last in receipts.receipts_in(self.path)[-1:]:
+            receipt.previous = books.mark_of(receipts.file_of(last).name)
+            receipt.previous_last_at = (receipts.read_receipt(last) or receipt).last_at
         with contextlib.suppress(OSError):
             path, book = books.newest(self.path)
             if path:
@@ -117,8 +120,8 @@ class TraceFiles:
     def _close(self, kind: str) -> None:
         if file := self._open.pop(kind, None):
             path = receipts.receipt_of(file.path)
-            # No purge touches an open file, so a receipt that differs was put back from a backup.
-            if kind == TRACES and receipts.read_receipt(path) not in (None, self._receipt):
+            # Neither purge nor cap touches an open file, so a receipt that differs was replaced.
+            if kind == TRACES and file.size and receipts.read_receipt(path) != self._receipt:
                 receipts.write_receipt(path, self._receipt)
             file.close()
 
