@@ -125,13 +125,6 @@ def _within(work: Work, *, since: Floats, pace: Pace) -> Work:
     )
 
 
-def _replayed(entries: Entries, is_there: Bools) -> Floats:
-    found = np.zeros(len(is_there))
-    if is_there.any():
-        found[is_there] = delays_s(Entries(*(column[is_there] for column in entries)))
-    return found
-
-
 class _Served(NamedTuple):
     """What the paper says of some spells."""
 
@@ -182,11 +175,12 @@ class Backlogs:
         debtors = debtors[np.argsort(keys, kind="stable")]
         has_parties = np.isin(spell, spell[debtors])
         is_victim = has_parties & (began - sent >= _LEAST_QUEUE_S) & (sent >= since)
-        delay_s = _replayed(entries, has_parties)[is_victim]
+        del weights, since, sent, began  # one spell may have a million members
+        delay_s = delays_s(entries, has_parties)[is_victim]
         saved_s = np.zeros((len(delay_s), ROLES), "f")
         for absent in range(ROLES):
             is_there = np.isin(spell, spell[role == absent]) & (role != absent)
-            less_s = delay_s - _replayed(entries, is_there)[is_victim]
+            less_s = delay_s - delays_s(entries, is_there)[is_victim]
             saved_s[:, absent] = less_s.clip(0) * is_there[is_victim]
         return _Served(
             victims=stay[is_victim],
@@ -203,13 +197,18 @@ class Backlogs:
     ) -> tuple[Entries, Floats, Floats]:
         """With the time for which each had the engine, and that times those who then queued."""
         starts, ends = self.starts, self.ends
-        rest = Work(*(column[stay] for column in work))
-        is_queued = rest.began - rest.sent >= _LEAST_QUEUE_S
-        queued = np.unique(stay[is_queued])
-        queue = Curve.of(work.sent[queued], work.began[queued])
-        rest = _within(rest, since=starts[spell], pace=pace)
+        rest = _within(Work(*(column[stay] for column in work)), since=starts[spell], pace=pace)
         until = np.minimum(rest.left, ends[spell])
+        holding_s = np.minimum(rest.hold_s, pace(rest.began, until))
+        holding_s *= np.maximum(1 / self._places[spell], rest.tokens / self._cache[spell])
+        watched_s = np.minimum(rest.hold_s, pace(rest.began, np.minimum(rest.watched, until)))
+        rest = rest._replace(left=until, watched=until)  # which frees both
+        queued = np.unique(stay[work.began[stay] - work.sent[stay] >= _LEAST_QUEUE_S])
+        queue = Curve.of(work.sent[queued], work.began[queued])
         reading_s = rest.read_s + rest.hog_s
+        weights = reading_s * queue.mean(rest.began, rest.answered)
+        weights += holding_s * queue.mean(rest.began, until)
+        del queue, queued
         # On paper the spells lie so far apart that none reaches the next.
         lengths_s = 2 * (ends - starts + sum_by(spell, reading_s + rest.hold_s, len(starts)))
         entries = Entries(
@@ -221,12 +220,8 @@ class Backlogs:
             tokens=rest.tokens,
             places=self._places[spell],
             cache=self._cache[spell],
-            watched_s=np.minimum(rest.hold_s, pace(rest.began, np.minimum(rest.watched, until))),
+            watched_s=watched_s,
         )
-        holding_s = np.minimum(rest.hold_s, pace(rest.began, until))
-        holding_s *= np.maximum(1 / entries.places, rest.tokens / entries.cache)
-        weights = reading_s * queue.mean(rest.began, rest.answered)
-        weights += holding_s * queue.mean(rest.began, until)
         return entries, reading_s + holding_s, weights
 
     def _cast(self, stay: Ints, spell: Ints, weights: Floats) -> Ints:

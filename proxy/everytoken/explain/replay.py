@@ -6,13 +6,13 @@ The engine on paper reads one prompt at a time, for a request that has room. Dec
 
 from array import array
 from heapq import heappop, heappush
-from itertools import chain
+from itertools import chain, compress
 from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from everytoken.explain.curve import Floats
+from everytoken.explain.curve import Bools, Floats
 
 _INSTANT_S = 1e-6
 
@@ -31,12 +31,13 @@ class Entries(NamedTuple):
     watched_s: Floats  # of `hold_s`: a delay after that does not count
 
 
-def _admissions(entries: Entries) -> tuple[Floats, Floats]:
-    """When each is let in, and the pace clock then."""
+def _admissions(entries: Entries, is_there: Bools) -> tuple[Floats, Floats]:
+    """When each that is there is let in, and the pace clock then."""
     # Views give plain floats one at a time, where lists would hold a million of each.
-    times, paces = (array("d", bytes(8 * len(entries.turn))) for _ in range(2))
-    coming = zip(*(column.data for column in entries[:-1]), range(len(times)), strict=True)
-    dues = chain(entries.arrived.data, [inf])
+    times, paces = (array("d", bytes(8 * int(is_there.sum()))) for _ in range(2))
+    columns = (column.data for column in entries[:-1])
+    coming = compress(zip(*columns, (is_there.cumsum() - 1).data, strict=True), is_there.data)
+    dues = chain(entries.arrived[is_there].data, [inf])
     waiting: list[tuple[Any, ...]] = []
     running: list[tuple[float, float]] = []
     now = lag_s = held = 0.0
@@ -62,17 +63,26 @@ def _admissions(entries: Entries) -> tuple[Floats, Floats]:
     return np.frombuffer(times), np.frombuffer(paces)
 
 
-def delays_s(entries: Entries) -> Floats:
-    """What each waits to be let in, and then for others' prompts."""
-    times, paces = _admissions(entries)
-    order = np.argsort(times, kind="stable")
-    # The clock's lag grows evenly over the steps that read a prompt.
-    lag_s, read_s = (times - paces)[order], entries.read_s[order]
-    knots = np.column_stack([paces[order], (paces + entries.hog_s)[order]]).ravel()
-    lags_s = np.column_stack([lag_s, lag_s + read_s]).ravel()
-    until = paces + entries.watched_s
-    ends = until + np.interp(until + _INSTANT_S, np.maximum.accumulate(knots), lags_s)
-    found: Floats = (ends - entries.arrived - entries.read_s - entries.watched_s).clip(0)
+def _lags(entries: Entries, is_there: Bools) -> tuple[Floats, Floats, Floats]:
+    """The pace clock as each is let in. Then the knots of that clock's lag, and the lag at each."""
+    lag_s, paces = _admissions(entries, is_there)
+    order = np.argsort(lag_s, kind="stable")
+    lag_s -= paces
+    # It grows evenly over the steps that read a prompt.
+    knots, lags_s = paces[order].repeat(2), lag_s[order].repeat(2)
+    knots[1::2] += entries.hog_s[is_there][order]
+    lags_s[1::2] += entries.read_s[is_there][order]
+    return paces, np.maximum.accumulate(knots, out=knots), lags_s
+
+
+def delays_s(entries: Entries, is_there: Bools) -> Floats:
+    """What each waits to be let in, and then for others' prompts. 0 for one that is not there."""
+    found = np.zeros(len(is_there))
+    if is_there.any():
+        paces, knots, lags_s = _lags(entries, is_there)
+        paces += np.interp(paces + entries.watched_s[is_there] + _INSTANT_S, knots, lags_s)
+        paces -= entries.arrived[is_there] + entries.read_s[is_there]
+        found[is_there] = paces.clip(0)
     return found
 
 
