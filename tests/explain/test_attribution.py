@@ -212,11 +212,21 @@ def test_short_prefills_are_blamed_only_once_they_add_up(prompts, own, is_blamed
 
 
 @pytest.mark.parametrize(
-    "gaps_s", [[0.0002, 0.0002, 0.06] * 60, [0.02] * 100 + [0.09] * 100], ids=["bursts", "slower"]
+    "gaps_s", [[0.0002, 0.0002, 0.06] * 60, [0.02] * 100 + [0.07] * 100], ids=["bursts", "slower"]
 )
 def test_an_uneven_pace_is_still_decoding(gaps_s):
     _, by_id = explained([timed("a", 0, np.cumsum([0.05, *gaps_s]).tolist())])
     assert by_id["a"].parts["decode"] == approx(sum(gaps_s), rel=0.01)
+
+
+@pytest.mark.parametrize(("joiners", "part"), [(0, "unexplained"), (8, "decode")])
+def test_a_far_slower_pace_is_decoding_only_in_a_batch_that_could_be_so_slow(joiners, part):
+    slow_s = [0.1] * 100
+    others = [timed(f"other-{n}", 2, np.cumsum([0.05, *slow_s]).tolist()) for n in range(joiners)]
+    _, by_id = explained(
+        [timed("a", 0, np.cumsum([0.05, *[0.02] * 100, *slow_s]).tolist()), *others]
+    )
+    assert by_id["a"].parts[part] == approx(12 if joiners else 8, rel=0.02)
 
 
 def test_instances_never_blame_each_other():

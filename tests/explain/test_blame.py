@@ -95,6 +95,20 @@ def test_a_stall_on_one_rank_has_its_culprit_and_no_advice_on_preemption(budget)
         assert f"on a{', rank 0' * bool(found.told_count)} lost" in found.incidents[0].summary
 
 
+@pytest.mark.parametrize("stream", [True, False])
+def test_prompts_in_a_row_on_one_rank_are_not_taken_for_a_full_batch(stream):
+    """The streams' pause outlasts the first prompt, and the other rank decodes meanwhile."""
+    others = [Sent(f"other-{n}", n / 10, output=900, tenant="chat") for n in range(3)]
+    others += [Sent(f"brief-{n}", 3 + n / 2, output=20, tenant="chat") for n in range(20)]
+    prompts = [Sent(f"long-{at}", at, LONG, tenant="batch", stream=stream) for at in (3, 5)]
+    late = [Sent(f"late-{n}", 4 + n, tenant="chat") for n in range(5)]
+    first = serve([*streams(tenant="chat"), *prompts, *late], budget=2048)
+    found, _ = explained(first + serve(others, rank=1))
+    assert caused(found).get("chat", 0) < (0.1 if stream else LONG_S)
+    assert found.tenants[0].tenant == "batch" or not found.is_lead_sure
+    assert "--max-num-seqs" not in str(found.next_steps)
+
+
 def test_a_pause_without_steps_is_not_explained_away():
     traces = serve([*streams(), Sent("evicted", 1, 5000, output=300, paused=(4, 9))])
     assert "another data-parallel rank" in explained(traces)[0].cannot_tell[0]

@@ -9,6 +9,7 @@ from pytest import approx
 from everytoken.explain import accounts
 from everytoken.explain.evidence import evidence_of
 from everytoken.explain.explanation import explain
+from everytoken.explain.words import seconds
 from tests.explain.asking import caused, told
 from tests.explain.scheduler import EPOCH, TOKEN_S, Sent, serve
 from tests.explain.test_backlog import LOADS, blame_s, flow, time_s
@@ -113,6 +114,24 @@ def test_a_request_that_bunched_the_others_is_not_its_own_culprit():
     assert queued.summary.endswith("behind it again")
     to_chat_s = blame_s(found, culprit="batch", victim="chat")
     assert caused(found)["batch"] == approx(to_chat_s, abs=0.03)
+
+
+def test_an_incident_parts_the_wait_behind_a_prompt_from_the_slower_batch_after_it():
+    found, _ = told(serve([*chats(), long(3, 25_000)], pace_s=LINEAR))
+    first = found.incidents[0]
+    assert first.later_s == approx(bunched_s(found.requests), rel=0.02) and first.later_s > 5
+    assert f"lost {seconds(first.delay_s - first.later_s)} behind" in first.summary
+    assert f"that followed cost {seconds(first.later_s)} more" in first.summary
+
+
+def test_bunching_is_placed_where_the_batch_was_larger_and_not_over_a_whole_answer():
+    lasting = Sent("lasting", 13, 20, 1200, tenant="chat")
+    sent = [lasting, *chats(until=13), long(8, 25_000)]
+    _, by_id = told(serve(sent, pace_s=LINEAR))
+    (bunching,) = (each for each in by_id["lasting"].culprits if each.cause == "bunching")
+    ((since, until, _),) = bunching.spans
+    assert 0 < since < until < max(each.times[-1] for each in sent[1:]) - lasting.at + 0.1
+    assert until - since < by_id["lasting"].duration_s / 2
 
 
 def test_one_that_came_after_the_culprit_left_blames_it_however_it_is_asked(monkeypatch):

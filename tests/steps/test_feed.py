@@ -192,6 +192,10 @@ def test_an_engine_that_does_not_answer_polls_delays_no_response_and_loses_no_tr
         with proxy_in_a_thread(engine.url, *flags, env=KEY) as proxy:
             assert ask(proxy.url).text.endswith("[DONE]\n\n")
             assert proxy.metric("requests_total") == 1
+            proxy.process.terminate()
+            assert proxy.process.wait(30) == 0
+            assert "for the engine's account of ended requests" in proxy.log()
+            assert "lack `engine_s`, as the engine was silent: 1" in proxy.log()
         assert [trace.engine_s for trace in traces.read(tmp_path)] == [None]
 
 

@@ -308,9 +308,9 @@ async def serve(
         )
         stdout.write(f"{banner}\n")
         await _first_of(asked_to_stop.wait(), *([engine.wait()] if engine else []))
-        if proxy.open_requests:
+        if awaited := proxy.awaited:
             limit_s = service.settings.drain_timeout_s
-            _say(f"waiting up to {limit_s:g} s for open requests; Ctrl-C again ends them now")
+            _say(f"waiting up to {limit_s:g} s for {awaited}; Ctrl-C again stops now")
         await _first_of(proxy.drain(), asked_twice.wait())
 
 

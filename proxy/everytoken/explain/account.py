@@ -46,6 +46,7 @@ class Prefills(NamedTuple):
     end: Floats
     victims: Ints
     delay_s: Floats
+    later_s: Floats  # of that, through the backlog or the slower batch that it left
 
 
 class Waits(NamedTuple):
@@ -76,6 +77,7 @@ class Symptoms(NamedTuple):
     unseen_s: float = 0.0  # unexplained for want of token times, while others were there too
     beside_unseen_s: float = 0.0  # before a first token, while only such requests ran
     hidden_s: float = 0.0  # waits that token times show, and no traced request explains
+    guessed_s: float = 0.0  # blamed on reads that a prompt of unknown length could explain
     unsettled_s: float = 0.0  # queued in a backlog that did not recur on paper
     long_steps: LongSteps | None = None  # only the engine can tell
     worst_prompt: tuple[float, int] | None = None  # without steps: its harm, and uncached tokens

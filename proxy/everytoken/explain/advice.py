@@ -63,6 +63,7 @@ _DOUBTS = {
     "backlog": "in a backlog whose limit token times do not show",
     "unseen": "by requests that show no token times, while others were there too",
     "beside unseen": "before a first token, while only requests that show no token times ran",
+    "guessed": "behind a prompt that ended before its length was told, or one that came with it",
     "hidden": "in waits that no traced request explains, as behind traffic that bypassed the proxy",
     "paused": "by streams that got no tokens while others did, as under preemption, or behind a "
     "prefill on another data-parallel rank",
@@ -117,7 +118,7 @@ class Findings:
         if account.is_told or not any(rank.steps["is_paced"][-1] for rank in ranks):
             lost_s |= _behind_prefills(found, lost_s["prefill"])
         lost_s |= {"unseen": found.unseen_s, "beside unseen": found.beside_unseen_s}
-        lost_s["hidden"] = found.hidden_s
+        lost_s |= {"hidden": found.hidden_s, "guessed": found.guessed_s}
         lost_s["starved"] += found.crowded_s
         if not account.is_told:
             lost_s["full or cache"] = lost_s.pop("full", 0.0)
@@ -154,9 +155,12 @@ class Findings:
     def is_lead_sure(self, caused_s: Iterable[float]) -> bool:
         """Whether the tenant that is blamed most would still be, whoever caused what is unknown."""
         first_s, second_s, *_ = *heapq.nlargest(2, caused_s), 0.0, 0.0
-        is_moot = not first_s or len(self._evidence.tenants) < 2 or self.unknown_s() < _LEAST_SAID_S
-        # A backlog's waits have been blamed on someone, who could lose what another gains.
-        return is_moot or first_s - second_s > self.unknown_s() + self._total_s("backlog")
+        # Even a lone tenant has a rival, in traffic that bypassed the proxy.
+        is_moot = self.unknown_s() < _LEAST_SAID_S or not any(self._evidence.tenants)
+        # Time that someone is blamed for, who could lose what another gains. Hidden traffic is
+        # taken to have left as much on those that came with it as on nobody.
+        movable_s = sum(map(self._total_s, ("backlog", "guessed", "hidden")))
+        return is_moot or first_s - second_s > self.unknown_s() + movable_s
 
     def cannot_tell(self, parts: dict[str, float], *, is_lead_sure: bool) -> list[str]:
         names = self._worth_saying(list(_DOUBTS), parts)
@@ -183,6 +187,7 @@ class Findings:
             worst
             and worst.tenant is not None
             and is_alone
+            and self.is_lead_sure(each.caused_s for each in tenants)
             and worst.suffered_s < worst.caused_s / 2
         ):
             share = f"{worst.caused_s / self._caused_s:.0%} of all delay"

@@ -23,6 +23,7 @@ from everytoken.store.ranks import Rank, Rows
 _LEAST_SLOWDOWN = 1.01  # of the slowest size of batch, beside the fastest
 _GENERATIONS = 4  # of bunching that bunching caused
 _DUST_S = 1e-4
+_TAIL = 0.025  # of a loss, on each side of the time that is given for it
 
 
 def _paces_by_size(steps: Rows, *, largest: int) -> Floats:
@@ -60,8 +61,27 @@ class _Decoders(NamedTuple):
     waited_s: Floats
     lost_s: Floats
 
+    def crowd(self) -> Curve:
+        """Each overstayer counts for the steps that it shared with one, times how late it is."""
+        return Curve.of(self.overstays, self.end, self.waited_s + self.lost_s)
 
-def _on_paper(rank: Rank, stays: Ints, *, paces: Floats, own_s: Floats) -> _Decoders:
+
+def _when_lost(decoders: _Decoders, clock: Clock) -> Floats:
+    """From when to when each that lost time decoded beside those that overstayed."""
+    crowd, lost = decoders.crowd(), decoders.lost_s > _DUST_S
+    start, overstays, end, waited_s, lost_s = (column[lost] for column in decoders)
+    before, met = crowd.area_until(start), crowd.area(start, end)
+    others = met - (end - overstays) * (waited_s + lost_s)  # it ends as one of the crowd
+
+    def edge(share: float, whole: Floats) -> Floats:
+        early = crowd.reaching(before + share * others)
+        found = np.where(early <= overstays, early, crowd.reaching(before + share * met))
+        return clock.reaching(np.where(others > _DUST_S, found.clip(start, end), whole))
+
+    return np.column_stack([edge(_TAIL, start), edge(1 - _TAIL, end)])
+
+
+def _on_paper(rank: Rank, stays: Ints, *, paces: Floats, own_s: Floats) -> tuple[_Decoders, Clock]:
     """`own_s` is the length of each one's own prefill."""
     steps, decodes = rank.steps, rank.decodes
     decoder, firsts = stays.searchsorted(decodes["stay"]), decodes["stay"].searchsorted(stays)
@@ -77,13 +97,14 @@ def _on_paper(rank: Rank, stays: Ints, *, paces: Floats, own_s: Floats) -> _Deco
     due = rank.stays["sent"][stays] + own_s
     ended = decoded_until(due, work, paces=paces)
     start, end = decodes["start"][firsts], np.maximum.reduceat(decodes["end"], firsts)
-    return _Decoders(
+    decoders = _Decoders(
         start=clock.at(start),
         overstays=clock.at(ended.clip(start, end)),
         end=clock.at(end),
         waited_s=(end - due - took_s).clip(0),
         lost_s=(took_s - (ended - due)).clip(0),
     )
+    return decoders, clock
 
 
 def _traced(decoders: _Decoders, *, behind_s: Floats, ends: list[Floats]) -> list[Floats]:
@@ -91,9 +112,8 @@ def _traced(decoders: _Decoders, *, behind_s: Floats, ends: list[Floats]) -> lis
 
     `behind_s` is how long each waited for prompts, and `ends` are where those lie on their line.
     """
-    start, overstays, end, waited_s, lost_s = decoders
-    # Each overstayer counts for the steps that it shared with one, times how late it is.
-    met = Curve.of(overstays, end, waited_s + lost_s).area(start, end)
+    start, overstays, end, _, lost_s = decoders
+    met = decoders.crowd().area(start, end)
     met[met < _DUST_S] = 0
     found = []
     for values in (np.ones(1), *ends):
@@ -123,7 +143,9 @@ class Bunching:
 
         own_s = (reads["share"] + steps["pace_share"][reads["step"]]) * ~reads["is_again"]
         own_s = of_own(own_s * steps["seconds"][reads["step"]])
-        decoders = _on_paper(rank, stays, paces=paces, own_s=own_s)
+        decoders, clock = _on_paper(rank, stays, paces=paces, own_s=own_s)
+        self.spans = _when_lost(decoders, clock)
+        del clock
 
         read_s = np.add(*reading_s(rank))
         self.prompts = Line(readers, np.append(0.0, np.cumsum(read_s)))
@@ -172,6 +194,7 @@ class Bunched:
         self, bunching: Bunching, backlogs: Backlogs, *, subjects: Ints, most_s: Floats
     ) -> None:
         self.seconds: Floats = np.zeros(len(subjects))
+        self.spans: Floats = np.zeros((len(subjects), 2))
         self._debts: list[Owed] = []
         self._own_stays: Ints = np.zeros(0, int)
         self._own_subjects: Ints = np.zeros(0, int)
@@ -180,6 +203,7 @@ class Bunched:
         if not len(subject := np.flatnonzero(found >= 0)):
             return
         found = found[subject]
+        self.spans[subject] = bunching.spans[found]
         lost_s = np.minimum(bunching.lost_s[found], most_s[subject])
         since, until = bunching.since[found], bunching.until[found]
 

@@ -48,6 +48,11 @@ class Curve:
         areas: Floats = np.maximum(0.0, self.area_until(ends) - self.area_until(starts))
         return areas
 
+    def reaching(self, areas: Floats) -> Floats:
+        """The inverse of `area_until`."""
+        times: Floats = np.interp(areas, self._areas, self.knots)
+        return times
+
     def mean(self, starts: Floats, ends: Floats) -> Floats:
         return ratio(self.area(starts, ends), ends - starts)
 

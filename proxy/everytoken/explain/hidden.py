@@ -1,10 +1,11 @@
 """Prefills that no slow step shows: those read in small steps, and those on another rank."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from everytoken.explain.curve import Bools, Curve, Floats, Ints
+from everytoken.explain.curve import Bools, Curve, Floats, Ints, pairs
 from everytoken.explain.reads import Reads, long_step_s, slack
 from everytoken.explain.scene import Scene
 from everytoken.explain.steps import Steps, jitter
@@ -14,34 +15,40 @@ _LEAST_STEPS = 10
 _PACE_ERROR = 0.25  # of an unstreamed answer's time, in counting back to its first token
 
 
-def find_readers_beside(scene: Scene, is_pause: Bools) -> Ints:
-    """For each gap, the prompt that caused it while other streams went on, or -1.
+class Beside(NamedTuple):
+    readers: Ints  # for each gap, the prompt that caused it while other streams went on, or -1
+    has_ranks: bool  # or so it seems, and then no pause is taken for a preemption
 
-    A stream that stops when a prompt arrives, and resumes with that prompt's first token, shares a
-    data-parallel rank with it.
+
+def find_readers_beside(scene: Scene, is_pause: Bools) -> Beside:
+    """A stream that stops when a long prompt arrives may share a data-parallel rank with it.
+
+    It does if it gets a token together with that prompt's first.
     """
     gaps, found = scene.gaps, np.full(len(is_pause), -1)
     pauses = np.flatnonzero(is_pause & scene.is_witness[gaps.owner] & ~gaps.is_tail)
-    prompts = np.flatnonzero(scene.is_timed)
     if not len(pauses):
-        return found
+        return Beside(found, has_ranks=False)
     owner, start, end = gaps.owner[pauses], gaps.start[pauses], gaps.end[pauses]
     is_first = (owner != np.roll(owner, 1)) | (abs(start - np.roll(end, 1)) > 1e-3)
     is_first[0] = True
     run = np.cumsum(is_first) - 1
-    since, until = start[is_first][run], end[np.roll(is_first, -1)][run]
-    pace = scene.pace[owner]
-    prompts = prompts[np.argsort(scene.first[prompts])]
-    earliest = np.searchsorted(scene.first[prompts], until - jitter(pace))
-    tokens = np.zeros(len(pauses))
-    for later in range(4):  # short prompts that waited behind it may end in the same step
-        prompt = prompts[np.minimum(earliest + later, len(prompts) - 1)]
-        fits = abs(scene.first[prompt] - until) <= slack(pace)
-        fits &= (abs(since - scene.arrived[prompt]) <= slack(pace)) & (prompt != owner)
-        fits &= scene.rows["prompt_tokens"][prompt] > np.maximum(tokens, (until - since) / pace)
-        found[pauses[fits]] = prompt[fits]
-        tokens[fits] = scene.rows["prompt_tokens"][prompt[fits]]
-    return found
+    since, pace = start[is_first][run], scene.pace[owner]
+    at, prompt = pairs(*(scene.arrived.searchsorted(since + way * slack(pace)) for way in (-1, 1)))
+    tokens = scene.rows["prompt_tokens"][prompt]
+    fits = (prompt != owner[at]) & ~(tokens <= ((end - since) / pace)[at])
+    fits &= scene.rows["is_served"][prompt] & (scene.ended[prompt] > start[at])
+    by_size = np.flatnonzero(fits)[np.argsort(tokens[fits], kind="stable")]
+    at, prompt = at[by_size], prompt[by_size]
+    is_its_end = abs(scene.first[prompt] - end[at]) <= slack(pace[at])
+    is_its_end &= ~np.isnan(scene.rows["prompt_tokens"][prompt])
+    # Of a run of pauses, those up to that token are the longest such prompt's.
+    last, reader = np.full((2, run[-1] + 1), -1)
+    last[run[at[is_its_end]]], reader[run[at[is_its_end]]] = at[is_its_end], prompt[is_its_end]
+    found[pauses] = np.where(np.arange(len(pauses)) <= last[run], reader[run], -1)
+    paused_s = end - start
+    is_mostly = paused_s[np.unique(at)].sum() > paused_s.sum() / 2
+    return Beside(found, has_ranks=bool(is_mostly or is_its_end.any()))
 
 
 def counted_back(scene: Scene, steps: Steps) -> Floats:

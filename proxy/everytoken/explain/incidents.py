@@ -22,10 +22,12 @@ class _Event(NamedTuple):
     end: float
     victims: int
     culprit: int | None = None
+    later_s: float = 0.0
 
     def joined(self, other: "_Event") -> "_Event":
         return self._replace(
             delay_s=self.delay_s + other.delay_s,
+            later_s=self.later_s + other.later_s,
             start=min(self.start, other.start),
             end=max(self.end, other.end),
             victims=self.victims + other.victims,
@@ -83,11 +85,11 @@ class Incidents:
         # A request's prompts mostly have the same victims, as have those that begin together.
         met: dict[tuple[int, float], int] = {}
         columns = (column.tolist() for column in (tenants, *prefills))
-        for whose, culprit, start, end, victims, delay_s in zip(*columns, strict=True):
+        for whose, culprit, start, end, victims, delay_s, later_s in zip(*columns, strict=True):
             key = culprit, start if culprit < 0 else 0.0
             known = met.get(key, 0)
             met[key] = max(known, victims)
-            event = _Event(delay_s, start, end, met[key] - known, culprit)
+            event = _Event(delay_s, start, end, met[key] - known, culprit, later_s)
             self._groups["prefill", whose, replica].add_prefill(event, culprit)
         for kind, waits in account.waits().items():
             holder = self._mostly(blame[kind]) if kind in blame else None
@@ -117,6 +119,7 @@ class Incidents:
                 seconds=first.end - first.start,
                 requests=sum(event.victims for event in events),
                 delay_s=sum(event.delay_s for event in events),
+                later_s=sum(event.later_s for event in events),
                 culprit=None if first.culprit is None else name(first.culprit, first.start),
                 count=len(events),
                 tenant=None if whose is None or whose < 0 else self._tenants[whose],

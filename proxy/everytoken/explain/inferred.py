@@ -46,8 +46,8 @@ class Inferred:
     def __init__(self, scene: Scene) -> None:
         self._scene = scene
         self._gap_is_pause = is_pause = find_pauses(scene)
-        self._gap_beside = find_readers_beside(scene, is_pause)
-        is_preempted = is_pause & (self._gap_beside < 0)
+        self._gap_beside, self._has_ranks = find_readers_beside(scene, is_pause)
+        is_preempted = is_pause & (not self._has_ranks)
         reads = find_reads(scene, find_steps(scene, is_pause), is_preempted)
         self._reads, self._slow_reading = with_slow_reads(scene, reads)
         self._reading = Curve.of(self._reads.start, self._reads.end)
@@ -114,7 +114,7 @@ class Inferred:
         reported_s = rows["queue_s"]
         is_reported = ~np.isnan(reported_s)
         is_full = (is_let_in & scene.is_timed) | (reported_s > self._behind_s + slack(scene.pace))
-        is_full &= not (self._gap_beside >= 0).any()  # those that decoded may be another rank's
+        is_full &= not self._has_ranks  # those that decoded may be another rank's
         is_full &= decoding_s > slack(scene.pace)
         had_room = is_full & (self._fill(decoding_s) <= _LEAST_FILL)
         self._slot_s = np.where(is_full & ~had_room, decoding_s, 0.0)
@@ -186,6 +186,9 @@ class Inferred:
         stalled += self._gap_beside_s
         rest = (length - pace - stalled).clip(0)
         is_steady = gaps.is_steady & (self._reads.hidden.area(gaps.start, gaps.end) < length / 2)
+        # A batch is never slower than if each of its requests had a step of its own.
+        places = Curve.of(self._admitted, scene.ended, scene.rows["places"] * 1.0)
+        is_steady &= length <= pace * places.mean(gaps.start, gaps.end)
         is_pace = (rest < (_JITTER_PACES - 1) * pace) | (is_steady & ~self._gap_is_pause)
         self._gap_unknown_s = np.where(is_pace, 0, rest)
         stalled_s = sum_by(gaps.owner, stalled, size)
@@ -398,6 +401,7 @@ class Inferred:
             end=scene.origin + end[found],
             victims=victims.clip(1),
             delay_s=delay_s[found],
+            later_s=np.zeros(len(found)),
         )
 
     def waits(self) -> dict[Kind, Waits]:
@@ -419,6 +423,15 @@ class Inferred:
             "freeze": of_gaps(is_long & ~self._gap_is_pause),
         }
 
+    def _are_guessed(self) -> Bools:
+        """Without a length or a first token, nothing bounds a read, or tells it from its twin's."""
+        scene = self._scene
+        unsized = scene.arrived[
+            scene.rows["is_served"] & np.isnan(scene.rows["prompt_tokens"]) & ~scene.is_timed
+        ]
+        since, until = (scene.arrived + way * slack(scene.pace) for way in (-1, 1))
+        return ~scene.is_timed & (unsized.searchsorted(since) < unsized.searchsorted(until))
+
     def symptoms(self) -> Symptoms:
         scene, blames = self._scene, self._suffered_s > 0
         share = self._queue_share * blames
@@ -437,6 +450,7 @@ class Inferred:
         worst = long_s.argmax()
         is_sized = long_s[worst] > 0 and tokens[worst] > 0
         return Symptoms(
+            guessed_s=float(self._by_reads_to_all @ self._are_guessed()),
             unsettled_s=self._passing.unsettled_s(share) if self._passing else 0.0,
             beside_unseen_s=float(self._doubt_s[self._subjects].sum()),
             hidden_s=float(hidden_s.sum() + nameless_s[self._subjects].sum()),

@@ -50,7 +50,8 @@ class Incident(msgspec.Struct, kw_only=True):
     started_at: float
     seconds: float
     requests: int
-    delay_s: float  # summed over those requests
+    delay_s: float  # summed over requests
+    later_s: float = 0.0  # of that, through the backlog or the slower batch that a prompt left
     culprit: Named | None = None
     summary: str = ""
     count: int = 1

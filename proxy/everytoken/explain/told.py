@@ -292,11 +292,9 @@ class Told:
     def _for_bunching(self, victim: int) -> list[Charge]:
         if not self._bunched.seconds[victim]:
             return []
-        spans = self._spans
-        decoded = (spans.owner == victim) & (spans.state == DECODING)
-        span = float(spans.start[decoded].min()), float(spans.end[decoded].max())
+        since, until = self._bunched.spans[victim].tolist()
         return [
-            Charge(culprit, "stalled", "bunching", *span, owed_s)
+            Charge(culprit, "stalled", "bunching", since, until, owed_s)
             for stays, seconds in self._bunched.passed(np.arange(len(self.rows)) == victim)
             for culprit, owed_s in zip(self._owners(stays).tolist(), seconds.tolist(), strict=True)
             if owed_s > 0 and culprit != self.rows[victim]
@@ -321,7 +319,8 @@ class Told:
         size = len(firsts)
         start, end = read_in["start"][firsts], np.zeros(size)
         np.maximum.at(end, prompt, read_in["end"] * ~self._rank.reads["is_again"])
-        delay_s = sum_by(prompt, self._by_reads_to_all, size)
+        met_s = sum_by(prompt, self._by_reads_to_all, size)
+        delay_s = met_s.copy()
         for kind, stays, seconds in self._passed_for_all:
             if kind in ("prefill", "bunching"):
                 places = places_of(stays, self._stay_of_read[firsts])
@@ -336,6 +335,7 @@ class Told:
             end=end[found],
             victims=victims[found].clip(1),
             delay_s=delay_s[found],
+            later_s=(delay_s - met_s)[found].clip(0),
         )
 
     def waits(self) -> dict[Kind, Waits]:

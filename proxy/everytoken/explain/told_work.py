@@ -24,6 +24,14 @@ class Clock:
         found: Floats = done * (totals[1:][step] - totals[step]) + totals[step]
         return found
 
+    def reaching(self, readings: Floats) -> Floats:
+        """The inverse of `at`."""
+        steps, totals = self._steps, self._totals
+        step = np.searchsorted(totals[1:], readings).clip(max=len(steps) - 1)
+        done = ratio(readings - totals[step], totals[1:][step] - totals[step]).clip(0, 1)
+        times: Floats = steps["start"][step] + done * (steps["end"][step] - steps["start"][step])
+        return times
+
     def area(self, starts: Floats, ends: Floats) -> Floats:
         areas: Floats = (self.at(ends) - self.at(starts)).clip(0)
         return areas

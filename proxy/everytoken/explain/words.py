@@ -20,7 +20,7 @@ _ROOM = {
     "decode": "a turn beside the decoding",
     "backlog": "the end of a backlog",
 }
-_MOST, _NEARLY_ALL = 2 / 3, 0.8
+_WORTH_PARTING, _MOST, _NEARLY_ALL = 0.02, 2 / 3, 0.8
 
 
 def seconds(value: float) -> str:
@@ -100,7 +100,8 @@ def _about_waits(request: Request) -> tuple[float, str]:
         if (again_s := rest_s - sum(each.seconds for each in others)) >= _NEARLY_ALL * rest_s:
             text += f", and {seconds(again_s)} behind it again"
         else:
-            whom = counted(len({(each.id, each.started_at) for each in others}), "more prefill")
+            noun = "prefill" if all(each.cause == "prefill" for each in others) else "request"
+            whom = counted(len({(each.id, each.started_at) for each in others}), f"more {noun}")
             text += f", and {seconds(rest_s)} behind {whom}"
     return read_s, text
 
@@ -141,13 +142,16 @@ def about_incident(incident: Incident) -> str:
         counted(incident.requests, "request") if is_once else f"{incident.count:,} times, requests"
     )
     where = f" on {incident.replica}" if incident.replica else ""
-    cost = f"{who}{where} lost {seconds(incident.delay_s)}"
+    later_s = incident.later_s if incident.later_s >= _WORTH_PARTING * incident.delay_s else 0.0
+    cost = f"{who}{where} lost {seconds(incident.delay_s - later_s)}"
     if culprit := incident.culprit:
         worst = f"{_name(culprit)}, {_prefill(culprit)}"
+        later = f". The backlog or slower batch that followed cost {seconds(later_s)} more"
+        later *= later_s > 0
         if is_once or culprit.id in OUTSIDERS:
-            return f"{cost} behind {worst}"
+            return f"{cost} behind {worst}{later}"
         whose = "" if incident.tenant is None else f" of {incident.tenant}"
-        return f"{cost} behind prefills{whose}. The worst was {worst}"
+        return f"{cost} behind prefills{whose}{later}. The worst was {worst}"
     whose = "" if incident.tenant is None else f", mostly of {incident.tenant}"
     causes = {
         "full": f"waiting for {_ROOM['slot']}{whose}",

@@ -105,7 +105,8 @@ def _stalls(evidence: Evidence, is_subject: Bools, request: Request) -> dict[str
     (subject,), gaps = np.flatnonzero(scene.is_subject), scene.gaps
     is_steady = (gaps.owner == subject) & gaps.is_steady
     start, end = (each[is_steady] - scene.arrived[subject] for each in (gaps.start, gaps.end))
-    spans = np.array([span for each in request.culprits for span in each.spans]).reshape(-1, 3)
+    halts = (each for each in request.culprits if each.cause != "bunching")  # which is a pace
+    spans = np.array([span for each in halts for span in each.spans]).reshape(-1, 3)
     is_paced = Curve.of(spans[:, 0], spans[:, 1]).area(start, end) < (end - start) / 10
     return {
         "pace_s": float(scene.pace[subject]),

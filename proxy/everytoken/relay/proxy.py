@@ -163,15 +163,19 @@ class Proxy:
             listener.start()
 
     @property
-    def open_requests(self) -> int:
-        return len(self._relay.open)
+    def awaited(self) -> str | None:
+        """What a drain would wait for."""
+        if self._relay.open:
+            return "open requests"
+        steps = self._relay.steps
+        return "the engine's account of ended requests" if steps and steps.is_holding else None
 
     async def drain(self) -> None:
         """Refuse new requests. Wait for the open ones and their costs, for the grace period."""
         relay = self._relay
         relay.is_draining = True
         deadline_s = monotonic() + relay.settings.drain_timeout_s
-        while (relay.open or (relay.steps and relay.steps.is_holding)) and monotonic() < deadline_s:
+        while self.awaited and monotonic() < deadline_s:
             await asyncio.sleep(0.05)
 
     async def stop(self) -> None:

@@ -220,6 +220,8 @@ class StepFeed(Observer):
         if not self._is_refused:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._poll(), _LAST_POLL_S)
+        if unpriced := len(self._held):
+            logger.warning("requests that lack `engine_s`, as the engine was silent: %d", unpriced)
         await self._give_up()
 
     async def _poll(self) -> float:

@@ -76,15 +76,21 @@ function drawLane(lane, { request, sentences }) {
     span.hidden = share(to) === share(from);
     return span;
   };
+  // A span of which little was lost, as in a slower batch, is faint.
+  const wait = (part, from, to, seconds) => {
+    const span = bar(part, from, to);
+    span.style.opacity = Math.min(1, 0.3 + seconds / (to - from || 1));
+    return span;
+  };
   const arrived = lane.started_at - request.started_at;
   const first = arrived + (lane.first_s ?? lane.duration_s);
   const waits = (isSubject ? request.culprits : own).flatMap(({ part, spans }) =>
-    spans.map(([from, to]) => bar(part, from, to)),
+    spans.map((span) => wait(part, ...span)),
   );
-  const losses = lane.losses.map(([from, to, , part]) => bar(part, from, to));
+  const losses = lane.losses.map(([from, to, seconds, part]) => wait(part, from, to, seconds));
   const life = [bar("before", arrived, first), bar("decode", first, arrived + lane.duration_s)];
   const track = element("span", "track", ...life);
-  for (const wait of [...losses, ...waits]) track.append(wait);
+  for (const span of [...losses, ...waits]) track.append(span);
   const causedS = sum(own.map(({ seconds }) => seconds));
   const lostS = sum(lane.losses.map((loss) => loss[2]));
   const role = causedS > lostS ? "culprit" : lostS ? "victim" : "";
