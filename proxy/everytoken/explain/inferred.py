@@ -430,7 +430,8 @@ class Inferred:
             scene.rows["is_served"] & np.isnan(scene.rows["prompt_tokens"]) & ~scene.is_timed
         ]
         since, until = (scene.arrived + way * slack(scene.pace) for way in (-1, 1))
-        return ~scene.is_timed & (unsized.searchsorted(since) < unsized.searchsorted(until))
+        came_with_one: Bools = unsized.searchsorted(since) < unsized.searchsorted(until)
+        return came_with_one & ~scene.is_timed
 
     def symptoms(self) -> Symptoms:
         scene, blames = self._scene, self._suffered_s > 0
