@@ -31,7 +31,7 @@ _BUFFER_BYTES = 1 << 16  # the default is the length of one trace, and takes twi
 
 
 class UnreadableError(UserError):
-    """The system, or gzip, cannot give the file's bytes."""
+    """The system, or gzip, cannot give the file's bytes. Only the system's error is its cause."""
 
 
 def _size(count: int) -> str:
@@ -64,7 +64,7 @@ def _open(path: Path, *, max_bytes: int | None = None) -> Iterator[io.TextIOWrap
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UnreadableError(f"{path}: the gzip data is cut or damaged ({error})") from None
     except OSError as error:
-        raise UnreadableError(f"cannot read {path}: {error.strerror or error}") from None
+        raise UnreadableError(f"cannot read {path}: {error.strerror or error}") from error
 
 
 def read_text(path: Path, *, max_bytes: int = MAX_FILE_BYTES) -> str:
@@ -90,20 +90,20 @@ def read_start(path: Path, characters: int = START_CHARACTERS) -> str:
         return stream.read(characters)
 
 
-def read_lines(path: Path) -> Iterator[tuple[int, bytes]]:
+def read_lines(path: Path, *, any_length: bool = False) -> Iterator[tuple[int, bytes]]:
     """The lines that are not blank, each with its number. They are UTF-8, unless damaged."""
     with _open(path) as stream:
-        raw = cast(io.BufferedReader, stream.buffer)
-        lines, start = iter(partial(raw.readline, MAX_LINE_BYTES), b""), raw.peek(_BUFFER_BYTES)
+        raw, limit = cast(io.BufferedReader, stream.buffer), -1 if any_length else MAX_LINE_BYTES
+        lines, start = iter(partial(raw.readline, limit), b""), raw.peek(_BUFFER_BYTES)
         if stream.encoding == "utf-16" or b"\r" in start or b"\n" not in start:
-            texts = iter(partial(stream.readline, MAX_LINE_BYTES), "")  # which is far slower
+            texts = iter(partial(stream.readline, limit), "")  # which is far slower
             lines = (text.encode(errors="surrogateescape") for text in texts)
         padding = _PADDING.encode()
         for number, line in enumerate(lines, 1):
             if not line.endswith(b"\n"):
-                if len(line) >= MAX_LINE_BYTES:
+                if 0 < limit <= len(line):
                     raise UserError(
-                        f"{path}, line {number}: longer than the limit of {_size(MAX_LINE_BYTES)}"
+                        f"{path}, line {number}: longer than the limit of {_size(limit)}"
                     )
                 line = line.rstrip(_STRAY_BYTES)  # a cut may fall within a character
             if line := line.strip(padding):

@@ -1,5 +1,6 @@
 """A change to what a proxy stored is found, whatever then becomes of the file."""
 
+import errno
 import gzip
 import json
 import random
@@ -7,7 +8,9 @@ import shutil
 import warnings
 from collections import Counter
 from contextlib import closing
+from unittest.mock import Mock
 
+import polars as pl
 import pytest
 
 from everytoken import traces
@@ -16,17 +19,20 @@ from everytoken.selection import EVERYTHING, Selection
 from everytoken.store import books
 from everytoken.store.billing import BILLED
 from everytoken.store.captures.index import index_of
+from everytoken.store.columns import Derive
 from everytoken.store.frames import read_frames
 from everytoken.store.receipts import receipt_of
 from everytoken.store.table import read_table
 from everytoken.store.trace_files import TraceFiles
 from tests.explain import scheduler
 from tests.replay.recordings import request, write
+from tests.support.command import everytoken
 from tests.traces.test_ledger import NOON, trace
 from tests.traces.test_purge import ALICE, purge
 from tests.traces.test_trace_writer import Writer, files
 
 CAP = 40_000
+IDS = Derive({"ids": pl.Int64()}, lambda record: (len(record.choices[0].token_ids or ()),))
 
 
 def serve(run, numbers):
@@ -166,6 +172,50 @@ def test_a_changed_trace_is_left_out_and_stays_told(run, fate, is_changed):
     requests = (100 if "cap" in fate else 44) - 4 * is_changed
     assert tokens + table.rows["billed_prompt_tokens"].sum() == 100 * requests
     assert bill(run)[1] != is_changed
+
+
+SAVED_AS = {
+    "a BOM and CRLF": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
+    "padded": lambda text: text.encode() + b"\x1a",
+    "gzip": lambda text: gzip.compress(text.encode()),
+}
+
+
+@pytest.mark.parametrize("fate", ["left alone", "deleted by the cap", "rid of its ids"])
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_a_file_that_was_saved_anew_is_billed_in_full(run, form, fate):
+    for path in files(run):
+        path.write_bytes(SAVED_AS[form](path.read_text()))
+    FATES[fate](run)
+    report = everytoken("report", run, "--json").json
+    assert report["usage"]["requests"] == (100 if "cap" in fate else 44)
+    assert report["usage_is_whole"]
+    if "ids" in fate:
+        assert read_table([run], derive=[IDS], unread=()).rows["ids"].sum() == 0
+
+
+def test_the_cap_bills_a_trace_that_is_too_long_for_readers(run, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("everytoken.files.MAX_LINE_BYTES", 100)
+        serve(run, range(44, 100))
+    assert bill(run)[1] and everytoken("report", run, "--json").json["usage"]["requests"] == 100
+
+
+def test_the_cap_keeps_a_file_that_it_cannot_read_now(run, monkeypatch):
+    before = files(run)
+    with monkeypatch.context() as patch:
+        patch.setattr("everytoken.files.io.FileIO", Mock(side_effect=OSError(errno.EMFILE, "many")))
+        serve(run, range(44, 100))
+    assert files(run)[: len(before)] == before
+    assert bill(run)[1] and everytoken("report", run, "--json").json["usage"]["requests"] == 100
+
+
+def test_the_cap_goes_on_past_gzip_data_that_is_cut(run):
+    (path := files(run)[0]).write_bytes(gzip.compress(path.read_bytes())[:-20])
+    serve(run, range(44, 100))
+    assert not path.exists() and not bill(run)[1]
 
 
 def test_a_purge_knows_a_trace_whose_tenants_name_is_what_changed(run):

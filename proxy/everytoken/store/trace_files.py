@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from everytoken.files import replacing
+from everytoken.files import UnreadableError, read_lines, replacing
 from everytoken.store import books, receipts
 from everytoken.store.folder import STEPS, TRACES, CappedFolder, OpenFile, locked
 from everytoken.store.schema import count_traces, decode_head
@@ -24,14 +24,19 @@ _IDS = re.compile(rb'"token_ids":\[[^\]\n]*\]?')
 
 
 def _lines(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        yield from file
+    """As readers have them. A file that the system cannot read now must not pass for damaged."""
+    try:
+        yield from (line for _, line in read_lines(path, any_length=True))
+    except UnreadableError as error:
+        if error.__cause__:
+            raise error.__cause__ from None
+        yield b"{"  # the rest of its gzip data, as one line that is cut
 
 
 def _enter_traces(path: Path, entries: books.Entries, *, but: Sequence[str]) -> int:
     seen: set[tuple[str, float]] = set()
     damaged, must_be_sealed = 0, receipts.has_seals(path)
-    for line in filter(None, map(bytes.strip, _lines(path))):
+    for line in _lines(path):
         try:
             record = None if is_broken(line, must_be_sealed=must_be_sealed) else decode_head(line)
         except (msgspec.DecodeError, ValueError, RecursionError):
@@ -55,7 +60,7 @@ def _enter_traces(path: Path, entries: books.Entries, *, but: Sequence[str]) -> 
 def _without_ids(line: bytes) -> bytes:
     """One that was damaged stays so."""
     bare = _IDS.sub(b'"token_ids":null', line)
-    return resealed(bare) if is_sealed(line.strip()) else bare
+    return resealed(bare) if is_sealed(line) else bare + b"\n"
 
 
 class TraceFiles:
