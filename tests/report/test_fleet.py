@@ -5,6 +5,8 @@ import gzip
 import os
 import shutil
 import time
+from types import SimpleNamespace
+from unittest import mock
 
 import msgspec
 import polars as pl
@@ -13,6 +15,7 @@ from pytest import approx
 
 from everytoken.store import books
 from everytoken.store.folder import STEPS, new_name
+from everytoken.store.orders import Warden
 from everytoken.store.schema import decode_trace
 from everytoken.store.steps import Frame, Stay, Step
 from tests.gate.test_pages import page
@@ -114,6 +117,113 @@ def test_groups_that_totals_cannot_give_say_so(fleet, zone, key, words):
     report = everytoken("report", fleet, "--by", key, "--json").json
     assert report["usage_is_whole"]
     assert not any(group["usage_is_whole"] for group in report["groups"].values())
+
+
+def capped(run, *rows):
+    """The cap has deleted these, and left only requests of ten days later."""
+    later = (at(100 + n, 240, tenant="later") for n in range(40))
+    with Writer(run, max_bytes=16_000) as writer:
+        writer.write(*(decode_trace(msgspec.json.encode(row)) for row in (*rows, *later)))
+    return run
+
+
+def bills(run, *options):
+    groups = everytoken("report", run, *options, "--json").json["groups"]
+    return {
+        name: (group["usage"]["requests"], group["usage_is_whole"])
+        for name, group in groups.items()
+        if "later" not in name and "03-11" not in name
+    }
+
+
+def test_both_groups_of_a_total_that_is_cut_are_shown_and_only_they_are_doubted(tmp_path, zone):
+    zone("IST-5:30")  # whose midnight is at 18:30 UTC
+    hours = {"a": (18.25, 18.75), "b": (18.25,), "c": (66.75, 66.8)}
+    rows = [(name, hour) for name in hours for hour in hours[name]]
+    run = capped(tmp_path, *(at(n, hour, tenant=name) for n, (name, hour) in enumerate(rows)))
+    days = {"2026-03-01": (3, False), "2026-03-02": (0, False), "2026-03-04": (2, True)}
+    assert bills(run, "--by", "day") == days
+    assert list(bills(run, "--by", "hour").values()) == list(days.values())
+    assert bills(run, "--by", "tenant", "--by", "day") == {
+        "a|2026-03-01": (2, False),
+        "b|2026-03-01": (1, True),
+        "a|2026-03-02": (0, False),
+        "c|2026-03-04": (2, True),
+    }
+    lines = [line.split() for line in everytoken("report", run, "--by", "day").out.splitlines()]
+    assert [line[-1] for line in lines if line and line[0] in days] == ["no", "no", "yes"]
+
+
+def test_a_tenant_whose_total_began_before_the_period_is_shown(tmp_path, zone):
+    zone("IST-5:30")
+    run = capped(tmp_path, at(0, 18.25, tenant="a"), at(1, 18.75, tenant="a"))
+    day = "--since", "2026-03-02", "--until", "2026-03-03"
+    assert bills(run, "--by", "tenant", *day) == {"a": (0, False)}
+    assert "the period cuts an hour of which 2" in everytoken("report", run, *day).out
+
+
+def test_a_trend_reaches_the_end_of_its_last_total(tmp_path, zone):
+    zone("IST-5:30")
+    run = capped(tmp_path / "run", at(0, 1), at(1, 18.25), at(2, 18.75))
+    assert "Requests by hour" in page(tmp_path, "report", run, "--until", "2026-03-05").texts
+
+
+def five_days(run):
+    with Writer(run) as writer:
+        writer.write(*(decode_trace(msgspec.json.encode(at(n, 24 * n + 6))) for n in range(5)))
+    return run
+
+
+def doubted_days(run):
+    return [
+        int(day[-2:]) for day, (_, is_whole) in bills(run, "--by", "day").items() if not is_whole
+    ]
+
+
+def start_and_stop(run):
+    (warden := Warden(run)).start([], on_loop=lambda function: function())
+    warden.close()
+
+
+@pytest.mark.parametrize(
+    ("kills", "doubted"),
+    [([36], [2]), ([48.1], [2, 3]), ([12, 84], [1, 4]), ([200], [])],
+)
+def test_a_kill_casts_doubt_only_on_the_days_that_may_lack_requests(tmp_path, kills, doubted):
+    run = five_days(tmp_path)
+    for number, hours in enumerate(kills):
+        (left := run / f".everytoken-proxy-{number:016x}").touch()
+        os.utime(left, (MARCH + hours * 3600,) * 2)
+        with mock.patch("time.time", return_value=MARCH + (hours + 1) * 3600):
+            start_and_stop(run)
+    assert doubted_days(run) == doubted
+    out = everytoken("report", run, "--by", "day").out
+    assert "This may not be the period's exact usage" in " ".join(out.split())
+
+
+def test_a_proxy_that_left_its_file_may_have_gone_on_elsewhere(tmp_path):
+    (left := five_days(tmp_path) / f".everytoken-proxy-{0:016x}").touch()
+    os.utime(left, (MARCH + 60 * 3600,) * 2)
+    assert doubted_days(tmp_path) == [3, 4, 5]
+
+
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_a_copy_after_a_kill_knows_when_its_oldest_request_arrived(tmp_path, has_ended):
+    """One that has ended may still wait for its steps."""
+    run, record = five_days(tmp_path / "run"), decode_trace(msgspec.json.encode(at(9, 47.5)))
+    warden = Warden(run)
+    warden.opened(SimpleNamespace(id=record.id, facts=record), [])
+    warden._keep_posted()
+    if has_ended:
+        warden.ended(record)
+        warden._keep_posted()
+    copy = shutil.copytree(run, tmp_path / "copy", copy_function=shutil.copy)  # with new times
+    warden.start([], on_loop=lambda function: function())
+    warden.close()
+    assert doubted_days(copy) == [2, 3, 4, 5]
+    assert "other file" not in everytoken("purge", copy, "--tenant", "1").out
+    start_and_stop(copy)
+    assert doubted_days(copy) == [2, 3, 4, 5]
 
 
 def test_the_hour_that_autumn_repeats_is_two_groups(tmp_path, zone):

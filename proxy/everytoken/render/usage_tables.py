@@ -27,11 +27,16 @@ def coverage(report: Report) -> str | None:
     )
 
 
+def _is_of_all_time(group: Group) -> bool:
+    return not group.names.keys() & {"hour", "day"}
+
+
 def _usage_note(report: Report, usage: Usage) -> str:
     note = "Every request counts here, however it ended, and embeddings too."
     if not report.usage_is_whole:
         note = "This may not be the period's exact usage: the warnings say why."
-        if report.groups and all(group.usage_is_whole for group in report.groups.values()):
+        groups = report.groups.values()
+        if groups and all(each.usage_is_whole and _is_of_all_time(each) for each in groups):
             note = "Each tenant's usage is whole. The sum lacks the tenants that were erased."
     if usage.uncounted:
         note += " Uncounted requests were served without a whole count of their tokens."
@@ -117,23 +122,30 @@ def usage_tables(report: Report, groups: Mapping[str, Group]) -> list[Table]:
         return [table]
     ordered = list(groups.values())
     keys = [key.removeprefix("label:") for key in ordered[0].names]
-    most = _MOST_PERIODS if ordered[0].names.keys() & {"hour", "day"} else _MOST_GROUPS
+    most = _MOST_GROUPS if _is_of_all_time(ordered[0]) else _MOST_PERIODS
     shown, others, rest = ordered[:most], ordered[most:], Usage()
     title, blank = f"Usage by {' and '.join(keys)}", [""] * (len(keys) - 1)
-    table = Table(title, [*keys, *of_all], left=tuple(range(len(keys))), note=note)
+    is_mixed = len({group.usage_is_whole for group in ordered}) > 1
+
+    def verdict(is_whole: bool | None) -> list[Cell]:
+        return [Cell("yes") if is_whole else Cell("no", "bad")] * is_mixed
+
+    headers = [*keys, *of_all, *["Whole"] * is_mixed]
+    table = Table(title, headers, left=tuple(range(len(keys))), note=note)
     for group in shown:
-        table.add(*_labels(group), *cells(group.usage).values())
+        table.add(*_labels(group), *cells(group.usage).values(), *verdict(group.usage_is_whole))
     service = _service_table(keys, shown, is_partial=report.untraced > 0)
     if others:
         for group in others:
             rest.merge(group.usage)
         label = Cell(f"({len(others):,} more)", "quiet")
-        table.add(label, *blank, *cells(rest).values())
+        are_whole = all(group.usage_is_whole for group in others)
+        table.add(label, *blank, *cells(rest).values(), *verdict(are_whole))
         options = " ".join(f"--by {key}" for key in ordered[0].names)
         for each in (table, service):
             each.note += f" These are {most} of {len(ordered):,}: {options} --json has all."
     if ordered[1:]:
-        table.add(Cell("(all)", "quiet"), *blank, *of_all.values())
+        table.add(Cell("(all)", "quiet"), *blank, *of_all.values(), *verdict(report.usage_is_whole))
     return [table, service]
 
 

@@ -1,6 +1,7 @@
 """Usage and figures for each group of `report --by`."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 
 import msgspec
 import polars as pl
@@ -13,11 +14,13 @@ from everytoken.store.run import Run
 from everytoken.store.stats import Spread
 from everytoken.store.usage import Usage
 
+_SUMMED = [*BILLED.columns, "untraced"]
+
 
 class Group(Figures, kw_only=True):
     names: dict[str, str]  # by key; empty where its requests have none
     usage: Usage
-    usage_is_whole: bool  # another tenant's purge leaves it so
+    usage_is_whole: bool  # a loss of another tenant or time leaves it so
     untraced: int  # requests that are in `usage` alone, since their traces are gone
 
 
@@ -25,15 +28,37 @@ def _named(rows: pl.DataFrame, keys: Sequence[Key]) -> pl.DataFrame:
     return pl.DataFrame({f"key{place}": key.names(rows) for place, key in enumerate(keys)})
 
 
-def usage_by(billed: pl.DataFrame, keys: Sequence[Key]) -> pl.DataFrame:
-    """The names are in `key0` and so on. In order of time if a key is one, and then of tokens."""
+def _cut(billed: pl.DataFrame, key: Key) -> pl.DataFrame:
+    """The totals whose requests may be of several groups."""
+    totals = billed.filter(pl.col("untraced") > 0)
+    if key.is_time:
+        return totals.filter(key.names(totals) != key.names(totals.select(started_at="last_at")))
+    return totals if key.name == "session" else totals.clear()
+
+
+def _sums(billed: pl.DataFrame, keys: Sequence[Key], *, is_cut: bool) -> pl.DataFrame:
     names = _named(billed, keys)
-    by, summed = names.columns, [*BILLED.columns, "untraced"]
-    sums = (
-        names.hstack(billed.select("started_at", *summed))
-        .group_by(by)
-        .agg(pl.col(summed).sum(), pl.min("started_at"))
+    return (
+        names.hstack(billed.select("started_at", *_SUMMED))
+        .group_by(names.columns)
+        .agg(pl.col(_SUMMED).sum(), pl.min("started_at"), is_cut=is_cut)
     )
+
+
+def usage_by(billed: pl.DataFrame, keys: Sequence[Key]) -> pl.DataFrame:
+    """The names are in `key0` and so on. In order of time if a key is one, and then of tokens.
+
+    A total counts where its first request arrived. If its last is of another group, that has a row
+    even with nothing else in it, and both are `is_cut`.
+    """
+    parts = [_sums(billed, keys, is_cut=False)]
+    for key in (key for key in keys if key.is_time):
+        cut = _cut(billed, key).with_columns(pl.col(_SUMMED) * 0)
+        ends = cut, cut.with_columns(started_at="last_at")
+        parts.append(_sums(pl.concat(ends), keys, is_cut=True))
+    by = parts[0].columns[: len(keys)]
+    grouped = pl.concat(parts).group_by(by)
+    sums = grouped.agg(pl.col(_SUMMED).sum(), pl.min("started_at"), pl.any("is_cut"))
     times = [
         pl.min("started_at").over(name) for name, key in zip(by, keys, strict=True) if key.is_time
     ]
@@ -41,9 +66,15 @@ def usage_by(billed: pl.DataFrame, keys: Sequence[Key]) -> pl.DataFrame:
     return sums.sort(*times, -tokens, pl.any_horizontal(pl.col(by) == ""), *by)
 
 
-def _tenant_of(keys: Sequence[Key], names: Sequence[str]) -> str | None:
-    theirs = (name for key, name in zip(keys, names, strict=True) if key.name == "tenant")
-    return next((spelt(name or None) for name in theirs), None)
+def _are_whole(run: Run, keys: Sequence[Key], names: pl.DataFrame) -> Iterator[bool]:
+    """Whether no loss may be of each group's tenant and of its time."""
+    lost_between = cache(run.ledger.lost_between)
+    for row in names.iter_rows():
+        own = list(zip(keys, row, strict=True))
+        starts, ends = zip(*(key.span(name) for key, name in own), strict=True)
+        tenant = next((spelt(name or None) for key, name in own if key.name == "tenant"), None)
+        lost = lost_between(max(starts), min(ends))
+        yield not any(not tenant or loss.may_be_of(tenant) for loss in lost)
 
 
 def groups_of(run: Run, keys: Sequence[Key]) -> dict[str, Group]:
@@ -55,32 +86,26 @@ def groups_of(run: Run, keys: Sequence[Key]) -> dict[str, Group]:
     numbers = named.join(names.with_row_index(), named.columns, "left", maintain_order="left")
     figures = figures_by(run, numbers["index"], [Spread()] * len(sums))  # gaps go by tier alone
     usages = (Usage(*row) for row in sums.select(*BILLED.columns).rows())
-    are_exact = not any(_misplaced(run.billed, key) for key in keys)
+    # A total of no session may hold requests of any.
+    may_be_whole = run.is_whole and not any(len(_cut(run.billed, k)) for k in keys if not k.is_time)
+    are_whole = pl.Series(_are_whole(run, keys, names), dtype=pl.Boolean) & ~sums["is_cut"]
     return {
         joined(own_names): Group(
             **msgspec.structs.asdict(own),
             names={key.name: name for key, name in zip(keys, own_names, strict=True)},
             usage=usage,
-            usage_is_whole=are_exact and run.has_whole_usage(_tenant_of(keys, own_names)),
+            usage_is_whole=may_be_whole and is_whole,
             untraced=untraced,
         )
-        for own, own_names, usage, untraced in zip(
-            figures, names.rows(), usages, sums["untraced"], strict=True
+        for own, own_names, usage, untraced, is_whole in zip(
+            figures, names.rows(), usages, sums["untraced"], are_whole, strict=True
         )
     }
 
 
-def _misplaced(billed: pl.DataFrame, key: Key) -> int:
-    """How many requests may be in the wrong group, since a total cannot be split."""
-    totals = billed.filter(pl.col("untraced") > 0)
-    if key.is_time:
-        totals = totals.filter(key.names(totals) != key.names(totals.select(started_at="last_at")))
-    return int(totals["untraced"].sum()) if key.is_time or key.name == "session" else 0
-
-
 def doubts_of(billed: pl.DataFrame, key: Key) -> Iterator[str]:
     """Where its groups are not what they seem."""
-    if (count := _misplaced(billed, key)) and key.is_time:
+    if (count := int(_cut(billed, key)["untraced"].sum())) and key.is_time:
         yield (
             f"this time zone's {key.name}s cut the hourly totals of {count:,} request(s), and a "
             "total counts where its first request arrived: for exact groups, set TZ=UTC"

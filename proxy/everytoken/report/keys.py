@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Callable, Sequence
-from datetime import datetime
+from contextlib import suppress
+from datetime import datetime, timedelta
+from math import inf
 from typing import Any, NamedTuple
 
 import polars as pl
@@ -34,6 +36,15 @@ class Key(NamedTuple):
             names = pl.Series([self.of(value) for value in known], dtype=pl.String)
             values = values.replace_strict(known, names, default=None, return_dtype=pl.String)
         return values.cast(pl.String).fill_null("").alias(self.name)
+
+    def span(self, name: str) -> tuple[float, float]:
+        """Between which Unix times the requests of that name arrived."""
+        length = timedelta(hours=1 if self.name == "hour" else 24)  # a day is on the local clock
+        with suppress(OverflowError, OSError, ValueError):
+            if self.is_time:
+                start = datetime.fromisoformat(name)
+                return start.timestamp(), (start + length).timestamp()
+        return -inf, inf
 
 
 def _local(unix_s: float, name: str) -> str | None:

@@ -1,6 +1,7 @@
 """All that `report` says of a run. As JSON, `Report` is what `report --json` prints."""
 
 from collections.abc import Sequence
+from math import inf
 
 import msgspec
 
@@ -82,7 +83,7 @@ def build_report(run: Run, by: Sequence[Key], chosen: Selection) -> Report:
         if report.usage.untimed and not chosen.tenants:
             proxied_s = sum(engine.proxied_s for engine in report.engines)
             report.untimed_s = round(max(0.0, proxied_s - report.usage.engine_s), 3)
-        report.usage_is_whole = run.has_whole_usage()
+        report.usage_is_whole = run.is_whole and not run.ledger.lost_between(-inf, inf)
         report.untraced = int(billed["untraced"].sum())
         report.tenants = billed["tenant"].drop_nulls().n_unique()
         warnings += [doubt for key in by for doubt in doubts_of(billed, key)]

@@ -46,7 +46,8 @@ def trend_of(run: Run, key: Key | None) -> Trend | None:
     """None for a run of a few hours or less, and for one that has no clock."""
     if run.billed is None or run.billed.is_empty():
         return None
-    first_at, last_at = run.billed.select(a=pl.min("started_at"), b=pl.max("started_at")).row(0)
+    latest = pl.max_horizontal(pl.max("started_at"), pl.max("last_at"))
+    first_at, last_at = run.billed.select(a=pl.min("started_at"), b=latest).row(0)
     if not _SHORTEST_S <= last_at - first_at <= _LONGEST_S:
         return None
     [time] = keys_of(["hour" if last_at - first_at <= _LONGEST_BY_HOUR_S else "day"])

@@ -54,6 +54,9 @@ class Loss(msgspec.Struct):
     lots: set[str] = set()  # of the tenants that a purge erased. Empty if it may be anyone's
     files: dict[str, int] = {}  # those removed, with their sizes. A reader may find them elsewhere
 
+    def touches(self, since_s: float, until_s: float) -> bool:
+        return self.last_at >= since_s and self.first_at < until_s
+
     def may_be_of(self, tenant: str) -> bool:
         return not self.lots or _hash_bits(tenant).startswith(tuple(self.lots))
 

@@ -12,6 +12,7 @@ from everytoken.files import is_json_name, read_start
 from everytoken.selection import EVERYTHING, Selection
 from everytoken.store import books
 from everytoken.store.folder import CAPTURES, RECEIPT, STEPS, TRACES, first_name, suffix_of
+from everytoken.store.orders import PROXY
 from everytoken.store.schema import end_of
 
 find_keys = re.compile(r'"(\w+)"\s*:').findall
@@ -62,7 +63,10 @@ def starts_a_trace(start: str) -> bool:
 
 
 def is_bookkeeping(path: Path) -> bool:
-    return path.name in (books.NEWEST, books.STOPPED) or suffix_of(path.name[1:]) == RECEIPT
+    is_a_receipt = suffix_of(path.name[1:]) == RECEIPT
+    return (
+        is_a_receipt or path.name in (books.NEWEST, books.STOPPED) or bool(PROXY.match(path.name))
+    )
 
 
 def walk(run: Path, *, hidden: bool, trouble: list[str]) -> Iterator[tuple[Path, list[Path]]]:

@@ -38,10 +38,11 @@ from everytoken.store.missing import missing_from
 from everytoken.store.orders import ABANDONED, abandoned_in, sound_in
 from everytoken.store.receipts import Receipt
 from everytoken.store.schema import heads_in
-from everytoken.store.usage import HOUR_S, RENAMED, Key, Total, Totals
+from everytoken.store.usage import HOUR_S, RENAMED, Key, Total, Totals, Usage
 
 # Nobody knows how many traces these took.
 _UNCOUNTED = (KILLED, ABANDONED, UNWRITTEN, REMOVED, UNVOUCHED)
+_TIMED = (KILLED, UNWRITTEN, "dropped", "purge")  # by arrivals, where others may go by a file
 _NOUNS = {"traces": "trace(s)", "captures": "captured request(s)", "steps": "line(s) of steps"}
 _CAPS = {"captures": "--capture-max-bytes"}
 _FATES = {
@@ -93,12 +94,27 @@ class Ledger:
     """Usage is that of the traces that were found, plus `totals`."""
 
     totals: list[Total] = field(default_factory=list)
-    untotalled: list[Loss] = field(default_factory=list)
+    incidents: list[Loss] = field(default_factory=list)  # losses in no total, each with its times
     straddling: int = 0  # requests in totals that a bound of the period cuts through
     unreadable: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)  # as warnings
     missing_traces: int = 0  # taken out of their files, or damaged in them
     orphans: list[Receipt] = field(default_factory=list)  # of files that may have been renamed
+
+    @property
+    def untotalled(self) -> list[Loss]:
+        return merged(self.incidents)
+
+    def lost_between(self, since_s: float, until_s: float) -> list[Loss]:
+        """The losses of traces that may have arrived then."""
+        return merged(
+            loss
+            for loss in self.incidents
+            if loss.kind == "traces"
+            # A proxy whose folder was copied may have served on.
+            and (loss.cause != ABANDONED or loss.first_at < until_s)
+            and (loss.cause not in _TIMED or loss.touches(since_s, until_s))
+        )
 
     @property
     def losses(self) -> list[Loss]:
@@ -241,11 +257,11 @@ def read_ledger(found: Found, chosen: Selection = EVERYTHING) -> Ledger:
             ledger.straddling += total.traces
         if chosen.holds(total.first_at, total.tenant):
             ledger.totals.append(total)
+        elif chosen.holds(total.last_at, total.tenant):  # it counts earlier, but had usage here
+            ledger.totals.append(replace(total, first_at=total.last_at, traces=0, usage=Usage()))
     losses = [loss for _, book in books for loss in book.losses if not _is_made_good(loss, found)]
     losses += abandoned_in({folder.resolve() for folder in found.folders})
     if chosen.tenants:
         losses = [loss for loss in losses if any(map(loss.may_be_of, chosen.tenants))]
-    ledger.untotalled = merged(
-        loss for loss in losses if loss.last_at >= chosen.since_s and loss.first_at < chosen.until_s
-    )
+    ledger.incidents = [loss for loss in losses if loss.touches(chosen.since_s, chosen.until_s)]
     return ledger

@@ -1,9 +1,10 @@
-"""How a purge reaches the proxies that write to a folder: through the folder, with empty files.
+"""How a purge reaches the proxies that write to a folder: through the folder, with files.
 
-A proxy holds a lock on a file of its own there. A purge puts an order beside it, whose name has a
-salted hash of the tenant. The proxy obeys, and then deletes the order. So it needs no port, works
-across machines, and takes no space on a full disk. Another empty file tells readers that the proxy
-has dropped traces, and has yet to enter that in the ledger.
+A proxy holds a lock on a file of its own there. A purge puts an empty file beside it: an order,
+whose name has a salted hash of the tenant. The proxy obeys, and then deletes the order. So it needs
+no port, works across machines, and takes no space on a full disk. Another empty file tells readers
+that the proxy has dropped traces, and has yet to enter that in the ledger. The proxy's own file
+says from when a kill would lose requests.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ import re
 import secrets
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from pathlib import Path
@@ -24,12 +26,12 @@ from everytoken.store import books
 from everytoken.store.folder import is_held, lock, made_at
 
 ABANDONED = "abandoned"  # a cause of loss: a kill, or a copy of a running proxy's folder
+PROXY = re.compile(r"\.everytoken-proxy-[0-9a-f]{16}")
 
-_PROXY = re.compile(r"\.everytoken-proxy-[0-9a-f]{16}")
 _BEHIND = "-behind"
 _LOOK_EVERY_S = 0.5
 _OBEY_S = 20.0
-_OPEN_FOR_S = 600.0  # how long before a kill its lost requests are taken to have arrived
+_LATEST_TRACE_S = 600.0  # by which a trace is on the disk, after its request has ended
 
 _log = logging.getLogger(__name__)
 
@@ -51,7 +53,10 @@ def _loss_of(proxy: Path, cause: str) -> books.Loss:
     since = at = proxy.stat().st_mtime
     with contextlib.suppress(FileNotFoundError):
         since, cause = min(at, _behind(proxy).stat().st_mtime), books.UNWRITTEN
-    return books.Loss("traces", cause, 1, since - _OPEN_FOR_S, at + _LOOK_EVERY_S)
+    since -= _LATEST_TRACE_S
+    with contextlib.suppress(OSError, ValueError):  # a full disk leaves it empty
+        since = min(since, int(proxy.read_bytes()))
+    return books.Loss("traces", cause, 1, since, at + _LOOK_EVERY_S)
 
 
 def _stopped_in(folder: Path) -> list[str]:
@@ -64,7 +69,7 @@ def _stopped_in(folder: Path) -> list[str]:
 
 def _proxies_in(folders: Iterable[Path]) -> list[Path]:
     paths = (path for folder in folders for path in folder.glob(".everytoken-proxy-*"))
-    return [path for path in paths if _PROXY.fullmatch(path.name)]
+    return [path for path in paths if PROXY.fullmatch(path.name)]
 
 
 def sound_in(folders: Collection[Path]) -> set[str]:
@@ -193,6 +198,12 @@ class _Post:
     def _open(self, name: str, flags: int) -> int:
         return os.open(name, flags, 0o600, dir_fd=self.folder)
 
+    def touch(self, oldest_at: float) -> None:
+        """That time is in the file, since a copy may lack the file's own."""
+        os.utime(self.file)
+        with contextlib.suppress(OSError):
+            os.pwrite(self.file, b"%20d" % oldest_at, 0)
+
     def tell(self, *, is_behind: bool) -> None:
         if is_behind:
             os.close(self._open(self.name + _BEHIND, os.O_WRONLY | os.O_CREAT))
@@ -224,6 +235,8 @@ class Warden(Observer):
     def __init__(self, folder: Path) -> None:
         self._folder = folder.absolute()
         self._open: set[tuple[str, float]] = set()
+        # The oldest arrival that was open at each look, for as long as its trace may be on its way.
+        self._oldest: deque[float] = deque(maxlen=int(_LATEST_TRACE_S / _LOOK_EVERY_S))
         self._posts: list[_Post] = []  # a purge of a folder that was moved must reach it too
         self._post: _Post | None = None  # the one in `_folder`
         self._has_data = False  # whether that folder ever had any
@@ -264,11 +277,14 @@ class Warden(Observer):
             if post.is_deleted and post is not self._post:
                 self._posts.remove(post)
                 post.close()
-            else:
-                os.utime(post.file)
-        if not self._post:
-            self._post = _Post(self._folder)
-            self._posts.append(self._post)
+        self._oldest.append(min([time.time(), *(at for _, at in self._open.copy())]))
+        try:
+            if not self._post:
+                self._post = _Post(self._folder)
+                self._posts.append(self._post)
+        finally:  # the folder may have been moved, and its posts with it
+            for post in self._posts:
+                post.touch(min(self._oldest))
         if not self._has_data and self._post.has_data():
             self._has_data = True
         self._backlog.enter()

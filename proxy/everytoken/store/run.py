@@ -126,11 +126,6 @@ class Run:
         """Whether every row has its own times."""
         return not self.rows["is_summary"].any()
 
-    def has_whole_usage(self, tenant: str | None = None) -> bool:
-        """That of one tenant, as `--tenant` spells it, or else of all."""
-        lost = (loss for loss in self.ledger.untotalled if loss.kind == "traces")
-        return self.is_whole and not any(not tenant or loss.may_be_of(tenant) for loss in lost)
-
     @cached_property
     def completed(self) -> pl.DataFrame:
         return self.rows.filter(IS_OK)
