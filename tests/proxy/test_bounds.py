@@ -18,8 +18,12 @@ import pytest
 from everytoken.export.outlet import Outlet
 from everytoken.wire.request import CHAT
 from tests.proxy.rig import ASK, eventually, raw_request
-from tests.support.fake_engine import DONE, FakeEngine, finishing_when, role, token
+from tests.support.command import everytoken
+from tests.support.fake_engine import DONE, FakeEngine, finishing_when, role, say_hi, token
+from tests.support.proxy import proxy_in_a_thread
 from tests.support.real_engine import free_port
+from tests.traces.test_ledger import trace
+from tests.traces.test_trace_writer import Writer
 
 MIB = 1 << 20
 
@@ -164,6 +168,28 @@ async def test_a_step_of_the_systems_clock_moves_no_trace_and_is_said(rig, monke
     after = await rig.record(await rig.post())
     assert 0 < after["started_at"] - before["started_at"] < 600
     await eventually(lambda: "clock was set, and is now -3600" in rig.proxy.log())
+
+
+@pytest.mark.parametrize(("step_s", "is_whole"), [(5, True), (86_400, False), (-86_400, False)])
+def test_a_bill_is_not_whole_between_the_old_clock_and_the_new(
+    tmp_path, monkeypatch, step_s, is_whole
+):
+    def report(*options):
+        return everytoken("report", tmp_path, "--by", "day", "--json", *options).json
+
+    real = time.time
+    with Writer(tmp_path) as writer:  # another proxy's, between the two clocks and long before
+        writer.write(*(trace(0, started_at=real() + s) for s in (step_s / 2, -9 * 86_400)))
+    with (
+        FakeEngine(say_hi) as engine,
+        proxy_in_a_thread(engine.url, "--trace-dir", tmp_path) as proxy,
+    ):
+        monkeypatch.setattr(time, "time", lambda: real() + step_s)
+        httpx.post(proxy.url + CHAT, json=ASK, trust_env=False).raise_for_status()
+    earlier, *days = (group["usage_is_whole"] for group in report()["groups"].values())
+    assert earlier and set(days) == {is_whole}
+    assert ("clock was set" in str(report()["warnings"])) != is_whole
+    assert report("--until", "5d")["usage_is_whole"]
 
 
 async def test_traces_that_the_cap_deletes_are_counted_and_said(new_rig):

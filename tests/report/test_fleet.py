@@ -215,7 +215,7 @@ def test_a_copy_after_a_kill_knows_when_its_oldest_request_arrived(tmp_path, has
     warden.opened(SimpleNamespace(id=record.id, facts=record), [])
     warden._keep_posted()
     if has_ended:
-        warden.ended(record)
+        warden.ended(msgspec.structs.replace(record, duration_s=time.time() - record.started_at))
         warden._keep_posted()
     copy = shutil.copytree(run, tmp_path / "copy", copy_function=shutil.copy)  # with new times
     warden.start([], on_loop=lambda function: function())

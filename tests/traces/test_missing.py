@@ -207,7 +207,7 @@ def test_a_folder_that_goes_under_a_running_proxy_is_missed(tmp_path, how):
 
     def send(number):
         writer.write(trace(number))
-        warden.ended(trace(number))
+        warden.ended(trace(number, started_at=time.time()))
         with store.batch():
             store.append(*request(number))
 

@@ -36,6 +36,7 @@ KILLED = "killed"  # a loss with this cause counts proxies, since nobody knows w
 UNWRITTEN = "unwritten"  # so does this: they could write neither traces nor the ledger
 REMOVED = "removed"  # and one with this counts files, which went from under a running proxy
 UNVOUCHED = "unvouched"  # the cap deleted a file whose receipt was damaged
+CLOCK = "clock"  # a kind of loss: traces are dated by a clock that has been set since
 
 _FORMAT = 2
 _END_OF_TIME = 2e11  # a name has four digits for the year
@@ -46,7 +47,7 @@ _MOST_WAITING = 100_000  # totals in memory, past which they name no tenant
 class Loss(msgspec.Struct):
     """Things that are gone, or were never written. It names no tenant."""
 
-    kind: str  # traces, captures or steps
+    kind: str  # traces, captures, steps or clock
     cause: str  # cap, age, dropped, damaged, missing, purge, or one of those above
     count: int
     first_at: float

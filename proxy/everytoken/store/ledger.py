@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from everytoken.meter.record import Record
 from everytoken.selection import EVERYTHING, Selection, local_time
 from everytoken.store.books import (
+    CLOCK,
     KILLED,
     REMOVED,
     UNVOUCHED,
@@ -42,7 +43,7 @@ from everytoken.store.usage import HOUR_S, RENAMED, Key, Total, Totals, Usage
 
 # Nobody knows how many traces these took.
 _UNCOUNTED = (KILLED, ABANDONED, UNWRITTEN, REMOVED, UNVOUCHED)
-_TIMED = (KILLED, UNWRITTEN, "dropped", "purge")  # by arrivals, where others may go by a file
+_TIMED = (KILLED, UNWRITTEN, "dropped", "purge", "set")  # others may have a file's times
 _NOUNS = {"traces": "trace(s)", "captures": "captured request(s)", "steps": "line(s) of steps"}
 _CAPS = {"captures": "--capture-max-bytes"}
 _FATES = {
@@ -106,11 +107,11 @@ class Ledger:
         return merged(self.incidents)
 
     def lost_between(self, since_s: float, until_s: float) -> list[Loss]:
-        """The losses of traces that may have arrived then."""
+        """What may have changed the usage of the requests that arrived then."""
         return merged(
             loss
             for loss in self.incidents
-            if loss.kind == "traces"
+            if loss.kind in ("traces", CLOCK)
             # A proxy whose folder was copied may have served on.
             and (loss.cause != ABANDONED or loss.first_at < until_s)
             and (loss.cause not in _TIMED or loss.touches(since_s, until_s))
@@ -166,6 +167,13 @@ class Ledger:
                     "only as totals, and a total counts where its first request arrived: for "
                     "exact usage, start and end the period on the hour (UTC)"
                 )
+            said += [
+                "the system's clock was set under a running proxy, which keeps to the old time "
+                f"until it is restarted: requests from {local_time(loss.first_at)} to "
+                f"{local_time(loss.last_at)} may count in the wrong period"
+                for loss in self.untotalled
+                if loss.kind == CLOCK
+            ]
             said += self.missing
         return said + self.unreadable
 

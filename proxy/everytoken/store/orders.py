@@ -32,6 +32,7 @@ _BEHIND = "-behind"
 _LOOK_EVERY_S = 0.5
 _OBEY_S = 20.0
 _LATEST_TRACE_S = 600.0  # by which a trace is on the disk, after its request has ended
+_MINUTE_S = 60
 
 _log = logging.getLogger(__name__)
 
@@ -237,6 +238,7 @@ class Warden(Observer):
         self._open: set[tuple[str, float]] = set()
         # The oldest arrival that was open at each look, for as long as its trace may be on its way.
         self._oldest: deque[float] = deque(maxlen=int(_LATEST_TRACE_S / _LOOK_EVERY_S))
+        self._misdated = (0.0, 0.0)  # the latest minute that the ledger was told of, by each clock
         self._posts: list[_Post] = []  # a purge of a folder that was moved must reach it too
         self._post: _Post | None = None  # the one in `_folder`
         self._has_data = False  # whether that folder ever had any
@@ -260,8 +262,18 @@ class Warden(Observer):
         self._open.add((request.id, request.facts.started_at))
 
     def ended(self, record: Record) -> None:
+        self._compare_clocks(record.started_at + record.duration_s, time.time())
         self._open.discard((record.id, record.started_at))
         self._has_data = True
+
+    def _compare_clocks(self, ours: float, systems: float) -> None:
+        """A proxy's clock never steps, so a request may be billed to another day than it was of."""
+        minutes = ours // _MINUTE_S, systems // _MINUTE_S
+        if abs(systems - ours) > _MINUTE_S and minutes != self._misdated:
+            self._misdated = minutes
+            first_at = min([ours, *(at for _, at in self._open)]) + min(0, systems - ours)
+            last_at = (max(minutes) + 1) * _MINUTE_S
+            self._backlog.lose(books.Loss(books.CLOCK, "set", 1, first_at, last_at))
 
     def close(self) -> None:
         self._closing.set()
