@@ -196,6 +196,14 @@ def test_a_file_that_was_saved_anew_is_billed_in_full(run, form, fate):
         assert read_table([run], derive=[IDS], unread=()).rows["ids"].sum() == 0
 
 
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_a_purge_of_a_file_that_was_saved_anew_keeps_the_bill(run, form):
+    for path in files(run):
+        path.write_bytes(SAVED_AS[form](path.read_text()))
+    assert purge(run, "--keep-usage").code == (2 if form == "UTF-16" else 0)
+    assert bill(run)[1] and everytoken("report", run, "--json").json["usage"]["requests"] == 44
+
+
 def test_the_cap_bills_a_trace_that_is_too_long_for_readers(run, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("everytoken.files.MAX_LINE_BYTES", 100)

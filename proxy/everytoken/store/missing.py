@@ -3,7 +3,7 @@
 import contextlib
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from functools import cache
 from math import inf
 from pathlib import Path
@@ -19,21 +19,17 @@ from everytoken.store.folder import TRACES, first_name, follows, made_at, suffix
 from everytoken.store.schema import heads_in
 from everytoken.store.seal import has_a_seal
 
+_Known = dict[Path, receipts.Receipt | None]  # None if it is damaged or gone
+
 
 class Missing(NamedTuple):
     traces: int
     warnings: list[str]
-    unreadable: list[str]  # warnings of receipts, which may have told of any number more
     orphans: list[receipts.Receipt]  # whose files' names are nowhere, and not in the ledger either
+    unreadable: Sequence[str] = ()  # warnings of receipts, which may have told of any number more
 
 
-def _breaks(
-    known: Mapping[Path, receipts.Receipt | None],
-    found: Found,
-    *,
-    deleted: set[str],
-    chosen: Selection,
-) -> list[str]:
+def _breaks(known: _Known, found: Found, *, deleted: set[str], chosen: Selection) -> list[str]:
     """A warning of files that went with their receipts, or that an earlier copy has replaced."""
     until: dict[str, float] = {}  # the latest arrival that the run has of each file
     for path, receipt in known.items():
@@ -58,21 +54,15 @@ def _breaks(
     ]
 
 
-def _traces(found: Found, read: Books, chosen: Selection) -> Missing:
+def _traces(known: _Known, found: Found, *, deleted: set[str], chosen: Selection) -> Missing:
     """A file counts wherever in the run it lies. Under a new name, it is known by its times."""
-    deleted = {mark for _, book in read for mark in book.deleted}
     copies = defaultdict(list)
     for file in found.traces:
         copies[first_name(file.name) if made_at(file) else None].append(file)
     renamed = cache(lambda: sorted(head.started_at for head in heads_in(copies[None])))
-    paths = [path for folder in found.folders for path in receipts.receipts_in(folder)]
-    paths += [receipts.receipt_of(run) for run in found.runs if made_at(run)]
     lacking: dict[str, tuple[Path, int, receipts.Receipt]] = {}
-    damaged, orphans = set(), []
-    known = {path: receipts.read_receipt(path) for path in paths}
+    orphans = []
     for path, receipt in known.items():
-        if not receipt and receipts.is_damaged(path):
-            damaged.add(path)
         if not receipt or receipt.last_at < chosen.since_s or receipt.first_at >= chosen.until_s:
             continue
         file = receipts.file_of(path)
@@ -87,10 +77,8 @@ def _traces(found: Found, read: Books, chosen: Selection) -> Missing:
             count -= bisect_right(times, receipt.last_at) - bisect_left(times, receipt.first_at)
         if count > 0 and receipts.read_receipt(path) == receipt:  # else the cap or a purge came
             lacking[file.name] = file, count, receipt
-    said = [f"{p} is damaged, so traces may be missing unseen: delete it" for p in sorted(damaged)]
-    said += _breaks(known, found, deleted=deleted, chosen=chosen)
     if not lacking:
-        return Missing(0, [], said, orphans)
+        return Missing(0, [], orphans)
     files, counts, short = zip(*lacking.values(), strict=True)
     first, last = min(r.first_at for r in short), max(r.last_at for r in short)
     more = f" and {len(files) - 1:,} more file(s)" if files[1:] else ""
@@ -98,7 +86,7 @@ def _traces(found: Found, read: Books, chosen: Selection) -> Missing:
         f"{sum(counts):,} trace(s) from {local_time(first)} to {local_time(last)} are missing "
         f"from {files[0]}{more}, so usage is too low: it was cut, edited, moved or deleted"
     )
-    return Missing(sum(counts), [lost], said, orphans)
+    return Missing(sum(counts), [lost], orphans)
 
 
 def _books(found: Found, read: Books, chosen: Selection) -> Iterator[str]:
@@ -128,12 +116,10 @@ def _books(found: Found, read: Books, chosen: Selection) -> Iterator[str]:
         yield f"{folder} is missing, or some of its files are, so usage may be too low"
 
 
-def _outdated(found: Found, read: Books) -> Iterator[str]:
+def _outdated(known: _Known, read: Books) -> Iterator[str]:
     """Books over which an earlier copy was put, as from a backup."""
     told = [(books.mark_of(b.previous), b.previous_additions) for _, b in read if b.previous]
-    for folder in found.folders if read else ():
-        known = filter(None, map(receipts.read_receipt, receipts.receipts_in(folder)))
-        told += [(receipt.book, receipt.additions) for receipt in known]
+    told += [(receipt.book, receipt.additions) for receipt in known.values() if receipt]
     most = dict(sorted(told))
     for path, book in read:
         if book.additions < (additions := most.get(books.mark_of(path.name), 0)):
@@ -166,7 +152,13 @@ def without_receipts(found: Found) -> list[str]:
 
 def missing_from(found: Found, read: Books, chosen: Selection) -> Missing:
     """`read` are the books of the period."""
-    missing = _traces(found, read, chosen)
-    missing.warnings.extend([*_books(found, read, chosen), *_outdated(found, read)])
-    missing.unreadable.extend(_zipped(found))
-    return missing
+    paths = [path for folder in found.folders for path in receipts.receipts_in(folder)]
+    paths += [receipts.receipt_of(run) for run in found.runs if made_at(run)]
+    known = {path: receipts.read_receipt(path) for path in paths}
+    deleted = {mark for _, book in read for mark in book.deleted}
+    missing = _traces(known, found, deleted=deleted, chosen=chosen)
+    missing.warnings.extend([*_books(found, read, chosen), *_outdated(known, read)])
+    damaged = sorted(path for path in known if not known[path] and receipts.is_damaged(path))
+    said = [f"{path} is damaged, so traces may be missing unseen: delete it" for path in damaged]
+    said += [*_breaks(known, found, deleted=deleted, chosen=chosen), *_zipped(found)]
+    return missing._replace(unreadable=said)
