@@ -6,7 +6,10 @@ For gfx90a it takes every case and candidate. For sm90 it takes what only a Hopp
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -48,6 +51,14 @@ def compile_only(target):
     return compiled
 
 
+def spilled_bytes(kernel):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
 def main(target):
     compiled = compile_only(target)
     for case in shapes.hopper_only() if target == "sm90" else shapes.qwen(kinds=["int8"]):
@@ -55,6 +66,7 @@ def main(target):
             case.run(case.inputs("meta"), settings)
             for kernel in compiled:
                 needs = {"kernel": kernel.name, "shared": kernel.metadata.shared}
+                needs |= {"spilled": spilled_bytes(kernel)} if target == "sm90" else {}
                 where = {"case": shapes.name(case), "settings": settings}
                 print(json.dumps({"triton": triton.__version__, **needs, **where}), flush=True)
             compiled.clear()

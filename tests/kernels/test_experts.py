@@ -33,6 +33,13 @@ def test_each_format_matches_the_reference(rows, kind):
     assert case.checker(DEVICE)(case.candidates()[0]) < case.tolerance
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("rows", "kind"), [(1, None), (1, "int8"), (3, "fp8-block")])
+def test_the_widths_of_the_122b_match_the_reference(rows, kind):
+    large = replace(SMALL, hidden=3072, width=1024, experts=4, top=2)
+    assert_right(replace(large, rows=rows, weights=kind, shared_weights=kind))
+
+
 @pytest.mark.parametrize(("grouped", "stages"), [(False, 0), (True, 0), (True, 2)])
 def test_several_tiles_and_steps_with_a_shared_expert_in_another_format(grouped, stages):
     case = replace(SMALL, rows=2, hidden=384, width=256, top=2, weights="fp8-block")

@@ -1,4 +1,4 @@
-"""The Gluon kernels, which the interpreter cannot run, compile for a Hopper and fit on one."""
+"""What the interpreter cannot run, in Gluon or PTX, compiles for a Hopper and fits on one."""
 
 import json
 import subprocess
@@ -10,6 +10,7 @@ import pytest
 pytestmark = pytest.mark.slow
 
 SHARED_BYTES = 227 * 1024
+SPILLED_BYTES = 16  # Triton 3.6 spills two words of prefill attention
 GLUON = {"prefill_attention_hopper", "copied_product", "hopper_gdn_verify"}
 
 
@@ -22,3 +23,4 @@ def test_the_first_candidates_are_the_gluon_kernels_and_compile():
     compiled = [json.loads(line) for line in done.stdout.splitlines()]
     assert {each["kernel"] for each in compiled} >= GLUON
     assert [each for each in compiled if each["shared"] > SHARED_BYTES] == []
+    assert [each for each in compiled if each["spilled"] > SPILLED_BYTES] == []
