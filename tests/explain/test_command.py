@@ -69,6 +69,33 @@ def test_replicas_without_an_instance_are_told_apart_by_their_folders(tmp_path):
         assert (found["request_count"], blaming) == (5, ["late"])
 
 
+def stalls(instance, *, later_s=0):
+    sent = [*streams(tenant="chat"), Sent("long", 3, 20_000, tenant="batch")]
+    return [
+        replace(each, id=f"{instance}-{each.id}", started_at=each.started_at + later_s)
+        for each in serve(sent, instance=instance)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("folders", "later_s", "incidents"),
+    [
+        (["run", "run"], 60, {None: 2}),
+        (["run", "run"], 1, {"first": 1, "second": 1}),
+        (["a", "b"], 60, {"a": 1, "b": 1}),
+        (["a/run", "b/run"], 1, {"a/run": 1, "b/run": 1}),
+    ],
+)
+def test_a_proxy_that_restarts_is_one_replica(tmp_path, folders, later_s, incidents):
+    traces = {folder: [] for folder in folders}
+    traces[folders[0]] += stalls("first")
+    traces[folders[1]] += stalls("second", later_s=later_s)
+    for folder, its in traces.items():
+        write(tmp_path / folder, its)
+    found = everytoken("explain", tmp_path, "--json").json
+    assert {each["replica"]: each["count"] for each in found["incidents"]} == incidents
+
+
 def test_a_copied_file_counts_once(run):
     (run / "copy.jsonl").write_bytes((run / "traces.jsonl").read_bytes())
     found = everytoken("explain", run, "--json").json

@@ -4,16 +4,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import nan
-from pathlib import Path
 from typing import Any, get_args
 
-import msgspec
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
 from everytoken.explain.curve import Floats, Ints, ratio, sum_by
 from everytoken.explain.history import owners_of, tokens_read
+from everytoken.explain.replicas import replica_names
 from everytoken.meter.record import Outcome, Record
 from everytoken.store.columns import CHOICES, Derive, frame_of
 from everytoken.store.gaps import packer
@@ -226,7 +225,7 @@ class Collector:
         return Evidence(
             table=table,
             rows=rows,
-            replicas=_replicas(table[np.unique(rows["engine"], return_index=True)[1]]),
+            replicas=replica_names(table, engine=rows["engine"], started_at=rows["started_at"]),
             ranks=(),
             tenants=tenants,
             paces_s=np.concatenate(self._paces),
@@ -257,19 +256,6 @@ def _add_prompts(rows: NDArray[np.void], rank: Rank) -> None:
     for name in ("prompt_tokens", "cached_tokens"):
         found = (owners >= 0) & (stays[name] >= 0) & np.isnan(rows[name][owners.clip(0)])
         rows[name][owners[found]] = stays[name][found]
-
-
-def _replicas(engines: pl.DataFrame) -> list[str | None]:
-    """By the labels of `serve --label`, or else by folder, or else by instance."""
-    has_folders = "folder" in engines.columns and engines["folder"].n_unique() > 1
-    names = []
-    for engine in engines.iter_rows(named=True):
-        labels = msgspec.json.decode(engine["labels"] or "{}")
-        name = labels.get("replica") or " ".join(f"{key}={value}" for key, value in labels.items())
-        if not name and len(engines) > 1:
-            name = Path(engine["folder"]).name if has_folders else engine["instance"]
-        names.append(name or None)
-    return names
 
 
 def evidence_of(
