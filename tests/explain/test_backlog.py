@@ -78,7 +78,7 @@ def test_the_tenant_that_built_a_backlog_is_blamed_for_what_its_absence_saves(na
 
     guessed, _ = explained(traces)
     if name == "tokens, by more of the same":  # every step reads, so no stream shows the pace
-        assert not guessed.is_lead_sure and "in a backlog" in guessed.cannot_tell[0]
+        assert not guessed.is_lead_sure and "in a queue" in guessed.cannot_tell[0]
         return
     assert guessed.tenants[0].tenant == "batch"
     assert not guessed.cannot_tell or "cache" in settings  # whose size token times only suggest

@@ -56,3 +56,32 @@ def test_a_cancelled_prompt_and_an_unstreamed_one_that_came_with_it_are_not_told
     found, _ = explained(serve([*streams(tenant="idle"), long, twin], budget=256))
     assert not found.is_lead_sure and "replica" not in str(found.next_steps)
     assert "before its length was told" in str(found.cannot_tell)
+
+
+def turns_beside_prompts(seed, **settings):
+    """An agent's long turns, nearly all cached, come with shorter prompts that are not."""
+    choose = random.Random(seed)
+    sent = streams(choose.choice([1, 3]), tenant="chat")
+    for at in (2, 6):
+        tokens, late = choose.choice([2000, 5000]), at + choose.choice([-0.002, 0.002, 0.01, 0.3])
+        sent.append(Sent(f"cold-{at}", at, tokens, tenant="batch", stream=choose.random() < 0.5))
+        turn = Sent(f"turn-{at}", late, 3 * tokens, cached=3 * tokens - 64, tenant="agent")
+        sent.append(turn)
+    return serve(sent, budget=choose.choice([256, 2048, 8192]), **settings)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_prompt_that_may_have_been_cached_never_leads_for_sure(seed):
+    found, _ = explained(turns_beside_prompts(seed))
+    if found.is_lead_sure:
+        assert found.tenants[0].tenant == "batch"
+    else:
+        assert "--ask-usage" in str(found.cannot_tell) and "replica" not in str(found.next_steps)
+    found, _ = explained(turns_beside_prompts(seed, reports_cached=True))
+    assert found.tenants[0].tenant == "batch" and "--ask-usage" not in str(found.cannot_tell)
+
+
+def test_unknown_cache_hits_leave_the_lead_of_a_prompt_that_was_read_alone():
+    sent = [*streams(tenant="chat"), Sent("long", 3, LONG, tenant="batch")]
+    found, _ = explained(serve([*sent, Sent("short", 3.5, 600, tenant="chat")]))
+    assert found.is_lead_sure and not found.cannot_tell

@@ -27,7 +27,7 @@ _ASK_THE_ENGINE = (
     "The engine can tell: run it with the plugin, and give it and the proxy one "
     "EVERYTOKEN_STEPS_KEY."
 )
-_STEPS_ARE_MISSING = "Their steps are missing: the engine stopped, or they were lost or deleted."
+_STEPS_ARE_MISSING = "Their steps are missing: the engine or the proxy stopped, or they were lost."
 
 # Where the time went, and what helps.
 _STEPS = {
@@ -60,10 +60,12 @@ _STEPS = {
     ),
 }
 _DOUBTS = {
-    "backlog": "in a backlog whose limit token times do not show",
+    "backlog": "in a queue whose order or limit token times do not show",
     "unseen": "by requests that show no token times, while others were there too",
     "beside unseen": "before a first token, while only requests that show no token times ran",
     "guessed": "behind a prompt that ended before its length was told, or one that came with it",
+    "if cached": "behind several tenants' prompts, whose cache hits are unknown without "
+    "serve --ask-usage and vLLM's --enable-prompt-tokens-details",
     "hidden": "in waits that no traced request explains, as behind traffic that bypassed the proxy",
     "paused": "by streams that got no tokens while others did, as under preemption, or behind a "
     "prefill on another data-parallel rank",
@@ -119,6 +121,7 @@ class Findings:
             lost_s |= _behind_prefills(found, lost_s["prefill"])
         lost_s |= {"unseen": found.unseen_s, "beside unseen": found.beside_unseen_s}
         lost_s |= {"hidden": found.hidden_s, "guessed": found.guessed_s}
+        lost_s["if cached"] = found.if_cached_s
         lost_s["starved"] += found.crowded_s
         if not account.is_told:
             lost_s["full or cache"] = lost_s.pop("full", 0.0)
@@ -159,11 +162,13 @@ class Findings:
         is_moot = self.unknown_s() < _LEAST_SAID_S or not any(self._evidence.tenants)
         # Time that someone is blamed for, who could lose what another gains. Hidden traffic is
         # taken to have left as much on those that came with it as on nobody.
-        movable_s = sum(map(self._total_s, ("backlog", "guessed", "hidden")))
+        movable_s = sum(map(self._total_s, ("backlog", "guessed", "if cached", "hidden")))
         return is_moot or first_s - second_s > self.unknown_s() + movable_s
 
     def cannot_tell(self, parts: dict[str, float], *, is_lead_sure: bool) -> list[str]:
-        names = self._worth_saying(list(_DOUBTS), parts)
+        # Most steps that tenants share leave some doubt of the cache, which seldom matters.
+        doubts = [name for name in _DOUBTS if name != "if cached" or not is_lead_sure]
+        names = self._worth_saying(doubts, parts)
         if not names and is_lead_sure:
             return []
         said = [

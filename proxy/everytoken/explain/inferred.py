@@ -19,6 +19,7 @@ from everytoken.explain.account import (
 )
 from everytoken.explain.backlog import Backlogs
 from everytoken.explain.curve import Bools, Curve, Floats, Ints, pairs, ratio, sum_by
+from everytoken.explain.guessed import came_with_an_unsized_prompt, share_if_cached
 from everytoken.explain.hidden import find_readers_beside, with_slow_reads
 from everytoken.explain.holders import Spans
 from everytoken.explain.inferred_work import inferred_backlogs
@@ -423,16 +424,6 @@ class Inferred:
             "freeze": of_gaps(is_long & ~self._gap_is_pause),
         }
 
-    def _are_guessed(self) -> Bools:
-        """Without a length or a first token, nothing bounds a read, or tells it from its twin's."""
-        scene = self._scene
-        unsized = scene.arrived[
-            scene.rows["is_served"] & np.isnan(scene.rows["prompt_tokens"]) & ~scene.is_timed
-        ]
-        since, until = (scene.arrived + way * slack(scene.pace) for way in (-1, 1))
-        came_with_one: Bools = unsized.searchsorted(since) < unsized.searchsorted(until)
-        return came_with_one & ~scene.is_timed
-
     def symptoms(self) -> Symptoms:
         scene, blames = self._scene, self._suffered_s > 0
         share = self._queue_share * blames
@@ -450,8 +441,11 @@ class Inferred:
         long_s = self._by_reads_to_all * (self._took_long & ~(tokens < LEAST_LONG_TOKENS))
         worst = long_s.argmax()
         is_sized = long_s[worst] > 0 and tokens[worst] > 0
+        is_guessed = came_with_an_unsized_prompt(scene)
+        if_cached = share_if_cached(scene, self._reads) * ~is_guessed
         return Symptoms(
-            guessed_s=float(self._by_reads_to_all @ self._are_guessed()),
+            guessed_s=float(self._by_reads_to_all @ is_guessed),
+            if_cached_s=float(self._by_reads_to_all @ if_cached),
             unsettled_s=self._passing.unsettled_s(share) if self._passing else 0.0,
             beside_unseen_s=float(self._doubt_s[self._subjects].sum()),
             hidden_s=float(hidden_s.sum() + nameless_s[self._subjects].sum()),
