@@ -14,6 +14,7 @@ from typing import NoReturn
 import typer
 
 from everytoken import __version__
+from everytoken.allocator import give_back
 from everytoken.cli.streams import guard_streams
 from everytoken.errors import UserError, printable
 
@@ -91,6 +92,7 @@ def _run(name: str) -> int:
         guard_streams()
     if name in ("report", "explain", "compare", "export"):
         gc.set_threshold(200_000)  # rows make no cycles, and looking for some is slow
+        give_back(blocks_from_bytes=4 << 20, spare_from_bytes=64 << 20)
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's others would only spin
     code = app_of(name)(sys.argv[2:], prog_name=f"everytoken {name}", standalone_mode=False)
     if name != "serve":

@@ -34,8 +34,17 @@ class Curve:
 
     @classmethod
     def combining(cls, formula: Callable[..., Floats], *curves: "Curve") -> "Curve":
-        knots = np.sort(np.concatenate([curve.knots for curve in curves]), kind="stable")
-        return cls(knots, formula(*(curve.at(knots) for curve in curves)))
+        knots = np.concatenate([curve.knots for curve in curves])
+        order = np.argsort(knots, kind="stable")  # which merges, as each curve's are in order
+        knots = knots[order]
+        lasts = np.flatnonzero(np.append(knots[1:] != knots[:-1], True))
+        whose = np.repeat(np.arange(len(curves), dtype="i1"), [len(c.knots) for c in curves])[order]
+        del order
+        levels = (
+            np.append(0.0, curve.levels)[np.cumsum(whose == number, dtype="i4")[lasts]]
+            for number, curve in enumerate(curves)
+        )
+        return cls(knots[lasts], formula(*levels))
 
     def at(self, times: Floats) -> Floats:
         return np.append(0.0, self.levels)[np.searchsorted(self.knots, times, side="right")]

@@ -47,7 +47,7 @@ def find_readers_beside(scene: Scene, is_pause: Bools) -> Beside:
     last[run[at[is_its_end]]], reader[run[at[is_its_end]]] = at[is_its_end], prompt[is_its_end]
     found[pauses] = np.where(np.arange(len(pauses)) <= last[run], reader[run], -1)
     paused_s = end - start
-    is_mostly = paused_s[np.unique(at)].sum() > paused_s.sum() / 2
+    is_mostly = paused_s[np.flatnonzero(np.bincount(at))].sum() > paused_s.sum() / 2
     return Beside(found, has_ranks=bool(is_mostly or is_its_end.any()))
 
 

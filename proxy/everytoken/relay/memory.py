@@ -1,11 +1,11 @@
 """Keeps the collector's pauses short, and gives memory back after a burst."""
 
 import asyncio
-import ctypes
 import gc
 import sys
 from collections.abc import Callable
 
+from everytoken.allocator import give_back, trim
 from everytoken.relay.budget import Budget
 
 _LOOK_S = 1.0
@@ -14,11 +14,6 @@ _NEVER = 1 << 30
 _FEW_CONNECTIONS = 500
 _YOUNG_COLLECTIONS = 10
 _BURST_BYTES = 8 << 20
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-
-def _glibc(name: str) -> Callable[..., object]:
-    return getattr(ctypes.CDLL(None), name, lambda *_: None)
 
 
 def tune_process() -> None:
@@ -26,14 +21,11 @@ def tune_process() -> None:
     gc.collect()
     gc.freeze()  # later collections skip the imported modules
     gc.set_threshold(*gc.get_threshold()[:2], _NEVER)
-    # Left alone, glibc raises these after each large block, and then keeps what a burst took.
-    _glibc("mallopt")(_M_MMAP_THRESHOLD, 1 << 20)
-    _glibc("mallopt")(_M_TRIM_THRESHOLD, 4 << 20)
+    give_back(blocks_from_bytes=1 << 20, spare_from_bytes=4 << 20)
 
 
 async def keep_tidy(budget: Budget, count_connections: Callable[[], int]) -> None:
     """Runs for ever. The relay makes no cycles, so a full collection can wait for a quiet time."""
-    trim = _glibc("malloc_trim")
     most_connections = blocks_each = 0
     while True:
         await asyncio.sleep(_LOOK_S)
@@ -51,4 +43,4 @@ async def keep_tidy(budget: Budget, count_connections: Callable[[], int]) -> Non
         has_ebbed = budget.peak_bytes - budget.used_bytes > max(_BURST_BYTES, budget.used_bytes)
         if has_ebbed or most_connections > 2 * connections + _FEW_CONNECTIONS:
             budget.peak_bytes = most_connections = 0
-            await asyncio.to_thread(trim, 0)
+            await asyncio.to_thread(trim)
