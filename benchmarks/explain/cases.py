@@ -7,7 +7,7 @@ from benchmarks.explain.load import Limits, Sent, Speed
 VICTIM, CULPRIT = "chat", "batch"
 _CHATS, _CHAT_STEPS, _STEPS_APART = 10, 70, 26
 _READ_STEPS = 55  # how long one of the culprit's prompts takes
-_NOISY_READ_STEPS = 95  # where the harm would drown in a CPU's noise
+_CPU_READ_STEPS = 95  # less harm would drown in a CPU's noise
 
 
 @dataclass(frozen=True)
@@ -18,12 +18,9 @@ class Removal:
     has_rival: bool = False  # a third tenant's shorter prompts arrive with the culprit's
     answers: int = 0  # if any, the culprit sends a burst of these, and no long prompts
     gives_up: bool = False  # its prompts are twice as long, and are cancelled halfway
-    is_noisy: bool = False  # on a CPU, as ranks that share its cores always are
 
     def load(self, speed: Speed, *, ranks: int, is_on_cpu: bool) -> list[Sent]:
-        read_steps = (
-            _NOISY_READ_STEPS if is_on_cpu and (self.is_noisy or ranks > 1) else _READ_STEPS
-        )
+        read_steps = _CPU_READ_STEPS if is_on_cpu else _READ_STEPS
         step_s, prompt = speed.step_s, round(read_steps * speed.read_a_step)
         output = round(_CHAT_STEPS * speed.tokens_a_step)
         load = [
@@ -48,8 +45,8 @@ class Removal:
 _LARGE = Limits(budget=2048), Limits(budget=4096)
 REMOVALS = {
     "large": Removal(*_LARGE),
-    "small": Removal(Limits(budget=12, places=12), Limits(budget=256), is_noisy=True),
-    "backlog": Removal(Limits(places=4), Limits(4096, places=4), answers=6),
+    "small": Removal(Limits(budget=12, places=12), Limits(budget=256)),
+    "backlog": Removal(Limits(places=4), Limits(4096, places=4), answers=12),
     "cancelled": Removal(Limits(budget=256), Limits(budget=4096), gives_up=True),
     "unstreamed": Removal(*_LARGE, streamed_of_two=0),
     "threshold": Removal(
