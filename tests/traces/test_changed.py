@@ -2,13 +2,13 @@
 
 import errno
 import gzip
+import io
 import json
 import random
 import shutil
 import warnings
 from collections import Counter
 from contextlib import closing
-from unittest.mock import Mock
 
 import polars as pl
 import pytest
@@ -204,6 +204,16 @@ def test_a_purge_of_a_file_that_was_saved_anew_keeps_the_bill(run, form):
     assert bill(run)[1] and everytoken("report", run, "--json").json["usage"]["requests"] == 44
 
 
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_a_ledger_that_was_saved_anew_is_billed_in_full_and_purged(run, form):
+    for path in books.books_of(run):
+        path.write_bytes(SAVED_AS[form](path.read_text()))
+    report = everytoken("report", run, "--json").json
+    assert report["usage"]["requests"] == 44 and report["usage_is_whole"]
+    assert purge(run).code == 0
+    assert everytoken("report", run, "--json").json["usage"]["requests"] == 22
+
+
 def test_the_cap_bills_a_trace_that_is_too_long_for_readers(run, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("everytoken.files.MAX_LINE_BYTES", 100)
@@ -212,9 +222,15 @@ def test_the_cap_bills_a_trace_that_is_too_long_for_readers(run, monkeypatch):
 
 
 def test_the_cap_keeps_a_file_that_it_cannot_read_now(run, monkeypatch):
-    before = files(run)
+    before, opened = files(run), io.FileIO
+
+    def but_for_traces(path):
+        if path.suffix == ".jsonl":
+            raise OSError(errno.EMFILE, "many")
+        return opened(path)
+
     with monkeypatch.context() as patch:
-        patch.setattr("everytoken.files.io.FileIO", Mock(side_effect=OSError(errno.EMFILE, "many")))
+        patch.setattr("everytoken.files.io.FileIO", but_for_traces)
         serve(run, range(44, 100))
     assert files(run)[: len(before)] == before
     assert bill(run)[1] and everytoken("report", run, "--json").json["usage"]["requests"] == 100

@@ -12,14 +12,13 @@ import hashlib
 import os
 import threading
 import time
-import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 
-from everytoken.files import replacing
+from everytoken.files import UnreadableError, read_lines, replacing
 from everytoken.meter.observer import Purge
 from everytoken.meter.record import Record
 from everytoken.selection import spelt
@@ -136,11 +135,12 @@ def mark_of(name: str) -> str:
 
 def read_book(path: Path) -> Book:
     """Raises ValueError if it is damaged."""
-    text = path.read_bytes()
     try:
-        text = (gzip.decompress(text) if path.suffix == ".gz" else text).strip()
+        text = b"\n".join(line for _, line in read_lines(path, any_length=True))
         book = msgspec.json.decode(text, type=Book)
-    except (gzip.BadGzipFile, EOFError, zlib.error, msgspec.DecodeError) as error:
+    except (UnreadableError, msgspec.DecodeError) as error:
+        if isinstance(error.__cause__, OSError):  # which is no damage
+            raise error.__cause__ from None
         raise ValueError(str(error)) from None
     if is_broken(text, must_be_sealed=book.ledger > 1):
         raise ValueError("it has changed since it was written")
