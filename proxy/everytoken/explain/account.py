@@ -79,6 +79,8 @@ class Symptoms(NamedTuple):
     hidden_s: float = 0.0  # waits that token times show, and no traced request explains
     guessed_s: float = 0.0  # blamed on reads that a prompt of unknown length could explain
     if_cached_s: float = 0.0  # on reads that are another tenant's, if the prompt was cached
+    beside_untraced_s: float = 0.0  # on reads that a request without a trace could explain
+    overlooked: Blame | None = None  # delay too slight to blame, which may add up
     unsettled_s: float = 0.0  # queued in a backlog that did not recur on paper
     long_steps: LongSteps | None = None  # only the engine can tell
     worst_prompt: tuple[float, int] | None = None  # without steps: its harm, and uncached tokens

@@ -1,8 +1,8 @@
 """What to do next, and what cannot be told. A test follows each step on real vLLM."""
 
-import heapq
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+
+import numpy as np
 
 from everytoken.explain.account import (
     LEAST_LONG_TOKENS,
@@ -13,6 +13,7 @@ from everytoken.explain.account import (
     Symptoms,
 )
 from everytoken.explain.accounts import ranks_of, replica_of
+from everytoken.explain.curve import Floats, sum_by
 from everytoken.explain.evidence import Evidence
 from everytoken.explain.result import Tenant
 from everytoken.explain.words import seconds
@@ -66,10 +67,14 @@ _DOUBTS = {
     "guessed": "behind a prompt that ended before its length was told, or one that came with it",
     "if cached": "behind several tenants' prompts, whose cache hits are unknown without "
     "serve --ask-usage and vLLM's --enable-prompt-tokens-details",
+    "beside untraced": "in slow steps, while requests ran that are still open or have no trace",
     "hidden": "in waits that no traced request explains, as behind traffic that bypassed the proxy",
     "paused": "by streams that got no tokens while others did, as under preemption, or behind a "
     "prefill on another data-parallel rank",
 }
+_MOVABLE = ("backlog", "guessed", "if cached", "beside untraced", "hidden")
+_COMMON = ("if cached", "beside untraced")  # most runs have some, which seldom matter
+_OVERLOOKED = "Cannot tell what short prompts caused, in stalls too slight to see one by one."
 
 
 def _behind_prefills(found: Symptoms, all_s: float) -> dict[str, float]:
@@ -105,6 +110,7 @@ class Findings:
         self._worst_prompt = (0.0, _SHORTER_STEPS * _USUAL_THRESHOLD)
         self._replicas: set[str | None] = set()
         self._caused_s = 0.0
+        self._overlooked_s = np.zeros(len(evidence.tenants))
 
     def add(self, account: Account, blame: dict[Blamed, Blame]) -> None:
         replica, ranks = replica_of(self._evidence, account), ranks_of(self._evidence, account)
@@ -121,7 +127,10 @@ class Findings:
             lost_s |= _behind_prefills(found, lost_s["prefill"])
         lost_s |= {"unseen": found.unseen_s, "beside unseen": found.beside_unseen_s}
         lost_s |= {"hidden": found.hidden_s, "guessed": found.guessed_s}
-        lost_s["if cached"] = found.if_cached_s
+        lost_s |= {"if cached": found.if_cached_s, "beside untraced": found.beside_untraced_s}
+        if slight := found.overlooked:
+            whose = self._evidence.rows["tenant"][slight.culprit]
+            self._overlooked_s += sum_by(whose, slight.seconds, len(self._overlooked_s))
         lost_s["starved"] += found.crowded_s
         if not account.is_told:
             lost_s["full or cache"] = lost_s.pop("full", 0.0)
@@ -155,44 +164,47 @@ class Findings:
     def unknown_s(self) -> float:
         return sum(map(self._total_s, _DOUBTS))
 
-    def is_lead_sure(self, caused_s: Iterable[float]) -> bool:
+    def is_lead_sure(self, caused_s: Floats) -> bool:
         """Whether the tenant that is blamed most would still be, whoever caused what is unknown."""
-        first_s, second_s, *_ = *heapq.nlargest(2, caused_s), 0.0, 0.0
+        first = int(caused_s.argmax()) if len(caused_s) else None
+        if first is None or not any(self._evidence.tenants):
+            return True
+        second_s = np.delete(caused_s + self._overlooked_s, first).max(initial=0)
         # Even a lone tenant has a rival, in traffic that bypassed the proxy.
-        is_moot = self.unknown_s() < _LEAST_SAID_S or not any(self._evidence.tenants)
+        is_moot = self.unknown_s() < _LEAST_SAID_S and second_s < caused_s[first] + _LEAST_SAID_S
         # Time that someone is blamed for, who could lose what another gains. Hidden traffic is
         # taken to have left as much on those that came with it as on nobody.
-        movable_s = sum(map(self._total_s, ("backlog", "guessed", "if cached", "hidden")))
-        return is_moot or first_s - second_s > self.unknown_s() + movable_s
+        movable_s = sum(map(self._total_s, _MOVABLE))
+        return bool(is_moot or caused_s[first] - second_s > self.unknown_s() + movable_s)
 
     def cannot_tell(self, parts: dict[str, float], *, is_lead_sure: bool) -> list[str]:
-        # Most steps that tenants share leave some doubt of the cache, which seldom matters.
-        doubts = [name for name in _DOUBTS if name != "if cached" or not is_lead_sure]
+        doubts = [name for name in _DOUBTS if not (is_lead_sure and name in _COMMON)]
         names = self._worth_saying(doubts, parts)
         if not names and is_lead_sure:
             return []
+        if not names and self.unknown_s() >= _LEAST_SAID_S:
+            names = [max(_DOUBTS, key=self._total_s)]
         said = [
             f"Cannot tell who caused {seconds(self._total_s(name))} spent {_DOUBTS[name]}."
-            for name in names or [max(_DOUBTS, key=self._total_s)]
-        ]
+            for name in names
+        ] or [_OVERLOOKED]
         said += [] if is_lead_sure else ["So it cannot tell which tenant caused most."]
         return [*said, _ASK_THE_ENGINE if self._lacks_plugin else _STEPS_ARE_MISSING]
 
-    def next_steps(self, parts: dict[str, float], tenants: list[Tenant]) -> list[str]:
-        """Only for what cost a twentieth of the requests' time."""
+    def next_steps(self, parts: dict[str, float], *, leader: Tenant | None = None) -> list[str]:
+        """Only for what cost a twentieth of the requests' time. `leader` surely caused most."""
         steps = []
         for name in self._worth_saying(list(_STEPS), parts):
             where, step = _STEPS[name]
             lost = f"{seconds(self._total_s(name))} {where}{self._where(name)}"
             steps.append(f"Requests spent {lost}. {step.format(**self._settings())}")
-        worst = tenants[0] if tenants and self._worth_saying(["prefill"], parts) else None
+        worst = leader if self._worth_saying(["prefill"], parts) else None
         unseen_s = max(self.unknown_s(), parts["unexplained"])  # which may be another's doing
         is_alone = worst and worst.caused_s >= _MOST * (self._caused_s + unseen_s)
         if (
             worst
             and worst.tenant is not None
             and is_alone
-            and self.is_lead_sure(each.caused_s for each in tenants)
             and worst.suffered_s < worst.caused_s / 2
         ):
             share = f"{worst.caused_s / self._caused_s:.0%} of all delay"

@@ -69,6 +69,7 @@ class Evidence:
     gaps: NDArray[np.void]
     gap_offsets: Ints  # request i has the gaps from gap_offsets[i] to gap_offsets[i + 1]
     warnings: list[str]
+    untraced_periods: Sequence[tuple[float, float]] = ()  # in which some arrived that are not here
 
     @cached_property
     def _ids(self) -> pl.Series:

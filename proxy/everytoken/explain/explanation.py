@@ -7,7 +7,15 @@ import numpy as np
 from msgspec.structs import asdict
 
 from everytoken.explain import advice, reuse, words
-from everytoken.explain.account import BYPASSED, UNTRACED, Account, Blame, Blamed, Charge
+from everytoken.explain.account import (
+    BYPASSED,
+    LEAST_WAIT_S,
+    UNTRACED,
+    Account,
+    Blame,
+    Blamed,
+    Charge,
+)
 from everytoken.explain.accounts import accounts, replica_of
 from everytoken.explain.curve import Bools, Floats, sum_by
 from everytoken.explain.evidence import OUTCOMES, Evidence
@@ -131,6 +139,13 @@ def _tenants(
     return sorted(tenants, key=lambda each: (-each.caused_s, -each.suffered_s, -each.requests))
 
 
+def _outsiders_may_lead(caused_s: Floats) -> bool:
+    """What is untraced may be any tenant's."""
+    second_s, first_s = np.sort(np.append(caused_s[:UNTRACED], [0, 0]))[-2:]
+    is_much = max(caused_s[UNTRACED], caused_s[BYPASSED]) >= LEAST_WAIT_S
+    return bool(is_much and first_s < max(second_s + caused_s[UNTRACED], caused_s[BYPASSED]))
+
+
 def explain(
     evidence: Evidence,
     chosen: Bools,
@@ -173,7 +188,7 @@ def explain(
         incident.summary = words.about_incident(incident)
     totals = dict(zip(PARTS, totals_s.round(6).tolist(), strict=True))
     tenants = _tenants(evidence, chosen, caused_s=caused_s, suffered_s=suffered_s)
-    is_lead_sure = findings.is_lead_sure(each.caused_s for each in tenants)
+    is_lead_sure = findings.is_lead_sure(caused_s[:tenant_count])
     return Explanation(
         selection=selection,
         request_count=len(candidates),
@@ -185,10 +200,12 @@ def explain(
         bypassed_s=round(float(caused_s[BYPASSED]), 3),
         untraced_s=round(float(caused_s[UNTRACED]), 3),
         unknown_s=round(findings.unknown_s(), 3),
-        is_lead_sure=is_lead_sure,
+        is_lead_sure=is_lead_sure and not _outsiders_may_lead(caused_s),
         cannot_tell=findings.cannot_tell(totals, is_lead_sure=is_lead_sure),
         cache=reuses.summary(candidates),
-        next_steps=findings.next_steps(totals, tenants),
+        next_steps=findings.next_steps(
+            totals, leader=tenants[0] if tenants and is_lead_sure else None
+        ),
         warnings=list(evidence.warnings),
         requests=sorted(requests.values(), key=lambda each: (-each.duration_s, each.started_at)),
     )

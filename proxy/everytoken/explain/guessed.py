@@ -1,7 +1,8 @@
-"""How much of each request's reads could be another's, where traces do not give a prompt's size."""
+"""Where inferred blame could be another's, or falls short, for what the traces do not say."""
 
 import numpy as np
 
+from everytoken.explain.account import LEAST_LONG_TOKENS
 from everytoken.explain.curve import Bools, Curve, Floats, ratio, sum_by
 from everytoken.explain.evidence import stall_from
 from everytoken.explain.reads import Reads, slack, uncached
@@ -11,6 +12,7 @@ from everytoken.explain.steps import jitter
 _NEIGHBOURS = 8  # in the order of arrival, either way
 _SLOWEST = 90  # a percentile: the quicker ones may have been cached
 _RATE_MARGIN = 1.5
+_LONGEST_WAIT_S = 30.0  # for which a request without a trace is taken to have been unread
 
 
 def came_with_an_unsized_prompt(scene: Scene) -> Bools:
@@ -40,7 +42,11 @@ def _could_be_a_rivals_s(scene: Scene, reads: Reads, spare_s: Floats) -> Floats:
     last_from = np.where(is_blind, start, steps.start[last])
     joins_until = np.where(is_blind, end, last_from + 2 * pace)
 
-    unread_until = np.where(scene.is_timed, scene.first, scene.ended - scene.decodes * scene.pace)
+    # The engine drops a request only when the step ends.
+    leaving = np.searchsorted(steps.end, scene.ended).clip(max=len(steps.end) - 1)
+    is_cut = (rows["output_tokens"] == 0) & (steps.start[leaving] < scene.ended)
+    gone = np.where(is_cut & ~steps.is_blind[leaving], steps.end[leaving], scene.ended)
+    unread_until = np.where(scene.is_timed, scene.first, gone - scene.decodes * scene.pace)
     arrived, tenants = scene.arrived, rows["tenant"]
     spare_s = np.where(rows["is_served"], spare_s, 0)
     found_s = np.zeros(size)
@@ -72,3 +78,30 @@ def share_if_cached(scene: Scene, reads: Reads) -> Floats:
         most_s = np.fmin(reads.most_s, _RATE_MARGIN * rate * tokens)
         doubt_s = _could_be_a_rivals_s(scene, reads, most_s - read_s)
     return ratio(doubt_s, read_s).clip(0, 1)
+
+
+def ran_beside_untraced(scene: Scene) -> Bools:
+    """Only a prompt that is known to be long earns its slow steps while others have no trace."""
+    since, until = scene.untraced_periods.clip(-_LONGEST_WAIT_S - 1, scene.ended.max() + 1).T
+    lacking = Curve.of(since, until + _LONGEST_WAIT_S)
+    is_long = ~np.isnan(scene.rows["cached_tokens"]) & (uncached(scene) >= LEAST_LONG_TOKENS)
+    met: Bools = (lacking.area(scene.arrived, np.fmin(scene.first, scene.ended)) > 0) & ~is_long
+    return met
+
+
+def overlooked_s(scene: Scene, reads: Reads, *, blames: Bools) -> Floats:
+    """What each prompt may have cost in steps too short to see, or those that blame nobody."""
+    read_s, tokens = sum_by(reads.owner, reads.end - reads.start, len(scene)), uncached(scene)
+    is_seen = (read_s > 0) & (tokens > 0)
+    if not is_seen.any():
+        return read_s * 0
+    rate = np.percentile((read_s / tokens)[is_seen], _SLOWEST, method="higher")
+    unseen_s = np.fmin(rate * tokens, stall_from(scene.pace) - scene.pace)
+    unseen_s *= (read_s == 0) & ~np.isnan(reads.read_by)
+    at = np.fmin(reads.read_by, scene.ended) - scene.pace / 2
+
+    def others(among: Bools) -> Floats:
+        there = Curve.of(scene.arrived[among], scene.ended[among]).at(at)
+        return (there - among).clip(0)
+
+    return unseen_s * others(scene.is_subject) + read_s * others(scene.is_subject & ~blames)

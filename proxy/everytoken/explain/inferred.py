@@ -19,7 +19,12 @@ from everytoken.explain.account import (
 )
 from everytoken.explain.backlog import Backlogs
 from everytoken.explain.curve import Bools, Curve, Floats, Ints, pairs, ratio, sum_by
-from everytoken.explain.guessed import came_with_an_unsized_prompt, share_if_cached
+from everytoken.explain.guessed import (
+    came_with_an_unsized_prompt,
+    overlooked_s,
+    ran_beside_untraced,
+    share_if_cached,
+)
 from everytoken.explain.hidden import find_readers_beside, with_slow_reads
 from everytoken.explain.holders import Spans
 from everytoken.explain.inferred_work import inferred_backlogs
@@ -442,9 +447,12 @@ class Inferred:
         worst = long_s.argmax()
         is_sized = long_s[worst] > 0 and tokens[worst] > 0
         is_guessed = came_with_an_unsized_prompt(scene)
-        if_cached = share_if_cached(scene, self._reads) * ~is_guessed
+        is_beside = ran_beside_untraced(scene) & ~is_guessed
+        if_cached = share_if_cached(scene, self._reads) * ~(is_guessed | is_beside)
         return Symptoms(
             guessed_s=float(self._by_reads_to_all @ is_guessed),
+            beside_untraced_s=float(self._by_reads_to_all @ is_beside),
+            overlooked=Blame(scene.members, overlooked_s(scene, self._reads, blames=blames)),
             if_cached_s=float(self._by_reads_to_all @ if_cached),
             unsettled_s=self._passing.unsettled_s(share) if self._passing else 0.0,
             beside_unseen_s=float(self._doubt_s[self._subjects].sum()),

@@ -54,6 +54,7 @@ def load(
     lost = (*table.ledger.warnings("steps"), *table.ledger.warnings("captures", of_purges=False))
     warnings = list(dict.fromkeys([*table.warnings, *lost]))
     evidence, losses = collector.finish(table.rows, warnings), table.ledger.untotalled
+    evidence = replace(evidence, untraced_periods=table.ledger.untraced_periods)
     del table, collector
     if not keys:  # the rows have the rest, and the steps need its room
         kept = evidence.table.select("id", pl.col("instance").cast(pl.Categorical), *_VOUCHING)

@@ -80,7 +80,7 @@ class Explanation(msgspec.Struct, kw_only=True):
     bypassed_s: float  # the delay that they caused
     untraced_s: float
     unknown_s: float  # the delay whose culprit token times cannot tell
-    is_lead_sure: bool  # that delay could not make another tenant the first
+    is_lead_sure: bool  # neither that delay nor the outsiders' could put another first
     cannot_tell: list[str]
     cache: list[str] = []
     next_steps: list[str]

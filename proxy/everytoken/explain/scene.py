@@ -49,6 +49,7 @@ class Scene:
         self.pace = self._paces(evidence.paces_s[members])
         self._is_open = rows["outcome"] == OUTCOMES.index(None)
         self.gaps = self._gaps(evidence)
+        self.untraced_periods = np.reshape(evidence.untraced_periods, (-1, 2)) - self.origin
         self.last = np.where(self._is_open & self.is_timed, self.ended, self.last)
         # The steps that an answer took after its first, at the streams' tokens for each chunk.
         chunks, tokens = (rows[name][self.is_witness].sum() for name in ("chunks", "output_tokens"))

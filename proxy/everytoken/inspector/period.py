@@ -118,7 +118,7 @@ def about_period(
 
     unexplained_s = max(0.0, float(rows["duration_s"][victims].sum() - parts_s.sum()))
     parts = dict(zip(PARTS, [*parts_s.tolist(), unexplained_s], strict=True))
-    is_lead_sure = findings.is_lead_sure(sum_by(rows["tenant"], caused_s, 0).tolist())
+    is_lead_sure = findings.is_lead_sure(sum_by(rows["tenant"], caused_s, len(evidence.tenants)))
     return {
         "ran": int(victims.sum()),
         "told": int(is_told.sum()),
@@ -128,7 +128,7 @@ def about_period(
         "culprits": _culprits(evidence, caused_s),
         **_incidents(incidents.grouped(partial(named, evidence))),
         "cannot_tell": findings.cannot_tell(parts, is_lead_sure=is_lead_sure),
-        "next_steps": findings.next_steps(parts, []),
+        "next_steps": findings.next_steps(parts),
         "warnings": evidence.warnings,
         **lanes_of(evidence, *span_of(extent(evidence.table.filter(chosen)), asked)),
     }

@@ -51,7 +51,7 @@ def _tenants(explanation: Explanation) -> list[str]:
 
     outsiders = {BYPASSED_ID: explanation.bypassed_s, UNTRACED_ID: explanation.untraced_s}
     rows = [["tenant", "requests", "caused", "suffered", "engine time"]]
-    if not explanation.is_lead_sure:
+    if explanation.cannot_tell and not explanation.is_lead_sure:
         rows.append([f"({UNKNOWN})", "-", *cells(explanation.unknown_s, None, None)])
     parties = [
         (printable(spelt(t.tenant)), f"{t.requests:,}", t.caused_s, t.suffered_s, t.engine_s)

@@ -36,7 +36,7 @@ from everytoken.store.copies import (
 from everytoken.store.discovery import Found
 from everytoken.store.folder import first_name, made_at, suffix_of
 from everytoken.store.missing import missing_from
-from everytoken.store.orders import ABANDONED, abandoned_in, sound_in
+from everytoken.store.orders import ABANDONED, abandoned_in, open_since, sound_in
 from everytoken.store.receipts import Receipt
 from everytoken.store.schema import heads_in
 from everytoken.store.usage import HOUR_S, RENAMED, Key, Total, Totals, Usage
@@ -101,6 +101,7 @@ class Ledger:
     missing: list[str] = field(default_factory=list)  # as warnings
     missing_traces: int = 0  # taken out of their files, or damaged in them
     orphans: list[Receipt] = field(default_factory=list)  # of files that may have been renamed
+    open_since: float = inf  # a running proxy has requests of then or later without a trace yet
 
     @property
     def untotalled(self) -> list[Loss]:
@@ -120,6 +121,13 @@ class Ledger:
     @property
     def losses(self) -> list[Loss]:
         return merged([*map(_loss_of, self.totals), *self.untotalled])
+
+    @property
+    def untraced_periods(self) -> list[tuple[float, float]]:
+        """In which requests arrived, or may have, that have no trace."""
+        losses = (*map(_loss_of, self.totals), *self.incidents)
+        periods = [(each.first_at, each.last_at) for each in losses if each.kind == "traces"]
+        return [*periods, (self.open_since, inf)]
 
     @property
     def gone(self) -> int:
@@ -245,7 +253,7 @@ def _is_made_good(loss: Loss, found: Found) -> bool:
 
 def read_ledger(found: Found, chosen: Selection = EVERYTHING) -> Ledger:
     """Call it before reading the traces. It takes files that are gone by now out of `found`."""
-    ledger, totals = Ledger(), Totals()
+    ledger, totals = Ledger(open_since=open_since(found.folders)), Totals()
     copies = without_needless_purges(list(_books(found, chosen, ledger.unreadable)))
     books = each_once(copies)
     within = [

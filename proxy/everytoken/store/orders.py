@@ -4,7 +4,7 @@ A proxy holds a lock on a file of its own there. A purge puts an empty file besi
 whose name has a salted hash of the tenant. The proxy obeys, and then deletes the order. So it needs
 no port, works across machines, and takes no space on a full disk. Another empty file tells readers
 that the proxy has dropped traces, and has yet to enter that in the ledger. The proxy's own file
-says from when a kill would lose requests.
+says from when a kill would lose requests, and since when some are still open.
 """
 
 import contextlib
@@ -18,6 +18,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
+from itertools import islice
+from math import inf
 from pathlib import Path
 
 from everytoken.meter.observer import Headers, Observer, OpenRequest, Purge
@@ -33,6 +35,8 @@ _LOOK_EVERY_S = 0.5
 _OBEY_S = 20.0
 _LATEST_TRACE_S = 600.0  # by which a trace is on the disk, after its request has ended
 _MINUTE_S = 60
+_FIELD_BYTES = 20
+_WRITING_LOOKS = 4  # within which a trace is usually on the disk
 
 _log = logging.getLogger(__name__)
 
@@ -56,7 +60,7 @@ def _loss_of(proxy: Path, cause: str) -> books.Loss:
         since, cause = min(at, _behind(proxy).stat().st_mtime), books.UNWRITTEN
     since -= _LATEST_TRACE_S
     with contextlib.suppress(OSError, ValueError):  # a full disk leaves it empty
-        since = min(since, int(proxy.read_bytes()))
+        since = min(since, int(proxy.read_bytes()[:_FIELD_BYTES]))
     return books.Loss("traces", cause, 1, since, at + _LOOK_EVERY_S)
 
 
@@ -93,6 +97,16 @@ def abandoned_in(folders: Collection[Path]) -> list[books.Loss]:
                 running.append(_loss_of(proxy, books.UNWRITTEN))
     sound = sound_in(folders) if losses else set()
     return running + [loss for proxy, loss in losses.items() if proxy.name not in sound]
+
+
+def open_since(folders: Iterable[Path]) -> float:
+    """The oldest arrival of which a running proxy may have yet to write the trace."""
+    since = inf
+    for proxy in _proxies_in(folders):
+        with contextlib.suppress(OSError, ValueError):
+            if is_held(proxy):
+                since = min(since, float(proxy.read_bytes()[_FIELD_BYTES:]))
+    return since
 
 
 def _withdraw(orders: Iterable[Path]) -> None:
@@ -199,11 +213,13 @@ class _Post:
     def _open(self, name: str, flags: int) -> int:
         return os.open(name, flags, 0o600, dir_fd=self.folder)
 
-    def touch(self, oldest_at: float) -> None:
-        """That time is in the file, since a copy may lack the file's own."""
+    def touch(self, *, oldest_at: float, open_since: float) -> None:
+        """Those times are in the file, since a copy may lack the file's own."""
         os.utime(self.file)
         with contextlib.suppress(OSError):
-            os.pwrite(self.file, b"%20d" % oldest_at, 0)
+            os.pwrite(
+                self.file, b"%*d%*.3f" % (_FIELD_BYTES, oldest_at, _FIELD_BYTES, open_since), 0
+            )
 
     def tell(self, *, is_behind: bool) -> None:
         if is_behind:
@@ -290,13 +306,14 @@ class Warden(Observer):
                 self._posts.remove(post)
                 post.close()
         self._oldest.append(min([time.time(), *(at for _, at in self._open.copy())]))
+        lately = min(islice(reversed(self._oldest), _WRITING_LOOKS))
         try:
             if not self._post:
                 self._post = _Post(self._folder)
                 self._posts.append(self._post)
         finally:  # the folder may have been moved, and its posts with it
             for post in self._posts:
-                post.touch(min(self._oldest))
+                post.touch(oldest_at=min(self._oldest), open_since=lately)
         if not self._has_data and self._post.has_data():
             self._has_data = True
         self._backlog.enter()
