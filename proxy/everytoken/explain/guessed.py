@@ -102,6 +102,9 @@ def overlooked_s(scene: Scene, reads: Reads, *, blames: Bools) -> Floats:
 
     def others(among: Bools) -> Floats:
         there = Curve.of(scene.arrived[among], scene.ended[among]).at(at)
-        return (there - among).clip(0)
+        found: Floats = (there - among).clip(0)
+        return found
 
-    return unseen_s * others(scene.is_subject) + read_s * others(scene.is_subject & ~blames)
+    unseen_s *= others(scene.is_subject)
+    all_s: Floats = unseen_s + read_s * others(scene.is_subject & ~blames)
+    return all_s
