@@ -110,6 +110,14 @@ def read_lines(path: Path, *, any_length: bool = False) -> Iterator[tuple[int, b
                 yield number, line
 
 
+def read_own_lines(path: Path) -> Iterator[bytes]:
+    """Of any length. A file that the system cannot read now raises OSError: it is not damaged."""
+    try:
+        yield from (line for _, line in read_lines(path, any_length=True))
+    except UnreadableError as error:
+        raise error.__cause__ or error from None
+
+
 def _too_deep(path: Path, line: int) -> UserError:
     return UserError(f"{path}, line {line}: nested deeper than the limit of {MAX_NESTING} levels")
 

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import msgspec
 
-from everytoken.files import UnreadableError, read_lines, replacing
+from everytoken.files import UnreadableError, read_own_lines, replacing
 from everytoken.meter.observer import Purge
 from everytoken.meter.record import Record
 from everytoken.selection import spelt
@@ -136,11 +136,9 @@ def mark_of(name: str) -> str:
 def read_book(path: Path) -> Book:
     """Raises ValueError if it is damaged."""
     try:
-        text = b"\n".join(line for _, line in read_lines(path, any_length=True))
+        text = b"\n".join(read_own_lines(path))
         book = msgspec.json.decode(text, type=Book)
     except (UnreadableError, msgspec.DecodeError) as error:
-        if isinstance(error.__cause__, OSError):  # which is no damage
-            raise error.__cause__ from None
         raise ValueError(str(error)) from None
     if is_broken(text, must_be_sealed=book.ledger > 1):
         raise ValueError("it has changed since it was written")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from everytoken.files import UnreadableError, read_lines, replacing
+from everytoken.files import UnreadableError, read_own_lines, replacing
 from everytoken.store import books, receipts
 from everytoken.store.folder import STEPS, TRACES, CappedFolder, OpenFile, locked
 from everytoken.store.schema import count_traces, decode_head
@@ -24,12 +24,9 @@ _IDS = re.compile(rb'"token_ids":\[[^\]\n]*\]?')
 
 
 def _lines(path: Path) -> Iterator[bytes]:
-    """As readers have them. A file that the system cannot read now must not pass for damaged."""
     try:
-        yield from (line for _, line in read_lines(path, any_length=True))
-    except UnreadableError as error:
-        if error.__cause__:
-            raise error.__cause__ from None
+        yield from read_own_lines(path)
+    except UnreadableError:
         yield b"{"  # the rest of its gzip data, as one line that is cut
 
 
