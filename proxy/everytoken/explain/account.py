@@ -1,5 +1,6 @@
 """What is known of some requests' time, whether the engine told it or it was inferred."""
 
+from collections.abc import Mapping
 from typing import Final, Literal, NamedTuple, Protocol
 
 from everytoken.explain.curve import Bools, Floats, Ints
@@ -10,6 +11,9 @@ Kind = Literal["prefill", "full", "cache", "decode", "paused", "freeze"]
 # Blame beyond the wait itself, where several parties were each needed for it.
 JOINT: Final = "joint"
 Blamed = Kind | Literal["joint", "bunching"]
+Doubt = Literal[  # advice.py says what each means
+    "backlog", "unseen", "beside unseen", "guessed", "if cached", "beside untraced", "hidden"
+]
 
 # A culprit is a row of the evidence, or one of these.
 BYPASSED = -1  # it came through no proxy
@@ -74,14 +78,8 @@ class Symptoms(NamedTuple):
     starved_s: float  # queued behind a prompt that was read in many steps of the usual length
     long_s: float  # of all that prefills caused, by long prompts: short ones cannot be cut up
     crowded_s: float = 0.0  # queued because decoding took all of a step's tokens
-    unseen_s: float = 0.0  # unexplained for want of token times, while others were there too
-    beside_unseen_s: float = 0.0  # before a first token, while only such requests ran
-    hidden_s: float = 0.0  # waits that token times show, and no traced request explains
-    guessed_s: float = 0.0  # blamed on reads that a prompt of unknown length could explain
-    if_cached_s: float = 0.0  # on reads that are another tenant's, if the prompt was cached
-    beside_untraced_s: float = 0.0  # on reads that a request without a trace could explain
+    doubts_s: Mapping[Doubt, float] = {}  # time whose culprit token times cannot tell
     overlooked: Blame | None = None  # delay too slight to blame, which may add up
-    unsettled_s: float = 0.0  # queued in a backlog that did not recur on paper
     long_steps: LongSteps | None = None  # only the engine can tell
     worst_prompt: tuple[float, int] | None = None  # without steps: its harm, and uncached tokens
 

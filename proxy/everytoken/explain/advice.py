@@ -125,16 +125,13 @@ class Findings:
         # The pacer chooses the steps, and its gap is the operator's choice.
         if account.is_told or not any(rank.steps["is_paced"][-1] for rank in ranks):
             lost_s |= _behind_prefills(found, lost_s["prefill"])
-        lost_s |= {"unseen": found.unseen_s, "beside unseen": found.beside_unseen_s}
-        lost_s |= {"hidden": found.hidden_s, "guessed": found.guessed_s}
-        lost_s |= {"if cached": found.if_cached_s, "beside untraced": found.beside_untraced_s}
+        lost_s.update(found.doubts_s.items())
         if slight := found.overlooked:
             whose = self._evidence.rows["tenant"][slight.culprit]
             self._overlooked_s += sum_by(whose, slight.seconds, len(self._overlooked_s))
         lost_s["starved"] += found.crowded_s
         if not account.is_told:
             lost_s["full or cache"] = lost_s.pop("full", 0.0)
-            lost_s["backlog"] = found.unsettled_s
         for name, each in lost_s.items():
             self._lost_s[name][replica] += each  # type: ignore[assignment]
         self._worst_prompt = max(self._worst_prompt, found.worst_prompt or self._worst_prompt)
@@ -142,7 +139,7 @@ class Findings:
             self._long_steps = max(long, self._long_steps or long)
 
     def _total_s(self, name: str) -> float:
-        return sum(self._lost_s[name].values())
+        return sum(self._lost_s[name].values(), 0.0)
 
     def _worth_saying(self, names: list[str], parts: dict[str, float]) -> list[str]:
         """The costliest first."""

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from everytoken.explain.account import LEAST_LONG_TOKENS
-from everytoken.explain.curve import Bools, Curve, Floats, ratio, sum_by
+from everytoken.explain.account import LEAST_LONG_TOKENS, Doubt
+from everytoken.explain.curve import Bools, Curve, Floats, ratio
 from everytoken.explain.evidence import stall_from
-from everytoken.explain.reads import Reads, slack, uncached
+from everytoken.explain.reads import Reads, dropped_at, slack, uncached
 from everytoken.explain.scene import Scene
 from everytoken.explain.steps import jitter
 
@@ -15,7 +15,7 @@ _RATE_MARGIN = 1.5
 _LONGEST_WAIT_S = 30.0  # for which a request without a trace is taken to have been unread
 
 
-def came_with_an_unsized_prompt(scene: Scene) -> Bools:
+def _came_with_an_unsized_prompt(scene: Scene) -> Bools:
     """Without a length or a first token, nothing bounds a read, or tells it from its twin's."""
     unsized = scene.arrived[
         scene.rows["is_served"] & np.isnan(scene.rows["prompt_tokens"]) & ~scene.is_timed
@@ -25,7 +25,7 @@ def came_with_an_unsized_prompt(scene: Scene) -> Bools:
     return came_with_one & ~scene.is_timed
 
 
-def _could_be_a_rivals_s(scene: Scene, reads: Reads, spare_s: Floats) -> Floats:
+def _share_if_cached(scene: Scene, reads: Reads) -> Floats:
     """Of each prompt's reads, if its cache hits are unknown, and so it may have needed none.
 
     A rival is another tenant's prompt that may still have been unread: one that came before it or
@@ -42,13 +42,10 @@ def _could_be_a_rivals_s(scene: Scene, reads: Reads, spare_s: Floats) -> Floats:
     last_from = np.where(is_blind, start, steps.start[last])
     joins_until = np.where(is_blind, end, last_from + 2 * pace)
 
-    # The engine drops a request only when the step ends.
-    leaving = np.searchsorted(steps.end, scene.ended).clip(max=len(steps.end) - 1)
-    is_cut = (rows["output_tokens"] == 0) & (steps.start[leaving] < scene.ended)
-    gone = np.where(is_cut & ~steps.is_blind[leaving], steps.end[leaving], scene.ended)
+    gone = np.where(rows["output_tokens"] == 0, dropped_at(scene, steps), scene.ended)
     unread_until = np.where(scene.is_timed, scene.first, gone - scene.decodes * scene.pace)
     arrived, tenants = scene.arrived, rows["tenant"]
-    spare_s = np.where(rows["is_served"], spare_s, 0)
+    spare_s = np.where(rows["is_served"], _most_s(scene, reads) - reads.seconds, 0)
     found_s = np.zeros(size)
     for apart in (*range(-_NEIGHBOURS, 0), *range(1, _NEIGHBOURS + 1)):
         other = (own + apart).clip(0, size - 1)
@@ -57,30 +54,23 @@ def _could_be_a_rivals_s(scene: Scene, reads: Reads, spare_s: Floats) -> Floats:
         could_s = np.minimum(np.minimum(end, unread_until[other]) - since, spare_s[other])
         is_rival = (tenants[other] != tenants[own]) & (arrived[other] <= joins_until)
         found_s[own] = np.maximum(found_s[own], could_s * is_rival)
-    return found_s
+    return ratio(found_s, reads.seconds).clip(0, 1)
 
 
-def share_if_cached(scene: Scene, reads: Reads) -> Floats:
-    """No rival takes far longer for a token than the slowest prompts that were read alone."""
-    read_s, tokens = sum_by(reads.owner, reads.end - reads.start, len(scene)), uncached(scene)
-    doubt_s = _could_be_a_rivals_s(scene, reads, reads.most_s - read_s)
-    if not doubt_s.any():
-        return doubt_s
-    took_s = np.fmin(scene.first - scene.arrived, np.maximum(read_s, stall_from(scene.pace)))
-    reading = Curve.of(reads.start, reads.end)
-    is_alone = scene.is_timed & (tokens > 0)
-    is_alone[is_alone] = (
-        reading.area(scene.arrived[is_alone], scene.first[is_alone])
-        < (read_s + jitter(scene.pace))[is_alone]
-    )
-    if is_alone.any():
-        rate = np.percentile((took_s / tokens)[is_alone], _SLOWEST, method="higher")
-        most_s = np.fmin(reads.most_s, _RATE_MARGIN * rate * tokens)
-        doubt_s = _could_be_a_rivals_s(scene, reads, most_s - read_s)
-    return ratio(doubt_s, read_s).clip(0, 1)
+def _most_s(scene: Scene, reads: Reads) -> Floats:
+    """No prompt takes far longer for a token than the slowest of those that were read alone."""
+    tokens = uncached(scene)
+    sized = np.flatnonzero(scene.is_timed & (tokens > 0))
+    busy_s = reads.reading.area(scene.arrived[sized], scene.first[sized])
+    if not len(alone := sized[busy_s < (reads.seconds + jitter(scene.pace))[sized]]):
+        return reads.most_s
+    took_s = np.fmin(scene.first - scene.arrived, np.maximum(reads.seconds, stall_from(scene.pace)))
+    rate = np.percentile((took_s / tokens)[alone], _SLOWEST, method="higher")
+    most_s: Floats = np.fmin(reads.most_s, _RATE_MARGIN * rate * tokens)
+    return most_s
 
 
-def ran_beside_untraced(scene: Scene) -> Bools:
+def _ran_beside_untraced(scene: Scene) -> Bools:
     """Only a prompt that is known to be long earns its slow steps while others have no trace."""
     since, until = scene.untraced_periods.clip(-_LONGEST_WAIT_S - 1, scene.ended.max() + 1).T
     lacking = Curve.of(since, until + _LONGEST_WAIT_S)
@@ -89,9 +79,17 @@ def ran_beside_untraced(scene: Scene) -> Bools:
     return met
 
 
+def doubted_shares(scene: Scene, reads: Reads) -> dict[Doubt, Bools | Floats]:
+    """Of each request's reads, under the first doubt that covers them."""
+    is_guessed = _came_with_an_unsized_prompt(scene)
+    is_beside = _ran_beside_untraced(scene) & ~is_guessed
+    if_cached = _share_if_cached(scene, reads) * ~(is_guessed | is_beside)
+    return {"guessed": is_guessed, "beside untraced": is_beside, "if cached": if_cached}
+
+
 def overlooked_s(scene: Scene, reads: Reads, *, blames: Bools) -> Floats:
     """What each prompt may have cost in steps too short to see, or those that blame nobody."""
-    read_s, tokens = sum_by(reads.owner, reads.end - reads.start, len(scene)), uncached(scene)
+    read_s, tokens = reads.seconds, uncached(scene)
     is_seen = (read_s > 0) & (tokens > 0)
     if not is_seen.any():
         return read_s * 0

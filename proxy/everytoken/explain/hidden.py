@@ -81,7 +81,7 @@ def with_slow_reads(scene: Scene, reads: Reads) -> tuple[Reads, Curve]:
 
     # It waited for room if that came just before its read, and no earlier room went unused.
     ends = np.sort(scene.ended[rows["is_served"]])
-    own_s = np.bincount(reads.owner, reads.end - reads.start, len(scene)) * scene.is_timed
+    own_s = reads.seconds * scene.is_timed
     seen = Curve.of(steps.start[~steps.is_blind], steps.end[~steps.is_blind])
     seen_s = np.bincount(reads.owner, seen.area(reads.start, reads.end), len(scene))
     seen_s *= scene.is_timed

@@ -11,6 +11,7 @@ from everytoken.explain.account import (
     Blame,
     Blamed,
     Charge,
+    Doubt,
     Kind,
     Part,
     Prefills,
@@ -19,12 +20,7 @@ from everytoken.explain.account import (
 )
 from everytoken.explain.backlog import Backlogs
 from everytoken.explain.curve import Bools, Curve, Floats, Ints, pairs, ratio, sum_by
-from everytoken.explain.guessed import (
-    came_with_an_unsized_prompt,
-    overlooked_s,
-    ran_beside_untraced,
-    share_if_cached,
-)
+from everytoken.explain.guessed import doubted_shares, overlooked_s
 from everytoken.explain.hidden import find_readers_beside, with_slow_reads
 from everytoken.explain.holders import Spans
 from everytoken.explain.inferred_work import inferred_backlogs
@@ -56,8 +52,6 @@ class Inferred:
         is_preempted = is_pause & (not self._has_ranks)
         reads = find_reads(scene, find_steps(scene, is_pause), is_preempted)
         self._reads, self._slow_reading = with_slow_reads(scene, reads)
-        self._reading = Curve.of(self._reads.start, self._reads.end)
-        self._read_s = sum_by(self._reads.owner, self._reads.end - self._reads.start, len(scene))
         self._split_the_wait()
         self._split_the_answer()
         self._split_unseen_answers()
@@ -77,7 +71,7 @@ class Inferred:
     def _met_an_incident(self) -> Bools:
         """Whether it found the batch full, or was there while another's long prompt was read."""
         scene, reads = self._scene, self._reads
-        is_long = self._read_s >= LEAST_WAIT_S
+        is_long = self._reads.seconds >= LEAST_WAIT_S
         of_long = is_long[reads.owner]
         long_s = Curve.of(reads.start[of_long], reads.end[of_long]).area(scene.arrived, scene.ended)
         met: Bools = (long_s - self._own_s * is_long > scene.pace) | (self._slot_s > 0)
@@ -95,7 +89,7 @@ class Inferred:
         inside -= np.maximum(reads.start, arrived[reads.owner])
         self._own_read_s = inside.clip(0)
         self._own_s = own_s = sum_by(reads.owner, self._own_read_s, len(scene))
-        self._behind_s = (self._reading.area(arrived, turn) - own_s).clip(0)
+        self._behind_s = (self._reads.reading.area(arrived, turn) - own_s).clip(0)
 
         # Time in which the engine decoded at its pace, and read nothing.
         is_frozen = ~steps.is_steady & (steps.end - steps.start >= _JITTER_PACES * steps.pace)
@@ -108,9 +102,9 @@ class Inferred:
             lambda holders, *busy: 1.0 * ((holders > 0) & (sum(busy) == 0)),
             self._holders,
             frozen,
-            self._reading,
+            self._reads.reading,
         )
-        stuck = Curve.combining(lambda a, b: a * (b == 0), frozen, self._reading)
+        stuck = Curve.combining(lambda a, b: a * (b == 0), frozen, self._reads.reading)
 
         # It waited for room if its turn came only when another request had ended.
         decoding_s = self._decoding.area(arrived, turn)
@@ -133,7 +127,7 @@ class Inferred:
         # The engine's clock starts only when the step that was under way has ended.
         step = np.minimum(np.searchsorted(steps.end, arrived), len(steps.end) - 1)
         is_under_way = ~steps.is_blind[step] & (steps.start[step] + 2 * scene.pace < arrived)
-        under_way_s = np.where(is_under_way, self._reading.area(arrived, steps.end[step]), 0)
+        under_way_s = np.where(is_under_way, self._reads.reading.area(arrived, steps.end[step]), 0)
         wait_s = np.where(scene.is_timed, turn, scene.ended) - arrived
         reported_s = np.maximum(reported_s, np.minimum(under_way_s, self._behind_s))
         self._queue_s = np.minimum(wait_s, np.where(is_reported, reported_s, inferred_s))
@@ -187,7 +181,7 @@ class Inferred:
         scene, gaps, size = self._scene, self._scene.gaps, len(self._scene)
         length, pace = gaps.end - gaps.start, scene.pace[gaps.owner]
         self._gap_share = np.where(self._gap_is_pause, 0, 1 - pace / length)
-        stalled = self._gap_share * self._reading.area(gaps.start, gaps.end).clip(0, length)
+        stalled = self._gap_share * self._reads.reading.area(gaps.start, gaps.end).clip(0, length)
         self._gap_beside_s = np.where(self._gap_beside >= 0, length - pace, 0)
         stalled += self._gap_beside_s
         rest = (length - pace - stalled).clip(0)
@@ -220,7 +214,7 @@ class Inferred:
         )
         slow = (1 - ratio(steps.pace, steps.end - steps.start)).clip(0) * ~steps.is_blind
         self._slowing = Curve.of(steps.start, steps.end, slow)
-        stalling = Curve.combining(np.multiply, self._slowing, self._reading)
+        stalling = Curve.combining(np.multiply, self._slowing, self._reads.reading)
         room_s = scene.ended - scene.arrived - self._queue_s - self._prefill_s - self._client_s
         stalled_s = stalling.area(since, scene.ended)
         self._unseen_share = np.minimum(1, ratio(room_s.clip(0), stalled_s))
@@ -275,7 +269,11 @@ class Inferred:
         held = Spans(every, self._admitted, scene.ended)
         claims = [
             Claims(
-                "prefill", self._reading, np.ones(len(every), bool), read, np.ones(len(read.row))
+                "prefill",
+                self._reads.reading,
+                np.ones(len(every), bool),
+                read,
+                np.ones(len(read.row)),
             ),
             Claims("full", self._per_holder, self._slot_s > 0, held, np.ones(len(every))),
         ]
@@ -381,7 +379,7 @@ class Inferred:
 
     @cached_property
     def _took_long(self) -> Bools:
-        is_long = self._read_s >= LEAST_WAIT_S
+        is_long = self._reads.seconds >= LEAST_WAIT_S
         is_long[self._gap_beside[self._gap_beside >= 0]] = True
         return is_long
 
@@ -446,21 +444,20 @@ class Inferred:
         long_s = self._by_reads_to_all * (self._took_long & ~(tokens < LEAST_LONG_TOKENS))
         worst = long_s.argmax()
         is_sized = long_s[worst] > 0 and tokens[worst] > 0
-        is_guessed = came_with_an_unsized_prompt(scene)
-        is_beside = ran_beside_untraced(scene) & ~is_guessed
-        if_cached = share_if_cached(scene, self._reads) * ~(is_guessed | is_beside)
+        doubts_s: dict[Doubt, float] = {
+            "backlog": self._passing.unsettled_s(share) if self._passing else 0.0,
+            "unseen": float(np.minimum(unknown_s, unseen_s[self._subjects]).sum()),
+            "beside unseen": float(self._doubt_s[self._subjects].sum()),
+            "hidden": float(hidden_s.sum() + nameless_s[self._subjects].sum()),
+        }
+        for doubt, shares in doubted_shares(scene, self._reads).items():
+            doubts_s[doubt] = float(self._by_reads_to_all @ shares)
         return Symptoms(
-            guessed_s=float(self._by_reads_to_all @ is_guessed),
-            beside_untraced_s=float(self._by_reads_to_all @ is_beside),
+            doubts_s=doubts_s,
             overlooked=Blame(scene.members, overlooked_s(scene, self._reads, blames=blames)),
-            if_cached_s=float(self._by_reads_to_all @ if_cached),
-            unsettled_s=self._passing.unsettled_s(share) if self._passing else 0.0,
-            beside_unseen_s=float(self._doubt_s[self._subjects].sum()),
-            hidden_s=float(hidden_s.sum() + nameless_s[self._subjects].sum()),
             queued_s=float((self._behind_s - starved_s) @ share),
             stalled_s=float(self._stalled_s @ (blames & scene.is_timed)),
             starved_s=float(starved_s @ share),
             long_s=float(long_s.sum()),
             worst_prompt=(float(long_s[worst]), int(tokens[worst])) if is_sized else None,
-            unseen_s=float(np.minimum(unknown_s, unseen_s[self._subjects]).sum()),
         )

@@ -10,6 +10,7 @@ only what their tokens take in other steps, and the rest is nobody's.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -53,6 +54,15 @@ class Reads:
     read_by: Floats  # for each request: its first token, estimated if unseen; NaN if never read
     most_s: Floats  # for each request: the longest that reading its prompt could take
     hidden: Curve  # above 0 in the steps that a prompt's tokens explain only in part
+
+    @cached_property
+    def seconds(self) -> Floats:
+        """For each request: all of its reads."""
+        return sum_by(self.owner, self.end - self.start, len(self.read_by))
+
+    @cached_property
+    def reading(self) -> Curve:
+        return Curve.of(self.start, self.end)
 
 
 def slack(pace: Floats) -> Floats:
@@ -284,6 +294,14 @@ def _share_out(scene: Scene, line: Line, steps: Steps, read_by: Floats) -> Reads
     )
 
 
+def dropped_at(scene: Scene, steps: Steps) -> Floats:
+    """The engine drops a request only when the step ends."""
+    leaving = np.minimum(np.searchsorted(steps.end, scene.ended), len(steps.end) - 1)
+    lag_s = 2 * scene.pace * (scene.rows["output_tokens"] > 0)  # after its last token
+    is_cut = ~steps.is_blind[leaving] & (steps.start[leaving] + lag_s < scene.ended)
+    return np.where(is_cut, steps.end[leaving], scene.ended)
+
+
 def _estimate_unseen(scene: Scene, steps: Steps, rate: float) -> Floats:
     """First tokens, with those of unstreamed and abandoned requests placed by order of arrival."""
     unseen = ~scene.is_timed & scene.rows["is_served"]
@@ -298,7 +316,7 @@ def _estimate_unseen(scene: Scene, steps: Steps, rate: float) -> Floats:
     def step_at(times: Floats) -> Ints:
         return np.minimum(np.searchsorted(steps.end, times), last)
 
-    read_by = scene.first
+    read_by, gone = scene.first, dropped_at(scene, steps)
     for _ in range(3):  # each round places those that wait behind the last round's
         turn = np.fmax(scene.arrived, np.append(np.nan, np.fmax.accumulate(read_by)[:-1]))
         step = step_at(turn + jitter(scene.pace))
@@ -312,11 +330,6 @@ def _estimate_unseen(scene: Scene, steps: Steps, rate: float) -> Floats:
         is_felt = steps.start[step] <= turn + slack(scene.pace)
         estimate = np.where(is_felt, np.minimum(run_end, own_end), turn)
         estimate = np.where(is_felt & steps.is_blind[step], turn + need_s, estimate)
-        # The engine drops a request only when the step ends.
-        leaving = step_at(scene.ended)
-        lag_s = 2 * scene.pace * (scene.rows["output_tokens"] > 0)  # after its last token
-        is_cut = ~steps.is_blind[leaving] & (steps.start[leaving] + lag_s < scene.ended)
-        gone = np.where(is_cut, steps.end[leaving], scene.ended)
         estimate = np.minimum(estimate, np.minimum(later_first, gone))
         read_by = np.where(unseen & (turn < scene.ended), estimate, scene.first)
     return read_by
