@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from everytoken_kernels.attention.cases import DecodeCase
 from everytoken_kernels.experts.cases import ExpertsCase
-from everytoken_kernels.experts.tiles import Tile, Tiles
+from everytoken_kernels.experts.tiles import Slices, Tile, tiles_of
 from everytoken_kernels.gdn.cases import GdnDecodeCase
 from everytoken_kernels.linear import tiles as linear
 from everytoken_kernels.linear.cases import LinearCase
 
 HEAD = LinearCase(rows=1, n=248320, k=2048)
-FORMATS = (None, "fp8-block")  # INT8 takes as long as FP8, with the same tiles
+FORMATS = (None, "fp8-block")  # INT8 takes as long as FP8 with the same tiles
 
 
 def layer(rows, weights):
@@ -47,12 +47,17 @@ def experts():
     for weights in FORMATS:
         for rows in (1, 4, 10, 32):
             case = layer(rows, weights)[-1]
-            first = Tiles.of(case.candidates()[0])
+            first = tiles_of(next(each for each in case.candidates() if "grouped" in each))
             ups, downs = _others(rows, weights) if weights or rows < 32 else ((), ())
             others = [first._replace(up=Tile(*each)) for each in ups]
             others += [first._replace(down=Tile(*each)) for each in downs]
+            if weights and rows > 1:
+                others += [
+                    first,
+                    *(Slices(width, count, 4) for width in (128, 256, 512) for count in (2, 3, 5)),
+                ]
             if rows == 4:  # the other form
-                others.append(Tiles.of(replace(case, rows=1).candidates()[0]))
+                others.append(tiles_of(replace(case, rows=1).candidates()[0]))
             yield from _with_first(case, [each.settings() for each in others])
 
 

@@ -3,26 +3,29 @@ from dataclasses import replace
 import pytest
 import torch
 
+from everytoken_kernels.card import family
 from everytoken_kernels.case import error
 from everytoken_kernels.experts import reference
 from everytoken_kernels.experts.cases import ExpertsCase
 from everytoken_kernels.experts.kernel import experts
-from everytoken_kernels.experts.tiles import Tile, Tiles
+from everytoken_kernels.experts.tiles import Slices, Tile, Tiles, tiles_of
 from everytoken_kernels.experts.weights import Order, Stack
 from everytoken_kernels.linear.parts import HEADROOM
 from everytoken_kernels.norm.reference import rms_norm
 from tests.kernels.shapes import DEVICE, DTYPE
 
 SMALL = ExpertsCase(dtype=DTYPE, rows=1, hidden=256, width=128, experts=12, top=3)
+SLICED = replace(SMALL, hidden=512, width=256, weights="fp8-block", shared_weights="fp8-block")
+on_hopper = pytest.mark.skipif(family() != "hopper", reason="no interpreter runs Gluon")
 
 
-def tiles_of(case):
-    return Tiles.of(case.candidates()[0])
+def first_tiles(case):
+    return tiles_of(case.candidates()[0])
 
 
 def assert_right(case, inputs=None, tiles=None):
     inputs = inputs or case.inputs(DEVICE)
-    (out,) = case.run(inputs, (tiles or tiles_of(case)).settings())
+    (out,) = case.run(inputs, (tiles or first_tiles(case)).settings())
     assert error(out, *case.expect(inputs)) < case.tolerance
 
 
@@ -79,7 +82,7 @@ def test_padding_rows_of_any_value_leave_the_others_alone(grouped):
     x, norm, layer, padding = case.inputs(DEVICE)
     expected = reference.experts(x, norm, layer, residual=True)[[1, 4]]
     x[0], x[2], x[3] = float("nan"), float("-inf"), 0
-    (out,) = experts(x, norm, layer, padding, tiles_of(replace(case, rows=5 if grouped else 1)))
+    (out,) = experts(x, norm, layer, padding, first_tiles(replace(case, rows=5 if grouped else 1)))
     assert error(out[[1, 4]], expected) < case.tolerance
     assert not out[3].any()
 
@@ -92,7 +95,7 @@ def test_rows_that_are_marked_as_padding_read_no_expert():
     unused = torch.ones(case.experts, dtype=torch.bool, device=DEVICE)
     unused[reference.choose(rms_norm(x, norm), layer)[0][1]] = False
     layer.routed.down.values[unused] = float("nan")
-    (out,) = experts(*inputs, tiles_of(case))
+    (out,) = experts(*inputs, first_tiles(case))
     assert error(out[1:2], expected[1:2]) < case.tolerance
     assert out.isfinite().all()
 
@@ -111,10 +114,59 @@ def test_the_gate_can_lie_as_flashinfer_leaves_it(rows):
             assert error(out, expected) < case.tolerance
 
 
+@on_hopper
+@pytest.mark.parametrize(
+    ("rows", "shape"),
+    [
+        (3, {}),
+        (13, {"experts": 200, "top": 8}),
+        (31, {"width": 384}),
+        (4, {"hidden": 3072, "width": 1024}),
+        (32, {"hidden": 3072, "width": 1024}),
+    ],
+)
+def test_slices_are_right_with_ties_and_with_all_rows_on_one_expert(rows, shape):
+    case = replace(SLICED, rows=rows, **shape)
+    assert isinstance(first_tiles(case), Slices)
+    inputs = case.inputs(DEVICE)
+    assert_right(case, inputs)
+    router = inputs.layer.router
+    router[:] = router[:2].repeat(len(router) // 2, 1)
+    assert_right(case, inputs)
+    router.zero_()
+    assert_right(case, inputs)
+
+
+@on_hopper
+@pytest.mark.parametrize("is_marked", [False, True])
+def test_slices_leave_rows_alone_beside_padding_of_any_value(is_marked):
+    case = replace(SLICED, rows=9)
+    inputs = x, _, _, padding = case.inputs(DEVICE)
+    (expected,) = case.expect(inputs)
+    real, idle = [1, 3, 8], [0, 2, 4, 5, 6, 7]  # a whole group of the shared expert's among them
+    x[idle], padding[idle] = 0, is_marked
+    x[0], x[2] = float("nan"), float("-inf")
+    (out,) = experts(*inputs, first_tiles(case))
+    assert error(out[real], expected[real]) < case.tolerance
+    assert not out[4:8].any()
+
+
+@on_hopper
+@pytest.mark.parametrize("outlier", [1, 1000])
+def test_two_terms_of_fp8_are_as_exact_as_bf16(outlier):
+    case = replace(SLICED, rows=16, hidden=2048, residual=False)
+    inputs = x, norm, layer, _ = case.inputs(DEVICE)
+    norm.weight[5] *= outlier
+    x[:] = case.stream(norm, layer)
+    (expected,) = case.expect(inputs)
+    sliced, widened = (error(*case.run(inputs, each), expected) for each in case.candidates()[:2])
+    assert sliced < 1.25 * widened
+
+
 def test_it_begins_the_next_norm():
     case = replace(SMALL, rows=3, hidden=96, width=32)
     x, norm, layer, padding = case.inputs(DEVICE)
-    out, gained, squares = experts(x, norm, layer, padding, tiles_of(case), next_norm=norm)
+    out, gained, squares = experts(x, norm, layer, padding, first_tiles(case), next_norm=norm)
     factors = HEADROOM.value * torch.rsqrt(squares.sum(1, keepdim=True) / case.hidden + norm.eps)
     assert error(gained * factors, rms_norm(out, norm)) < case.tolerance
 
@@ -122,8 +174,8 @@ def test_it_begins_the_next_norm():
 def test_what_it_cannot_serve_is_refused():
     x, norm, layer, padding = SMALL.inputs(DEVICE)
     with pytest.raises(ValueError, match="1 to 64"):
-        experts(x.repeat(65, 1), norm, layer, padding, tiles_of(SMALL))
+        experts(x.repeat(65, 1), norm, layer, padding, first_tiles(SMALL))
     with pytest.raises(ValueError, match="no mixture"):
-        experts(x, norm, layer._replace(shared=layer.routed), padding, tiles_of(SMALL))
+        experts(x, norm, layer._replace(shared=layer.routed), padding, first_tiles(SMALL))
     with pytest.raises(ValueError, match="no runs of 32"):
-        experts(*replace(SMALL, width=48).inputs(DEVICE), tiles_of(SMALL))
+        experts(*replace(SMALL, width=48).inputs(DEVICE), first_tiles(SMALL))

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 
 SHARED_BYTES = 227 * 1024
 SPILLED_BYTES = 16  # Triton 3.6 spills two words of prefill attention
-GLUON = {"prefill_attention_hopper", "copied_product", "hopper_gdn_verify"}
+GLUON = {"prefill_attention_hopper", "copied_product", "hopper_gdn_verify", "sliced_experts"}
 
 
 @pytest.mark.both_vllms

@@ -18,7 +18,7 @@ from everytoken_engine.tuning.choice import Choice
 from everytoken_engine.tuning.trial import Trial
 from everytoken_kernels.experts.cases import DRAWS, ExpertsCase, decided_rows
 from everytoken_kernels.experts.kernel import experts
-from everytoken_kernels.experts.tiles import MAX_ROWS, ROW_LIMITS, Tiles
+from everytoken_kernels.experts.tiles import MAX_ROWS, ROW_LIMITS, Slices, Tiles, tiles_of
 from everytoken_kernels.norm.kernel import rms_norm
 
 KERNEL = "experts"
@@ -47,11 +47,11 @@ class Mixture:
         case = model.mixtures.get(block)
         trials = _trials(case, model.shapes) if case else {}
         chosen = {limit: choice.settings(trial) for limit, trial in trials.items()}
-        self.tiles = {limit: Tiles.of(each) if each else None for limit, each in chosen.items()}
+        self.tiles = {limit: tiles_of(each) if each else None for limit, each in chosen.items()}
         # Steps with and without vLLM's marks must not compile apart.
         self._no_padding = torch.zeros(MAX_ROWS, dtype=torch.bool, device=model.engine.device)
 
-    def tiles_for(self, rows: int) -> Tiles | None:
+    def tiles_for(self, rows: int) -> Tiles | Slices | None:
         return next((each for limit, each in self.tiles.items() if 0 < rows <= limit), None)
 
     def by_stock(self, x: torch.Tensor) -> torch.Tensor:

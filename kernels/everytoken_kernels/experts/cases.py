@@ -71,7 +71,11 @@ class ExpertsCase(Case):
 
     def candidates(self) -> list[Settings]:
         found = tiles.candidates(self.rows, width=self.width, eight_bit=bool(self.weights))
-        return [each.settings() for each in found]
+        formats = self.dtype, self.weights, self.shared_weights, self.order
+        if formats != ("bfloat16", "fp8-block", "fp8-block", Order()):
+            return [each.settings() for each in found]
+        sliced = tiles.slices(self.rows, hidden=self.hidden, width=self.width)
+        return [each.settings() for each in sliced] + [each.settings() for each in found]
 
     def _stack(self, device: str, count: int, n: int, k: int, kind: str | None) -> Stack:
         if kind is None:
@@ -120,7 +124,7 @@ class ExpertsCase(Case):
         return [first._replace(x=self.stream(first.norm, first.layer)) for _ in turns]
 
     def run(self, inputs: Inputs, settings: Settings) -> Outputs:
-        return experts(*inputs, tiles.Tiles.of(settings), residual=self.residual)
+        return experts(*inputs, tiles.tiles_of(settings), residual=self.residual)
 
     def expect(self, inputs: Inputs) -> Outputs:
         return (reference.experts(inputs.x, inputs.norm, inputs.layer, residual=self.residual),)

@@ -30,6 +30,12 @@ def expert_of(key: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def score_of(key: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
+    ordered = (key >> SIZES.INDEX_BITS << SIZES.INDEX_BITS).to(tl.int32, bitcast=True)
+    return (ordered ^ (~ordered >> 31 | -0x80000000)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def piece_of_experts(first: tl.constexpr, WARPS: tl.constexpr) -> tl.tensor:
     return first + tl.arange(0, PIECE)[None, :] + tl.zeros([WARPS, 1], tl.int32)
 
@@ -78,7 +84,6 @@ def choose(pieces: tl.tuple, SIZES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]
         key = _next_below(pieces, key)
         found = tl.where(slot[None, :] >= index, key[:, None], found)
     keys = tl.max(found, 0)
-    ordered = (keys >> SIZES.INDEX_BITS << SIZES.INDEX_BITS).to(tl.int32, bitcast=True)
-    scores = (ordered ^ (~ordered >> 31 | -0x80000000)).to(tl.float32, bitcast=True)
+    scores = score_of(keys, SIZES)
     shares = tl.where(slot < TOP, tl.exp(scores - tl.max(scores, 0)), 0.0)
     return expert_of(keys, SIZES), shares / tl.sum(shares, 0)

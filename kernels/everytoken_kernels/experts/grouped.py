@@ -307,6 +307,7 @@ def sum_places(
     gained: tl.tensor,
     squares: tl.tensor,
     SIZES: tl.constexpr,
+    SLICES: tl.constexpr,  # sums of each place
     BLOCK_N: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -322,7 +323,9 @@ def sum_places(
     total = tl.zeros([BLOCK_N], tl.float32)
     for slot in tl.static_range(SLOTS):
         place = row * SLOTS + slot
-        share, own = tl.load(shares + place), tl.load(sums + place * SIZES.HIDDEN + feature)
+        share, own = tl.load(shares + place), tl.zeros([BLOCK_N], tl.float32)
+        for part in tl.static_range(SLICES):
+            own += tl.load(sums + (place * SLICES + part) * SIZES.HIDDEN + feature)
         total += tl.where(share == 0, 0.0, own * share)  # nothing has stored a padding row's
     if residual is not None:
         total += tl.load(residual + at)

@@ -13,7 +13,7 @@ from everytoken_kernels.experts.grouped import (
     score_rows,
     sum_places,
 )
-from everytoken_kernels.experts.tiles import MAX_ROWS, ROW_LIMITS, Tile, Tiles
+from everytoken_kernels.experts.tiles import MAX_ROWS, Slices, Tile, Tiles, row_limit
 from everytoken_kernels.experts.vector import down_by_row, score_row, up_by_row
 from everytoken_kernels.experts.weights import Experts, Sizes, Stack, as_read, layout_of, sizes_of
 from everytoken_kernels.linear.weights import SCALE_BLOCK
@@ -40,16 +40,13 @@ def _stacks(routed: Stack, shared: Stack, *, gated: bool) -> dict[str, object]:
     }
 
 
-def _by_row(
-    x: torch.Tensor, norm: Norm, layer: Experts, tiles: Tiles, sizes: Sizes, residual: bool
-) -> tuple[torch.Tensor, ...]:
-    rows, up, down = len(x), tiles.up, tiles.down
-    keys = x.new_empty((rows, sizes.EXPERTS), dtype=torch.int32)
-    opening = x.new_empty(rows, dtype=torch.float32)
-    inner = x.new_empty((rows, sizes.TOP + 1, sizes.WIDTH))
-    normed, out = torch.empty_like(x), torch.empty_like(x)
-    block_n = _router_rows(2)
-    score_row[1 + triton.cdiv(sizes.EXPERTS, block_n), rows](
+def _score(
+    x: torch.Tensor, norm: Norm, layer: Experts, sizes: Sizes, block_n: int
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The normed rows, their keys, and the shared expert's share in each."""
+    keys = x.new_empty((len(x), sizes.EXPERTS), dtype=torch.int32)
+    normed, opening = torch.empty_like(x), x.new_empty(len(x), dtype=torch.float32)
+    score_row[1 + triton.cdiv(sizes.EXPERTS, block_n), len(x)](
         x=x,
         norm=norm.weight,
         eps=norm.eps,
@@ -64,6 +61,15 @@ def _by_row(
         num_warps=_WARPS,
         **overlap(),
     )
+    return normed, keys, opening
+
+
+def _by_row(
+    x: torch.Tensor, norm: Norm, layer: Experts, tiles: Tiles, sizes: Sizes, residual: bool
+) -> tuple[torch.Tensor, ...]:
+    rows, up, down = len(x), tiles.up, tiles.down
+    normed, keys, opening = _score(x, norm, layer, sizes, _router_rows(2))
+    inner, out = x.new_empty((rows, sizes.TOP + 1, sizes.WIDTH)), torch.empty_like(x)
     block_n = math.gcd(up.n // 2, sizes.WIDTH, SCALE_BLOCK, layer.routed.gate_up.order.run)
     up_by_row[sizes.WIDTH // block_n, rows, 1 + sizes.TOP](
         normed=normed,
@@ -157,7 +163,7 @@ def _multiply(
         rows=rows,
         **_stacks(routed, shared, gated=gated),
         SIZES=sizes,
-        ROWS=max(tile.group, next(limit for limit in ROW_LIMITS if rows <= limit)),
+        ROWS=max(tile.group, row_limit(rows)),
         GROUP=tile.group,
         BLOCK_N=block_n,
         BLOCK_K=block_k,
@@ -171,19 +177,59 @@ def _multiply(
 
 
 def _grouped(
-    x: torch.Tensor,
-    norm: Norm,
-    layer: Experts,
-    tiles: Tiles,
-    sizes: Sizes,
-    padding: torch.Tensor,
-    residual: bool,
-    next_norm: Norm | None,
-) -> tuple[torch.Tensor, ...]:
+    x: torch.Tensor, norm: Norm, layer: Experts, tiles: Tiles, sizes: Sizes, padding: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
     normed, chosen, shares = _route(x, norm, layer, sizes, padding)
     inner = _multiply(normed, chosen, layer.routed.gate_up, layer.shared.gate_up, tiles.up, sizes)
     sums = _multiply(inner, chosen, layer.routed.down, layer.shared.down, tiles.down, sizes)
-    block_n = math.gcd(_RUN, sizes.HIDDEN)
+    return sums[:, :, None], shares
+
+
+def _sliced(
+    x: torch.Tensor, norm: Norm, layer: Experts, tiles: Slices, sizes: Sizes, padding: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    from everytoken_kernels.experts.sliced_hopper import GROUP, describe, sliced_experts
+
+    rows, slices, routed, shared = len(x), sizes.WIDTH // tiles.width, layer.routed, layer.shared
+    normed, keys, opening = _score(x, norm, layer, sizes, tiles.scored)
+    shares = x.new_empty((rows, sizes.TOP + 1), dtype=torch.float32)
+    sums = shares.new_empty((*shares.shape, slices, sizes.HIDDEN))
+    sliced_experts[slices, triton.cdiv(rows, GROUP.value) + rows * sizes.TOP](
+        normed=normed,
+        keys=keys,
+        opening=opening,
+        padding=padding,
+        up=describe(routed.gate_up.values),
+        down=describe(routed.down.values),
+        scales=(routed.gate_up.scales, routed.down.scales),
+        shared_up=describe(shared.gate_up.values),
+        shared_down=describe(shared.down.values),
+        shared_scales=(shared.gate_up.scales, shared.down.scales),
+        sums=sums,
+        shares=shares,
+        rows=rows,
+        SIZES=sizes,
+        UP=layout_of(routed.gate_up, gated=True),
+        DOWN=layout_of(routed.down, gated=False),
+        SHARED_UP=layout_of(shared.gate_up, gated=True),
+        SHARED_DOWN=layout_of(shared.down, gated=False),
+        ROWS=max(GROUP.value, row_limit(rows)),
+        SLICE=tiles.width,
+        BUFFERS=tiles.buffers,
+        launch_pdl=True,
+    )
+    return sums, shares
+
+
+def _sum(
+    x: torch.Tensor,
+    sums: torch.Tensor,  # (rows, slots, slices, hidden)
+    shares: torch.Tensor,
+    sizes: Sizes,
+    residual: bool,
+    next_norm: Norm | None,
+) -> tuple[torch.Tensor, ...]:
+    block_n = math.gcd(_RUN if sums.shape[2] == 1 else _RUN // 4, sizes.HIDDEN)
     grid = (sizes.HIDDEN // block_n, len(x))
     out = torch.empty_like(x)
     begun = (torch.empty_like(x), x.new_empty(grid[::-1], dtype=torch.float32)) if next_norm else ()
@@ -197,6 +243,7 @@ def _grouped(
         gained=gained,
         squares=squares,
         SIZES=sizes,
+        SLICES=sums.shape[2],
         BLOCK_N=block_n,
         num_warps=_WARPS,
         **overlap(),
@@ -209,7 +256,7 @@ def experts(
     norm: Norm,
     layer: Experts,  # which may be read before the previous kernel has ended
     padding: torch.Tensor,  # bool: the rows whose output is of no use, and which need no expert
-    tiles: Tiles,
+    tiles: Tiles | Slices,
     *,
     residual: bool = True,  # whether x is added to the output
     next_norm: Norm | None = None,  # the one that the next product applies to this output
@@ -220,8 +267,10 @@ def experts(
         raise ValueError(f"{x.shape} is not 1 to {MAX_ROWS} contiguous rows of {sizes.HIDDEN}")
     if len(padding) < len(x) or padding.dtype != torch.bool or not padding.is_contiguous():
         raise ValueError(f"{padding.shape} of {padding.dtype} does not mark {len(x)} rows")
+    if isinstance(tiles, Slices):
+        return _sum(x, *_sliced(x, norm, layer, tiles, sizes, padding), sizes, residual, next_norm)
     if tiles.grouped:
-        return _grouped(x, norm, layer, tiles, sizes, padding, residual, next_norm)
+        return _sum(x, *_grouped(x, norm, layer, tiles, sizes, padding), sizes, residual, next_norm)
     if next_norm:
         raise ValueError(f"experts with {tiles} cannot share a norm")
     return _by_row(x, norm, layer, tiles, sizes, residual)

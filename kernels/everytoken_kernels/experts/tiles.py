@@ -1,8 +1,9 @@
 """The expert layer's tiles, and those worth trying on each kind of card, the likeliest first."""
 
+import math
 from typing import NamedTuple
 
-from everytoken_kernels.card import Settings, family
+from everytoken_kernels.card import Settings, family, has_gluon
 
 ROW_LIMITS = (1, 2, 4, 16, 32, 64)  # each range of rows has its own tiles
 MAX_ROWS = ROW_LIMITS[-1]
@@ -32,13 +33,33 @@ class Tiles(NamedTuple):
             flat |= {f"{name}_{field}": value for field, value in tile._asdict().items()}
         return flat
 
-    @classmethod
-    def of(cls, settings: Settings) -> "Tiles":
-        up, down = (
-            Tile(*(settings[f"{name}_{field}"] for field in Tile._fields))
-            for name in ("up", "down")
-        )
-        return cls(grouped=bool(settings["grouped"]), up=up, down=down)
+
+class Slices(NamedTuple):
+    """Of the form in `sliced_hopper`."""
+
+    width: int  # of an expert's, for one program: 128, 256 or 512
+    buffers: int
+    scored: int  # rows of the router for one program
+
+    @property
+    def grouped(self) -> bool:
+        return True
+
+    def settings(self) -> dict[str, int]:
+        return self._asdict()
+
+
+def tiles_of(settings: Settings) -> Tiles | Slices:
+    if "grouped" not in settings:
+        return Slices(**settings)
+    up, down = (
+        Tile(*(settings[f"{name}_{field}"] for field in Tile._fields)) for name in ("up", "down")
+    )
+    return Tiles(grouped=bool(settings["grouped"]), up=up, down=down)
+
+
+def row_limit(rows: int) -> int:
+    return next(limit for limit in ROW_LIMITS if rows <= limit)
 
 
 def portable(rows: int) -> list[Tiles]:
@@ -59,6 +80,16 @@ def _hopper(rows: int, *, width: int, eight_bit: bool) -> Tiles:
     if not eight_bit:
         return Tiles(True, up=Tile(32, 256, 2, 3, 8), down=Tile(64, 128, 2, 3, 8))
     return Tiles(True, up=Tile(32, 128, 2, 3, 8, 2), down=Tile(32, 128, 1, 3, 8))
+
+
+def slices(rows: int, *, hidden: int, width: int) -> list[Slices]:
+    """For FP8 by block. Fewer rows choose fewer experts, which are cut finer to fill the card."""
+    if family() != "hopper" or not has_gluon() or hidden % 512 or hidden > 4096:
+        return []
+    if not _MOST_BY_ROW < rows <= 32:  # with more, its router costs all that it gains
+        return []
+    parts, buffers, scored = {4: (4, 5, 4), 16: (2, 2, 4), 32: (2, 2, 8)}[row_limit(rows)]
+    return [Slices(math.gcd(max(width // parts, 128), width, 512), buffers, scored)]
 
 
 def candidates(rows: int, *, width: int, eight_bit: bool) -> list[Tiles]:
