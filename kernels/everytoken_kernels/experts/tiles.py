@@ -89,7 +89,7 @@ def slices(rows: int, *, hidden: int, width: int) -> list[Slices]:
     if not _MOST_BY_ROW < rows <= 32:  # with more, its router costs all that it gains
         return []
     parts, buffers, scored = {4: (4, 5, 4), 16: (2, 2, 4), 32: (2, 2, 8)}[row_limit(rows)]
-    return [Slices(math.gcd(max(width // parts, 128), width, 512), buffers, scored)]
+    return [Slices(max(128, math.gcd(width // parts, 512)), buffers, scored)]
 
 
 def candidates(rows: int, *, width: int, eight_bit: bool) -> list[Tiles]:
