@@ -20,12 +20,13 @@ from tests.support.real_engine import free_port
 FLAGS = """
     --dtype bfloat16 --max-model-len 32768 --max-num-seqs 128 --max-num-batched-tokens 4096
     --gpu-memory-utilization 0.8 --load-format dummy --language-model-only
-    --gdn-prefill-backend triton --cudagraph-capture-sizes 1 2 4 8 16 32 64 128 256 320 512
+    --gdn-prefill-backend triton --cudagraph-capture-sizes 1 2 4 8 16 32 64 128 256 320 384 512
     --host 127.0.0.1 --worker-cls benchmarks.kernels.turn.WaitingWorker
 """
 ALL = {"EVERYTOKEN_KERNELS": "all"}
 FLASH = ["--attention-backend", "FLASH_ATTN"]
 DRAFTS = ["--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": 3})]
+PARTIAL_HITS = ["--prefix-match-unit", "64"]  # from 0.36
 VARIANTS = {
     "ours": (ALL, []),
     "auto": ({"EVERYTOKEN_KERNELS": "auto"}, []),
@@ -33,6 +34,8 @@ VARIANTS = {
     "triton": ({}, ["--attention-backend", "TRITON_ATTN"]),
     "ours-drafts": (ALL, DRAFTS),
     "flash-drafts": ({}, FLASH + DRAFTS),
+    "ours-partial-hits": (ALL, PARTIAL_HITS),
+    "flash-partial-hits": ({}, FLASH + PARTIAL_HITS),
     "int8-cache": (ALL | {"EVERYTOKEN_KV_CACHE": "int8"}, []),
     "vllm-int8-cache": ({}, ["--kv-cache-dtype", "int8_per_token_head"]),  # from 0.35
     "int8-prefill": (ALL | {"EVERYTOKEN_PREFILL": "int8"}, []),

@@ -126,14 +126,18 @@ def _attach_kernels(
     engine.key_compile_cache(f"{machine()['kernels']} {request} {used} {lost}")
     replays = engine.use_replays(_say_unrecorded) if choice.uses(REPLAYS) else None
     # Stock's kernels for prompts read lengths on the host, as does the INT8 cache's expansion.
-    is_whole = replays and all(map(choice.uses, _PROMPTS_NEED)) and not request.int8_cache
+    lone_prompts = None
+    if replays and all(map(choice.uses, _PROMPTS_NEED)) and not request.int8_cache:
+        lone_prompts = engine.use_lone_prompts(
+            _say_unrecorded, checkpoints=model.shapes.checkpoints
+        )
     return Attached(
         model=model,
         request=request,
         choice=choice,
         tuner=tuner,
         replays=replays,
-        lone_prompts=engine.use_lone_prompts(_say_unrecorded) if is_whole else None,
+        lone_prompts=lone_prompts,
     )
 
 

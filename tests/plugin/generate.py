@@ -83,6 +83,9 @@ class Client:
             # In a prompt, the reference would take that token for a picture.
             answer = [token + (token == pictures.PAD) for token in first["tokens"]]
             batches["turn"] = self.ask([first["prompt"] + answer + self.words(11)])
+        if not INTERPRETED and getattr(config.cache_config, "prefix_match_unit", None):
+            prompt = self.words(150)  # one graph saves its state, and the next resumes from that
+            batches["brief turn"] = self.ask([prompt]) + self.ask([prompt + self.words(70)])
         if (media := config.model_config.multimodal_config) and not media.language_model_only:
             prompt = [*self.words(9), *pictures.PLACEHOLDER, *self.words(13)]
             batches["image"] = self.ask([prompt], multi_modal_data={"image": pictures.picture()})

@@ -37,6 +37,7 @@ FUSIONS = {"_gdn_decode", "_rotate_and_cache", "_gated_norm", "_rms_norm", "_sil
 EVERY = UNFUSED | FUSIONS
 DENSE = {"_silu_and_mul"}
 EXPERTS = {"up_by_row", "down_by_row", "grouped_product"}
+SLICED = {"sliced_experts"} if ON_CARD and torch.cuda.get_device_capability() == (9, 0) else set()
 EIGHT_BIT = {"_quantise_rows", "_multiply_8bit"}
 # A launch that only this kernel makes.
 LAUNCHES = {"prefill_attention": "prefill_attention", "decode_attention": "_decode_attention"}
@@ -50,6 +51,8 @@ TWO_RANKS = {"tensor_parallel_size": 2, "worker_cls": "tests.plugin.two_ranks.Wo
 TWO_RANKS |= {"distributed_executor_backend": "mp", "enforce_eager": True}
 
 PARTIAL_HITS = {"enable_prefix_caching": True, "prefix_match_unit": 64 if ON_CARD else 2}
+if ON_CARD:
+    PARTIAL_HITS["compilation_config"] = {"cudagraph_capture_sizes": [1, 2, 4, 8, 16, 32, 64, 256]}
 
 MTP = {"method": "mtp", "num_speculative_tokens": 3}
 DRAFTS = {
@@ -110,6 +113,7 @@ VARIANTS = {
 WITH_EXPERTS = ("experts", "experts-fp8-block", "experts-int8")
 for kind in (*WITH_EXPERTS, PARTLY_INT8):
     launches = EVERY if kind == PARTLY_INT8 else EVERY - DENSE | EXPERTS
+    launches |= SLICED if kind == "experts-fp8-block" else set()
     VARIANTS[f"stock-{kind}"] = Variant({}, set(), model=kind)
     VARIANTS[kind] = Variant(ALL, launches, model=kind, stock=f"stock-{kind}")
 for name in ("served", "drafts", "two-ranks"):
@@ -133,7 +137,7 @@ for kind in FORMATS:
     VARIANTS[f"drafts-{kind}-weights"] = Variant(
         ALL, VERIFYING, **drafting, stock=f"stock-drafts-{kind}-weights"
     )
-REPLAYED = ("served", "drafts", "experts-fp8-block", "drafts-experts")
+REPLAYED = ("served", "drafts", "experts-fp8-block", "drafts-experts", "partial-hits")
 
 
 def has_replays():
@@ -262,6 +266,9 @@ def test_so_is_a_turn_that_resumes_inside_a_page(engines, name):
     batches = engines.result(name)["batches"]
     unread = len(batches["alone"][0]["prompt"]) - batches["turn"][0]["cached"]
     assert unread <= PARTIAL_HITS["prefix_match_unit"]
+    if has_replays():
+        assert [each["cached"] for each in batches["brief turn"]] == [0, 128]
+        assert engines.result(name)["lone_prompts"] >= len(batches["brief"]) + 2
 
 
 @pytest.mark.parametrize(

@@ -206,8 +206,8 @@ class Engine:
     def use_replays(self, on_failure: replays.OnFailure) -> replays.Replays:
         return replays.Replays(self._worker, self.patches, on_failure)
 
-    def use_lone_prompts(self, on_failure: replays.OnFailure) -> LonePrompts:
-        return LonePrompts(self.patches, on_failure)
+    def use_lone_prompts(self, on_failure: replays.OnFailure, *, checkpoints: bool) -> LonePrompts:
+        return LonePrompts(self.patches, on_failure, has_checkpoints=checkpoints)
 
     def key_compile_cache(self, fingerprint: str) -> None:
         variables = envs.environment_variables | {"EVERYTOKEN_CHOICE": lambda: fingerprint}

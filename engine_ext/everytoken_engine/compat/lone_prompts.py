@@ -9,7 +9,6 @@ any prompt that fits, at any depth. All are captured during the proof, which the
 
 import contextlib
 import copy
-import dataclasses
 import gc
 from typing import Any, NamedTuple
 
@@ -17,47 +16,68 @@ import torch
 from vllm.config import CUDAGraphMode
 from vllm.forward_context import get_forward_context, override_forward_context
 
-from everytoken_engine.compat import backend
+from everytoken_engine.compat import backend, part
 from everytoken_engine.compat.patches import Patch, Patches
 from everytoken_engine.compat.replays import OnFailure
 
-MOST_TOKENS = 256  # with more, the card is the slower
+MOST_TOKENS = 512  # with more, the card is the slower
 _DEPTH = 8192  # for which attention's keys are split. A shallow row leaves the splits idle
 
 
 class _Graph(NamedTuple):
     whole: Any  # vLLM's wrapper of the model
-    reads: list[torch.Tensor]  # what `_describing` gave for the step that was captured
+    reads: list[torch.Tensor | None]  # what `_describing` gave for the step that was captured
 
 
-def _describing(metadata: dict[str, Any]) -> list[torch.Tensor] | None:
+def _distinct(metadata: dict[str, Any]) -> list[Any]:
+    """The layers of a group share theirs."""
+    return [*{id(each): each for each in metadata.values()}.values()]
+
+
+def _describing(metadata: dict[str, Any]) -> list[torch.Tensor | None] | None:
     """What vLLM may put elsewhere in each step. None unless that is one prompt, and no more."""
     found = []
-    for step in {id(each): each for each in metadata.values()}.values():
+    for step in _distinct(metadata):
         if isinstance(step, backend.Metadata):
             if len(step.ours.batch.lengths) > 1 or not step.ours.has_prefills:
                 return None
-        elif step.num_prefills == 1 and not step.checkpoint:
+        elif step.num_prefills == 1:
             slots, starts = step.non_spec_state_indices_tensor, step.non_spec_query_start_loc
             found += [slots, starts, step.has_initial_state]
+            found += part().gdn_checkpoints(step) or (None, None)
         else:
             return None
     return found
 
 
-def _deep(step: Any) -> Any:
-    if not isinstance(step, backend.Metadata):
-        return step
-    batch = step.ours.batch._replace(longest=_DEPTH)
-    return dataclasses.replace(step, ours=step.ours._replace(batch=batch))
+def _refresh(read: torch.Tensor | None, given: torch.Tensor | None) -> None:
+    if read is None:
+        assert given is None, "a checkpoint that no graph has a place for"
+    elif given is None:
+        read.zero_()
+    elif read.data_ptr() != given.data_ptr():
+        read.copy_(given)
 
 
-def _capture(manager: Any, model: Any, inputs: dict[str, Any]) -> Any:
+def _for_any_prompt(step: Any, *, has_checkpoints: bool) -> Any:
+    """As it is captured: deep in a context, and with a place to say where its state is saved."""
+    from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointMetadata
+
+    step = copy.copy(step)
+    if isinstance(step, backend.Metadata):
+        step.ours = step.ours._replace(batch=step.ours.batch._replace(longest=_DEPTH))
+    elif has_checkpoints:
+        zeros = step.has_initial_state.new_zeros((2, 1), dtype=torch.int32)
+        step.checkpoint = MambaPrefillCheckpointMetadata(*zeros)
+    return step
+
+
+def _capture(manager: Any, model: Any, inputs: dict[str, Any], metadata: dict[str, Any]) -> Any:
     """Nothing runs on the card."""
     from vllm.compilation.breakable_cudagraph import BreakableCUDAGraphWrapper
 
     context = copy.copy(get_forward_context())
-    context.attn_metadata = {name: _deep(each) for name, each in context.attn_metadata.items()}
+    context.attn_metadata = metadata
     context.cudagraph_runtime_mode = CUDAGraphMode.FULL  # which it does not cut
     whole = BreakableCUDAGraphWrapper(model, manager.vllm_config)
     with contextlib.ExitStack() as stack:
@@ -73,11 +93,11 @@ def _capture(manager: Any, model: Any, inputs: dict[str, Any]) -> Any:
 class LonePrompts:
     played = 0
 
-    def __init__(self, patches: Patches, on_failure: OnFailure) -> None:
+    def __init__(self, patches: Patches, on_failure: OnFailure, *, has_checkpoints: bool) -> None:
         from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
 
         self._on_failure, self._in_pieces = on_failure, ModelCudaGraphManager.run_pw_graph
-        self._is_learning = False
+        self._has_checkpoints, self._is_learning = has_checkpoints, False
         self._graphs: dict[int, _Graph] = {}  # by their tokens, padding included
         self._untried: set[int] = set()
         patches.set(
@@ -92,6 +112,15 @@ class LonePrompts:
         self._is_learning = False
         self._graphs = {size: self._graphs[size] for size in self._graphs.keys() - self._untried}
 
+    def _learn(self, manager: Any, model: Any, inputs: dict[str, Any]) -> _Graph:
+        given = get_forward_context().attn_metadata
+        own = {
+            id(each): _for_any_prompt(each, has_checkpoints=self._has_checkpoints)
+            for each in _distinct(given)
+        }
+        metadata = {name: own[id(each)] for name, each in given.items()}
+        return _Graph(_capture(manager, model, inputs, metadata), _describing(metadata) or [])
+
     def _run(self, manager: Any, model: Any, inputs: dict[str, Any]) -> Any:
         context = get_forward_context()
         size = context.batch_descriptor.num_tokens
@@ -100,14 +129,13 @@ class LonePrompts:
         now = _describing(context.attn_metadata or {}) if graph or is_wanted else None
         if now and graph and graph.whole.entries:  # vLLM may have dropped all its graphs
             for read, given in dict(zip(graph.reads, now, strict=True)).items():
-                if read.data_ptr() != given.data_ptr():
-                    read.copy_(given)
+                _refresh(read, given)
             self._untried.discard(size)
             self.played += 1
             return graph.whole(**inputs)
         if now and is_wanted:
             try:
-                self._graphs[size] = _Graph(_capture(manager, model, inputs), reads=now)
+                self._graphs[size] = self._learn(manager, model, inputs)
                 self._untried.add(size)
             except Exception as failure:
                 self._on_failure("lone prompts", failure)

@@ -85,12 +85,18 @@ class _Driver:
         self._finish([again], kind="a prompt that was read before")
 
     def lone_prompts(self) -> None:
+        """The last one that had a whole graph comes again, and reads the state that it saved."""
+        saved = None
         for whole in self._scope.step_sizes:
             size = whole - (whole > _GRAPH_SPACING)  # which leaves padding in its graph
             if self._shortest <= size <= len(self._text):
                 for _ in range(1 + (whole <= self._scope.whole_up_to)):
                     name = self._submit(self._text[:size])
                     self._finish([name], kind=f"a prompt of {size} tokens")
+                saved = (name, size) if whole <= self._scope.whole_up_to else saved
+        if saved:
+            again = self._submit(self._text[: saved[1]], new_tokens=_LONG_ANSWER, salt=saved[0])
+            self._finish([again], kind="a short prompt that was read before")
 
     def mixed(self) -> None:
         """A short prompt comes while another request decodes, as every paced step has it."""
