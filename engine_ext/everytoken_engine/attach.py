@@ -124,6 +124,7 @@ def _attach_kernels(
     logger.info("everytoken: attached, and yet to be proved: %s", ", ".join(used))
     lost = [each.trial for each in choice.results if each.off]
     engine.key_compile_cache(f"{machine()['kernels']} {request} {used} {lost}")
+    engine.copy_pages_whole()
     replays = engine.use_replays(_say_unrecorded) if choice.uses(REPLAYS) else None
     # Stock's kernels for prompts read lengths on the host, as does the INT8 cache's expansion.
     lone_prompts = None

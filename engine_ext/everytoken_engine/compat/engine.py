@@ -190,6 +190,9 @@ class Engine:
     def use_gdn_core(self, layer: Any, core: Callable[..., None]) -> None:
         self.patches.set(Patch.GDN_CORE, layer, _forward_core=core)
 
+    def copy_pages_whole(self) -> None:
+        part().copy_pages_whole(self.patches)
+
     def skip_stock_gdn_plans(self) -> None:
         part().skip_stock_gdn_plans(self.patches)
 

@@ -108,6 +108,11 @@ class Patch(enum.Enum):
         "our prefill reads neither, and the card waits over a millisecond for them",
         "metadata that is built when it is read",
     )
+    PAGE_COPIES = _Entry(
+        "the V2 runner's copy_kv_cache_blocks_inplace, from 0.36",
+        "where tokens lie before heads, it copies a page head by head, for 54 ms on the 27B",
+        "a copy that follows the memory's order",
+    )
     FUSED_LAYER = _Entry("the class of each decoder layer", "the fusions", _LATE_CHOICE)
     SPLITTING = _Entry(
         "CompilationConfig.splitting_ops",

@@ -48,6 +48,11 @@ def _warm_sampler(worker: Any) -> None:
         compute_topk_scores(sampled.new_zeros((1, vocabulary), dtype=dtype), count, sampled)
 
 
+def _in_memory_order(cache: torch.Tensor) -> torch.Tensor:
+    """The same pages, whose other dimensions go from the longest stride to the shortest."""
+    return cache.permute(0, *sorted(range(1, cache.dim()), key=cache.stride, reverse=True))
+
+
 class Part035(Part):
     backend_name = "EVERYTOKEN"
     cache_order = "LBNHC"
@@ -146,6 +151,15 @@ class Part035(Part):
         patches.set(
             Patch.GDN_PLANS, gdn_attn, compute_causal_conv1d_metadata=lambda *_, **__: (None,) * 3
         )
+
+    def copy_pages_whole(self, patches: Patches) -> None:
+        from vllm.v1.worker.gpu import model_runner
+
+        def copy_in_order(caches: list[torch.Tensor], *others: Any) -> None:
+            copy(map(_in_memory_order, caches), *others)
+
+        if copy := getattr(model_runner, "copy_kv_cache_blocks_inplace", None):
+            patches.set(Patch.PAGE_COPIES, model_runner, copy_kv_cache_blocks_inplace=copy_in_order)
 
     def gdn_peer(self, step: Any, *, state: State, backend: str, head: int) -> tuple[Any, Any]:
         from vllm.config import VllmConfig, set_current_vllm_config
