@@ -72,7 +72,7 @@ class Part(abc.ABC):
     def gdn_checkpoints(self, metadata: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
         """Each row's offset and slot, if this step has any."""
 
-    def copy_pages_whole(self, patches: Patches) -> None:
+    def copy_pages_whole(self, patches: Patches) -> None:  # noqa: B027
         """Where a cache hit can end inside a page, which is then copied."""
 
     def skip_stock_gdn_plans(self, patches: Patches) -> None:  # noqa: B027

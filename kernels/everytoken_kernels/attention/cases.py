@@ -129,8 +129,10 @@ class DecodeCase(AttentionCase):
             if len(self.rows) > 1 and self.most_new > 1:
                 return [tile(132, 64, 4, 3)]
             if len(self.rows) > 1:
-                first = tile(264, 64 if self.int8 else 32, 2, 3)
-                return [first, tile(132, 64, 4, 3), tile(66, 32, 4, 3)]
+                fine, coarse = tile(264, 64 if self.int8 else 32, 2, 3), tile(132, 64, 4, 3)
+                # With few heads, the fine one leaves each row too many splits to merge.
+                first = [coarse, fine] if self.kv_heads <= 2 and not self.int8 else [fine, coarse]
+                return [*first, tile(66, 32, 4, 3)]
             if self.most_new > 1 and not self.int8:
                 return [tile(132, 64, 4, 5) | {"EARLY": 1}]
             return [tile(264, 64, 4, 3) if self.int8 else tile(132, 32, 4, 7)]

@@ -35,7 +35,7 @@ _RINGS_BY_BLOCK: dict[tuple[str, int], _Ring] = {  # where scales by block favou
     ("up", 16): (32, 512, 2, 1),
     ("down", 16): (64, 256, 3, 1),
 }
-# For up to 4 rows of a model as narrow as the 35B-A3B, by whether its weights have 8 bits.
+# For a few rows of a model as narrow as the 35B-A3B, by whether its weights have 8 bits.
 _NARROW_RINGS: dict[bool, _Ring] = {False: (16, 512, 2, 2), True: (32, 512, 2, 2)}
 
 
@@ -136,7 +136,8 @@ def _hopper_rings(product: Product) -> list[Settings]:
     tuned = rings[product.role][ROW_LIMITS[1:].index(product.limit)]
     if product.blocked:
         tuned = _RINGS_BY_BLOCK.get((product.role, product.limit), tuned)
-    if product.limit == 4 and min(product.n, product.k) == 2048:
+    is_small_input = product.eight_bit and (product.role, product.limit) == ("in", 16)
+    if (product.limit == 4 or is_small_input) and min(product.n, product.k) == 2048:
         tuned = _NARROW_RINGS[product.eight_bit]
     plain = (64, 256 if product.eight_bit else 128, 3, 3)
     return [_copied(product, ring) for ring in dict.fromkeys([tuned, plain])]
