@@ -11,6 +11,10 @@ def is_latest():
     return Version(importlib.metadata.version("vllm")).release >= (0, 35)
 
 
+def is_0_36():
+    return Version(importlib.metadata.version("vllm")).release >= (0, 36)
+
+
 def is_0_21():
     return Version(importlib.metadata.version("vllm")).release[:2] == (0, 21)
 

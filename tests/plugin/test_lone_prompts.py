@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from everytoken_engine.compat.patches import Patches
-from tests.plugin.stand_ins import is_latest
+from tests.plugin.stand_ins import is_0_36
 
 pytestmark = [
     pytest.mark.engine,
     pytest.mark.both_vllms,
-    pytest.mark.skipif(not is_latest(), reason="needs vLLM 0.36"),
+    pytest.mark.skipif(not is_0_36(), reason="needs vLLM 0.36"),
 ]
 
 Batch = namedtuple("Batch", "lengths longest", defaults=[9])
