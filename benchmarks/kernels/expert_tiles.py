@@ -10,7 +10,7 @@ from everytoken_kernels.linear import tiles as linear
 from everytoken_kernels.linear.cases import LinearCase
 
 HEAD = LinearCase(rows=1, n=248320, k=2048)
-FORMATS = (None, "fp8-block")  # INT8 takes as long as FP8 with the same tiles
+FORMATS = (None, "fp8-block")  # INT8 takes as long as FP8, with the same tiles
 
 
 def layer(rows, weights):
@@ -52,10 +52,8 @@ def experts():
             others = [first._replace(up=Tile(*each)) for each in ups]
             others += [first._replace(down=Tile(*each)) for each in downs]
             if weights and rows > 1:
-                others += [
-                    first,
-                    *(Slices(width, count, 4) for width in (128, 256, 512) for count in (2, 3, 5)),
-                ]
+                slices = [Slices(width, count, 4) for width in (128, 256, 512) for count in (2, 5)]
+                others += [first, *slices]
             if rows == 4:  # the other form
                 others.append(tiles_of(replace(case, rows=1).candidates()[0]))
             yield from _with_first(case, [each.settings() for each in others])

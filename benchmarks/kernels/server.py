@@ -174,11 +174,15 @@ PARTS = {
 
 
 def measure(engine, parts):
+    """A part that fails costs only its own figures."""
     result = engine.facts()
     with running_proxy(engine.url) as proxy:
         result["first_ttft_ms"] = [ttft_ms(proxy.url, TIERS[0])]
         for part in parts:
-            result |= PARTS[part](engine, proxy.url)
+            try:
+                result |= PARTS[part](engine, proxy.url)
+            except (RuntimeError, httpx.HTTPError) as error:
+                result.setdefault("failed", {})[part] = str(error)
     return result
 
 
@@ -187,6 +191,7 @@ def describe(name, result):
     for figure, values in result.items():
         if isinstance(values, list):
             cells.append(f"{figure} {' / '.join(f'{value:,.2f}' for value in values)}")
+    cells += [f"{part} failed: {why}" for part, why in result.get("failed", {}).items()]
     return "; ".join(cells)
 
 
@@ -245,7 +250,7 @@ def main():
             results[name] = result
             print(describe(name, result), flush=True)
             (arguments.out / "server.json").write_text(json.dumps(results, indent=1))
-    return int(len(results) < len(plan))
+    return int(len(results) < len(plan) or any("failed" in each for each in results.values()))
 
 
 if __name__ == "__main__":
