@@ -155,11 +155,13 @@ class Part035(Part):
     def copy_pages_whole(self, patches: Patches) -> None:
         from vllm.v1.worker.gpu import model_runner
 
+        if (copy := getattr(model_runner, "copy_kv_cache_blocks_inplace", None)) is None:
+            return
+
         def copy_in_order(caches: list[torch.Tensor], *others: Any) -> None:
             copy(map(_in_memory_order, caches), *others)
 
-        if copy := getattr(model_runner, "copy_kv_cache_blocks_inplace", None):
-            patches.set(Patch.PAGE_COPIES, model_runner, copy_kv_cache_blocks_inplace=copy_in_order)
+        patches.set(Patch.PAGE_COPIES, model_runner, copy_kv_cache_blocks_inplace=copy_in_order)
 
     def gdn_peer(self, step: Any, *, state: State, backend: str, head: int) -> tuple[Any, Any]:
         from vllm.config import VllmConfig, set_current_vllm_config

@@ -70,12 +70,12 @@ class ExpertsCase(Case):
         )
 
     def candidates(self) -> list[Settings]:
-        found = tiles.candidates(self.rows, width=self.width, eight_bit=bool(self.weights))
+        found: list[tiles.Tiles | tiles.Slices] = []
         formats = self.dtype, self.weights, self.shared_weights, self.order
-        if formats != ("bfloat16", "fp8-block", "fp8-block", Order()):
-            return [each.settings() for each in found]
-        sliced = tiles.slices(self.rows, hidden=self.hidden, width=self.width)
-        return [each.settings() for each in sliced] + [each.settings() for each in found]
+        if formats == ("bfloat16", "fp8-block", "fp8-block", Order()):
+            found += tiles.slices(self.rows, hidden=self.hidden, width=self.width)
+        found += tiles.candidates(self.rows, width=self.width, eight_bit=bool(self.weights))
+        return [each.settings() for each in found]
 
     def _stack(self, device: str, count: int, n: int, k: int, kind: str | None) -> Stack:
         if kind is None:
