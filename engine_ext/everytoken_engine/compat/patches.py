@@ -109,7 +109,7 @@ class Patch(enum.Enum):
         "metadata that is built when it is read",
     )
     PAGE_COPIES = _Entry(
-        "the V2 runner's copy_kv_cache_blocks_inplace, from 0.36",
+        "the V2 runner's copy_kv_cache_blocks_inplace, on 0.36",
         "where tokens lie before heads, it copies a page head by head, for 54 ms on the 27B",
         "a copy that follows the memory's order",
     )

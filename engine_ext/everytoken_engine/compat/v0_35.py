@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from everytoken_engine.compat import version
 from everytoken_engine.compat.interface import Hook, Part
 from everytoken_engine.compat.patches import Patch, Patches
 from everytoken_kernels.cache_layout import SCALE_BYTES, from_heads_first
@@ -153,10 +154,11 @@ class Part035(Part):
         )
 
     def copy_pages_whole(self, patches: Patches) -> None:
+        if not version().startswith("0.36."):
+            return
         from vllm.v1.worker.gpu import model_runner
 
-        if (copy := getattr(model_runner, "copy_kv_cache_blocks_inplace", None)) is None:
-            return
+        copy = model_runner.copy_kv_cache_blocks_inplace
 
         def copy_in_order(caches: list[torch.Tensor], *others: Any) -> None:
             copy(map(_in_memory_order, caches), *others)
