@@ -197,3 +197,26 @@ def test_real_vllms_own_error_is_the_last_line(serve, flags, cause):
     last_line = log.read_text().splitlines()[-1]
     assert last_line.startswith("everytoken: the engine did not start: ")
     assert cause in last_line
+
+
+@pytest.mark.engine
+def test_the_cpu_engine_serves_a_hybrid_as_it_comes_and_refuses_experts(serve, tmp_path):
+    import torch
+
+    from tests.plugin import small_models
+
+    if torch.cuda.is_available():
+        pytest.skip("it is for a machine without a card")
+    for kind in ("qwen", "experts"):
+        small_models.make(kind, tmp_path / kind)
+    flags = ("--", "--language-model-only", "--max-model-len=256")
+    process, log = serve("experts", *flags, env=engine_environment())
+    assert process.wait(START_LIMIT_S) == 2
+    assert "The CPU engine cannot run a model with experts" in log.read_text().splitlines()[-1]
+
+    process, log = serve("qwen", *flags, env=engine_environment())
+    wait_until(lambda: process.poll() is not None or BANNER.search(log.read_text()), START_LIMIT_S)
+    body = {"prompt": [8, 9, 10] * 30, "max_tokens": 3, "ignore_eos": True}
+    url = f"{RunningProxy(process, log).url}/v1/completions"
+    reply = httpx.post(url, json=body, timeout=300, trust_env=False).raise_for_status()
+    assert reply.json()["usage"]["completion_tokens"] == 3

@@ -18,6 +18,7 @@ class Machine:
     weights_s: float = 0.012
     token_s: float = 80e-6
     pair_s: float = 0.6e-9
+    scored_s: float = 8e-6
     least_queries: int = 0  # attention takes as long for fewer, since they do not fill the card
     decode_s: float = 0.1e-3
     context_s: float = 15e-9
@@ -41,6 +42,7 @@ class Machine:
     def card_s(self, shape):
         products_s = (self.weights_s**3 + (shape.tokens * self.token_s) ** 3) ** (1 / 3)
         decodes_s = shape.decoding * self.decode_s + shape.context * self.context_s
+        products_s += shape.scored * self.scored_s
         products_s += self.experts_s * (1 - 0.97**shape.tokens)
         return (
             products_s
@@ -62,6 +64,7 @@ class Request:
     output: int = 1
     share: Share = field(default_factory=Share)
     is_stream: bool = True
+    is_scored: bool = False
     cached: int = 0
     hashes: tuple = ()
     computed: int = 0
@@ -140,6 +143,7 @@ class Simulation:
             request = self._coming.pop(0)
             prompt = self.pacer.prompt("", request.share, is_stream=request.is_stream)
             prompt.length, prompt.hashes = request.length, request.hashes
+            prompt.is_scored = request.is_scored
             self._requests[prompt] = request
             prompt.offset = self.cached_tokens(prompt)
         has_launched = self._launch()
@@ -175,7 +179,7 @@ class Simulation:
         self.pacer.planned(key, batch, reads, self.now)
         shape = batch.decodes
         for prompt, tokens in reads.items():
-            shape = shape.with_read(offset=prompt.offset, tokens=tokens)
+            shape = shape.with_read(offset=prompt.offset, tokens=tokens, is_scored=prompt.is_scored)
             first, prompt.is_admitted = prompt.offset // self.hash_tokens, True
             prompt.offset += tokens
             self._cache.update(prompt.hashes[first : prompt.offset // self.hash_tokens])

@@ -106,6 +106,19 @@ def test_the_very_first_prompt_freezes_nobody_even_deep_in_a_cached_context(name
     assert max(stream.gaps_s(long.at)) < 2.2 * GAP_S
 
 
+@pytest.mark.parametrize("times_a_token", [0.1, 1, 3])
+def test_a_prompt_whose_logprobs_are_wanted_holds_the_gap_and_slows_no_other(times_a_token):
+    machine = replace(CAPTURED, scored_s=times_a_token * CAPTURED.token_s)
+    engine, stream = warm(machine)
+    began = engine.now
+    for _ in range(2):
+        engine.answer(scored := engine.send(LONG, is_scored=True))
+        engine.answer(plain := engine.send(LONG))
+    assert max(stream.gaps_s(began)) < 1.25 * GAP_S
+    assert plain.ttft_s < 1.4 * alone_s(machine, LONG)
+    assert scored.ttft_s < 1.1 * (1 + times_a_token) * plain.ttft_s
+
+
 @pytest.mark.parametrize("freezes_s", [[0.08], [0.04], [0.08, 0, 0, 0.13]])
 def test_results_that_bunch_up_after_a_frozen_launch_do_not_make_reading_look_cheap(freezes_s):
     machine = replace(CAPTURED, launch_mixed_s=0.009, launch_uncaptured_s=0.03, block=0)

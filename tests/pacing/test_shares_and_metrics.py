@@ -81,6 +81,15 @@ def test_the_engines_limit_and_whether_it_holds_are_metrics_and_another_limit_is
         assert proxy.log().count("a gap of 0.1 s: start it with EVERYTOKEN_MAX_GAP=0.06") == 1
 
 
+def test_a_wrong_key_is_said_to_void_the_shares():
+    wrong = dict.fromkeys(KEY, "wrong")
+    with (
+        FakeEngine(PacingPlugin()) as engine,
+        proxy_in_a_thread(engine.url, *PACED, "--tenant", "key", env=wrong) as proxy,
+    ):
+        eventually(lambda: "shares of the prefill are not in force" in proxy.log(), "the line")
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [

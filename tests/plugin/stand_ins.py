@@ -64,6 +64,8 @@ def run_experts_in_pytorch():
         UnquantizedFusedMoEMethod as Method,
     )
 
+    from everytoken_engine.compat.cpu import worker
+
     def apply(layer, x, router_logits, **_):
         best, chosen = router_logits.float().topk(layer.top_k)
         gate, up = torch.einsum("rsnk,rk->rsn", layer.w13_weight[chosen], x).chunk(2, dim=2)
@@ -74,6 +76,7 @@ def run_experts_in_pytorch():
         method.unquantized_backend = type(method.unquantized_backend).TRITON
         method.apply_monolithic = apply
 
+    worker._refuse_experts = lambda model: None
     Method.is_monolithic, Method.process_weights_after_loading = True, prepare
 
 

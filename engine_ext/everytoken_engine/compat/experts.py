@@ -58,7 +58,7 @@ def features(mlp: Any) -> dict[str, object]:
     return {
         "expert parallelism": routed.moe_config.moe_parallel_config.use_ep or mlp.enable_eplb,
         f"the experts' format in {type(routed.quant_method).__name__}": not has_values,
-        f"the experts' backend {_backend(routed)} (--moe-backend triton is)": has_values
+        f"without --moe-backend triton, the experts' backend {_backend(routed)}": has_values
         and not _order(routed),
         "this kind of shared expert": shared is None
         or getattr(mlp, "replicate_shared_expert", False)

@@ -255,6 +255,8 @@ class Paced:
             uses_cache = self._cache.enable_caching and not params.skip_reading_prefix_cache
             prompt.hashes = request.block_hashes if uses_cache else ()
             prompt.was_preempted = request.num_output_tokens > 0
+            is_asked = getattr(params, "prompt_logprobs", None) is not None
+            prompt.is_scored = is_asked and not prompt.was_preempted
         if is_admitted:
             prompt.offset = request.num_computed_tokens
         elif is_new:

@@ -72,14 +72,14 @@ class Allowance:
         pairs = _GROWTH * max(self._fitted_pairs, tokens**2)
         return Limits(seconds=seconds, free_s=floor_s, tokens=tokens, pairs=pairs, cliff=cliff)
 
-    def tokens(self, shape: Shape, limits: Limits, *, offset: int) -> int:
+    def tokens(self, shape: Shape, limits: Limits, *, offset: int, is_scored: bool) -> int:
         """How many more the step may read, from that depth."""
         room_s = limits.seconds - self.forecast.seconds(shape)
         if not shape.reading:
             room_s = max(room_s, _OVER_THE_DEPTH * self.forecast.depth_s(offset))
         most = min(
             limits.tokens - shape.reading,
-            self.forecast.tokens_in(room_s, offset=offset),
+            self.forecast.tokens_in(room_s, offset=offset, is_scored=is_scored),
             tokens_within(limits.pairs - shape.pairs, offset=offset, per_token=0, per_pair=1),
         )
         if shape.reading + most < _WORTH_A_CLIFF * limits.cliff:

@@ -107,7 +107,7 @@ class Pacer:
         self._last_reads = [(each, each.offset, each.offset + n) for each, n in reads.items()]
         shape = batch.decodes
         for prompt, tokens in reads.items():
-            shape = shape.with_read(offset=prompt.offset, tokens=tokens)
+            shape = shape.with_read(offset=prompt.offset, tokens=tokens, is_scored=prompt.is_scored)
             if self._door and not prompt.is_admitted:
                 for other in self._door.kept_out:
                     other.overtaken += prompt.length * (other.number < prompt.number)
@@ -152,9 +152,13 @@ class Pacer:
                 ):
                     prompt.offset = self._engine.cached_tokens(prompt)
 
+    def _read_s(self, prompt: Prompt, tokens: int) -> float:
+        return self._forecast.read_s(
+            offset=prompt.offset, tokens=tokens, is_scored=prompt.is_scored
+        )
+
     def _is_short(self, prompt: Prompt) -> bool:
-        read_s = self._forecast.read_s(offset=prompt.offset, tokens=prompt.unread)
-        return read_s <= _SHORT_GAPS * self.status.max_gap_s
+        return self._read_s(prompt, prompt.unread) <= _SHORT_GAPS * self.status.max_gap_s
 
     def _should_pause(self, batch: Batch) -> bool:
         """A first token lies ready until the next step is launched, which a decode is quickly."""
@@ -183,9 +187,9 @@ class Pacer:
             plan[prompt] = tokens
             if not prompt.is_admitted:
                 door.let_in(prompt)
-            self._turns[prompt] = turn, self._forecast.read_s(offset=prompt.offset, tokens=tokens)
+            self._turns[prompt] = turn, self._read_s(prompt, tokens)
             self._shares.charge(*self._turns[prompt])
-            shape = shape.with_read(offset=prompt.offset, tokens=tokens)
+            shape = shape.with_read(offset=prompt.offset, tokens=tokens, is_scored=prompt.is_scored)
             has_first_token |= prompt.is_stream and tokens == prompt.unread
             # What a block's end leaves over is worth another prompt only if it is much.
             if most < prompt.unread and (not limits or 4 * (most - tokens) < most):
@@ -205,13 +209,15 @@ class Pacer:
     def _most(
         self, prompt: Prompt, shape: Shape, limits: Limits | None, *, has_first_token: bool
     ) -> int:
-        most = prompt.unread
+        most, offset, is_scored = prompt.unread, prompt.offset, prompt.is_scored
         if limits:
-            most = min(most, self._allowance.tokens(shape, limits, offset=prompt.offset))
+            most = min(
+                most, self._allowance.tokens(shape, limits, offset=offset, is_scored=is_scored)
+            )
         if has_first_token and not (most == prompt.unread and self._is_short(prompt)):
             # It would keep that token waiting, so it gets only the time that the launch takes.
             free_s = (limits.free_s if limits else 0.0) - self._forecast.seconds(shape)
-            most = min(most, self._forecast.tokens_in(free_s, offset=prompt.offset))
+            most = min(most, self._forecast.tokens_in(free_s, offset=offset, is_scored=is_scored))
         return most
 
     def _cut(self, prompt: Prompt, most: int) -> int:

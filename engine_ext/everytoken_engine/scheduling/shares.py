@@ -32,6 +32,7 @@ class Prompt:
     length: int = 0
     offset: int = 0  # read so far; until it is admitted, what the cache had when last asked
     hashes: Sequence[Hashable] = ()  # of its blocks, if it uses the prefix cache
+    is_scored: bool = False  # its own tokens' logprobs are wanted
     is_admitted: bool = False
     was_preempted: bool = False
     overtaken: int = 0  # by the tokens of later prompts, while the cache had no room for it

@@ -78,6 +78,11 @@ class GapWatch(Collector):
             logger.warning("--max-gap is not in force, as %s. If it was, see its log", trouble)
         self._said = trouble
 
+    def say_unknown(self) -> None:
+        """An engine that refuses the steps' key believes no share that is signed with it."""
+        if self._asked_s:
+            logger.warning("without steps, tenants' shares of the prefill are not in force")
+
     def collect(self) -> Iterator[Metric]:
         if not self._ranks:
             return

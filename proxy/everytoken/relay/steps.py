@@ -249,6 +249,7 @@ class StepFeed(Observer):
             if self._said != (said := str(trouble)):
                 self._said = said
                 logger.warning("the engine tells no steps, so `explain` must infer: %s", said)
+                self._gap.say_unknown()
             await self._give_up()
             return _REFUSED_POLL_S
         self._is_refused, self._said = False, ""

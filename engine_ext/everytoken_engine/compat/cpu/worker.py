@@ -17,6 +17,7 @@ _LEAST_CACHE_BYTES = 1 << 30
 class TorchCpuWorker(CPUWorker):
     def init_device(self) -> None:
         config = self.vllm_config
+        _refuse_experts(config.model_config)
         self.device = torch.device("cpu")
         # A group of one can meet in a file. PyTorch's TCP store would listen on every interface.
         with tempfile.TemporaryDirectory(prefix="everytoken-") as folder:
@@ -35,6 +36,11 @@ def cache_bytes(layer_bytes: Iterable[int]) -> int:
     """Room for one request of full length, where vLLM would take most of the machine."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return max(_LEAST_CACHE_BYTES, min(sum(layer_bytes), memory // 4))
+
+
+def _refuse_experts(model: Any) -> None:
+    if model.is_moe:
+        raise NotImplementedError("The CPU engine cannot run a model with experts")
 
 
 def _keep_weight_plain(layer: Any, remove_weight: bool) -> None:
