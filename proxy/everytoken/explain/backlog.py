@@ -203,7 +203,7 @@ class Backlogs:
         holding_s *= np.maximum(1 / self._places[spell], rest.tokens / self._cache[spell])
         watched_s = np.minimum(rest.hold_s, pace(rest.began, np.minimum(rest.watched, until)))
         rest = rest._replace(left=until, watched=until)  # which frees both
-        queued = np.unique(stay[work.began[stay] - work.sent[stay] >= _LEAST_QUEUE_S])
+        queued = np.flatnonzero(np.bincount(stay[(work.began - work.sent)[stay] >= _LEAST_QUEUE_S]))
         queue = Curve.of(work.sent[queued], work.began[queued])
         reading_s = rest.read_s + rest.hog_s
         weights = reading_s * queue.mean(rest.began, rest.answered)

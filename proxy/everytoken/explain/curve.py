@@ -1,6 +1,7 @@
 """Step functions of time, which turn sums over overlapping intervals into look-ups."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,10 +17,13 @@ class Curve:
     def __init__(self, knots: Floats, levels: Floats) -> None:
         self.knots = knots if len(knots) else np.zeros(1)
         self.levels = levels if len(knots) else np.zeros(1)
-        self._areas = areas = np.zeros(len(self.knots))  # in place, as there may be millions
+
+    @cached_property
+    def _areas(self) -> Floats:
+        areas = np.zeros(len(self.knots))  # in place, as there may be millions
         np.subtract(self.knots[1:], self.knots[:-1], out=areas[1:])
         areas[1:] *= self.levels[:-1]
-        np.cumsum(areas, out=areas)
+        return np.cumsum(areas, out=areas)
 
     @classmethod
     def of(cls, starts: Floats, ends: Floats, weights: Floats | float = 1.0) -> "Curve":

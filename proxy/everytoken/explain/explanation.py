@@ -183,8 +183,8 @@ def explain(
     reuses = reuse.Reuses(evidence, captured, prefill_s=prefill_s)
     for row, request in requests.items():
         request.cache = reuses.of(row)
-    worst = incidents.grouped(partial(named, evidence))[:_INCIDENTS]
-    for incident in worst:
+    grouped = incidents.grouped(partial(named, evidence))
+    for incident in grouped[:_INCIDENTS]:
         incident.summary = words.about_incident(incident)
     totals = dict(zip(PARTS, totals_s.round(6).tolist(), strict=True))
     tenants = _tenants(evidence, chosen, caused_s=caused_s, suffered_s=suffered_s)
@@ -194,8 +194,8 @@ def explain(
         request_count=len(candidates),
         told_count=told_count,
         parts=totals,
-        incident_count=incidents.count,
-        incidents=worst,
+        incident_count=sum(incident.count for incident in grouped),
+        incidents=grouped[:_INCIDENTS],
         tenants=tenants,
         bypassed_s=round(float(caused_s[BYPASSED]), 3),
         untraced_s=round(float(caused_s[UNTRACED]), 3),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from everytoken.explain.curve import Bools, Curve, Floats, Ints, ratio
+from everytoken.explain.curve import Bools, Curve, Floats, Ints, pairs, ratio
 from everytoken.explain.evidence import (
     OUTCOMES,
     PACE_GAPS,
@@ -37,7 +37,7 @@ class Scene:
     def __init__(self, evidence: Evidence, members: Ints, is_subject: Bools) -> None:
         self.members = members
         self.is_subject = is_subject
-        self.rows = rows = evidence.rows[members]
+        self.rows = rows = evidence.rows.take(members)  # far quicker than an index
         self.origin = float(rows["started_at"].min())
         self._started: Floats = rows["started_at"] - self.origin
         self.arrived: Floats = self._started + rows["upload_s"]  # with all of its body
@@ -76,10 +76,9 @@ class Scene:
         return np.where(is_long, own, np.where(overlap_s > 1e-3, around, nearest))
 
     def _gaps(self, evidence: Evidence) -> Gaps:
-        offsets = evidence.gap_offsets[self.members]
-        counts = evidence.gap_offsets[self.members + 1] - offsets
-        owner = np.repeat(np.arange(len(self)), counts)
-        kept = evidence.gaps[np.arange(len(owner)) + (offsets - np.cumsum(counts) + counts)[owner]]
+        offsets = evidence.gap_offsets
+        owner, places = pairs(offsets[self.members], offsets[self.members + 1])
+        kept = evidence.gaps.take(places)
         end = self._started[owner] + kept["end_s"]
         start = end - kept["length_s"]
         tails = np.flatnonzero(self.is_timed)
@@ -113,7 +112,7 @@ def scenes(evidence: Evidence, chosen: Bools) -> Iterator[Scene]:
         arrived = rows["started_at"][ours]
         ended = arrived + rows["duration_s"][ours]
         batches = np.cumsum(sizes[ours]) // _MOST_ITEMS
-        for batch in np.unique(batches[chosen[ours]]):
+        for batch in np.flatnonzero(np.bincount(batches[chosen[ours]])):
             subjects = chosen[ours] & (batches == batch)
             since, until = arrived[subjects].min() - _MARGIN_S, ended[subjects].max() + _MARGIN_S
             near = (ended >= since) & (arrived <= until)
