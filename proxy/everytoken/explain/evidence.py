@@ -1,8 +1,10 @@
 """Reduces traces to a row for each request and its slow gaps, so that a million stay small."""
 
+from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from math import nan
 from typing import Any, get_args
 
@@ -10,12 +12,11 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from everytoken.explain.curve import Floats, Ints, ratio, sum_by
+from everytoken.explain.curve import Bools, Floats, Ints, ratio, sum_by
 from everytoken.explain.history import owners_of, tokens_read
 from everytoken.explain.replicas import replica_names
 from everytoken.meter.record import Outcome, Record
 from everytoken.store.columns import CHOICES, Derive, frame_of
-from everytoken.store.gaps import packer
 from everytoken.store.ranks import Rank, ranks_in
 from everytoken.store.steps import decode_frame
 from everytoken.wire.request import ENDPOINTS
@@ -26,10 +27,11 @@ PACE_GAPS = 12
 SLOW_PACES, SLOW_EXTRA_S = 2.0, 0.05  # a slow gap is so many paces long, and so much over one
 TRAILING_PACES = 1.3  # or so many, right after one: a prefill's last step is often short
 
+_SLOW_EXTRA_US = round(SLOW_EXTRA_S * 1e6)
 _BURST_US = 1000  # chunks that come closer together were sent at once
 _SATURATED_PACES = 4.0
 _BATCH_CHUNKS = 1 << 17
-_NEIGHBOURS = np.array([-3, -2, -1, 1, 2, 3])
+_NEIGHBOURS = np.array([-3, -2, -1, 1, 2, 3])[:, None]
 _REFUSED = ("client_error", "rejected")
 _UNSENT = ("engine_unreachable", "connect_timeout", "upload_timeout")
 
@@ -121,8 +123,7 @@ class Collector:
         self._engines: dict[str | None, int] = {}
         self._best_paces_us: dict[int, float] = {}
         self._waiting: list[int] = []  # the chunks and the engine of each that is not yet reduced
-        self._times: list[bytes] = []
-        self._chunks = 0
+        self._times = array("Q")
         self._paces: list[Floats] = []
         self._gaps = bytearray()
         self._gap_counts: list[Ints] = []
@@ -132,14 +133,13 @@ class Collector:
         if count := len(times):
             if times[0] < 0:
                 raise ValueError("a time or a count is negative")
-            self._times.append(packer(count)(*times))
-            self._chunks += count
+            self._times.fromlist(times)
             first_s, last_s = times[0] / 1e6, times[-1] / 1e6
             if not first_s <= last_s <= trace.duration_s:
                 last_s = min(trace.duration_s, max(first_s, last_s))
                 first_s = min(trace.duration_s, first_s)
         self._waiting += count, self._engines.setdefault(trace.instance, len(self._engines))
-        if self._chunks > _BATCH_CHUNKS:
+        if len(self._times) > _BATCH_CHUNKS:
             self._reduce()
         is_served = trace.outcome not in _REFUSED and trace.error not in _UNSENT
         is_witness = count > 1 and not (trace.misses or trace.held_back_s)
@@ -149,59 +149,55 @@ class Collector:
 
     def _reduce(self) -> None:
         """Keep the pace and the slow gaps of the waiting requests, and drop their chunks."""
-        rows = np.array(self._waiting, np.int64).view([("chunks", "i8"), ("engine", "i8")])
-        # The last entry belongs to no request, and spares every look-up a test for emptiness.
-        times_us = np.frombuffer(b"".join([*self._times, bytes(8)]), np.int64)
-        self._times, self._waiting, self._chunks = [], [], 0
-        chunks = rows["chunks"].copy()
-        firsts = np.cumsum(chunks) - chunks
-        owners = np.repeat(np.arange(len(rows)), chunks)
-        gaps_us = np.zeros(len(times_us), np.int64)
+        chunks, engines = np.array(self._waiting, np.int64).reshape(-1, 2).T
+        self._times.append(0)  # it is no request's, and spares every look-up a test for emptiness
+        times_us = np.frombuffer(self._times, np.int64)
+        self._times, self._waiting = array("Q"), []
+        edges = np.append(0, np.cumsum(chunks))
+        firsts, ends = edges[:-1], edges[1:]
+        gaps_us = np.empty_like(times_us)
         np.subtract(times_us[1:], times_us[:-1], out=gaps_us[1:])
         gaps_us.clip(0, (1 << 36) - 1, out=gaps_us)
-        gaps_us[firsts] = 0
-        own_us = gaps_us[:-1]
+        gaps_us[edges] = 0
 
-        apart = chunks - np.bincount(owners[own_us < _BURST_US], minlength=len(rows))
+        apart = chunks - np.diff(np.flatnonzero(gaps_us < _BURST_US).searchsorted(edges))
         ranked = gaps_us.astype(np.float32)  # which sorts twice as fast, and is exact to 16 s
-        for first, end in zip(firsts.tolist(), (firsts + chunks).tolist(), strict=True):
+        for first, end in pairwise(edges.tolist()):
             ranked[first:end].sort()
-        quartiles = np.maximum(0, firsts + chunks - apart + (apart - 1) // 4)
-        paces_us = self._unsaturated(ranked[quartiles].astype(np.float64), rows, apart >= PACE_GAPS)
+        quartiles_us = ranked[np.maximum(0, ends - apart + (apart - 1) // 4)].astype(np.float64)
+        paces_us = self._unsaturated(quartiles_us, engines, apart >= PACE_GAPS)
 
         limits_us = np.floor(stall_from(paces_us / 1e6) * 1e6)
-        limits_us[chunks <= PACE_GAPS] = SLOW_EXTRA_S * 1e6
-        is_slow = own_us >= np.repeat(limits_us.astype(np.int64), chunks)
-        after = np.flatnonzero(is_slow[:-1]) + 1
-        is_slow[after] |= own_us[after] >= paces_us[owners[after]] + SLOW_EXTRA_S * 1e6
-        slow = np.flatnonzero(is_slow)
-        counts = np.bincount(owners[slow], minlength=len(rows))
+        limits_us[chunks <= PACE_GAPS] = _SLOW_EXTRA_US
+        long = np.flatnonzero(gaps_us >= _SLOW_EXTRA_US)
+        owners = np.arange(len(chunks)).repeat(np.diff(long.searchsorted(edges)))
+        is_slow = gaps_us[long] >= limits_us[owners]
+        after = np.flatnonzero(is_slow[:-1] & (np.diff(long) == 1)) + 1
+        is_slow[after] |= gaps_us[long[after]] >= paces_us[owners[after]] + _SLOW_EXTRA_US
+        slow, owners = long[is_slow], owners[is_slow]
+        counts, slow_us = np.bincount(owners, minlength=len(chunks)), gaps_us[slow]
         usual = apart - counts
         all_us = np.add.reduceat(gaps_us, firsts)  # a first gap is 0, so a row with none sums to 0
-        usual_us = ratio(
-            all_us - sum_by(owners[slow], own_us[slow].astype(np.float64), len(rows)), usual * 1.0
-        )
+        usual_us = ratio(all_us - sum_by(owners, slow_us.astype(float), len(chunks)), usual * 1.0)
         paces_us = np.where((usual >= PACE_GAPS // 2) & (chunks > PACE_GAPS), usual_us, paces_us)
         self._paces.append(np.where(chunks > 1, np.maximum(paces_us, _BURST_US) / 1e6, nan))
         self._gap_counts.append(counts)
 
-        around = (slow[:, None] + _NEIGHBOURS).clip(0, len(owners) - 1)
-        alike = (owners[around] == owners[slow, None]) & (2 * own_us[around] >= own_us[slow, None])
+        around = (slow + _NEIGHBOURS).clip(0, edges[-1] - 1)
+        is_beside = (firsts[owners] <= around) & (around < ends[owners]) & (around != slow)
         gaps = np.empty(len(slow), GAP)
-        gaps["end_s"], gaps["length_s"] = times_us[slow] / 1e6, own_us[slow] / 1e6
-        gaps["is_steady"] = (alike & (around != slow[:, None])).sum(axis=1) >= 3
+        gaps["end_s"], gaps["length_s"] = times_us[slow] / 1e6, slow_us / 1e6
+        gaps["is_steady"] = (is_beside & (2 * gaps_us[around] >= slow_us)).sum(axis=0) >= 3
         self._gaps += gaps.tobytes()
 
-    def _unsaturated(
-        self, paces_us: Floats, rows: NDArray[np.void], has_pace: NDArray[np.bool_]
-    ) -> Floats:
+    def _unsaturated(self, paces_us: Floats, engines: Ints, has_pace: Bools) -> Floats:
         """A stream far slower than its engine can go may have had a prefill in every step."""
-        for engine in np.unique(rows["engine"][has_pace]).tolist():
-            ours = has_pace & (rows["engine"] == engine)
-            best_us = float(np.percentile(paces_us[ours], 10, method="lower"))
+        for engine in set(engines[has_pace].tolist()):
+            ours = has_pace & (engines == engine)
+            best_us = float(np.sort(paces_us[ours])[(ours.sum() - 1) // 10])
             best_us = min(best_us, self._best_paces_us.get(engine, best_us))
             self._best_paces_us[engine] = best_us
-            is_saturated = paces_us > max(_SATURATED_PACES * best_us, best_us + 2e6 * SLOW_EXTRA_S)
+            is_saturated = paces_us > max(_SATURATED_PACES * best_us, best_us + 2 * _SLOW_EXTRA_US)
             paces_us[ours & is_saturated] = best_us
         return paces_us
 

@@ -68,7 +68,7 @@ def _nulls(name: str, kind: pl.DataType, count: int) -> pl.Series:
 
 
 class Builder:
-    """Records in, a frame out. Rows wait as tuples, and become columns in batches."""
+    """Records in, a frame out. Rows wait end to end, and become columns in batches."""
 
     def __init__(self, keys: Iterable[str] = COLUMNS, derive: Sequence[Derive] = ()) -> None:
         types = {key: COLUMNS[key] for key in ("id", "started_at", *keys)}
@@ -76,18 +76,19 @@ class Builder:
         self._pick: Callable[[Record], tuple[Any, ...]] = attrgetter(*types)
         self._hooks = [one.of for one in derive]
         self._types = types | {name: kind for one in derive for name, kind in one.columns.items()}
-        self._rows: list[tuple[Any, ...]] = []
+        self._cells: list[Any] = []
+        self._batch_cells = _BATCH_ROWS * len(self._types)
         self._frames: list[pl.DataFrame] = []
 
     def __len__(self) -> int:
-        return len(self._rows) + _BATCH_ROWS * len(self._frames)
+        return len(self._cells) // len(self._types) + _BATCH_ROWS * len(self._frames)
 
     def add(self, record: Record) -> None:
         row = self._pick(record)
         for hook in self._hooks:
             row += hook(record)
-        self._rows.append(row)
-        if len(self._rows) == _BATCH_ROWS:
+        self._cells += row
+        if len(self._cells) == self._batch_cells:
             self._flush()
 
     def _series(self, name: str, values: Sequence[Any]) -> pl.Series:
@@ -98,9 +99,9 @@ class Builder:
         return pl.Series(name, values, self._types[name], strict=False)
 
     def _flush(self) -> None:
-        columns = zip(*self._rows, strict=True) if self._rows else [()] * len(self._types)
+        columns = (self._cells[at :: len(self._types)] for at in range(len(self._types)))
         self._frames.append(pl.DataFrame(list(map(self._series, self._types, columns))))
-        self._rows = []
+        self._cells = []
 
     def take(self) -> pl.DataFrame:
         """The rows added since the last call."""

@@ -1,21 +1,14 @@
 """Tallies inter-token latencies exactly, in bounded memory, at hundreds of millions a run."""
 
-import struct
-from collections.abc import Callable
-from functools import lru_cache
+from array import array
 
 import numpy as np
 
 from everytoken.store.stats import Floats, Ints, Tally
 
-_PENDING_BYTES = 1 << 18  # so that a batch stays in the processor's cache
+_PENDING = 1 << 15  # so that a batch stays in the processor's cache
 _COUNTED_US = 1 << 21  # shorter gaps have a counter each, which spares sorting them
 _UNSORTED = 1 << 20
-
-
-@lru_cache(maxsize=1 << 14)  # struct's own cache holds 100 formats, and answers have more lengths
-def packer(count: int) -> Callable[..., bytes]:
-    return struct.Struct(f"{count}q").pack
 
 
 class Gaps:
@@ -29,9 +22,9 @@ class Gaps:
         self._clear()
 
     def _clear(self) -> None:
-        self._times = bytearray()
+        self._times = array("Q")  # it takes a list far quicker than a signed one does
         self._firsts: list[int] = []
-        self._bundles: list[tuple[int, bytes]] = []  # choices with several tokens in a chunk
+        self._bundles: list[tuple[int, array[int]]] = []  # choices with several tokens in a chunk
 
     def add(self, times_us: list[int], tokens: list[int] | None) -> None:
         """Without `tokens`, each chunk has one."""
@@ -40,12 +33,13 @@ class Gaps:
             raise ValueError("chunk_at_us and chunk_tokens differ in length")
         if count < 2:
             return
-        first, times = len(self._times) // 8, packer(count)(*times_us)
-        if tokens and tokens.count(1) != count:
-            self._bundles.append((first, struct.pack(f"{count}I", *tokens)))
+        first = len(self._times)
+        bundles = array("I", tokens) if tokens and tokens.count(1) != count else None
+        self._times.fromlist(times_us)  # all or none
         self._firsts.append(first)
-        self._times += times
-        if len(self._times) > _PENDING_BYTES:
+        if bundles:
+            self._bundles.append((first, bundles))
+        if len(self._times) > _PENDING:
             self._flush()
 
     def _flush(self) -> None:
@@ -53,8 +47,8 @@ class Gaps:
         gaps_us = np.empty_like(times_us)  # a choice's first is never read
         np.subtract(times_us[1:], times_us[:-1], out=gaps_us[1:])
         tokens = np.ones(len(gaps_us), np.uint32)
-        for first, packed in self._bundles:
-            tokens[first : first + len(packed) // 4] = np.frombuffer(packed, np.uint32)
+        for first, bundles in self._bundles:
+            tokens[first : first + len(bundles)] = bundles
         tokens[self._firsts] = 0  # a choice's first chunk follows no gap
         is_long = gaps_us.view(np.uint64) >= np.uint64(_COUNTED_US)  # or negative
         others = np.flatnonzero(is_long | (tokens != 1))

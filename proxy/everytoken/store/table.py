@@ -1,6 +1,5 @@
 """One table of a run's requests, from which `report`, `compare`, `explain` and `inspect` work."""
 
-import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -22,7 +21,7 @@ from everytoken.store.schema import Records
 
 CHUNKS = ("chunk_at_us", "chunk_tokens", "chunk_kinds", "token_ids")  # most of a line
 
-_DAMAGE = (ValueError, OverflowError, struct.error)
+_DAMAGE = (ValueError, OverflowError)
 _NONE = msgspec.Raw(b"[]")
 _decode_counts = msgspec.json.Decoder(list[int], strict=False).decode
 _CLOCK_STEP_S = 1.0
