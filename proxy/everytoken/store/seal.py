@@ -5,7 +5,7 @@ right wherever the line is copied, zipped or purged around, and no kill can part
 accidents and edits, not a forger, who can compute it again.
 """
 
-from zlib import crc32
+from zlib_ng.zlib_ng import crc32  # the same sums as zlib's, several times as quickly
 
 # A tool that writes JSON anew, such as jq, spaces this otherwise. What it makes has no seal.
 _KEY = b', "crc":"'

@@ -2,13 +2,13 @@
 
 import threading
 import time
-import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 from prometheus_client import CollectorRegistry, Counter
+from zlib_ng.zlib_ng import crc32
 
 from everytoken.errors import UserError
 from everytoken.meter.observer import OpenRequest
@@ -47,7 +47,7 @@ def _encode_in_steps(record: Record, line: bytearray) -> Iterator[None]:
     line += b"]"
     crc = 0
     for start in range(0, len(line), _BYTES_A_STEP):
-        crc = zlib.crc32(line[start : start + _BYTES_A_STEP], crc)
+        crc = crc32(line[start : start + _BYTES_A_STEP], crc)
         yield
     line += seal(crc)
 
