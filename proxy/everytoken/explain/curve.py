@@ -10,6 +10,8 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
 
+_ALL = slice(None)
+
 
 class Curve:
     """`levels[i]` holds from `knots[i]` until the next knot. Outside the knots it is 0."""
@@ -57,8 +59,10 @@ class Curve:
         areas: Floats = np.interp(times, self.knots, self._areas)
         return areas
 
-    def area(self, starts: Floats, ends: Floats) -> Floats:
-        areas: Floats = np.maximum(0.0, self.area_until(ends) - self.area_until(starts))
+    def area(self, starts: Floats, ends: Floats, *, where: Bools | slice = _ALL) -> Floats:
+        """It is 0 elsewhere, which spares those look-ups."""
+        areas = np.zeros(np.shape(ends))
+        areas[where] = np.maximum(0, self.area_until(ends[where]) - self.area_until(starts[where]))
         return areas
 
     def reaching(self, areas: Floats) -> Floats:
@@ -66,8 +70,8 @@ class Curve:
         times: Floats = np.interp(areas, self._areas, self.knots)
         return times
 
-    def mean(self, starts: Floats, ends: Floats) -> Floats:
-        return ratio(self.area(starts, ends), ends - starts)
+    def mean(self, starts: Floats, ends: Floats, *, where: Bools | slice = _ALL) -> Floats:
+        return ratio(self.area(starts, ends, where=where), ends - starts)
 
     def last_above_zero(self, times: Floats) -> Floats:
         """The latest moment, up to each time, at which the curve was above 0."""

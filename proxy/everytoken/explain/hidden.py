@@ -90,7 +90,7 @@ def with_slow_reads(scene: Scene, reads: Reads) -> tuple[Reads, Curve]:
     freed = np.sort(scene.ended[rows["output_tokens"] > 0])  # one that left the queue freed none
     is_passed_over = np.searchsorted(freed, since + pace) < np.searchsorted(freed, just_before)
     # Nor did it if the batch has been larger, and no slow step shows that it was then read at once.
-    places = Curve.of(scene.first[scene.is_witness], scene.last[scene.is_witness]).levels.max()
+    places = scene.streams.levels.max()
     served, held_from = rows["is_served"], np.where(scene.is_timed, scene.first, scene.arrived)
     held = Curve.of(held_from[served], scene.ended[served], rows["places"][served] * 1.0)
     others = held.at(np.nan_to_num(just_before)) - rows["places"] * ~scene.is_timed

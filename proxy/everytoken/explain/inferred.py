@@ -262,7 +262,7 @@ class Inferred:
         present = Curve.of(scene.arrived[served], scene.ended[served])
         crowded = Curve(present.knots, (present.levels > 1).astype(float))
         unknown_s = scene.rows["duration_s"][self._subjects] - self.parts.sum(axis=1)
-        unseen_s = crowded.area(scene.arrived, scene.ended) * (served & ~scene.is_timed)
+        unseen_s = crowded.area(scene.arrived, scene.ended, where=served & ~scene.is_timed)
         hidden_s = unknown_s - self.paused_s - split.doubt_s[self._subjects]
         hidden_s *= scene.is_timed[self._subjects] & (hidden_s >= LEAST_WAIT_S)
         # The engine's own queue time is a wait, but names nobody.

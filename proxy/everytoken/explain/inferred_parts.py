@@ -67,6 +67,7 @@ class Split:
         was_read = ~np.isnan(reads.read_by)
         self.admitted = np.where(was_read, turn, scene.ended)
         self.holders = Curve.of(self.admitted, scene.ended)
+        self._places = Curve.of(self.admitted, scene.ended, rows["places"] * 1.0)
         self.decoding = Curve.combining(
             lambda holders, *busy: 1.0 * ((holders > 0) & (sum(busy) == 0)),
             self.holders,
@@ -85,7 +86,7 @@ class Split:
         is_full = (is_let_in & scene.is_timed) | (reported_s > self.behind_s + slack(scene.pace))
         is_full &= not self._has_ranks  # those that decoded may be another rank's
         is_full &= decoding_s > slack(scene.pace)
-        had_room = is_full & (self._fill(decoding_s) <= _LEAST_FILL)
+        had_room = is_full & (self._fill(decoding_s, is_full) <= _LEAST_FILL)
         self.slot_s = np.where(is_full & ~had_room, decoding_s, 0.0)
         # So it did if it was read at once after a long wait, but for whom, nothing shows.
         is_late = scene.is_timed & (own_s >= long_step_s(scene.pace)) & ~is_full
@@ -96,7 +97,7 @@ class Split:
         # The engine's clock starts only when the step that was under way has ended.
         step = np.minimum(np.searchsorted(steps.end, arrived), len(steps.end) - 1)
         is_under_way = ~steps.is_blind[step] & (steps.start[step] + 2 * scene.pace < arrived)
-        under_way_s = np.where(is_under_way, self.reads.reading.area(arrived, steps.end[step]), 0)
+        under_way_s = self.reads.reading.area(arrived, steps.end[step], where=is_under_way)
         wait_s = np.where(scene.is_timed, turn, scene.ended) - arrived
         reported_s = np.maximum(reported_s, np.minimum(under_way_s, self.behind_s))
         self.queue_s = np.minimum(wait_s, np.where(is_reported, reported_s, inferred_s))
@@ -111,23 +112,22 @@ class Split:
         self.doubt_s = (prefill_s - self._surely_read_s()).clip(0) * ~is_reported
         self.prefill_s = prefill_s - self.doubt_s
 
-    def _fill(self, decoding_s: Floats) -> Floats:
+    def _fill(self, decoding_s: Floats, is_full: Bools) -> Floats:
         """What traced requests held while each waited, of the most that streams show to fit."""
         scene, rows = self._scene, self._scene.rows
         prompts = np.nan_to_num(rows["prompt_tokens"])
 
-        def share(sizes: Floats, sure_sizes: Floats, own: Floats | float) -> Floats:
+        def share(holding: Curve, sure_sizes: Floats, own: Floats | float) -> Floats:
             shown = scene.is_witness
             room = Curve.of(scene.first[shown], scene.last[shown], sure_sizes[shown])
-            holding = Curve.of(self.admitted, scene.ended, sizes)
             held = Curve.combining(np.multiply, holding, self.decoding)
-            mean = ratio(held.area(scene.arrived, self.turn), decoding_s)
+            mean = ratio(held.area(scene.arrived, self.turn, where=is_full), decoding_s)
             return (mean + own) / max(1.0, room.levels.max(initial=0))
 
-        places, tokens = rows["places"] * 1.0, prompts + rows["output_tokens"]
+        cached = Curve.of(self.admitted, scene.ended, prompts + rows["output_tokens"])
         is_sized = not np.isnan(rows["prompt_tokens"][scene.is_witness]).any()
-        of_cache = share(tokens, prompts, prompts) if is_sized else 0.0
-        return np.maximum(share(places, places, 0.0), of_cache)
+        of_cache = share(cached, prompts, prompts) if is_sized else 0.0
+        return np.maximum(share(self._places, rows["places"] * 1.0, 0.0), of_cache)
 
     def _surely_read_s(self) -> Floats:
         """If a request ended while no stream ran, one that waited may have lacked its place."""
@@ -156,8 +156,7 @@ class Split:
         rest = (length - pace - stalled).clip(0)
         is_steady = gaps.is_steady & (self.reads.hidden.area(gaps.start, gaps.end) < length / 2)
         # A batch is never slower than if each of its requests had a step of its own.
-        places = Curve.of(self.admitted, scene.ended, scene.rows["places"] * 1.0)
-        is_steady &= length <= pace * places.mean(gaps.start, gaps.end)
+        is_steady &= length <= pace * self._places.mean(gaps.start, gaps.end, where=is_steady)
         is_pace = (rest < (_JITTER_PACES - 1) * pace) | (is_steady & ~self.gap_is_pause)
         self.gap_unknown_s = np.where(is_pace, 0, rest)
         stalled_s = sum_by(gaps.owner, stalled, size)
@@ -183,12 +182,12 @@ class Split:
         self.slowing = Curve.of(steps.start, steps.end, slow)
         stalling = Curve.combining(np.multiply, self.slowing, self.reads.reading)
         room_s = scene.ended - scene.arrived - self.queue_s - self.prefill_s - self.client_s
-        stalled_s = stalling.area(since, scene.ended)
+        stalled_s = stalling.area(since, scene.ended, where=is_unseen)
         self.unseen_share = np.minimum(1, ratio(room_s.clip(0), stalled_s))
         stalled_s *= self.unseen_share
         blind = Curve.of(steps.start[steps.is_blind], steps.end[steps.is_blind])
-        seen_s = scene.ended - since - blind.area(since, scene.ended)
-        seen_s -= self.slowing.area(since, scene.ended)
+        seen_s = scene.ended - since - blind.area(since, scene.ended, where=is_unseen)
+        seen_s -= self.slowing.area(since, scene.ended, where=is_unseen)
         most_s = np.minimum(_UNSEEN_PACE_MARGIN * scene.decodes * scene.pace, room_s - stalled_s)
         self.stalled_s += stalled_s
         self.decode_s += np.minimum(seen_s, most_s).clip(0)

@@ -51,6 +51,7 @@ class Scene:
         self.gaps = self._gaps(evidence)
         self.untraced_periods = np.reshape(evidence.untraced_periods, (-1, 2)) - self.origin
         self.last = np.where(self._is_open & self.is_timed, self.ended, self.last)
+        self.streams = Curve.of(self.first[self.is_witness], self.last[self.is_witness])
         # The steps that an answer took after its first, at the streams' tokens for each chunk.
         chunks, tokens = (rows[name][self.is_witness].sum() for name in ("chunks", "output_tokens"))
         per_step = max(1.0, tokens / chunks) if chunks else 1.0
@@ -71,9 +72,9 @@ class Scene:
         middles = (first + last) / 2
         order = np.argsort(middles)
         nearest = np.interp(self.arrived, middles[order], own[shown][order])
-        overlap_s = Curve.of(first, last).area(self.arrived, self.ended)
-        around = ratio(Curve.of(first, last, own[shown]).area(self.arrived, self.ended), overlap_s)
-        return np.where(is_long, own, np.where(overlap_s > 1e-3, around, nearest))
+        overlap_s = Curve.of(first, last).area(self.arrived, self.ended, where=~is_long)
+        paces = Curve.of(first, last, own[shown]).area(self.arrived, self.ended, where=~is_long)
+        return np.where(is_long, own, np.where(overlap_s > 1e-3, ratio(paces, overlap_s), nearest))
 
     def _gaps(self, evidence: Evidence) -> Gaps:
         offsets = evidence.gap_offsets

@@ -74,8 +74,7 @@ def find_pauses(scene: Scene) -> Bools:
         np.append(scene.last[streams], gaps.end[seen]),
         np.append(1 / scene.pace[streams], slowing[seen]),
     )
-    running = Curve.of(scene.first[streams], scene.last[streams])
-    steps = Curve.combining(ratio, chunks_a_second, running).area(gaps.start, gaps.end)
+    steps = Curve.combining(ratio, chunks_a_second, scene.streams).area(gaps.start, gaps.end)
     return steps >= _PAUSE_STEPS
 
 
