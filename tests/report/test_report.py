@@ -30,7 +30,7 @@ def test_percentiles_are_numpys(report, count):
 
 
 def test_a_chunk_of_k_tokens_gives_k_gaps(report, monkeypatch):
-    monkeypatch.setattr(gaps, "_PENDING_BYTES", 500)
+    monkeypatch.setattr(gaps, "_PENDING", 62)
     monkeypatch.setattr(gaps, "_UNSORTED", 100)
     random = np.random.default_rng(0)
     rows, expected = [], []

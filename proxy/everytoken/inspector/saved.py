@@ -20,7 +20,7 @@ from everytoken.inspector.site import Site
 from everytoken.inspector.story import row_of, tell
 from everytoken.meter.record import Record
 from everytoken.selection import Selection
-from everytoken.store.columns import Derive
+from everytoken.store.columns import CHOICES, Derive
 from everytoken.store.discovery import Found
 from everytoken.tokenizer import Tokenizer
 
@@ -44,7 +44,9 @@ class SavedRun:
         self._scratch = scratch
         places = Derive({"offset": pl.Int64(), "length": pl.Int64()}, self._keep)
         try:
-            self._evidence, self._chosen = load(found, selection, derive=[places], keys=KEYS)
+            self._evidence, self._chosen = load(
+                found, selection, derive=[CHOICES, places], keys=KEYS
+            )
             scratch.flush()
         except OSError as error:
             raise UserError(f"cannot copy the traces: {error.strerror} (see TMPDIR)") from None

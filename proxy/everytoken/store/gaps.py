@@ -6,7 +6,7 @@ import numpy as np
 
 from everytoken.store.stats import Floats, Ints, Tally
 
-_PENDING = 1 << 15  # so that a batch stays in the processor's cache
+_PENDING = 1 << 18  # each batch must fetch the counters into the processor's cache again
 _COUNTED_US = 1 << 21  # shorter gaps have a counter each, which spares sorting them
 _UNSORTED = 1 << 20
 

@@ -12,6 +12,7 @@ from everytoken.errors import UserError
 from everytoken.files import writing
 from everytoken.selection import Selection
 from everytoken.store.billing import BILLED
+from everytoken.store.columns import CHOICES
 from everytoken.store.table import CHUNKS, read_table
 
 _ARRIVED_US = (pl.col("started_at") * 1e6).round().cast(pl.Int64, strict=False)
@@ -52,7 +53,7 @@ def write_parquet(runs: Sequence[Path], chosen: Selection, out: Path) -> list[st
             with parts[-1].open("wb") as part:
                 _write(rows.lazy().cast({"folder": pl.String}).with_columns(time=_TIME), part)
 
-        table = read_table(runs, chosen, derive=[BILLED], unread=CHUNKS, spill=spill)
+        table = read_table(runs, chosen, derive=[CHOICES, BILLED], unread=CHUNKS, spill=spill)
         if not parts:
             nothing = f"the traces hold no {chosen.describe() or 'requests'}"
             raise UserError("; ".join([nothing, *table.warnings[:3]]))

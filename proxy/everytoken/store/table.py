@@ -12,7 +12,7 @@ import polars as pl
 
 from everytoken.meter.record import Choice, Record
 from everytoken.selection import EVERYTHING, Selection
-from everytoken.store.columns import CHOICES, COLUMNS, Builder, Derive
+from everytoken.store.columns import COLUMNS, Builder, Derive
 from everytoken.store.discovery import Found, find
 from everytoken.store.folder import made_at
 from everytoken.store.ledger import Ledger, read_ledger
@@ -154,7 +154,7 @@ def read_table(
     with_neighbours: bool = False,
     spill: Callable[[pl.DataFrame], None] | None = None,
 ) -> Table:
-    """A row for each chosen request, with `id`, `started_at`, `keys`, `CHOICES` and `folder`.
+    """A row for each chosen request, with `id`, `started_at`, `keys` and `folder`.
 
     `unread` names the `CHUNKS` that `derive` does not need. It finds them empty.
     `with_neighbours` adds at least all other requests that ran beside the chosen ones.
@@ -163,7 +163,7 @@ def read_table(
     found = runs if isinstance(runs, Found) else find(runs, chosen)
     found.require_traces()
     ledger = read_ledger(found, replace(chosen, tenants=frozenset()) if with_neighbours else chosen)
-    builder = Builder(keys, [CHOICES, *derive])
+    builder = Builder(keys, derive)
     reader = _Reader(builder, EVERYTHING if with_neighbours else chosen, unread)
     # The oldest of every folder first, since a running proxy deletes those next. Files of other
     # names come last, so that an edited copy gives way to the proxy's own line.

@@ -15,7 +15,7 @@ from everytoken.meter.record import Record
 from everytoken.selection import Selection, local_time
 from everytoken.store.answers import Answers
 from everytoken.store.billing import BILLED, with_totals
-from everytoken.store.columns import Derive
+from everytoken.store.columns import CHOICES, Derive
 from everytoken.store.discovery import Found, find
 from everytoken.store.gaps import Gaps
 from everytoken.store.ranks import stepless
@@ -161,7 +161,7 @@ def read_traces(
             found,
             selection,
             keys=(*_KEYS, *keys),
-            derive=[BILLED, *[answers.derive] * outputs, load.derive],
+            derive=[CHOICES, BILLED, *[answers.derive] * outputs, load.derive],
             unread=() if outputs else ("token_ids", "chunk_tokens"),
             spill=parts.add,
         )
