@@ -204,14 +204,32 @@ def test_a_purge_of_a_file_that_was_saved_anew_keeps_the_bill(run, form):
     assert bill(run)[1] and everytoken("report", run, "--json").json["usage"]["requests"] == 44
 
 
-@pytest.mark.parametrize("form", SAVED_AS)
-def test_a_ledger_that_was_saved_anew_is_billed_in_full_and_purged(run, form):
-    for path in books.books_of(run):
-        path.write_bytes(SAVED_AS[form](path.read_text()))
+OBJECTS_SAVED_AS = SAVED_AS | {
+    "indented": lambda text: json.dumps(json.loads(text), indent=8).encode(),
+}
+
+
+@pytest.mark.parametrize("form", OBJECTS_SAVED_AS)
+@pytest.mark.parametrize("pattern", ["ledger/*", ".*.receipt"])
+def test_a_book_or_a_receipt_that_was_saved_anew_is_billed_in_full_and_purged(run, pattern, form):
+    for path in run.glob(pattern):
+        path.write_bytes(OBJECTS_SAVED_AS[form](path.read_text()))
     report = everytoken("report", run, "--json").json
     assert report["usage"]["requests"] == 44 and report["usage_is_whole"]
     assert purge(run).code == 0
     assert everytoken("report", run, "--json").json["usage"]["requests"] == 22
+    assert bill(run, Selection(tenants=frozenset(["bob"])))[1]
+
+
+@pytest.mark.parametrize("form", OBJECTS_SAVED_AS)
+def test_a_receipt_that_was_saved_anew_still_tells_of_a_loss_and_of_an_edit(run, form):
+    receipt = receipt_of(path := files(run)[1])
+    text, count = receipt.read_text(), len(path.read_bytes().splitlines())
+    path.unlink()
+    receipt.write_bytes(OBJECTS_SAVED_AS[form](text))
+    assert read_table([run]).ledger.missing_traces == count
+    receipt.write_bytes(OBJECTS_SAVED_AS[form](text.replace(f'"traces":{count}', '"traces":0')))
+    assert any(f"{receipt} is damaged" in said for said in read_table([run]).warnings)
 
 
 def test_the_cap_bills_a_trace_that_is_too_long_for_readers(run, monkeypatch):

@@ -18,13 +18,13 @@ from pathlib import Path
 
 import msgspec
 
-from everytoken.files import UnreadableError, read_own_lines, replacing
+from everytoken.files import UnreadableError, replacing
 from everytoken.meter.observer import Purge
 from everytoken.meter.record import Record
 from everytoken.selection import spelt
 from everytoken.store.folder import first_name, locked, made_at, make_private, new_name, suffix_of
 from everytoken.store.receipts import read_receipt, receipt_of, receipts_in
-from everytoken.store.seal import is_broken, sealed
+from everytoken.store.seal import is_broken, read_object, sealed
 from everytoken.store.usage import HOUR_S, Total, Totals
 
 FOLDER = "ledger"  # inside the folder of traces
@@ -136,8 +136,7 @@ def mark_of(name: str) -> str:
 def read_book(path: Path) -> Book:
     """Raises ValueError if it is damaged."""
     try:
-        text = b"\n".join(read_own_lines(path))
-        book = msgspec.json.decode(text, type=Book)
+        book = msgspec.json.decode(text := read_object(path), type=Book)
     except (UnreadableError, msgspec.DecodeError) as error:
         raise ValueError(str(error)) from None
     if is_broken(text, must_be_sealed=book.ledger > 1):

@@ -13,8 +13,9 @@ from pathlib import Path
 
 import msgspec
 
+from everytoken.files import UnreadableError
 from everytoken.store.folder import RECEIPT, TRACES, first_name
-from everytoken.store.seal import is_broken, sealed
+from everytoken.store.seal import is_broken, read_object, sealed
 
 _BYTES = 320  # it is overwritten in place, which needs no room on the disk
 _find_arrival = re.compile(rb'"started_at":([^,]+)').search
@@ -61,8 +62,8 @@ def receipts_in(folder: Path) -> list[Path]:
 def read_receipt(path: Path) -> Receipt | None:
     """None if it is gone or damaged."""
     try:
-        receipt = msgspec.json.decode(text := path.read_bytes().strip(), type=Receipt)
-    except (OSError, msgspec.DecodeError, ValueError):
+        receipt = msgspec.json.decode(text := read_object(path), type=Receipt)
+    except (OSError, UnreadableError, msgspec.DecodeError, ValueError):
         return None
     return None if is_broken(text, must_be_sealed=receipt.is_sealed) else receipt
 
@@ -80,7 +81,8 @@ def write_receipt(path: Path, receipt: Receipt) -> None:
     with contextlib.suppress(OSError):
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
         try:
-            os.pwrite(descriptor, sealed(msgspec.json.encode(receipt)).ljust(_BYTES), 0)
+            size = max(_BYTES, os.fstat(descriptor).st_size)  # an editor may have made it longer
+            os.pwrite(descriptor, sealed(msgspec.json.encode(receipt)).ljust(size), 0)
         finally:
             os.close(descriptor)
 

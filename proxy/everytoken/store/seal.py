@@ -5,7 +5,12 @@ right wherever the line is copied, zipped or purged around, and no kill can part
 accidents and edits, not a forger, who can compute it again.
 """
 
+from pathlib import Path
+
+import msgspec
 from zlib_ng.zlib_ng import crc32  # the same sums as zlib's, several times as quickly
+
+from everytoken.files import read_own_lines
 
 # A tool that writes JSON anew, such as jq, spaces this otherwise. What it makes has no seal.
 _KEY = b', "crc":"'
@@ -27,6 +32,12 @@ def sealed(line: bytes) -> bytes:
 def resealed(line: bytes) -> bytes:
     """Of a sealed line that we have changed."""
     return sealed(line.rstrip()[:-_BYTES] + b"}")
+
+
+def read_object(path: Path) -> bytes:
+    """A file's one object, spaced as it was for its seal, however an editor has saved it."""
+    text = msgspec.json.format(b"\n".join(read_own_lines(path)), indent=-1)
+    return text[:-_BYTES] + text[-_BYTES:].replace(_KEY.replace(b" ", b""), _KEY)
 
 
 def has_a_seal(text: str) -> bool:
