@@ -49,6 +49,33 @@ def test_indented_traces_are_refused_with_the_fix(tmp_path):
     everytoken("report", file).refused(file, "line 2", "jq -c")
 
 
+@pytest.mark.parametrize(
+    "stray",
+    [
+        "".join(json.dumps(trace(number), indent=2) + "\n" for number in range(2)),
+        json.dumps([trace(0), trace(1)], indent=2),
+        json.dumps([trace(0), trace(1)]),
+    ],
+    ids=["indented", "an indented array", "an array"],
+)
+def test_in_a_folder_they_are_named_and_the_rest_is_read(tmp_path, stray):
+    (file := tmp_path / "pretty.json").write_text(stray)
+    everytoken("report", tmp_path).refused(file, "jq -c")
+    write(tmp_path / "run.jsonl", [trace(0), trace(1), trace(2)])
+    report, explanation = (everytoken(c, tmp_path, "--json").json for c in ("report", "explain"))
+    assert report["usage"]["requests"] == explanation["request_count"] == 3
+    assert not report["usage_is_whole"]  # it may have requests that the others lack
+    for said in (report["warnings"][0], explanation["warnings"][0]):
+        assert said.startswith(f"{file} is left out") and "jq -c" in said
+
+
+def test_an_explanation_that_is_saved_in_the_folder_changes_no_report(tmp_path):
+    write(tmp_path / "run.jsonl", [trace(0), trace(1)])
+    expected = everytoken("report", tmp_path, "--json").json
+    (tmp_path / "why.json").write_text(everytoken("explain", tmp_path, "--json").out)
+    assert everytoken("report", tmp_path, "--json").json == expected
+
+
 def test_other_files_in_the_folder_are_passed_over(tmp_path):
     expected = figures(write_bench(tmp_path))
     (tmp_path / "report.json").write_text(everytoken("report", tmp_path, "--json").out)

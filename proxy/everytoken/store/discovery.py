@@ -13,10 +13,11 @@ from everytoken.selection import EVERYTHING, Selection
 from everytoken.store import books
 from everytoken.store.folder import CAPTURES, RECEIPT, STEPS, TRACES, first_name, suffix_of
 from everytoken.store.orders import PROXY
-from everytoken.store.schema import end_of
+from everytoken.store.schema import ONE_A_LINE, end_of
 
 find_keys = re.compile(r'"(\w+)"\s*:').findall
 _START = re.compile(r'\s*\{"schema": ?\d+, ?"id"')
+is_indented = re.compile(r"\s*(\[|\{\s*\n)").match  # or an array: not an object a line
 _OF_A_REPLAY = ("replay.json", "replay.plan", "capacity.json")
 _PEEK_BYTES, _LONGEST_PEEKED_BYTES = 1 << 14, 1 << 22
 _DISORDER_S = 600.0  # a proxy writes lines as requests end, give or take moments
@@ -151,12 +152,19 @@ def _kind(path: Path, found: Found, *, is_named: bool) -> list[Path] | None:
     if not (is_named or is_json_name(path)):
         return found.traces if _is_renamed(path, found) else None
     try:
-        return found.traces if starts_a_trace(read_start(path)) else found.others
+        start = read_start(path)
     except UserError as error:
         if is_named:
             raise
         found.warnings.append(f"{error}, so it is left out")
         return None
+    if not starts_a_trace(start):
+        return found.others
+    if is_named or not is_indented(start):
+        return found.traces
+    if "endpoint" in find_keys(start):  # which the requests in `explain --json` lack
+        found.leave_out(f"{path} is left out{ONE_A_LINE}", has_usage=True)
+    return None
 
 
 def find(runs: Iterable[Path], chosen: Selection = EVERYTHING) -> Found:

@@ -22,7 +22,7 @@ from everytoken.store.folder import suffix_of
 from everytoken.store.receipts import read_receipt, receipt_of
 from everytoken.store.seal import has_a_seal, is_broken, is_sealed
 
-_ONE_A_LINE = "; a trace is one JSON object a line, as `jq -c` writes it"
+ONE_A_LINE = "; a trace is one JSON object a line, as `jq -c` writes it"
 _NAMING_BYTES = 200  # at the start of a trace, which hold its id and its arrival
 _EARLIER_LINES = 500  # from which `explain` learns an engine's speed, however short the period
 
@@ -148,7 +148,7 @@ class Records(Generic[R]):
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             if _schema_of(line) == SCHEMA:
                 if not _is_cut(line):
-                    hint = _ONE_A_LINE * line.startswith((b"[", b'"'))
+                    hint = ONE_A_LINE * line.startswith((b"[", b'"'))
                     is_text = line.decode(errors="ignore").encode() == line
                     self.refuse(number, f"{error}{hint}" if is_text else NOT_UTF8)
                 return None
