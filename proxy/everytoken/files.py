@@ -21,6 +21,7 @@ MAX_FILE_BYTES = 512 << 20  # of a file that is read whole, once unzipped
 MAX_LINE_BYTES = 64 << 20  # of a file that is read by line, which may have any size
 MAX_NESTING = 100
 START_CHARACTERS = 1 << 20
+WIDE_STARTS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 NOT_UTF8 = "not UTF-8; save the file as UTF-8"
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -57,7 +58,7 @@ def _open(path: Path, *, max_bytes: int | None = None) -> Iterator[io.TextIOWrap
                 if stream.read(1):
                     raise _too_large(path, max_bytes)
                 stream.seek(0)
-            wide = start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            wide = start in WIDE_STARTS
             # Bytes that are not UTF-8 survive as surrogates, so that their line can be named.
             errors = "replace" if wide else "surrogateescape"
             yield io.TextIOWrapper(stream, "utf-16" if wide else "utf-8-sig", errors)

@@ -200,7 +200,7 @@ def test_a_file_that_was_saved_anew_is_billed_in_full(run, form, fate):
 def test_a_purge_of_a_file_that_was_saved_anew_keeps_the_bill(run, form):
     for path in files(run):
         path.write_bytes(SAVED_AS[form](path.read_text()))
-    assert purge(run, "--keep-usage").code == (2 if form == "UTF-16" else 0)
+    assert purge(run, "--keep-usage").code == 0
     assert bill(run)[1] and everytoken("report", run, "--json").json["usage"]["requests"] == 44
 
 

@@ -89,6 +89,16 @@ def test_every_file_below_is_erased_whatever_its_depth_and_name(tmp_path):
     assert [entry.tenant for entry, _ in read(run)] == ["bob"]
 
 
+@pytest.mark.parametrize("name", [None, "saved.txt"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_a_file_in_utf_16_keeps_the_others_lines_in_utf_8(tmp_path, encoding, name):
+    text = "\ufeff" + lines(ALICE, "鲍勃", ALICE).decode().replace("\n", "\r\n")
+    file = put(tmp_path, text.encode(encoding), name)
+    done = purge(tmp_path)
+    assert done.code == 0 and "2 traces" in done.out
+    assert file.read_bytes() == lines("鲍勃", first=1)
+
+
 def tar_of(content, path):
     with tarfile.open(path, "w:gz") as archive:
         archive.add(put(path.parent.parent, content), "a.jsonl")
@@ -98,7 +108,8 @@ def tar_of(content, path):
     ("save", "cause"),
     [
         (tar_of, "packed"),
-        (lambda content, path: path.write_bytes(content.decode().encode("utf-16")), "names"),
+        (lambda c, path: path.write_bytes(lines("bob").decode().encode("utf-16") + c), "UTF-8"),
+        (lambda c, path: path.write_text(f"[{c.decode()}]", "utf-16"), "names"),
         (lambda _, path: path.write_text(json.dumps({"groups": {ALICE: 1}})), "names"),
         (lambda c, path: path.write_text(json.dumps(json.loads(c), indent=2)), "names"),
         (lambda c, path: path.write_bytes(gzip.compress(c)[:-8] + bytes(8)), "CRC"),

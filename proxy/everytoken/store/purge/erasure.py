@@ -17,9 +17,10 @@ from functools import partial
 from pathlib import Path
 
 from everytoken.errors import UserError
+from everytoken.files import WIDE_STARTS
 from everytoken.store import books
 from everytoken.store.captures.format import FOLDER, SIGNATURE_START
-from everytoken.store.discovery import is_bookkeeping, starts_a_trace, walk
+from everytoken.store.discovery import is_bookkeeping, is_indented, starts_a_trace, walk
 from everytoken.store.folder import (
     CAPTURES,
     RECEIPT,
@@ -40,7 +41,6 @@ _THEIRS = {"traces": lines.theirs, "captures": frames.theirs, "totals": totals.t
 _ERASE = {"traces": lines.erase, "captures": frames.erase, "totals": totals.erase}
 _DRAFT = re.compile(r"\.(everytoken-.*\.jsonl?)(\.gz)?\.\w+")
 _EPISODE = re.compile(r'\{"schema": ?\d+, ?"session"')
-_NOT_LINES = re.compile(rb"\xff\xfe|\xfe\xff|(\xef\xbb\xbf)?\s*(\[|\{\s*\n)")
 # zip, zstd, xz, bzip2, 7z, lz4, gzip within gzip, Parquet, and tar
 _PACKED = re.compile(
     rb"PK\x03\x04|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY|7z\xbc\xaf|\x04\x22\x4d\x18|\x1f\x8b|PAR1"
@@ -79,9 +79,10 @@ def _kind(path: Path) -> str:
     is_a_book = ours == books.SUFFIX or start.startswith(b'{"ledger":')
     if is_a_book and is_plain != (path.suffix == ".gz"):
         return "totals"
-    first = start.lstrip().partition(b"\n")[0].decode("utf-8-sig", "replace")
+    text = start.decode("utf-16" if start.startswith(WIDE_STARTS) else "utf-8-sig", "replace")
+    first = text.lstrip().partition("\n")[0]
     is_ours = first.startswith("{") and (starts_a_trace(first) or _EPISODE.match(first))
-    return "traces" if (is_ours or ours == TRACES) and not _NOT_LINES.match(start) else "foreign"
+    return "traces" if (is_ours or ours == TRACES) and not is_indented(text) else "foreign"
 
 
 def _files(runs: Sequence[Path], trouble: list[str]) -> Iterator[Path]:

@@ -12,12 +12,12 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, cast
 
 import msgspec
 
 from everytoken.errors import UserError
-from everytoken.files import replacing
+from everytoken.files import NOT_UTF8, WIDE_STARTS, replacing
 from everytoken.meter.record import is_key_hash
 from everytoken.store import books, receipts
 from everytoken.store.folder import TRACES, first_name, locked, made_at, suffix_of
@@ -52,10 +52,20 @@ def unpacked(path: Path) -> io.BufferedIOBase:
     return gzip.open(path) if is_gzipped(path) else path.open("rb")
 
 
-def _lines(path: Path) -> Iterator[bytes]:
+def _is_wide(path: Path) -> bool:
+    with unpacked(path) as file, contextlib.suppress(EOFError):
+        return file.read(2) in WIDE_STARTS
+    return False
+
+
+def _lines(path: Path, *, is_wide: bool) -> Iterator[bytes]:
     with unpacked(path) as file:
         try:
-            yield from file
+            if is_wide:
+                with io.TextIOWrapper(cast(IO[bytes], file), "utf-16", "replace") as texts:
+                    yield from map(str.encode, texts)
+            else:
+                yield from file
         except EOFError:  # the line in which the gzip data is cut cannot be seen
             yield b'{"'
 
@@ -103,10 +113,13 @@ def _sifted(path: Path, search: Search) -> Iterator[list[tuple[bytes, float | No
         except ValueError:
             return DAMAGED if _may_be_theirs(piece, search) else None
 
-    for line in _lines(path):
+    is_wide = _is_wide(path)
+    for line in _lines(path, is_wide=is_wide):
         try:
             yield [(line, arrival(line))]
         except ValueError:
+            if is_wide and line.strip():  # it may be anyone's records, in another encoding
+                raise UserError(f"it has a damaged line, and is {NOT_UTF8}") from None
             yield [(piece, of_piece(piece)) for piece in filter(None, _SEAM.split(line))]
 
 
