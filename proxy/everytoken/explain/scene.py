@@ -37,7 +37,8 @@ class Scene:
     def __init__(self, evidence: Evidence, members: Ints, is_subject: Bools) -> None:
         self.members = members
         self.is_subject = is_subject
-        self.rows = rows = evidence.rows.take(members)  # far quicker than an index
+        taken = evidence.rows.take(members)  # each column is read often, so it gets its own array
+        self.rows = rows = {name: taken[name].copy() for name in taken.dtype.names or ()}
         self.origin = float(rows["started_at"].min())
         self._started: Floats = rows["started_at"] - self.origin
         self.arrived: Floats = self._started + rows["upload_s"]  # with all of its body
