@@ -6,6 +6,9 @@ The traces are synthetic, in the proxy's format, with a time and an id for every
 the defaults. Each command must stay under 1 GB, and take no more CPU than in the peer, a checkout
 of another release. Then the run is made ten times as long, by links to its oldest file under older
 names, and each must give its last hour in 3 s of CPU. Exits with 1 on a miss.
+
+Give a folder in memory, such as /dev/shm. Where traces leave the page cache, whichever release is
+ahead reads the disk for both, and any ratio comes out near 1.
 """
 
 import argparse

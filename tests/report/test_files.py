@@ -146,6 +146,14 @@ def test_a_damaged_line_is_named(tmp_path, line, words):
     everytoken("report", file).refused(f"{file}, line 2", words)
 
 
+@pytest.mark.parametrize("command", ["report", "explain"])
+def test_a_chunk_from_before_its_request_is_damage(tmp_path, command):
+    row = trace(1)
+    row["choices"][0]["chunk_at_us"][3] = -1
+    file = write(tmp_path / "run.jsonl", [trace(0), row])
+    everytoken(command, file).refused(f"{file}, line 2", "negative")
+
+
 @pytest.mark.parametrize(
     ("content", "words"),
     [
