@@ -72,7 +72,8 @@ def test_in_a_folder_they_are_named_and_the_rest_is_read(tmp_path, stray):
 def test_an_explanation_that_is_saved_in_the_folder_changes_no_report(tmp_path):
     write(tmp_path / "run.jsonl", [trace(0), trace(1)])
     expected = everytoken("report", tmp_path, "--json").json
-    (tmp_path / "why.json").write_text(everytoken("explain", tmp_path, "--json").out)
+    (tmp_path / "why.json").write_text((why := everytoken("explain", tmp_path, "--json")).out)
+    (tmp_path / "slow.jsonl").write_text(json.dumps(why.json["requests"][0]) + "\n")
     assert everytoken("report", tmp_path, "--json").json == expected
 
 

@@ -333,3 +333,29 @@ def test_what_a_tool_writes_anew_is_read_as_it_is_but_not_in_the_proxys_place(ru
     assert not any("damaged" in str(each.message) for each in said)
     files(run)[1].write_text(text)
     assert not bill(run)[1]
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_a_deleted_ledger_stays_known_however_its_newest_name_was_saved(run, form):
+    newest = run / books.NEWEST
+    newest.write_bytes(SAVED_AS[form](newest.read_text() + "\n"))
+    shutil.rmtree(run / books.FOLDER)
+    serve(run, range(44, 100))
+    assert not bill(run)[1]
+
+
+def test_a_copy_without_its_tenants_is_doubted_once_the_cap_has_deleted_the_original(run):
+    lines = files(run)[1].read_text().splitlines()
+    shared = [{**json.loads(line), "tenant": "redacted"} for line in lines]
+    (run / "share.jsonl").write_text("".join(json.dumps(each) + "\n" for each in shared))
+    serve(run, range(44, 100))
+    assert not bill(run)[1]
+    assert any("share.jsonl may be a copy" in said for said in read_table([run]).warnings)
+
+
+def test_a_file_that_was_indented_and_then_capped_loses_its_traces_and_not_its_lines(run):
+    lines = (path := files(run)[1]).read_text().splitlines()
+    path.write_text("".join(json.dumps(json.loads(line), indent=2) + "\n" for line in lines))
+    serve(run, range(44, 100))
+    lost = read_table([run]).ledger.untotalled
+    assert [(each.cause, each.count) for each in lost] == [("damaged", len(lines))]

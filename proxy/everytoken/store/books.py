@@ -18,7 +18,7 @@ from pathlib import Path
 
 import msgspec
 
-from everytoken.files import UnreadableError, replacing
+from everytoken.files import UnreadableError, read_own_lines, replacing
 from everytoken.meter.observer import Purge
 from everytoken.meter.record import Record
 from everytoken.selection import spelt
@@ -161,8 +161,8 @@ def books_of(run: Path) -> list[Path]:
 def newest_name(run: Path) -> str | None:
     """Even if that book has been deleted."""
     names = [path.name for path in books_of(run)[-1:]]
-    with contextlib.suppress(OSError, ValueError):
-        names.append((run / NEWEST).read_text())
+    with contextlib.suppress(OSError, UnreadableError):
+        names += (os.fsdecode(line).strip() for line in read_own_lines(run / NEWEST))
     return max(filter(suffix_of, names), default=None)
 
 

@@ -160,9 +160,10 @@ def _kind(path: Path, found: Found, *, is_named: bool) -> list[Path] | None:
         return None
     if not starts_a_trace(start):
         return found.others
-    if is_named or not is_indented(start):
+    has_route = "endpoint" in find_keys(start)  # which the requests in `explain --json` lack
+    if is_named or (not is_indented(start) and (has_route or _START.match(start))):
         return found.traces
-    if "endpoint" in find_keys(start):  # which the requests in `explain --json` lack
+    if has_route:
         found.leave_out(f"{path} is left out{ONE_A_LINE}", has_usage=True)
     return None
 

@@ -1,7 +1,6 @@
 """Reads what a run's files no longer hold: usage by the hour, and what was deleted or dropped."""
 
 import contextlib
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -90,6 +89,11 @@ def _loss_of(total: Total) -> Loss:
     return Loss("traces", total.cause, total.traces, total.first_at, total.last_at)
 
 
+def _served_by(total: Total) -> Key:
+    """Without its tenant and labels, which a copy that is to be shared may have lost."""
+    return total.hour, total.model, total.endpoint, total.instance
+
+
 @dataclass
 class Ledger:
     """Usage is that of the traces that were found, plus `totals`."""
@@ -145,18 +149,22 @@ class Ledger:
         return self.missing_traces + sum(counts)
 
     def may_hold(self, record: Record) -> bool:
-        """Whether a total of deleted traces has its names, and spans its arrival."""
+        """Whether totals of deleted traces that were served where it was span its arrival."""
         own = Total.of(record)
-        is_spanned = any(map(own.overlaps, self._by_place.get(own.place, ())))
+        spans = filter(None, map(self._spans.get, (own.place, _served_by(own))))
+        is_spanned = any(first <= own.first_at <= last for first, last in spans)
         return is_spanned and not any(each.covers(own.first_at) for each in self.orphans)
 
     @cached_property
-    def _by_place(self) -> dict[Key, list[Total]]:
-        places = defaultdict(list)
+    def _spans(self) -> dict[Key, tuple[float, float]]:
+        """A purge's go by tenant, since it leaves the others' traces of the same times."""
+        spans: dict[Key, tuple[float, float]] = {}
         for total in self.totals:
             if total.cause != "dropped":
-                places[total.place].append(total)
-        return places
+                key = total.place if total.cause == "purge" else _served_by(total)
+                first, last = spans.get(key, (inf, -inf))
+                spans[key] = min(first, total.first_at), max(last, total.last_at)
+        return spans
 
     def warnings(self, kind: str, *, of_purges: bool = True) -> list[str]:
         def told(losses: Iterable[Loss]) -> list[str]:

@@ -44,12 +44,13 @@ def _enter_traces(path: Path, entries: books.Entries, *, but: Sequence[str]) -> 
             seen.add(identity)
             if record.tenant not in but:
                 entries.totals.add(record, cause="cap")
-    entries.lose(books.loss_of_file(path, "traces", "damaged", damaged))
     if receipt := receipts.read_receipt(receipts.receipt_of(path)):
-        lacking = receipt.traces - sum(receipt.covers(at) for _, at in seen) - damaged
-        entries.lose(books.loss_of_file(path, "traces", "missing", max(0, lacking)))
+        lacking = receipt.traces - sum(receipt.covers(at) for _, at in seen)
+        damaged = min(damaged, max(1, lacking))  # a trace may have become many lines
+        entries.lose(books.loss_of_file(path, "traces", "missing", max(0, lacking - damaged)))
     elif receipts.is_damaged(receipts.receipt_of(path)):
         entries.lose(books.loss_of_file(path, "traces", books.UNVOUCHED, 1))
+    entries.lose(books.loss_of_file(path, "traces", "damaged", damaged))
     entries.deleted.append(books.mark_of(path.name))
     return len(seen)
 
