@@ -10,6 +10,7 @@ Places and groups are as in `grouped`. Each program finds its own among `score_r
 """
 
 import torch
+from triton import next_power_of_2
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -48,11 +49,6 @@ def describe(values: torch.Tensor) -> TensorDescriptor:
     return TensorDescriptor.from_tensor(rows, [_HEIGHT.value, _RUN.value], _BYTES.value)
 
 
-@gluon.constexpr_function
-def _lanes(count: int) -> int:
-    return 1 << (count - 1).bit_length()
-
-
 @gluon.jit
 def _find_group(
     keys: gl.tensor,
@@ -69,7 +65,7 @@ def _find_group(
     """
     TOP: gl.constexpr = SIZES.TOP
     own_row, own_slot = pair // TOP, pair % TOP
-    each = gl.arange(0, _lanes(SIZES.EXPERTS), gl.SliceLayout(0, _KEYS))
+    each = gl.arange(0, next_power_of_2(SIZES.EXPERTS), gl.SliceLayout(0, _KEYS))
     row = gl.arange(0, ROWS, gl.SliceLayout(1, _KEYS))
     keys = keys.to(gl.pointer_type(gl.uint32))
     is_idle, is_own_idle = gl.load(padding + row, row < rows, True), gl.load(padding + own_row)
@@ -122,7 +118,7 @@ def _load_scales(
 ) -> gl.tensor:
     """Each piece's. Two thirds of the pieces are the gated product's."""
     THIRD: gl.constexpr = SLICE * UP.K // (_HEIGHT * _RUN)
-    piece = gl.arange(0, _lanes(3 * THIRD), gl.BlockedLayout([1], [32], [4], [0]))
+    piece = gl.arange(0, next_power_of_2(3 * THIRD), gl.BlockedLayout([1], [32], [4], [0]))
     row, column = _up_corner(piece % (2 * THIRD), UP, SLICE)
     up = parts.load_scales(scales[0], expert, row, column, UP)
     row, column = _down_corner(piece % THIRD, SLICE)
@@ -223,7 +219,7 @@ def _serve(
     STEPS: gl.constexpr = HIDDEN // (_RUN * _PIECES)  # along a band
     BANDS: gl.constexpr = SLICE // _HEIGHT
     RUNS: gl.constexpr = SLICE // _RUN
-    column = gl.arange(0, _lanes(HIDDEN), gl.SliceLayout(0, _INPUTS))[None, :]
+    column = gl.arange(0, next_power_of_2(HIDDEN), gl.SliceLayout(0, _INPUTS))[None, :]
     at = normed + places[:, None] // (SIZES.TOP + 1) * HIDDEN + column
     values = gl.load(at, (places[:, None] >= 0) & (column < HIDDEN), 0.0).to(gl.float32)
     terms, factor = _split(values)

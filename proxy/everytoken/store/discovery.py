@@ -160,12 +160,14 @@ def _kind(path: Path, found: Found, *, is_named: bool) -> list[Path] | None:
         return None
     if not starts_a_trace(start):
         return found.others
-    has_route = "endpoint" in find_keys(start)  # which the requests in `explain --json` lack
-    if is_named or (not is_indented(start) and (has_route or _START.match(start))):
+    if is_named or _START.match(start):
         return found.traces
-    if has_route:
+    if "endpoint" not in find_keys(start):  # as with the requests in `explain --json`
+        return None
+    if is_indented(start):
         found.leave_out(f"{path} is left out{ONE_A_LINE}", has_usage=True)
-    return None
+        return None
+    return found.traces
 
 
 def find(runs: Iterable[Path], chosen: Selection = EVERYTHING) -> Found:
