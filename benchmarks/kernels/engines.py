@@ -25,7 +25,9 @@ FLAGS = """
 """
 ALL = {"EVERYTOKEN_KERNELS": "all"}
 FLASH = ["--attention-backend", "FLASH_ATTN"]
-DRAFTS = ["--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": 3})]
+MTP = {"method": "mtp", "num_speculative_tokens": 3}
+DRAFTS = ["--speculative-config", json.dumps(MTP)]
+FP8_DRAFTS = ["--speculative-config", json.dumps(MTP | {"draft_lm_head_quantization": "fp8"})]
 PARTIAL_HITS = ["--prefix-match-unit", "64"]  # from 0.36
 VARIANTS = {
     "ours": (ALL, []),
@@ -34,6 +36,7 @@ VARIANTS = {
     "triton": ({}, ["--attention-backend", "TRITON_ATTN"]),
     "ours-drafts": (ALL, DRAFTS),
     "flash-drafts": ({}, FLASH + DRAFTS),
+    "flash-fp8-drafts": ({}, FLASH + FP8_DRAFTS),
     "ours-partial-hits": (ALL, PARTIAL_HITS),
     "flash-partial-hits": ({}, FLASH + PARTIAL_HITS),
     "int8-cache": (ALL | {"EVERYTOKEN_KV_CACHE": "int8"}, []),

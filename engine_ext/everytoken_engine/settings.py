@@ -7,7 +7,7 @@ ATTENTION = ("prefill_attention", "decode_attention")
 REPLAYS = "replays"
 REPLAYS_NEED = ("fusions", "decode_attention")
 # The kernels that give up no precision.
-EXACT = (*ATTENTION, "linear", "gdn_prefill", "experts", "fusions", REPLAYS)
+EXACT = (*ATTENTION, "linear", "gdn_prefill", "experts", "draft_head", "fusions", REPLAYS)
 EIGHT_BIT = "low_precision_prefill"
 
 

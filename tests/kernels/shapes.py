@@ -7,6 +7,7 @@ import torch
 
 from everytoken_kernels.attention.cases import DecodeCase, PrefillCase
 from everytoken_kernels.cache_layout import ORDERS
+from everytoken_kernels.draft_head.cases import DraftHeadCase
 from everytoken_kernels.eight_bit.cases import EightBitCase
 from everytoken_kernels.experts.cases import ExpertsCase
 from everytoken_kernels.experts.weights import Order
@@ -90,6 +91,7 @@ def _others(projections, gdn, tokens, attention, kinds):
     drafted = ((4, True), (1, True), (2, None), (3, True), (4, True), (0, None))
     yield GdnVerifyCase(**gdn, rows=drafted, drafts=3)
     yield GdnVerifyCase(**gdn, rows=((3, True), (2, True)), drafts=2, channels_first=True)
+    yield from (DraftHeadCase(rows=rows, n=2500, k=shape["k"]) for rows in (1, 3))
     yield GatedNormCase(tokens=5, heads=gdn["heads"], size=gdn["size"])
     for int8 in (False, True):
         yield RotaryCase(tokens=9, **attention, sections=SECTIONS, int8=int8)

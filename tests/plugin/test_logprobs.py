@@ -38,6 +38,8 @@ EVERY = UNFUSED | FUSIONS
 DENSE = {"_silu_and_mul"}
 EXPERTS = {"up_by_row", "down_by_row", "grouped_product"}
 SLICED = {"sliced_experts"} if ON_CARD and torch.cuda.get_device_capability() == (9, 0) else set()
+IS_0_36 = importlib.metadata.version("vllm").startswith("0.36.")
+DRAFT_HEAD = {"_score_leaders"} if IS_0_36 else set()
 EIGHT_BIT = {"_quantise_rows", "_multiply_8bit"}
 # A launch that only this kernel makes.
 LAUNCHES = {"prefill_attention": "prefill_attention", "decode_attention": "_decode_attention"}
@@ -126,7 +128,7 @@ for kind in WITH_EXPERTS[:2]:
     drafting = {"options": DRAFTS, "model": f"drafting-{kind}"}
     VARIANTS[f"stock-drafts-{kind}"] = Variant({}, set(), **drafting)
     VARIANTS[f"drafts-{kind}"] = Variant(
-        ALL, VERIFYING - DENSE | EXPERTS, **drafting, stock=f"stock-drafts-{kind}"
+        ALL, VERIFYING - DENSE | EXPERTS | DRAFT_HEAD, **drafting, stock=f"stock-drafts-{kind}"
     )
 for kind in FORMATS:
     options = {"quantization": "fp8"} if kind == "fp8-tensor" else {}
@@ -141,7 +143,7 @@ REPLAYED = ("served", "drafts", "experts-fp8-block", "drafts-experts", "partial-
 
 
 def has_replays():
-    return ON_CARD and importlib.metadata.version("vllm").startswith("0.36.")
+    return ON_CARD and IS_0_36
 
 
 class Engines:

@@ -10,7 +10,7 @@ from vllm import envs
 from vllm.distributed import get_tp_group
 from vllm.utils.torch_utils import set_random_seed
 
-from everytoken_engine.compat import backend, layers, opaque, part, replays
+from everytoken_engine.compat import backend, layers, opaque, part, replays, version
 from everytoken_engine.compat.lone_prompts import LonePrompts
 from everytoken_engine.compat.patches import Patch, Patches
 from everytoken_engine.compat.rehearsal import LEAST_PAGE, rehearsal
@@ -121,6 +121,20 @@ class Engine:
             **layers.rehearsal_features(self.models()[0]),
         }
 
+    def draft_features(self) -> dict[str, object]:
+        """Under these, more than the largest of a draft's logits would have to be exact."""
+        if not version().startswith("0.36."):  # earlier ones would not count the copy's memory
+            return {f"vLLM {version()}": True}
+        drafting, draft = self._config.speculative_config, self.models()[1]
+        tokens = layers.features(draft.lm_head)[0] * self._ranks.world_size
+        return {
+            "sampling the drafts": drafting.draft_sample_method != "greedy",
+            "use_local_argmax_reduction": drafting.use_local_argmax_reduction,
+            "a head with padding": tokens != draft.logits_processor.org_vocab_size,
+            "a head in another type": draft.logits_processor.head_dtype
+            not in (None, draft.lm_head.weight.dtype),
+        }
+
     def attention_features(self, attention: list[Any]) -> dict[str, object]:
         return layers.attention_features(attention, self._config)
 
@@ -181,6 +195,17 @@ class Engine:
         method.apply = _Apply(opaque.RowsCall(product, widths=[layers.features(layer)[0]]))
         self.patches.set(Patch.PRODUCT, layer, quant_method=method)
         self.call_outside_compile(layer)
+
+    def use_draft_head(self, product: Callable[..., Sequence[torch.Tensor]]) -> None:
+        """For the drafts alone, though they share their head with the model."""
+        draft = self.models()[1]
+        head = copy.copy(draft.lm_head)
+        self.use_product(head, product)
+
+        def compute_logits(states: torch.Tensor, spec_step_idx: int = 0) -> Any:
+            return draft.logits_processor(head, states)
+
+        self.patches.set(Patch.DRAFT_HEAD, draft, compute_logits=compute_logits)
 
     def call_outside_compile(self, layer: Any) -> None:
         """Prepare a projection's own method for being called by ours, with 16-bit inputs."""
@@ -247,6 +272,10 @@ class Engine:
         if getattr(layer, "mlp_output_is_partial", False):  # the next norm would sum the ranks
             hidden = self.sum_over_ranks(hidden)
         return hidden + residual  # type: ignore[no-any-return]
+
+    def draft_logits(self, states: torch.Tensor) -> torch.Tensor:
+        logits: torch.Tensor = self.models()[1].compute_logits(states)
+        return logits
 
     def run_steps(self, *, prompts: list[int], decodes: list[int]) -> None:
         part().run_steps(self._worker, prompts=prompts, decodes=decodes)

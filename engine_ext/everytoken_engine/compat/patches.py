@@ -97,6 +97,11 @@ class Patch(enum.Enum):
         "plugins' own cache types",
     )
     PRODUCT = _Entry("quant_method of each projection and head", "our products", _LATE_CHOICE)
+    DRAFT_HEAD = _Entry(
+        "the MTP model's compute_logits",
+        "greedy drafts need only the largest logit, but share the model's head",
+        _LATE_CHOICE,
+    )
     QUANTISED_INPUT = _Entry(
         "an 8-bit projection's quantiser on 0.18.1, and requires_unquantized_input on 0.35",
         "stock's product serves our large steps, where no norm has quantised its input",

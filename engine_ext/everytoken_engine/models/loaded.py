@@ -16,6 +16,7 @@ from everytoken_engine.models.shapes import Projection, Shapes
 from everytoken_engine.settings import first_unsupported
 from everytoken_kernels.cache_layout import SCALE_BYTES
 from everytoken_kernels.eight_bit.reference import fits
+from everytoken_kernels.draft_head.cases import DraftHeadCase
 from everytoken_kernels.experts.cases import ExpertsCase
 from everytoken_kernels.linear.cases import LinearCase
 
@@ -94,6 +95,7 @@ class Model:
         cases = self._mixtures()
         self.mixture_obstacle = cases if isinstance(cases, str) else None
         self.mixtures = {} if isinstance(cases, str) else cases
+        self.draft_head = layers.head_layer(models[1]) if models[1:] else None
         self.shapes = Shapes(
             limits=engine.limits,
             stock_gdn=engine.stock_gdn,
@@ -104,6 +106,7 @@ class Model:
                 for first, second in self.chained_sites()
             ),
             mixtures=_unique(self.mixtures.values()),
+            draft_head=self._draft_head_case(),
             **self._attention_shape(int8_cache),
             **self._gdn_shape(),
         )
@@ -153,6 +156,14 @@ class Model:
                 except ValueError as reason:
                     return f"this layout is not supported ({reason})"
         return cases
+
+    def _draft_head_case(self) -> DraftHeadCase | None:
+        head = self.draft_head
+        if head is None or not layers.is_unquantised(head) or not weight_of(head):
+            return None
+        n, k = layers.features(head)
+        case = DraftHeadCase(dtype=self.engine.limits.dtype, rows=1, n=n, k=k)
+        return case if any(isinstance(each.mlp, MixtureOfExperts) for each in self.blocks) else None
 
     @property
     def is_quantised(self) -> bool:

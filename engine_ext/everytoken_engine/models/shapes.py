@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from everytoken_engine.compat.steps import Limits
+from everytoken_kernels.draft_head.cases import DraftHeadCase
 from everytoken_kernels.experts.cases import ExpertsCase
 from everytoken_kernels.linear.cases import LinearCase
 
@@ -29,6 +30,7 @@ class Shapes:
     fused: tuple[Projection, ...] = ()  # with them
     chained: tuple[tuple[Projection, Projection], ...] = ()  # fused ones with just a norm between
     mixtures: tuple[ExpertsCase, ...] = ()  # of one row
+    draft_head: DraftHeadCase | None = None  # of one row, in a mixture with drafts
 
     @property
     def eight_bit_tokens(self) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 from everytoken_engine.models.shapes import Shapes
 from everytoken_engine.operations.attention import Attention
+from everytoken_engine.operations.draft_head import DraftHead
 from everytoken_engine.operations.experts import Experts
 from everytoken_engine.operations.fusions import Fusions
 from everytoken_engine.operations.gdn import GdnPrefill
@@ -16,7 +17,7 @@ from everytoken_engine.tuning.trial import Result, Trial
 
 def operations(shapes: Shapes, request: Request) -> list[Operation]:
     """Fusions build on the first three, and decide which projections there are."""
-    kinds = (Attention, GdnPrefill, Experts, Fusions, Projections)
+    kinds = (Attention, GdnPrefill, Experts, Fusions, Projections, DraftHead)
     return [kind(shapes, request) for kind in kinds]
 
 

@@ -12,7 +12,13 @@ from everytoken_engine.compat.weights import norm_of
 from everytoken_engine.models.block import Block, MixtureOfExperts
 from everytoken_engine.models.loaded import Model
 from everytoken_engine.models.shapes import Shapes
-from everytoken_engine.operations.operation import SAMPLE_STREAM, Operation, Sample, sample_input
+from everytoken_engine.operations.operation import (
+    SAMPLE_STREAM,
+    Operation,
+    Sample,
+    row_limits,
+    sample_input,
+)
 from everytoken_engine.operations.projections import Product
 from everytoken_engine.tuning.choice import Choice
 from everytoken_engine.tuning.trial import Trial
@@ -28,10 +34,9 @@ def _trials(case: ExpertsCase, shapes: Shapes) -> dict[int, Trial]:
     """By the most rows that each serves. None is tried for more rows than a step can decode."""
     title = "+".join(filter(None, [f"{case.experts}x{case.width}x{case.hidden}", case.weights]))
     trials = {}
-    for below, limit in zip((0, *ROW_LIMITS), ROW_LIMITS, strict=False):
-        if below < shapes.limits.decode_tokens:
-            own = replace(case, rows=limit)
-            trials[limit] = Trial(KERNEL, f"{title} {limit}", own, own, stock.peer)
+    for limit in row_limits(ROW_LIMITS, most=shapes.limits.decode_tokens):
+        own = replace(case, rows=limit)
+        trials[limit] = Trial(KERNEL, f"{title} {limit}", own, own, stock.peer)
     return trials
 
 

@@ -33,6 +33,11 @@ class Sample(NamedTuple):
         return 0.3 if self.coarse else 0.05
 
 
+def row_limits(limits: tuple[int, ...], *, most: int) -> list[int]:
+    """The ranges of rows that a step of up to `most` can fall in."""
+    return [limit for below, limit in zip((0, *limits), limits, strict=False) if below < most]
+
+
 def sample_input(model: Model, *shape: int, scale: float = 1.0) -> torch.Tensor:
     """The same on every rank."""
     values = scale * torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))

@@ -14,7 +14,7 @@ from everytoken_engine.compat.weights import Weight, norm_of, weight_of
 from everytoken_engine.models.loaded import Model, Site
 from everytoken_engine.models.shapes import Projection, Shapes
 from everytoken_engine.operations.attention import TIMED_CHUNK
-from everytoken_engine.operations.operation import Operation, Sample, sample_input
+from everytoken_engine.operations.operation import Operation, Sample, row_limits, sample_input
 from everytoken_engine.settings import EIGHT_BIT, Request
 from everytoken_engine.tuning.choice import Choice
 from everytoken_engine.tuning.trial import Trial
@@ -63,10 +63,9 @@ def stock_call(case: LinearCase, inputs: Any) -> peers.Call:
 def _few_rows(projection: Projection, shapes: Shapes) -> dict[int, Trial]:
     """By the most rows that each serves. None is tried for more rows than a step can decode."""
     trials = {}
-    for below, limit in zip((0, *ROW_LIMITS), ROW_LIMITS, strict=False):
-        if below < shapes.limits.decode_tokens:
-            case = replace(projection.case, rows=limit)
-            trials[limit] = Trial(KERNEL, f"{title(case)} {limit}", case, case, stock_call)
+    for limit in row_limits(ROW_LIMITS, most=shapes.limits.decode_tokens):
+        case = replace(projection.case, rows=limit)
+        trials[limit] = Trial(KERNEL, f"{title(case)} {limit}", case, case, stock_call)
     return trials
 
 

@@ -1,0 +1,1 @@
+"""The likeliest next token, found from half of the head's bytes."""
