@@ -151,8 +151,34 @@ def profile(engine, url):
     prefill, _ = during(1)
     whole, steps = during(PROFILED_TOKENS)
     decode = time_by_kernel(whole[len(prefill) :], steps)
-    busy_ms = sum(ms for ms, _ in decode.values())  # for the rest of a step, the card waits
-    return {"prefill": time_by_kernel(prefill, 1), "decode": decode, "step_busy_ms": [busy_ms]}
+    prefill = time_by_kernel(prefill, 1)
+    return {"prefill": prefill, "decode": decode, "step_busy_ms": [busy_ms(decode)]}
+
+
+def crowd_profile(engine, url):
+    """Steps from the middle of ten requests' answers. The sampler ends each."""
+    kernels = engine.kernels(lambda: crowd(engine, url))
+    ends = [at for at, kernel in enumerate(kernels) if "_gumbel_combine" in kernel["name"]]
+    decode = time_by_kernel(kernels[ends[-45] : ends[-15]], 30)
+    return {"crowd_decode": decode, "crowd_busy_ms": [busy_ms(decode)]}
+
+
+def turns_profile(engine, url):
+    """The card's own work for each brief prompt, and then for a turn."""
+    history = words(TIERS[1] + TURNS * TURN)
+    stream(url, history[: TIERS[1]], 1)
+    sets = [[size] for size in BRIEF]
+    sets.append([history[: TIERS[1] + TURN * (1 + turn)] for turn in range(TURNS)])
+    profiles = [
+        time_by_kernel(engine.kernels(lambda own=own: [stream(url, x, 1) for x in own]), len(own))
+        for own in sets
+    ]
+    return {"turns": dict(enumerate(profiles)), "turns_busy_ms": [*map(busy_ms, profiles)]}
+
+
+def busy_ms(by_kernel):
+    """For the rest of a step, the card waits."""
+    return sum(ms for ms, _ in by_kernel.values())
 
 
 def time_by_kernel(kernels, steps):
@@ -167,10 +193,8 @@ def time_by_kernel(kernels, steps):
     return {name: [round(ms, 3), round(calls[name], 1)] for name, ms in spent.most_common()}
 
 
-PARTS = {
-    part.__name__: part
-    for part in (tiers, longest, short, turns, ten, crowds, crowd, routing, profile)
-}
+TIMINGS = (tiers, longest, short, turns, ten, crowds, crowd)
+PARTS = {part.__name__: part for part in (*TIMINGS, routing, profile, crowd_profile, turns_profile)}
 
 
 def measure(engine, parts):

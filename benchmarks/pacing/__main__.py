@@ -20,7 +20,7 @@ from pathlib import Path
 from benchmarks.pacing import parts
 from benchmarks.pacing.rig import Rig, serving
 
-PARTS = {each.__name__: each for each in (parts.table, parts.weights, parts.unpaced, parts.goodput)}
+PARTS = {name: vars(parts)[name] for name in ("table", "weights", "scored", "unpaced", "goodput")}
 
 
 async def measure(url, sizes, chosen, out):

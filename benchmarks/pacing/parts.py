@@ -106,6 +106,15 @@ async def unpaced(rig, sizes):
             yield f"{name}, {tokens}", row
 
 
+async def scored(rig, sizes):
+    """Each token of a prompt that asks for its logprobs also goes through the head."""
+    await rig.switch(is_paced=True)
+    async with rig.open_streams(output=sizes.stream_tokens) as streams:
+        for name in ("first", "second"):
+            answer = await rig.send(random_prompt(sizes.long[0] // 2), prompt_logprobs=0)
+            yield f"{name} with logprobs", _gaps(rig, streams, [(answer.sent, answer.times[0])])
+
+
 async def weights(rig, sizes):
     """Eight long prompts at once, four of each tenant. It ends when one tenant has no more."""
     await rig.switch(is_paced=True)

@@ -52,10 +52,10 @@ class Rig:
         await asyncio.sleep(0.3)  # for the steps of streams that were just closed
         (self._out / "switch.json").write_text(json.dumps({"is_paced": is_paced, "cap": cap}))
 
-    def send(self, prompt, output=1, *, after_s=0.0, tenant=None, answer=None):
+    def send(self, prompt, output=1, *, after_s=0.0, tenant=None, answer=None, **fields):
         """The body is made at once, since that would hold up the streams' readers."""
         body = {"prompt": prompt, "max_tokens": output, "ignore_eos": True, "stream": True}
-        content = json.dumps(body | {"temperature": 0}).encode()
+        content = json.dumps(body | {"temperature": 0} | fields).encode()
         return asyncio.create_task(self._stream(content, after_s, tenant, answer or Answer()))
 
     @contextlib.asynccontextmanager
