@@ -34,7 +34,7 @@ STOPPED = ".everytoken-stopped"  # beside it too: a line for each proxy that sto
 KILLED = "killed"  # a loss with this cause counts proxies, since nobody knows what they held
 UNWRITTEN = "unwritten"  # so does this: they could write neither traces nor the ledger
 REMOVED = "removed"  # and one with this counts files, which went from under a running proxy
-UNVOUCHED = "unvouched"  # the cap deleted a file whose receipt was damaged
+UNVOUCHED = "unvouched"  # and so does this: they may have been copies, or lacked traces
 CLOCK = "clock"  # a kind of loss: traces are dated by a clock that has been set since
 
 _FORMAT = 2
@@ -98,6 +98,10 @@ def erased(total: Total, lot_bits: int) -> Loss:
 def removed(kind: str, name: str, size: int = 0) -> Loss:
     """A file has gone, and with it what may be of any time until now."""
     return Loss(kind, REMOVED, 1, 0, time.time(), files={name: size})
+
+
+def unvouched(path: Path, arrivals: list[float]) -> Loss:
+    return Loss("traces", UNVOUCHED, 1, min(arrivals), max(arrivals), files={path.name: 0})
 
 
 def merged(losses: Iterable[Loss]) -> list[Loss]:

@@ -33,8 +33,8 @@ from everytoken.store.copies import (
     without_needless_purges,
 )
 from everytoken.store.discovery import Found
-from everytoken.store.folder import first_name, made_at, suffix_of
-from everytoken.store.missing import missing_from
+from everytoken.store.folder import first_name, suffix_of
+from everytoken.store.missing import missing_from, receipts_of
 from everytoken.store.orders import ABANDONED, abandoned_in, open_since, sound_in
 from everytoken.store.receipts import Receipt
 from everytoken.store.schema import heads_in
@@ -77,8 +77,9 @@ def _sentence(loss: Loss) -> str:
         )
     if loss.cause == UNVOUCHED:
         return (
-            f"the cap deleted {loss.count:,} file(s) whose receipts were damaged: traces from "
-            f"{local_time(loss.first_at)} to {local_time(loss.last_at)} may have been missing"
+            f"the cap or a purge took traces that nothing vouched for from {loss.count:,} file(s), "
+            f"such as {min(loss.files, default='one')}: requests from {local_time(loss.first_at)} "
+            f"to {local_time(loss.last_at)} may count twice, or be missing"
         )
     fate = _FATES.get(loss.cause, "are gone").format(cap=_CAPS.get(loss.kind, "--trace-max-bytes"))
     period = f"from {local_time(loss.first_at)} to {local_time(loss.last_at)}"
@@ -105,6 +106,8 @@ class Ledger:
     missing: list[str] = field(default_factory=list)  # as warnings
     missing_traces: int = 0  # taken out of their files, or damaged in them
     orphans: list[Receipt] = field(default_factory=list)  # of files that may have been renamed
+    receipts: dict[str, list[Receipt]] = field(default_factory=dict)  # by name, with their copies
+    deleted: set[str] = field(default_factory=set)  # the marks of files that the cap totalled
     open_since: float = inf  # a running proxy has requests of then or later without a trace yet
 
     @property
@@ -171,7 +174,9 @@ class Ledger:
             chosen = (each for each in losses if of_purges or each.cause != "purge")
             return [_sentence(loss) for loss in merged(chosen) if loss.kind == kind]
 
-        said = [f"{sentence}, and are left out" for sentence in told(self.untotalled)]
+        said = told(loss for loss in self.untotalled if loss.cause == UNVOUCHED)
+        certain = (loss for loss in self.untotalled if loss.cause != UNVOUCHED)
+        said += [f"{sentence}, and are left out" for sentence in told(certain)]
         if kind == "traces":
             said += [
                 f"{sentence}: `report` counts their usage, and all else leaves them out"
@@ -203,9 +208,8 @@ def _books(found: Found, chosen: Selection, unreadable: list[str]) -> Iterator[t
             unreadable.append(f"cannot read {path}, so usage may be too low: {cause}")
 
 
-def _take_off(totals: Totals, found: Found, books: Books) -> None:
+def _take_off(totals: Totals, found: Found, books: Books, *, deleted: set[str]) -> None:
     """Traces that are in the totals, and in a file too, count by that file."""
-    deleted = {mark for _, book in books for mark in book.deleted}
     purging: dict[tuple[Path | None, str], set[str]] = {}
     for path, book in books:
         for mark, names in book.purging.items():
@@ -236,7 +240,7 @@ def _take_off(totals: Totals, found: Found, books: Books) -> None:
                     continue
                 own.add(identity)
                 if record.tenant in purging.get(key, ()):
-                    twice.add(record, cause="purge", source=key[1] if made_at(path) else "")
+                    twice.add(record, cause="purge", source=key[1])
                 elif key[1] in deleted:
                     twice.add(record, cause="cap")
             if not path.exists():
@@ -244,12 +248,13 @@ def _take_off(totals: Totals, found: Found, books: Books) -> None:
                 continue
             seen |= own
             for total in twice.rows.values():
-                totals.subtract(total)
+                # Only the totals of a proxy's own file name it.
+                totals.subtract(total if total.key in totals.rows else replace(total, source=""))
 
 
 def _is_made_good(loss: Loss, found: Found) -> bool:
     """Whether what was removed has only been moved, to a place that is being read too."""
-    if not loss.files:
+    if loss.cause != REMOVED or not loss.files:
         return False
     there = {(name, 0) for name in sound_in(found.folders)}
     for path in found.captures:
@@ -271,8 +276,13 @@ def read_ledger(found: Found, chosen: Selection = EVERYTHING) -> Ledger:
     ]
     for total in within:
         totals.merge(replace(total, source="") if total.source == RENAMED else total)
-    _take_off(totals, found, copies)
-    missing = missing_from(found, books, chosen)
+    ledger.deleted = {mark for _, book in books for mark in book.deleted}
+    _take_off(totals, found, copies, deleted=ledger.deleted)
+    known = receipts_of(found)
+    for path, receipt in known.items():
+        if receipt:
+            ledger.receipts.setdefault(path.name, []).append(receipt)
+    missing = missing_from(found, books, chosen, known=known, deleted=ledger.deleted)
     ledger.missing_traces, ledger.orphans = missing.traces, missing.orphans
     ledger.missing = [*missing.warnings, *forks_in(copies), *overlaps_in(within)]
     ledger.unreadable += missing.unreadable

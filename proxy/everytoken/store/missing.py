@@ -150,12 +150,16 @@ def without_receipts(found: Found) -> list[str]:
     return []
 
 
-def missing_from(found: Found, read: Books, chosen: Selection) -> Missing:
-    """`read` are the books of the period."""
+def receipts_of(found: Found) -> _Known:
     paths = [path for folder in found.folders for path in receipts.receipts_in(folder)]
     paths += [receipts.receipt_of(run) for run in found.runs if made_at(run)]
-    known = {path: receipts.read_receipt(path) for path in paths}
-    deleted = {mark for _, book in read for mark in book.deleted}
+    return {path: receipts.read_receipt(path) for path in paths}
+
+
+def missing_from(
+    found: Found, read: Books, chosen: Selection, *, known: _Known, deleted: set[str]
+) -> Missing:
+    """`read` are the books of the period, and `deleted` their marks."""
     missing = _traces(known, found, deleted=deleted, chosen=chosen)
     missing.warnings.extend([*_books(found, read, chosen), *_outdated(known, read)])
     damaged = sorted(path for path in known if not known[path] and receipts.is_damaged(path))

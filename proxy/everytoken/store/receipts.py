@@ -34,9 +34,12 @@ class Receipt(msgspec.Struct):
     previous_last_at: float = 0.0  # and its latest arrival so far
     is_sealed: bool = False  # as was each line, so one without a seal has been changed
 
+    def spans(self, arrival: float) -> bool:
+        return self.first_at <= arrival <= self.last_at
+
     def covers(self, arrival: float) -> bool:
         """A line from another file must not make up for one that this file has lost."""
-        return self.traces > 0 and self.first_at <= arrival <= self.last_at
+        return self.traces > 0 and self.spans(arrival)
 
     def add(self, lines: Iterable[bytes | bytearray]) -> None:
         for line in lines:

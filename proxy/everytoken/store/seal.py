@@ -5,6 +5,7 @@ right wherever the line is copied, zipped or purged around, and no kill can part
 accidents and edits, not a forger, who can compute it again.
 """
 
+import re
 from pathlib import Path
 
 import msgspec
@@ -16,6 +17,8 @@ from everytoken.files import read_own_lines
 _KEY = b', "crc":"'
 _SEAL = _KEY + b'%08x"}'
 _BYTES = len(_SEAL % 0)
+# The last key before the choices, in releases 0.1 and 0.2.0.
+_OLD_ENDING = re.compile(rb',"(?:misses|replay_of)":(?:\w+|"(?:[^"\\]|\\.)*"),"choices":\[')
 
 
 def seal(crc: int) -> bytes:
@@ -47,6 +50,11 @@ def has_a_seal(text: str) -> bool:
 def is_sealed(line: bytes) -> bool:
     """And unchanged since. Give a line without its ending or any padding, here and below."""
     return line[-_BYTES:] == _SEAL % crc32(line[:-_BYTES])
+
+
+def is_from_before_seals(line: bytes) -> bool:
+    """Whether it is a trace as the releases without seals wrote one."""
+    return bool(_OLD_ENDING.search(line))
 
 
 def is_broken(line: bytes, *, must_be_sealed: bool = False) -> bool:

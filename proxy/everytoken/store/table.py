@@ -17,7 +17,9 @@ from everytoken.store.discovery import Found, find
 from everytoken.store.folder import made_at
 from everytoken.store.ledger import Ledger, read_ledger
 from everytoken.store.missing import without_receipts
+from everytoken.store.receipts import receipt_of
 from everytoken.store.schema import Records
+from everytoken.store.strays import Stray, is_an_old_proxys, is_vouched_for
 
 CHUNKS = ("chunk_at_us", "chunk_tokens", "chunk_kinds", "token_ids")  # most of a line
 
@@ -95,33 +97,40 @@ class _Reader:
         self.passed_over = (inf, -inf)
         self._builder, self._chosen, self._decode = builder, chosen, _decoder(unread)
         self._seen: set[int] = set()
+        self._receipts: set[str] = set()  # the names of those of the files that were read
 
-    def read(self, file: Path, from_s: float | None, ledger: Ledger) -> None:
-        # The ledger knows a copy of what it has totalled by the proxy's name for the file alone.
-        is_renamed, totalled = bool(ledger.totals) and made_at(file) is None, 0
-        records = Records(file, self._decode, warnings=self.losses, from_s=from_s)
+    def read(self, file: Path, from_s: float | None, ledger: Ledger, *, has_seals: bool) -> None:
+        stray, copies = None, self.copies
+        if not is_vouched_for(file):
+            stray = Stray(file, self._decode, ledger, has_seals=has_seals)
+        decode = stray.decode if stray else self._decode
+        records = Records(file, decode, warnings=self.losses, from_s=from_s)
         try:
             for number, record in self._chosen_in(file, records):
                 if (identity := hash((record.id, record.started_at))) in self._seen:
                     self.copies += 1
                     continue
+                if stray and not stray.admits(record):
+                    continue
                 try:
                     _check(record)
                     self._builder.add(record)
                     self._seen.add(identity)
-                    if is_renamed:
-                        totalled += ledger.may_hold(record)
                 except _DAMAGE as error:
                     records.refuse(number, error)
         except FileNotFoundError:
             self.vanished += 1
             self.losses.append(f"{file} was deleted while the run was read, and is left out")
         self.damaged += records.lost
-        if totalled:
+        self.losses += stray.warnings() if stray else []
+        # No proxy writes a request twice, so a receipt has counted it in the place of another.
+        receipt = receipt_of(file)
+        if self.copies > copies and receipt.name not in self._receipts and receipt.exists():
             self.losses.append(
-                f"{file} may be a copy of deleted traces: {totalled:,} of its requests may be in "
-                "the ledger too, so usage may be too high"
+                f"{file} repeats {self.copies - copies:,} request(s) of the run, so a line may "
+                "have been written over, and usage may be too low"
             )
+        self._receipts.add(receipt.name)
 
     def _chosen_in(self, file: Path, records: Records[Record]) -> Iterator[tuple[int, Record]]:
         selects = bool(self._chosen)
@@ -142,6 +151,14 @@ class _Reader:
                 self.passed_over = min(self.passed_over[0], at), max(self.passed_over[1], at)
             else:
                 yield number, record
+
+
+def _turn(file: Path) -> tuple[bool, float]:
+    """The oldest of every folder first, since a running proxy deletes those next.
+
+    Other files come last, so that an edited copy gives way to the proxy's own line.
+    """
+    return not (receipt_of(file).exists() or is_an_old_proxys(file)), made_at(file) or inf
 
 
 def read_table(
@@ -165,16 +182,16 @@ def read_table(
     ledger = read_ledger(found, replace(chosen, tenants=frozenset()) if with_neighbours else chosen)
     builder = Builder(keys, derive)
     reader = _Reader(builder, EVERYTHING if with_neighbours else chosen, unread)
-    # The oldest of every folder first, since a running proxy deletes those next. Files of other
-    # names come last, so that an edited copy gives way to the proxy's own line.
-    files = sorted(found.traces, key=lambda file: made_at(file) or inf)
+    files, bare_copies = sorted(found.traces, key=_turn), without_receipts(found)
     places = {file: str(file.resolve().parent) for file in files}
     folders = pl.Enum(list(dict.fromkeys(places.values())))
     parts = [builder.take().with_columns(pl.Series("folder", dtype=folders))]
     owners: list[pl.Series] = []
     for file in files:
         before = len(builder)
-        reader.read(file, found.from_s.get(file), ledger)
+        reader.read(
+            file, found.from_s.get(file), ledger, has_seals=bool(ledger.receipts or bare_copies)
+        )
         owners.append(
             pl.Series("folder", [places[file]], folders).new_from_index(0, len(builder) - before)
         )
@@ -183,7 +200,7 @@ def read_table(
             owners = []
     if reader.copies:
         reader.doubts.append(f"{reader.copies:,} request(s) appear twice, and are counted once")
-    reader.doubts += without_receipts(found)
+    reader.doubts += bare_copies
     ledger.missing_traces += reader.damaged
     is_lossy = ledger.missing or ledger.unreadable
     lacks_files = not found.asides.issuperset(found.warnings)

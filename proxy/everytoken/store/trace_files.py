@@ -10,9 +10,9 @@ import msgspec
 
 from everytoken.files import UnreadableError, read_own_lines, replacing
 from everytoken.store import books, receipts
-from everytoken.store.folder import STEPS, TRACES, CappedFolder, OpenFile, locked
+from everytoken.store.folder import STEPS, TRACES, CappedFolder, OpenFile, locked, made_at
 from everytoken.store.schema import count_traces, decode_head
-from everytoken.store.seal import is_broken, is_sealed, resealed
+from everytoken.store.seal import is_broken, is_from_before_seals, is_sealed, resealed
 
 Line = bytes | bytearray
 
@@ -32,7 +32,9 @@ def _lines(path: Path) -> Iterator[bytes]:
 
 def _enter_traces(path: Path, entries: books.Entries, *, but: Sequence[str]) -> int:
     seen: set[tuple[str, float]] = set()
-    damaged, must_be_sealed = 0, receipts.has_seals(path)
+    receipt = receipts.read_receipt(receipts.receipt_of(path))
+    damaged, must_be_sealed = 0, bool(receipt and receipt.is_sealed)
+    unvouched = []  # arrivals, as in a copy that was given a proxy's name
     for line in _lines(path):
         try:
             record = None if is_broken(line, must_be_sealed=must_be_sealed) else decode_head(line)
@@ -42,14 +44,18 @@ def _enter_traces(path: Path, entries: books.Entries, *, but: Sequence[str]) -> 
             damaged += 1
         elif (identity := (record.id, record.started_at)) not in seen:
             seen.add(identity)
+            if not (receipt.spans(record.started_at) if receipt else is_from_before_seals(line)):
+                unvouched.append(record.started_at)
             if record.tenant not in but:
                 entries.totals.add(record, cause="cap")
-    if receipt := receipts.read_receipt(receipts.receipt_of(path)):
+    if receipt:
         lacking = receipt.traces - sum(receipt.covers(at) for _, at in seen)
         damaged = min(damaged, max(1, lacking))  # a trace may have become many lines
         entries.lose(books.loss_of_file(path, "traces", "missing", max(0, lacking - damaged)))
-    elif receipts.is_damaged(receipts.receipt_of(path)):
-        entries.lose(books.loss_of_file(path, "traces", books.UNVOUCHED, 1))
+    elif receipts.is_damaged(receipts.receipt_of(path)):  # any of its time may be missing
+        unvouched += made_at(path) or 0, path.stat().st_mtime
+    if unvouched:
+        entries.lose(books.unvouched(path, unvouched))
     entries.lose(books.loss_of_file(path, "traces", "damaged", damaged))
     entries.deleted.append(books.mark_of(path.name))
     return len(seen)

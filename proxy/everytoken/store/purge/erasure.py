@@ -28,7 +28,6 @@ from everytoken.store.folder import (
     TRACES,
     is_held,
     locked,
-    made_at,
     suffix_of,
 )
 from everytoken.store.orders import give_orders
@@ -36,6 +35,7 @@ from everytoken.store.purge import frames, lines, totals
 from everytoken.store.purge.mentions import names_them
 from everytoken.store.purge.search import Search
 from everytoken.store.receipts import receipt_of
+from everytoken.store.strays import is_a_proxys
 
 _THEIRS = {"traces": lines.theirs, "captures": frames.theirs, "totals": totals.theirs}
 _ERASE = {"traces": lines.erase, "captures": frames.erase, "totals": totals.erase}
@@ -172,14 +172,17 @@ def purge(runs: Sequence[Path], search: Search) -> Erasure:
     search.orphans = [path for path in earlier if path.suffix == RECEIPT and path.name not in owned]
     folders = {path.parent.resolve() for path in earlier}
     folders |= {folder.parent for folder in folders if folder.name in (FOLDER, books.FOLDER)}
+    for folder in folders if search.keeps_usage else ():
+        with contextlib.suppress(OSError):
+            search.deleted.update(*(book.deleted for book in books.readable_books(folder).values()))
     lot_bits = None if search.keeps_usage else search.lot_bits
     erasure.proxies = give_orders(
         sorted(folders), search.tenants, lot_bits=lot_bits, trouble=erasure.left
     )
-    # Totals go last, since the cap may meanwhile turn traces into totals. Files of other names
+    # Totals go last, since the cap may meanwhile turn traces into totals. Other files
     # follow a proxy's own, of which they may be copies.
     for kinds in (["draft"], ["captures", "traces"], ["totals"]):
-        for path in sorted(_files(runs, []), key=lambda path: not made_at(path)):
+        for path in sorted(_files(runs, []), key=lambda p: not is_a_proxys(p, search.receipts)):
             _erase(path, search, erasure, kinds=kinds)
     for path in _files(runs, erasure.left):
         # A proxy has closed the files that were there before, so nothing in them is new.

@@ -20,10 +20,11 @@ from everytoken.errors import UserError
 from everytoken.files import NOT_UTF8, WIDE_STARTS, replacing
 from everytoken.meter.record import is_key_hash
 from everytoken.store import books, receipts
-from everytoken.store.folder import TRACES, first_name, locked, made_at, suffix_of
+from everytoken.store.folder import TRACES, first_name, locked, suffix_of
 from everytoken.store.purge.search import Search, enter_damaged
 from everytoken.store.schema import Records, count_traces, decode_head
 from everytoken.store.seal import is_broken, is_sealed
+from everytoken.store.strays import is_a_proxys, is_rewritten
 from everytoken.store.usage import RENAMED
 
 DAMAGED = -math.inf  # the arrival of what cannot be read, and may be theirs
@@ -144,8 +145,8 @@ def _others(path: Path, search: Search) -> Iterator[bytes]:
 
 def _source_of(path: Path, search: Search, arrivals: list[float]) -> str:
     """For their totals. A file that was only renamed has left its receipt, and needs none."""
-    if made_at(path):
-        return books.mark_of(path.name)
+    if (mark := books.mark_of(path.name)) in search.deleted or is_a_proxys(path, search.receipts):
+        return mark
     orphans = list(filter(None, map(receipts.read_receipt, search.orphans)))
     return "" if all(any(each.covers(at) for each in orphans) for at in arrivals) else RENAMED
 
@@ -156,7 +157,7 @@ def _keep_usage(path: Path, search: Search, *, source: str) -> None:
     entered: set[str] = set()
     for book in books.readable_books(path.parent).values():
         entered.update(search.tenants if mark in book.deleted else book.purging.get(mark, ()))
-    counted = set()
+    counted, rewritten = set(), []
     for piece, at in chain.from_iterable(_sifted(path, search)):
         if at is None or at == DAMAGED:
             continue
@@ -166,21 +167,26 @@ def _keep_usage(path: Path, search: Search, *, source: str) -> None:
             # Each folder totals its copy of a proxy's file, so that it can be read alone.
             is_copy = key in counted or search.totalled.get(key, mark) != mark
             counted.add(key)
-            if not (is_copy or record.tenant in entered):
+            is_new = not (is_copy or record.tenant in entered)
+            if is_new and search.receipts and is_rewritten(_bare(piece)):  # readers leave it out
+                rewritten.append(at)
+            elif is_new:
                 entries.totals.add(record, cause="purge", source=source)
                 entries.purging[mark] = sorted(search.tenants & search.met)
+    if rewritten:
+        entries.lose(books.unvouched(path, rewritten))
     books.enter(path.parent, entries)
     search.totalled |= dict.fromkeys(counted - search.totalled.keys(), source)
 
 
-def _settle_mark(path: Path, search: Search, *, is_a_proxys: bool) -> None:
+def _settle_mark(path: Path, search: Search, *, has_proxys_name: bool) -> None:
     """A proxy's file keeps its mark, since a backup may have it as it was. Other names recur."""
     mark = books.mark_of(path.name)
     with locked(path.parent / books.FOLDER):
         for book_path, book in books.readable_books(path.parent).items():
             if mark not in book.purging:
                 continue
-            if is_a_proxys:
+            if has_proxys_name:
                 is_done = path.exists() and search.tenants.issuperset(book.purging[mark])
                 book.purged_bytes[mark] = path.stat().st_size if is_done else 0
             elif names := [n for n in book.purging.pop(mark) if n not in search.tenants]:
@@ -193,7 +199,7 @@ def erase(path: Path, search: Search) -> int:
     if not (arrivals := theirs(path, search)):
         return 0
     keeps_usage = search.keeps_usage and not path.name.startswith(".")
-    is_a_proxys = suffix_of(first_name(path.name)) == TRACES
+    has_proxys_name = suffix_of(first_name(path.name)) == TRACES
     known = [at for at in arrivals if at != DAMAGED]
     if keeps_usage:
         _keep_usage(path, search, source=_source_of(path, search, known))
@@ -202,12 +208,12 @@ def erase(path: Path, search: Search) -> int:
         with contextlib.suppress(UserError):
             deque(records, maxlen=0)
         damaged = min(damaged, records.lost or damaged)
-    if damaged and (is_a_proxys or keeps_usage):
+    if damaged and (has_proxys_name or keeps_usage):
         enter_damaged(path.parent, "traces", damaged, path=path)
     receipt = receipts.receipt_of(path)
     receipt = receipt if receipt.exists() else search.receipts.get(receipt.name, receipt)
     receipts.lower(receipt, len(known) + damaged)
-    was_a_proxys = is_a_proxys or receipts.lower_by_times(search.orphans, arrivals)
+    was_a_proxys = has_proxys_name or receipts.lower_by_times(search.orphans, arrivals)
     if next(_others(path, search), None) is None:
         path.unlink()
     else:
@@ -218,7 +224,7 @@ def erase(path: Path, search: Search) -> int:
     with contextlib.suppress(OSError):  # on a full disk, erasing comes first
         receipts.settle(receipt, path, traces=count_traces(path))
         if keeps_usage:
-            _settle_mark(path, search, is_a_proxys=is_a_proxys)
+            _settle_mark(path, search, has_proxys_name=has_proxys_name)
         elif known and was_a_proxys:
             search.enter_erased(path.parent, "traces", known)
     return len(known)

@@ -33,6 +33,7 @@ class Search:
     secrets: set[str] = field(default_factory=set)  # which made those hashes, by digests' key ids
     totalled: dict[tuple[str, float], str] = field(default_factory=dict)  # each trace's source
     receipts: dict[str, Path] = field(default_factory=dict)  # by name, for files that were moved
+    deleted: set[str] = field(default_factory=set)  # the marks of files that the cap totalled
     orphans: list[Path] = field(default_factory=list)  # receipts whose file's name is nowhere
 
     def enter_erased(self, run: Path, kind: str, arrivals: list[float]) -> None:
