@@ -91,6 +91,12 @@ def read_start(path: Path, characters: int = START_CHARACTERS) -> str:
         return stream.read(characters)
 
 
+def read_pieces(path: Path) -> Iterator[str]:
+    """A file of any size and content. Bytes that are not UTF-8 come as surrogates."""
+    with _open(path) as stream:
+        yield from iter(partial(stream.read, START_CHARACTERS), "")
+
+
 def read_lines(path: Path, *, any_length: bool = False) -> Iterator[tuple[int, bytes]]:
     """The lines that are not blank, each with its number. They are UTF-8, unless damaged."""
     with _open(path) as stream:

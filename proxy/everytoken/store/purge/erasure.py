@@ -31,7 +31,7 @@ from everytoken.store.folder import (
     suffix_of,
 )
 from everytoken.store.orders import give_orders
-from everytoken.store.purge import frames, lines, totals
+from everytoken.store.purge import frames, garbled, lines, totals
 from everytoken.store.purge.mentions import names_them
 from everytoken.store.purge.search import Search
 from everytoken.store.receipts import receipt_of
@@ -39,6 +39,7 @@ from everytoken.store.strays import is_a_proxys
 
 _THEIRS = {"traces": lines.theirs, "captures": frames.theirs, "totals": totals.theirs}
 _ERASE = {"traces": lines.erase, "captures": frames.erase, "totals": totals.erase}
+_LIKENESS = {"traces": garbled.in_traces, "foreign": garbled.in_text}
 _DRAFT = re.compile(r"\.(everytoken-.*\.jsonl?)(\.gz)?\.\w+")
 _EPISODE = re.compile(r'\{"schema": ?\d+, ?"session"')
 # zip, zstd, xz, bzip2, 7z, lz4, gzip within gzip, Parquet, and tar
@@ -129,6 +130,8 @@ def _left_in(path: Path, search: Search, erasure: Erasure, *, new_from: float) -
         if kind == "foreign" and names_them(path, search.tenants):
             return "it names the tenant, and is not as everytoken stores it: delete or edit it"
         arrivals = _THEIRS[kind](path, search, is_growing=is_held(path)) if kind in _THEIRS else []
+        if kind in _LIKENESS and (text := _LIKENESS[kind](path, search)):
+            return f"{text!r} in it may be the name in another encoding: delete or edit it"
     except _TROUBLE as error:
         return _cause(error) if path.exists() else None
     if old := sum(at < new_from for at in arrivals):

@@ -24,7 +24,7 @@ from everytoken.store.folder import TRACES, first_name, locked, suffix_of
 from everytoken.store.purge.search import Search, enter_damaged
 from everytoken.store.schema import Records, count_traces, decode_head
 from everytoken.store.seal import is_broken, is_sealed
-from everytoken.store.strays import is_a_proxys, is_rewritten
+from everytoken.store.strays import is_a_proxys, is_an_old_proxys, is_rewritten
 from everytoken.store.usage import RENAMED
 
 DAMAGED = -math.inf  # the arrival of what cannot be read, and may be theirs
@@ -53,16 +53,16 @@ def unpacked(path: Path) -> io.BufferedIOBase:
     return gzip.open(path) if is_gzipped(path) else path.open("rb")
 
 
-def _is_wide(path: Path) -> bool:
+def is_wide(path: Path) -> bool:
     with unpacked(path) as file, contextlib.suppress(EOFError):
         return file.read(2) in WIDE_STARTS
     return False
 
 
-def _lines(path: Path, *, is_wide: bool) -> Iterator[bytes]:
+def _lines(path: Path) -> Iterator[bytes]:
     with unpacked(path) as file:
         try:
-            if is_wide:
+            if is_wide(path):
                 with io.TextIOWrapper(cast(IO[bytes], file), "utf-16", "replace") as texts:
                     yield from map(str.encode, texts)
             else:
@@ -75,9 +75,10 @@ def _bare(text: bytes) -> bytes:
     return text.removeprefix(codecs.BOM_UTF8).strip()
 
 
-def _arrival(text: bytes, search: Search, *, must_be_sealed: bool) -> float | None:
+def _arrival(text: bytes, search: Search, *, must_be_sealed: bool, is_old: bool) -> float | None:
     """That of a whole record of theirs. Raises ValueError for one that is not whole."""
-    if is_broken(text := _bare(text), must_be_sealed=must_be_sealed):
+    has_seal = is_sealed(text := _bare(text))
+    if not has_seal and is_broken(text, must_be_sealed=must_be_sealed):
         raise ValueError
     try:
         owned = _decode_owned(text)
@@ -86,7 +87,8 @@ def _arrival(text: bytes, search: Search, *, must_be_sealed: bool) -> float | No
     has_key = isinstance(owned.tenant, str) and is_key_hash(owned.tenant)
     if has_key and not owned.replay_of and (digest := _KEY_ID.search(text)):
         search.secrets.add(digest[1].decode())
-    return owned.started_at if search.is_theirs(owned.tenant) else None
+    is_theirs = search.is_theirs(owned.tenant, is_vouched_for=has_seal or is_old)
+    return owned.started_at if is_theirs else None
 
 
 def _may_be_theirs(damaged: bytes, search: Search) -> bool:
@@ -106,7 +108,11 @@ def _may_be_theirs(damaged: bytes, search: Search) -> bool:
 
 def _sifted(path: Path, search: Search) -> Iterator[list[tuple[bytes, float | None]]]:
     """Each line, or if it is damaged its pieces, each with its arrival if it is theirs."""
-    arrival = partial(_arrival, search=search, must_be_sealed=receipts.has_seals(path))
+    is_utf16 = is_wide(path)
+    is_old = not is_utf16 and is_an_old_proxys(path)
+    arrival = partial(
+        _arrival, search=search, must_be_sealed=receipts.has_seals(path), is_old=is_old
+    )
 
     def of_piece(piece: bytes) -> float | None:
         try:
@@ -114,12 +120,11 @@ def _sifted(path: Path, search: Search) -> Iterator[list[tuple[bytes, float | No
         except ValueError:
             return DAMAGED if _may_be_theirs(piece, search) else None
 
-    is_wide = _is_wide(path)
-    for line in _lines(path, is_wide=is_wide):
+    for line in _lines(path):
         try:
             yield [(line, arrival(line))]
         except ValueError:
-            if is_wide and line.strip():  # it may be anyone's records, in another encoding
+            if is_utf16 and line.strip():  # it may be anyone's records, in another encoding
                 raise UserError(f"it has a damaged line, and is {NOT_UTF8}") from None
             yield [(piece, of_piece(piece)) for piece in filter(None, _SEAM.split(line))]
 
@@ -132,6 +137,13 @@ def theirs(path: Path, search: Search, *, is_growing: bool = False) -> list[floa
     pieces = enumerate(each for line in lines for each in line if each[1] is not None)
     once = {n if at == DAMAGED else hash(_bare(piece)): at for n, (piece, at) in pieces}
     return [at for at in once.values() if at is not None]
+
+
+def tenants_in(path: Path) -> Iterator[str]:
+    """That of each line, even if it is damaged."""
+    for name in chain.from_iterable(map(_TENANT.findall, _lines(path))):
+        with contextlib.suppress(ValueError):
+            yield json.loads(name) or ""
 
 
 def _others(path: Path, search: Search) -> Iterator[bytes]:

@@ -28,6 +28,7 @@ class Search:
     keeps_usage: bool = False
     met: set[str] = field(default_factory=set)  # of `tenants`
     others: set[str] = field(default_factory=set)  # the tenants met that are not among them
+    vouched: set[str] = field(default_factory=set)  # of `others`, as a proxy spelt them
     lot_bits: int = 8
     met_keys: bool = False  # some tenant is the hash of a key
     secrets: set[str] = field(default_factory=set)  # which made those hashes, by digests' key ids
@@ -50,11 +51,13 @@ class Search:
             return any(name.startswith(account) for name in self.tenants)
         return (account or device) in self.tenants
 
-    def is_theirs(self, tenant: object) -> bool:
+    def is_theirs(self, tenant: object, *, is_vouched_for: bool = False) -> bool:
         if not isinstance(tenant, str):
             return False
         self.met_keys = self.met_keys or is_key_hash(tenant) is not None
         if tenant not in self.tenants and self._is_older_spelling(tenant):
             self.tenants.add(tenant)
         (self.met if tenant in self.tenants else self.others).add(tenant)
+        if is_vouched_for and tenant not in self.tenants:
+            self.vouched.add(tenant)
         return tenant in self.tenants

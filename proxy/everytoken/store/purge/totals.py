@@ -17,7 +17,7 @@ def _read(path: Path) -> books.Book:
 def theirs(path: Path, search: Search, *, is_growing: bool = False) -> list[float]:
     """The first arrival of each of their totals, unless those are to be kept."""
     book = _read(path)
-    arrivals = [total.first_at for total in book.totals if search.is_theirs(total.tenant)]
+    arrivals = [t.first_at for t in book.totals if search.is_theirs(t.tenant, is_vouched_for=True)]
     marked = [0.0 for names in book.purging.values() if not search.tenants.isdisjoint(names)]
     return [] if search.keeps_usage else arrivals + marked
 
