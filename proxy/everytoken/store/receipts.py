@@ -39,7 +39,7 @@ class Receipt(msgspec.Struct):
 
     def covers(self, arrival: float) -> bool:
         """A line from another file must not make up for one that this file has lost."""
-        return self.traces > 0 and self.spans(arrival)
+        return self.traces > 0 and self.first_at <= arrival <= self.last_at  # hot, so inlined
 
     def add(self, lines: Iterable[bytes | bytearray]) -> None:
         for line in lines:
