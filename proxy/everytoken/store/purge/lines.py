@@ -20,10 +20,11 @@ from everytoken.errors import UserError
 from everytoken.files import NOT_UTF8, WIDE_STARTS, replacing
 from everytoken.meter.record import is_key_hash
 from everytoken.store import books, receipts
-from everytoken.store.folder import TRACES, first_name, locked, made_at, suffix_of
+from everytoken.store.folder import TRACES, first_name, locked, suffix_of
 from everytoken.store.purge.search import Search, enter_damaged
 from everytoken.store.schema import Records, count_traces, decode_head
 from everytoken.store.seal import is_broken, is_sealed
+from everytoken.store.strays import is_a_proxys, is_an_old_proxys, is_rewritten
 from everytoken.store.usage import RENAMED
 
 DAMAGED = -math.inf  # the arrival of what cannot be read, and may be theirs
@@ -52,16 +53,16 @@ def unpacked(path: Path) -> io.BufferedIOBase:
     return gzip.open(path) if is_gzipped(path) else path.open("rb")
 
 
-def _is_wide(path: Path) -> bool:
+def is_wide(path: Path) -> bool:
     with unpacked(path) as file, contextlib.suppress(EOFError):
         return file.read(2) in WIDE_STARTS
     return False
 
 
-def _lines(path: Path, *, is_wide: bool) -> Iterator[bytes]:
+def _lines(path: Path) -> Iterator[bytes]:
     with unpacked(path) as file:
         try:
-            if is_wide:
+            if is_wide(path):
                 with io.TextIOWrapper(cast(IO[bytes], file), "utf-16", "replace") as texts:
                     yield from map(str.encode, texts)
             else:
@@ -74,9 +75,10 @@ def _bare(text: bytes) -> bytes:
     return text.removeprefix(codecs.BOM_UTF8).strip()
 
 
-def _arrival(text: bytes, search: Search, *, must_be_sealed: bool) -> float | None:
+def _arrival(text: bytes, search: Search, *, must_be_sealed: bool, is_old: bool) -> float | None:
     """That of a whole record of theirs. Raises ValueError for one that is not whole."""
-    if is_broken(text := _bare(text), must_be_sealed=must_be_sealed):
+    has_seal = is_sealed(text := _bare(text))
+    if not has_seal and is_broken(text, must_be_sealed=must_be_sealed):
         raise ValueError
     try:
         owned = _decode_owned(text)
@@ -85,7 +87,8 @@ def _arrival(text: bytes, search: Search, *, must_be_sealed: bool) -> float | No
     has_key = isinstance(owned.tenant, str) and is_key_hash(owned.tenant)
     if has_key and not owned.replay_of and (digest := _KEY_ID.search(text)):
         search.secrets.add(digest[1].decode())
-    return owned.started_at if search.is_theirs(owned.tenant) else None
+    is_theirs = search.is_theirs(owned.tenant, is_vouched_for=has_seal or is_old)
+    return owned.started_at if is_theirs else None
 
 
 def _may_be_theirs(damaged: bytes, search: Search) -> bool:
@@ -105,7 +108,11 @@ def _may_be_theirs(damaged: bytes, search: Search) -> bool:
 
 def _sifted(path: Path, search: Search) -> Iterator[list[tuple[bytes, float | None]]]:
     """Each line, or if it is damaged its pieces, each with its arrival if it is theirs."""
-    arrival = partial(_arrival, search=search, must_be_sealed=receipts.has_seals(path))
+    is_utf16 = is_wide(path)
+    is_old = not is_utf16 and is_an_old_proxys(path)
+    arrival = partial(
+        _arrival, search=search, must_be_sealed=receipts.has_seals(path), is_old=is_old
+    )
 
     def of_piece(piece: bytes) -> float | None:
         try:
@@ -113,12 +120,11 @@ def _sifted(path: Path, search: Search) -> Iterator[list[tuple[bytes, float | No
         except ValueError:
             return DAMAGED if _may_be_theirs(piece, search) else None
 
-    is_wide = _is_wide(path)
-    for line in _lines(path, is_wide=is_wide):
+    for line in _lines(path):
         try:
             yield [(line, arrival(line))]
         except ValueError:
-            if is_wide and line.strip():  # it may be anyone's records, in another encoding
+            if is_utf16 and line.strip():  # it may be anyone's records, in another encoding
                 raise UserError(f"it has a damaged line, and is {NOT_UTF8}") from None
             yield [(piece, of_piece(piece)) for piece in filter(None, _SEAM.split(line))]
 
@@ -133,6 +139,13 @@ def theirs(path: Path, search: Search, *, is_growing: bool = False) -> list[floa
     return [at for at in once.values() if at is not None]
 
 
+def tenants_in(path: Path) -> Iterator[str]:
+    """That of each line, even if it is damaged."""
+    for name in chain.from_iterable(map(_TENANT.findall, _lines(path))):
+        with contextlib.suppress(ValueError):
+            yield json.loads(name) or ""
+
+
 def _others(path: Path, search: Search) -> Iterator[bytes]:
     for line in _sifted(path, search):
         kept = b"".join(piece for piece, at in line if at is None)
@@ -144,8 +157,8 @@ def _others(path: Path, search: Search) -> Iterator[bytes]:
 
 def _source_of(path: Path, search: Search, arrivals: list[float]) -> str:
     """For their totals. A file that was only renamed has left its receipt, and needs none."""
-    if made_at(path):
-        return books.mark_of(path.name)
+    if (mark := books.mark_of(path.name)) in search.deleted or is_a_proxys(path, search.receipts):
+        return mark
     orphans = list(filter(None, map(receipts.read_receipt, search.orphans)))
     return "" if all(any(each.covers(at) for each in orphans) for at in arrivals) else RENAMED
 
@@ -156,7 +169,7 @@ def _keep_usage(path: Path, search: Search, *, source: str) -> None:
     entered: set[str] = set()
     for book in books.readable_books(path.parent).values():
         entered.update(search.tenants if mark in book.deleted else book.purging.get(mark, ()))
-    counted = set()
+    counted, rewritten = set(), []
     for piece, at in chain.from_iterable(_sifted(path, search)):
         if at is None or at == DAMAGED:
             continue
@@ -166,21 +179,26 @@ def _keep_usage(path: Path, search: Search, *, source: str) -> None:
             # Each folder totals its copy of a proxy's file, so that it can be read alone.
             is_copy = key in counted or search.totalled.get(key, mark) != mark
             counted.add(key)
-            if not (is_copy or record.tenant in entered):
+            is_new = not (is_copy or record.tenant in entered)
+            if is_new and search.receipts and is_rewritten(_bare(piece)):  # readers leave it out
+                rewritten.append(at)
+            elif is_new:
                 entries.totals.add(record, cause="purge", source=source)
                 entries.purging[mark] = sorted(search.tenants & search.met)
+    if rewritten:
+        entries.lose(books.unvouched(path, rewritten))
     books.enter(path.parent, entries)
     search.totalled |= dict.fromkeys(counted - search.totalled.keys(), source)
 
 
-def _settle_mark(path: Path, search: Search, *, is_a_proxys: bool) -> None:
+def _settle_mark(path: Path, search: Search, *, has_proxys_name: bool) -> None:
     """A proxy's file keeps its mark, since a backup may have it as it was. Other names recur."""
     mark = books.mark_of(path.name)
     with locked(path.parent / books.FOLDER):
         for book_path, book in books.readable_books(path.parent).items():
             if mark not in book.purging:
                 continue
-            if is_a_proxys:
+            if has_proxys_name:
                 is_done = path.exists() and search.tenants.issuperset(book.purging[mark])
                 book.purged_bytes[mark] = path.stat().st_size if is_done else 0
             elif names := [n for n in book.purging.pop(mark) if n not in search.tenants]:
@@ -193,7 +211,7 @@ def erase(path: Path, search: Search) -> int:
     if not (arrivals := theirs(path, search)):
         return 0
     keeps_usage = search.keeps_usage and not path.name.startswith(".")
-    is_a_proxys = suffix_of(first_name(path.name)) == TRACES
+    has_proxys_name = suffix_of(first_name(path.name)) == TRACES
     known = [at for at in arrivals if at != DAMAGED]
     if keeps_usage:
         _keep_usage(path, search, source=_source_of(path, search, known))
@@ -202,12 +220,12 @@ def erase(path: Path, search: Search) -> int:
         with contextlib.suppress(UserError):
             deque(records, maxlen=0)
         damaged = min(damaged, records.lost or damaged)
-    if damaged and (is_a_proxys or keeps_usage):
+    if damaged and (has_proxys_name or keeps_usage):
         enter_damaged(path.parent, "traces", damaged, path=path)
     receipt = receipts.receipt_of(path)
     receipt = receipt if receipt.exists() else search.receipts.get(receipt.name, receipt)
     receipts.lower(receipt, len(known) + damaged)
-    was_a_proxys = is_a_proxys or receipts.lower_by_times(search.orphans, arrivals)
+    was_a_proxys = has_proxys_name or receipts.lower_by_times(search.orphans, arrivals)
     if next(_others(path, search), None) is None:
         path.unlink()
     else:
@@ -218,7 +236,7 @@ def erase(path: Path, search: Search) -> int:
     with contextlib.suppress(OSError):  # on a full disk, erasing comes first
         receipts.settle(receipt, path, traces=count_traces(path))
         if keeps_usage:
-            _settle_mark(path, search, is_a_proxys=is_a_proxys)
+            _settle_mark(path, search, has_proxys_name=has_proxys_name)
         elif known and was_a_proxys:
             search.enter_erased(path.parent, "traces", known)
     return len(known)
