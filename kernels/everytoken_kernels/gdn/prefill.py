@@ -10,14 +10,22 @@ import torch
 import triton
 import triton.language as tl
 
-from everytoken_kernels.card import Settings
+from everytoken_kernels.card import Settings, overlap
 from everytoken_kernels.gdn.gates import load_taps, log_decay, unit_length
 from everytoken_kernels.gdn.reference import Checkpoints, State, Weights
-from everytoken_kernels.primitives import find_tile, sigmoid, silu, tile_count
+from everytoken_kernels.primitives import (
+    await_previous,
+    find_tile,
+    release_next,
+    sigmoid,
+    silu,
+    tile_count,
+)
 from everytoken_kernels.tape import launch
 
 _LEVELS = tl.constexpr(6)
 _CHUNK = tl.constexpr(2**_LEVELS.value)
+_CONVOLVED = 16  # tokens to a program
 _INDICES = ["slots", "starts", "resumes", "checkpoint_offsets", "checkpoint_slots"]  # may be slices
 
 
@@ -66,39 +74,38 @@ def _gdn_convolve(
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     PARTS: tl.constexpr = 2 * KEY_HEADS + HEADS
     CHANNELS: tl.constexpr = PARTS * SIZE
     part = tl.program_id(0) % PARTS
-    row, tile = find_tile(starts, rows, tl.program_id(0) // PARTS, 1, _CHUNK)
+    release_next(OVERLAP)
+    # The indices and states are set before the forward pass begins, so they need no wait.
+    row, tile = find_tile(starts, rows, tl.program_id(0) // PARTS, 1, TILE)
     first = tl.load(starts + row).to(tl.int64)
     count = tl.load(starts + row + 1) - tl.load(starts + row)
     slot = tl.load(slots + row * slot_stride).to(tl.int64)
-    if (tile * _CHUNK < count) & (slot > 0):
-        channels = part * SIZE + tl.arange(0, SIZE)[None, :]
-        taps = load_taps(conv, channels)
+    channels = part * SIZE + tl.arange(0, SIZE)[None, :]
+    taps, resumed = load_taps(conv, channels), tl.load(resumes + row) != 0
+    await_previous(OVERLAP)
+    if (tile * TILE < count) & (slot > 0):
         new = x + first * x_stride + channels
         old = history + slot * history_stride + channels * CHANNEL_STRIDE
-        resumed = tl.load(resumes + row) != 0
-        for start in range(tile * _CHUNK, tl.minimum(tile * _CHUNK + _CHUNK, count), BLOCK):
-            token = (start + tl.arange(0, BLOCK)[:, None]).to(tl.int64)
-            acc = tl.zeros([BLOCK, SIZE], tl.float32)
-            if start == 0:
-                for tap in tl.static_range(4):
-                    at = token + tap - 3
-                    acc += taps[tap] * _inputs_at(
-                        new, old, at, count, resumed, x_stride, AGE_STRIDE
-                    )
-            else:
-                for tap in tl.static_range(4):
-                    at = token + tap - 3
-                    acc += taps[tap] * tl.load(new + at * x_stride, token < count, 0.0)
-            acc = silu(acc)
-            if part < 2 * KEY_HEADS:
-                acc = unit_length(acc)
-            to = mixed + (first + token) * CHANNELS + channels
-            tl.store(to, acc.to(mixed.dtype.element_ty), token < count)
+        token = (tile * TILE + tl.arange(0, TILE)[:, None]).to(tl.int64)
+        acc = tl.zeros([TILE, SIZE], tl.float32)
+        if tile == 0:
+            for tap in tl.static_range(4):
+                at = token + tap - 3
+                acc += taps[tap] * _inputs_at(new, old, at, count, resumed, x_stride, AGE_STRIDE)
+        else:
+            for tap in tl.static_range(4):
+                acc += taps[tap] * tl.load(new + (token + tap - 3) * x_stride, token < count, 0.0)
+        acc = silu(acc)
+        if part < 2 * KEY_HEADS:
+            acc = unit_length(acc)
+        to = mixed + (first + token) * CHANNELS + channels
+        tl.store(to, acc.to(mixed.dtype.element_ty), token < count)
         # Only the first tile reads the history, so it alone may replace it.
         if tile == 0:
             age = tl.arange(0, 4)[:, None]
@@ -150,11 +157,15 @@ def _gdn_chunks(
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * SIZE
     head = tl.program_id(0) % HEADS
+    release_next(OVERLAP)
     row, tile = find_tile(starts, rows, tl.program_id(0) // HEADS, 1, _CHUNK)
     first, end = tl.load(starts + row) + tile * _CHUNK, tl.load(starts + row + 1)
+    rate, bias = tl.load(a_log + head), tl.load(dt_bias + head)
+    await_previous(OVERLAP)
     if first < end:
         steps = tl.arange(0, _CHUNK)
         token = (first + steps).to(tl.int64)
@@ -165,7 +176,7 @@ def _gdn_chunks(
         k = tl.load(at + KEY_HEADS * SIZE, real[:, None], 0.0)
         strength = tl.where(real, sigmoid(tl.load(b + token * b_stride + head, real, 0.0)), 0.0)
         forget = tl.load(a + token * a_stride + head, real, 0.0)
-        logs = log_decay(forget, tl.load(a_log + head), tl.load(dt_bias + head))
+        logs = log_decay(forget, rate, bias)
         logs = tl.cumsum(tl.where(real, logs, 0.0), 0)
         chunk = tl.program_id(0).to(tl.int64) * _CHUNK
         tl.store(decays + chunk + steps, logs)
@@ -197,9 +208,11 @@ def _gdn_recur(
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK_V: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * SIZE
     head, row = tl.program_id(1), tl.program_id(2)
+    release_next(OVERLAP)
     first, end = tl.load(starts + row), tl.load(starts + row + 1)
     slot = tl.load(slots + row * slot_stride).to(tl.int64)
     if (first < end) & (slot > 0):
@@ -218,6 +231,7 @@ def _gdn_recur(
         if checkpoint_slots is not None:
             pause, saved = _checkpoint(checkpoint_offsets, checkpoint_slots, row)
             pause //= _CHUNK
+        await_previous(OVERLAP)
         # Up to the checkpoint, then to the end. A store inside the inner loop would stall it.
         for leg in range(1 if checkpoint_slots is None else 0, 2):
             stop = tl.where(leg == 0, pause, tiles)
@@ -244,6 +258,8 @@ def _gdn_recur(
                 state = tl.dot(lasting, k, state * tl.exp(whole))
             to_slot = memory + tl.where(leg == 0, saved - slot, 0) * memory_stride
             tl.store(to_slot + values * SIZE + dims, state.to(memory.dtype.element_ty), stop > 0)
+    else:
+        await_previous(OVERLAP)
 
 
 def gdn_prefill(
@@ -273,7 +289,7 @@ def gdn_prefill(
     mixed = qkv.new_empty(qkv.shape)
     writes, reads = qkv.new_empty((2, chunks, heads, chunk, chunk))
     decays = qkv.new_empty((chunks, heads, chunk), dtype=torch.float32)
-    shape = {"KEY_HEADS": key_heads, "HEADS": heads, "SIZE": size}
+    shape = {"KEY_HEADS": key_heads, "HEADS": heads, "SIZE": size, **overlap()}
     places = {
         "slots": slots,
         "slot_stride": slots.stride(0),
@@ -285,7 +301,7 @@ def gdn_prefill(
     by_chunk = {"mixed": mixed, "writes": writes, "reads": reads, "decays": decays}
     launch(
         _gdn_convolve,
-        (chunks * (2 * key_heads + heads),),
+        (tile_count(tokens, rows, _CONVOLVED) * (2 * key_heads + heads),),
         x=qkv,
         conv=weights.conv,
         history=state.conv,
@@ -295,8 +311,7 @@ def gdn_prefill(
         **state.conv_strides(),
         **places,
         **shape,
-        BLOCK=16,
-        num_warps=2,
+        TILE=_CONVOLVED,
     )
     launch(
         _gdn_chunks,

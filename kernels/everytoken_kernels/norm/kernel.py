@@ -60,10 +60,14 @@ def rms_norm(x: torch.Tensor, norm: Norm, *, added: torch.Tensor | None = None) 
 
 
 @triton.jit
-def _silu_and_mul(x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _silu_and_mul(
+    x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
+) -> None:
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     row = (tl.program_id(0) // BLOCKS).to(tl.int64)
     columns = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
+    release_next(OVERLAP)
+    await_previous(OVERLAP)
     gate = tl.load(x + 2 * row * WIDTH + columns, columns < WIDTH)
     up = tl.load(x + (2 * row + 1) * WIDTH + columns, columns < WIDTH)
     tl.store(out + row * WIDTH + columns, (silu(gate) * up).to(up.dtype), columns < WIDTH)
@@ -74,7 +78,7 @@ def silu_and_mul(x: torch.Tensor) -> torch.Tensor:
     rows, width = len(x), x.shape[1] // 2
     out = x.new_empty((rows, width))
     grid = (rows * triton.cdiv(width, _GATE_BLOCK),)
-    _silu_and_mul[grid](x.contiguous(), out, WIDTH=width, BLOCK=_GATE_BLOCK)
+    _silu_and_mul[grid](x.contiguous(), out, WIDTH=width, BLOCK=_GATE_BLOCK, **overlap())
     return out
 
 
@@ -88,15 +92,19 @@ def _gated_norm(
     HEADS: tl.constexpr,
     HEAD: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
     dims = tl.arange(0, HEAD)[None, :]
     at = x + (token * HEADS + head) * HEAD + dims
+    release_next(OVERLAP)
+    scale = tl.load(weight + dims).to(tl.float32)
+    await_previous(OVERLAP)
     values = tl.load(at, head < HEADS, 0.0).to(tl.float32)
     opening = silu(tl.load(gate + token * gate_stride + head * HEAD + dims, head < HEADS, 0.0))
     values *= tl.rsqrt(tl.sum(values * values, 1) / HEAD + eps)[:, None]
-    values *= tl.load(weight + dims).to(tl.float32) * opening
+    values *= scale * opening
     tl.store(at, values.to(x.dtype.element_ty), head < HEADS)
 
 
@@ -116,4 +124,5 @@ def gated_norm_(x: torch.Tensor, gate: torch.Tensor, norm: Norm) -> None:
         HEADS=heads,
         HEAD=head,
         BLOCK=_HEADS,
+        **overlap(),
     )
