@@ -4,7 +4,6 @@ On a card it runs with graphs, beside stock. Without one, it runs in Triton's in
 """
 
 import functools
-import importlib.metadata
 import json
 import os
 import re
@@ -20,7 +19,7 @@ import torch
 
 from tests.plugin import small_models
 from tests.plugin.quantised import FORMATS, PARTLY_INT8
-from tests.plugin.stand_ins import is_latest
+from tests.plugin.stand_ins import is_0_36, is_latest
 from tests.plugin.watcher import CANARY
 from tests.support.real_engine import INTERPRETED, engine_environment, own_cache
 
@@ -38,8 +37,7 @@ EVERY = UNFUSED | FUSIONS
 DENSE = {"_silu_and_mul"}
 EXPERTS = {"up_by_row", "down_by_row", "grouped_product"}
 SLICED = {"sliced_experts"} if ON_CARD and torch.cuda.get_device_capability() == (9, 0) else set()
-IS_0_36 = importlib.metadata.version("vllm").startswith("0.36.")
-DRAFT_HEAD = {"_score_leaders"} if IS_0_36 else set()
+DRAFT_HEAD = {"_score_leaders"} if is_0_36() else set()
 EIGHT_BIT = {"_quantise_rows", "_multiply_8bit"}
 # A launch that only this kernel makes.
 LAUNCHES = {"prefill_attention": "prefill_attention", "decode_attention": "_decode_attention"}
@@ -130,6 +128,9 @@ for kind in WITH_EXPERTS[:2]:
     VARIANTS[f"drafts-{kind}"] = Variant(
         ALL, VERIFYING - DENSE | EXPERTS | DRAFT_HEAD, **drafting, stock=f"stock-drafts-{kind}"
     )
+VARIANTS["drafts-experts-two-ranks"] = VARIANTS["drafts-experts"]._replace(
+    options=DRAFTS | TWO_RANKS
+)
 for kind in FORMATS:
     options = {"quantization": "fp8"} if kind == "fp8-tensor" else {}
     VARIANTS[f"stock-{kind}"] = Variant({}, set(), options, model=kind)
@@ -143,7 +144,7 @@ REPLAYED = ("served", "drafts", "experts-fp8-block", "drafts-experts", "partial-
 
 
 def has_replays():
-    return ON_CARD and IS_0_36
+    return ON_CARD and is_0_36()
 
 
 class Engines:
@@ -281,6 +282,7 @@ def test_so_is_a_turn_that_resumes_inside_a_page(engines, name):
         pytest.param("drafts-fp8-head", 1.25, marks=[*on_card, latest]),
         *(pytest.param(f"drafts-{kind}-weights", 1.25, marks=on_card) for kind in FORMATS),
         *(pytest.param(f"drafts-{kind}", 1.25, marks=on_card) for kind in WITH_EXPERTS[:2]),
+        pytest.param("drafts-experts-two-ranks", 1.25, marks=on_card),
     ],
 )
 def test_drafts_are_verified_however_many_are_accepted(engines, name, times):

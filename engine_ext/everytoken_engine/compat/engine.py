@@ -123,7 +123,7 @@ class Engine:
 
     def draft_features(self) -> dict[str, object]:
         """Under these, more than the largest of a draft's logits would have to be exact."""
-        if not version().startswith("0.36."):  # earlier ones would not count the copy's memory
+        if not version().startswith("0.36."):  # 0.18.1 would not count the copy's memory
             return {f"vLLM {version()}": True}
         drafting, draft = self._config.speculative_config, self.models()[1]
         tokens = layers.features(draft.lm_head)[0] * self._ranks.world_size

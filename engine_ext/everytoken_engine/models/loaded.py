@@ -15,8 +15,8 @@ from everytoken_engine.models.block import Block, GatedAttention, GatedMlp, Mixt
 from everytoken_engine.models.shapes import Projection, Shapes
 from everytoken_engine.settings import first_unsupported
 from everytoken_kernels.cache_layout import SCALE_BYTES
-from everytoken_kernels.eight_bit.reference import fits
 from everytoken_kernels.draft_head.cases import DraftHeadCase
+from everytoken_kernels.eight_bit.reference import fits
 from everytoken_kernels.experts.cases import ExpertsCase
 from everytoken_kernels.linear.cases import LinearCase
 

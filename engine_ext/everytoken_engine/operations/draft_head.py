@@ -1,7 +1,7 @@
 """`draft_head`: MTP's greedy drafts, from half of the head's bytes.
 
-A mixture's step reads so little else that its drafts' heads are a fifth of it. In a dense model they
-are a tenth, and the copy would take more from the cache, so that keeps the plain head.
+A mixture's step reads so little else that its drafts' heads are a sixth of it. A dense model
+would gain half as much, and lose more of its cache to the copy, so it keeps the plain head.
 """
 
 from collections.abc import Iterator
@@ -21,22 +21,25 @@ from everytoken_engine.tuning.trial import Trial
 from everytoken_kernels.card import Settings
 from everytoken_kernels.draft_head.cases import DraftHeadCase, Inputs
 from everytoken_kernels.draft_head.kernel import draft_head, rough_copy
-from everytoken_kernels.linear.kernel import ROW_LIMITS
+from everytoken_kernels.linear.kernel import LIBRARY, ROW_LIMITS, linear
 
 KERNEL = "draft_head"
 
 
-def _stock_call(case: DraftHeadCase, inputs: Inputs) -> peers.Call:
-    return partial(torch.nn.functional.linear, inputs.x, inputs.weight)
+def _plain_call(choice: Choice, case: DraftHeadCase, inputs: Inputs) -> peers.Call:
+    """The head that would serve in its place, which is ours where `linear` has won."""
+    tiles = choice.settings(Trial("linear", "the head", case.plain)) or LIBRARY
+    return partial(linear, inputs.x, inputs.weight, tiles, arrivals=inputs.rough.arrivals)
 
 
-def _trials(shapes: Shapes) -> dict[int, Trial]:
+def _trials(shapes: Shapes, choice: Choice) -> dict[int, Trial]:
     """By the most rows that each serves. A request has one."""
-    trials = {}
+    if not (one := shapes.draft_head):
+        return {}
+    trials, peer = {}, partial(_plain_call, choice)
     for limit in row_limits(ROW_LIMITS, most=shapes.limits.requests):
-        if shapes.draft_head:
-            case = replace(shapes.draft_head, rows=limit)
-            trials[limit] = Trial(KERNEL, f"{case.n}x{case.k} {limit}", case, case, _stock_call)
+        case = replace(one, rows=limit)
+        trials[limit] = Trial(KERNEL, f"{case.n}x{case.k} {limit}", case, case, peer)
     return trials
 
 
@@ -58,10 +61,11 @@ class DraftHead(Operation):
         return {KERNEL: model.transposed() or first_unsupported(model.engine.draft_features())}
 
     def trials(self, choice: Choice) -> Iterator[Trial]:
-        yield from _trials(self.shapes).values()
+        yield from _trials(self.shapes, choice).values()
 
     def _tiles(self, choice: Choice) -> dict[int, Settings]:
-        return {limit: choice.settings(each) or {} for limit, each in _trials(self.shapes).items()}
+        trials = _trials(self.shapes, choice)
+        return {limit: choice.settings(each) or LIBRARY for limit, each in trials.items()}
 
     def samples(self, model: Model, choice: Choice) -> Iterator[Sample]:
         """Each variant runs here, so none is left to compile in a request."""

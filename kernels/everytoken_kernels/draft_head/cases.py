@@ -1,6 +1,6 @@
 """The draft head's case. Its reference is the plain product."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -24,8 +24,12 @@ class DraftHeadCase(Case):
     n: int
     k: int
 
+    @property
+    def plain(self) -> LinearCase:
+        return LinearCase(dtype=self.dtype, rows=self.rows, n=self.n, k=self.k)
+
     def candidates(self) -> list[Settings]:
-        return LinearCase(rows=self.rows, n=self.n, k=self.k, weights="int8").candidates()
+        return replace(self.plain, weights="int8").candidates()
 
     def inputs(self, device: str) -> Inputs:
         """Each row has a clear leader. Every other one's is all but lost in the copy."""
