@@ -48,6 +48,13 @@ def weight_of(layer: Any) -> Weight | None:
     return Weight(values, scales, found) if found and values.dtype in _FP8 else None
 
 
+def values_of(layer: Any) -> torch.Tensor:
+    """Of a projection whose format we read. vLLM can replace them in a running model."""
+    weight = weight_of(layer)
+    assert weight is not None
+    return weight.values
+
+
 def norm_of(module: Any) -> Norm:
     return Norm(weight=module.weight, eps=module.variance_epsilon)
 

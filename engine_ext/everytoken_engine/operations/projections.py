@@ -10,7 +10,7 @@ import torch
 
 from everytoken_engine.compat import layers, peers
 from everytoken_engine.compat.layers import Layer
-from everytoken_engine.compat.weights import Weight, norm_of, weight_of
+from everytoken_engine.compat.weights import Weight, norm_of, values_of, weight_of
 from everytoken_engine.models.loaded import Model, Site
 from everytoken_engine.models.shapes import Projection, Shapes
 from everytoken_engine.operations.attention import TIMED_CHUNK
@@ -121,7 +121,7 @@ class Product:
         self._stock = [
             layers.product_of(each) for each in (site.layer, site.side) if each is not None
         ]
-        self._arrivals = new_arrivals(_weight(site.layer).values.device)
+        self._arrivals = new_arrivals(values_of(site.layer).device)
         self._following: dict[int, Product] = {}  # by the limits at which it shares a norm
         self._handed: tuple[torch.Tensor, ...] = ()  # the last product's output, x and squares
 
@@ -232,7 +232,7 @@ def warm_up_library(model: Model) -> None:
     most = min(shapes.limits.chunk, _MOST_WARMED_ROWS)
     adding = {(each.case.n, each.case.k) for each in shapes.fused if each.case.residual}
     for layer in model.plain_layers():
-        weight = _weight(layer).values
+        weight = values_of(layer)
         x = weight.new_zeros((most, weight.shape[1]))
         for rows in range(most, max(shapes.limits.graph_tokens, MAX_ROWS), -_WARMED_EVERY):
             out = layers.product_of(layer)(x[:rows])
@@ -246,7 +246,7 @@ def attach_references(model: Model, kind: str) -> int:
     def product(layer: Layer, stock: Any, x: torch.Tensor) -> list[torch.Tensor]:
         if len(x) < model.shapes.eight_bit_tokens:
             return [stock(x)]
-        return [reference.linear(x, _weight(layer).values, kind).to(x.dtype)]
+        return [reference.linear(x, values_of(layer), kind).to(x.dtype)]
 
     sites, dtype = model.lone_sites(fused=False), model.shapes.limits.dtype
     chosen = [site.layer for site in sites if kind in site.projection(dtype).eight_bit]
