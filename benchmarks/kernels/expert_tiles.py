@@ -10,6 +10,7 @@ from everytoken_kernels.linear import tiles as linear
 from everytoken_kernels.linear.cases import LinearCase
 
 HEAD = LinearCase(rows=1, n=248320, k=2048)
+_KEY_RINGS = [(32, 3), (32, 4), (32, 6), (64, 2), (64, 3)]
 FORMATS = (None, "fp8-block")  # INT8 takes as long as FP8, with the same tiles
 
 
@@ -87,7 +88,8 @@ def attention():
             {"programs": programs, "BLOCK_N": keys, "num_warps": warps, "num_stages": stages}
             for programs, keys, warps, stages in tiles
         ]
-        yield from _with_first(case, [*others, {**case.candidates()[0], "EARLY": int(new == 1)}])
+        rings = [{"programs": 132, "BLOCK_N": n, "BUFFERS": count} for n, count in _KEY_RINGS]
+        yield from _with_first(case, [*others, *rings])
 
 
 GROUPS = {"experts": experts, "linear": projections, "attention": attention}

@@ -60,3 +60,10 @@ def layout_of(cache: torch.Tensor) -> Layout:
         if value + (page - 1) * token + (kv_heads - 1) * head + room == 2 * kv_heads * slab:
             return Layout(*sizes, block, kv_heads * slab, head_size(cache), slab)
     raise ValueError(f"unsupported KV cache: shape {cache.shape}, strides {cache.stride()}")
+
+
+def is_a_matrix(layout: Layout) -> bool:
+    """Whether the copy engine can see the cache as rows one token apart, each head inside a row."""
+    width = layout.TOKEN_STRIDE
+    last = layout.VALUE_STRIDE % width + (layout.KV_HEADS - 1) * (layout.HEAD_STRIDE % width)
+    return layout.BLOCK_STRIDE % width == 0 and last + layout.HEAD <= width

@@ -15,7 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from everytoken_kernels.attention import prefill
+from everytoken_kernels.attention import cases, prefill
 from everytoken_kernels.linear import tiles
 from tests.kernels import shapes
 
@@ -47,7 +47,7 @@ def compile_only(target):
 
     triton.runtime.driver.set_active(AbsentCard(TARGETS[target]))
     JITFunction.run = run
-    tiles.processors = prefill.processors = lambda: PROCESSORS[target]
+    tiles.processors = prefill.processors = cases.processors = lambda: PROCESSORS[target]
     return compiled
 
 

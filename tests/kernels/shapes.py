@@ -140,6 +140,8 @@ def hopper_only():
     """One case for each way through the kernels that the interpreter cannot run."""
     side, gated, residual, _ = _projections(5120, 17408, 16384)
     yield PrefillCase(**QWEN, rows=((64, 900),), order="LBHNC")
+    yield DecodeCase(**QWEN, rows=_decodes(900), order="LBHNC")
+    yield DecodeCase(**QWEN, rows=((4, 900), (4, 9)), most_new=4, order="LBNHC")
     yield GdnVerifyCase(key_heads=16, heads=48, size=128, rows=((4, True),), drafts=3)
     yield LinearCase(rows=4, **gated)
     yield _shared_norm(residual, side, rows=4)

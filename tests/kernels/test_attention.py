@@ -4,9 +4,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 from everytoken_kernels.attention import prefill as launcher
 from everytoken_kernels.attention.cases import DecodeCase, PrefillCase
+from everytoken_kernels.attention.decode_rows import AT_ONCE, locate
 from everytoken_kernels.attention.prefill import prefill_attention
 from everytoken_kernels.attention.splits import count_splits
 from everytoken_kernels.case import error
@@ -46,10 +49,30 @@ def test_prefill_and_drafts_share_a_mixed_step():
     assert error(out, *prefill.expect(inputs)) < prefill.tolerance
 
 
+@triton.jit
+def _note_shares(lengths, found, rows, slots):
+    slot, each = tl.program_id(0), tl.arange(0, AT_ONCE)
+    row, own, _, _, length, share = locate((lengths, None, rows, slots, 64), each, slot, True, 1)
+    tl.store(found + 2 * slot, row)
+    tl.store(found + 2 * slot + 1, tl.minimum(length - (slot - own) * share, share))
+
+
+@pytest.mark.parametrize("count", [2, 32, 131])
+def test_a_long_row_among_short_ones_gets_its_share_of_the_programs(count):
+    lengths, slots = torch.randint(0, 4, (count,), dtype=torch.int32, device=DEVICE) * 100, 33
+    lengths[-2] = 30_000
+    found = lengths.new_empty((slots + count - 1, 2))
+    _note_shares[(len(found),)](lengths, found, count, slots)
+    rows, keys = found[:, 0].long(), found[:, 1].clamp_min(0)
+    assert torch.equal(torch.zeros_like(lengths).index_add(0, rows, keys), lengths)
+    assert keys.max() < 1.1 * lengths.sum() / slots
+
+
 @both_caches
 @pytest.mark.parametrize(
     "rows",
     [
+        ((1, 3), (1, 0)) * 65 + ((1, 400),),  # more rows than one pass counts
         ((1, 1300), (1, 3)),  # more splits than one pass merges
         ((4, 65),),  # only the last token reaches the last split
         ((8, 131), (0, 0)),

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.slow
 SHARED_BYTES = 227 * 1024
 SPILLED_BYTES = 16  # Triton 3.6 spills two words of prefill attention
 GLUON = {"prefill_attention_hopper", "copied_product", "hopper_gdn_verify", "sliced_experts"}
+GLUON |= {"hopper_decode_attention"}
 
 
 @pytest.mark.both_vllms

@@ -10,11 +10,12 @@ from everytoken_kernels.attention.batch import Batch
 from everytoken_kernels.attention.decode import decode_attention
 from everytoken_kernels.attention.prefill import HOPPER_PORTABLE, prefill_attention
 from everytoken_kernels.attention.reference import paged_attention
-from everytoken_kernels.card import Settings, family, has_gluon
+from everytoken_kernels.card import Settings, family, has_gluon, processors
 from everytoken_kernels.case import Case, Outputs
 from everytoken_kernels.graph_prepare.kernel import prepare_decode
 from everytoken_kernels.int8_cache.reference import as_cache, dequantise
 
+_LEAST_COPIED_PAGE = 256  # the copy engine takes a tile that crosses a page in small pieces
 _AMD_MATRIX = {"waves_per_eu": 1, "matrix_instr_nonkdim": 16, "kpack": 2}
 
 
@@ -118,24 +119,23 @@ class DecodeCase(AttentionCase):
 
     def candidates(self) -> list[Settings]:
         def tile(programs: int, keys: int, warps: int, stages: int) -> dict[str, int]:
-            # Several rows differ in length, which smaller shares even out.
+            # A short row's program ends early, and smaller shares fill the gap that it leaves.
             programs *= 1 if len(self.rows) == 1 else 4
             shape = {"programs": programs, "BLOCK_N": keys}
             return {**shape, "num_warps": warps, "num_stages": stages}
 
+        is_alone = len(self.rows) == 1
+        if family() == "hopper" and self.int8:
+            if is_alone:
+                return [tile(264, 64, 4, 3)]
+            coarse = tile(132, 64, 4, 3)
+            return [coarse] if self.most_new > 1 else [tile(264, 64, 2, 3), coarse]
         if family() == "hopper":
-            if len(self.rows) > 1 and self.most_new > 1 and not self.int8:
-                return [tile(132, 32, 4, 5), tile(66, 32, 4, 5)]
-            if len(self.rows) > 1 and self.most_new > 1:
-                return [tile(132, 64, 4, 3)]
-            if len(self.rows) > 1:
-                fine, coarse = tile(264, 64 if self.int8 else 32, 2, 3), tile(132, 64, 4, 3)
-                # With few heads, the fine one leaves each row too many splits to merge.
-                first = [coarse, fine] if self.kv_heads <= 2 and not self.int8 else [fine, coarse]
-                return [*first, tile(66, 32, 4, 3)]
-            if self.most_new > 1 and not self.int8:
-                return [tile(132, 64, 4, 5) | {"EARLY": 1}]
-            return [tile(264, 64, 4, 3) if self.int8 else tile(132, 32, 4, 7)]
+            portable = tile(132, 32, 4, 7) if is_alone else tile(132, 64, 4, 3)
+            if not has_gluon() or self.page < _LEAST_COPIED_PAGE:
+                return [portable]
+            keys, buffers = (32, 4) if is_alone else (64, 3)
+            return [{"programs": processors(), "BLOCK_N": keys, "BUFFERS": buffers}, portable]
         if family() == "hip":
             tiles = [(320, 32, 4, 1), (160, 64, 4, 1), (320, 32, 2, 1), (512, 16, 2, 1)]
             return [tile(*each) | _AMD_MATRIX for each in tiles]

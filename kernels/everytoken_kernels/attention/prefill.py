@@ -17,7 +17,7 @@ from everytoken_kernels.attention.batch import (
 )
 from everytoken_kernels.attention.splits import count_splits, merge, row_splits
 from everytoken_kernels.attention.tiles import attend_keys
-from everytoken_kernels.cache_layout import Layout, layout_of
+from everytoken_kernels.cache_layout import is_a_matrix, layout_of
 from everytoken_kernels.card import Settings, processors, speaks_ptx
 from everytoken_kernels.int8_cache.kernel import expand_cache
 from everytoken_kernels.primitives import find_tile, sigmoid, tile_count
@@ -103,13 +103,6 @@ def _prefill_attention(
     tl.store(log_totals + at, (peak + tl.log2(total))[:, None], real)
 
 
-def _is_a_matrix(layout: Layout) -> bool:
-    """Whether the copy engine can see the cache as rows one token apart, each head inside a row."""
-    width = layout.TOKEN_STRIDE
-    last = layout.VALUE_STRIDE % width + (layout.KV_HEADS - 1) * (layout.HEAD_STRIDE % width)
-    return layout.BLOCK_STRIDE % width == 0 and last + layout.HEAD <= width
-
-
 def prefill_attention(
     query: torch.Tensor,  # (tokens, heads, head)
     cache: torch.Tensor,  # (blocks, 2, page, kv_heads, head), the new tokens already in it
@@ -135,7 +128,7 @@ def prefill_attention(
             kv_offsets = expand_cache(cache, plain, kv_offsets, batch.lengths, first)
             cache = plain.flatten(0, 1)
             layout = layout_of(cache)
-    if "BUFFERS" in settings and not _is_a_matrix(layout):
+    if "BUFFERS" in settings and not is_a_matrix(layout):
         settings = HOPPER_PORTABLE
     block_m = settings.get("BLOCK_M", HOPPER_BLOCK_M)
     busy = tile_count((tokens - first) * group - 1, rows - first, block_m) * kv_heads
@@ -165,9 +158,9 @@ def prefill_attention(
     }
     if "BUFFERS" in settings:
         # Imported here because it needs a newer Triton than the rest.
-        from everytoken_kernels.attention import prefill_hopper
+        from everytoken_kernels.attention import prefill_hopper, tiles_hopper
 
-        whole, pieces = prefill_hopper.describe(cache, settings["BLOCK_N"])
+        whole, pieces = tiles_hopper.describe(cache, settings["BLOCK_N"])
         launch(
             prefill_hopper.prefill_attention_hopper,
             grid,
