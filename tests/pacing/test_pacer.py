@@ -223,6 +223,15 @@ def test_where_the_gap_cannot_be_held_prompts_advance_and_one_line_says_why(
     assert engine.pacer.status.is_held
 
 
+def test_a_burst_of_late_steps_is_not_called_held():
+    engine, _ = warm(CAPTURED)
+    status, before = engine.pacer.status, engine.pacer.status.late_steps
+    engine.machine = replace(CAPTURED, weights_s=0.2)
+    while status.late_steps < before + 5:
+        engine.step()
+    assert not status.is_held and len(engine.said) == 1
+
+
 @pytest.mark.parametrize("machine", [HOST_BOUND, CAPTURED])
 @pytest.mark.parametrize(("counts", "weights"), [((4, 4), (1, 3)), ((20, 2), (1, 1))])
 def test_tenants_share_by_weight_however_many_prompts_they_send(machine, counts, weights):

@@ -135,7 +135,7 @@ class Pacer:
         status.steps += 1
         status.late_steps += is_late
         late = self._were_late.count(True)
-        status.is_held = late <= _JUDGED_STEPS * (3 / 4 if status.is_held else 1 / 4)
+        status.is_held = late <= _JUDGED_STEPS * (1 / 4 if status.is_held else 1 / 8)
         if not status.is_held and (self._said_at is None or now - self._said_at > _SAY_EVERY_S):
             self._said_at = now
             self._say(self._why_late(timing.lap.shape, timing.gap_s))

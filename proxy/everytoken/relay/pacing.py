@@ -90,7 +90,7 @@ class GapWatch(Collector):
             "everytoken_max_gap_seconds", "The gap that the engine paces for.", labels=["rank"]
         )
         held = GaugeMetricFamily(
-            "everytoken_gap_held", "0 while most steps take longer than that.", labels=["rank"]
+            "everytoken_gap_held", "0 while many steps take longer than that.", labels=["rank"]
         )
         steps = CounterMetricFamily(
             "everytoken_paced_steps", "Steps for which a stream waited.", labels=["rank"]
