@@ -114,6 +114,7 @@ def qwen(cards=1, kinds=KINDS):
         yield PrefillCase(**shape, rows=mixed, gated=True)
         yield PrefillCase(**shape, rows=((1, 900), (240, 21562)), gated=True)
         yield DecodeCase(**shape, rows=_decodes(21562), gated=True)
+        yield DecodeCase(**shape | {"heads": 32}, rows=((4, 21562),), most_new=4, gated=True)
         yield DecodeCase(**shape, rows=((4, 21562),), most_new=4, gated=True)
         yield DecodeCase(**shape, rows=((8, 785), (0, 0), (5, 3000)), most_new=8, gated=True)
         yield DecodeCase(**shape, rows=_decodes(*range(0, 3840, 30)), gated=True)
@@ -140,7 +141,7 @@ def hopper_only():
     """One case for each way through the kernels that the interpreter cannot run."""
     side, gated, residual, _ = _projections(5120, 17408, 16384)
     yield PrefillCase(**QWEN, rows=((64, 900),), order="LBHNC")
-    yield DecodeCase(**QWEN, rows=_decodes(900), order="LBHNC")
+    yield DecodeCase(**QWEN | {"heads": 32}, rows=_decodes(900), order="LBHNC")
     yield DecodeCase(**QWEN, rows=((4, 900), (4, 9)), most_new=4, order="LBNHC")
     yield GdnVerifyCase(key_heads=16, heads=48, size=128, rows=((4, True),), drafts=3)
     yield LinearCase(rows=4, **gated)

@@ -227,8 +227,7 @@ def test_a_burst_of_late_steps_is_not_called_held():
     engine, _ = warm(CAPTURED)
     status, before = engine.pacer.status, engine.pacer.status.late_steps
     engine.machine = replace(CAPTURED, weights_s=0.2)
-    while status.late_steps < before + 5:
-        engine.step()
+    engine.run_until(lambda: status.late_steps >= before + 5)
     assert not status.is_held and len(engine.said) == 1
 
 

@@ -131,8 +131,12 @@ class DecodeCase(AttentionCase):
             coarse = tile(132, 64, 4, 3)
             return [coarse] if self.most_new > 1 else [tile(264, 64, 2, 3), coarse]
         if family() == "hopper":
-            portable = tile(132, 32, 4, 7) if is_alone else tile(132, 64, 4, 3)
-            if not has_gluon() or self.page < _LEAST_COPIED_PAGE:
+            alone = tile(132, 64, 4, 5) | {"EARLY": 1} if self.most_new > 1 else tile(132, 32, 4, 7)
+            portable = alone if is_alone else tile(132, 64, 4, 3)
+            # For the 27B's one row the copy engine wins in a layer, but the server's step took 12.9
+            # ms for 12.2. Its ring may leave the GEMVs too little L1. The mixtures' steps do gain.
+            is_like_27b = is_alone and self.heads < 8 * self.kv_heads
+            if not has_gluon() or self.page < _LEAST_COPIED_PAGE or is_like_27b:
                 return [portable]
             keys, buffers = (32, 4) if is_alone else (64, 3)
             return [{"programs": processors(), "BLOCK_N": keys, "BUFFERS": buffers}, portable]

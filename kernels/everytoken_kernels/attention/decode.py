@@ -110,6 +110,7 @@ def _merge_splits(
     TOKENS: tl.constexpr,
     SPLITS: tl.constexpr,
     DIMS: tl.constexpr,
+    EARLY: tl.constexpr,  # whether the next product may load its weights while attention runs
     OVERLAP: tl.constexpr,
 ) -> None:
     head, heads = tl.program_id(1), tl.num_programs(1)
@@ -117,8 +118,9 @@ def _merge_splits(
     dims = tl.program_id(0) * DIMS + tl.arange(0, DIMS)
     plan, each = (lengths, query_starts, rows, slots, least), tl.arange(0, AT_ONCE)
     _, own, token, new, length, share = locate(plan, each, row, False, TOKENS)
+    release_next(OVERLAP and EARLY)
     await_previous(OVERLAP)
-    release_next(OVERLAP)
+    release_next(OVERLAP and not EARLY)
     if step < new:
         token += step
         if gate is not None:  # asked for now, so that the end need not wait for it
@@ -174,6 +176,7 @@ def decode_attention(
     if "BUFFERS" in settings and not (is_a_matrix(layout) and group * most_new <= _HOPPER_ROWS):
         settings = _HOPPER_PORTABLE
     options = dict(settings)
+    early = options.pop("EARLY", 0)
     slots, least = _plan(rows, slots=max(1, options.pop("programs") // kv_heads))
     grid = (kv_heads, slots + rows - 1)
     partial = query.new_empty((grid[1], most_new, heads, head), dtype=torch.float32)
@@ -229,5 +232,6 @@ def decode_attention(
         HEAD=head,
         SPLITS=at_once,
         DIMS=dims,
+        EARLY=early,
         **overlap(),
     )
