@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import os
+import re
 import tempfile
 import zlib
 from collections.abc import Iterator
@@ -27,6 +28,7 @@ NOT_UTF8 = "not UTF-8; save the file as UTF-8"
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 # A crash can leave zeros at a file's end, and `cat` leaves a byte order mark inside one.
 _PADDING = " \t\r\n\0\x1a\ufeff"
+_CONTROL = re.compile("[\x01-\x06\x0e-\x19\x1c-\x1f]")  # which not even a terminal's log has
 _STRAY_BYTES = bytes(range(128, 256))
 _BUFFER_BYTES = 1 << 16  # the default is the length of one trace, and takes twice the time
 
@@ -89,6 +91,11 @@ def read_start(path: Path, characters: int = START_CHARACTERS) -> str:
     """Enough of a file to tell what it holds."""
     with _open(path) as stream:
         return stream.read(characters)
+
+
+def is_text(start: str) -> bool:
+    """In any encoding, unlike a database, a picture or compressed data."""
+    return not _CONTROL.search(start)
 
 
 def read_pieces(path: Path) -> Iterator[str]:

@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 
 from everytoken.errors import UserError
-from everytoken.files import WIDE_STARTS
+from everytoken.files import WIDE_STARTS, is_text
 from everytoken.store import books
 from everytoken.store.captures.format import FOLDER, SIGNATURE_START
 from everytoken.store.discovery import is_bookkeeping, is_indented, starts_a_trace, walk
@@ -32,7 +32,7 @@ from everytoken.store.folder import (
 )
 from everytoken.store.orders import give_orders
 from everytoken.store.purge import frames, garbled, lines, totals
-from everytoken.store.purge.mentions import names_them
+from everytoken.store.purge.mentions import is_named_after_them, names_them
 from everytoken.store.purge.search import Search
 from everytoken.store.receipts import receipt_of
 from everytoken.store.strays import is_a_proxys
@@ -48,6 +48,7 @@ _PACKED = re.compile(
     rb"|.{257}ustar",
     re.DOTALL,
 )
+_UNSEARCHABLE = "it is packed or is not text, so it cannot be searched: unpack, move or delete it"
 _START_BYTES = 1 << 16
 _LOCK_WAIT_S = 120.0
 _TROUBLE = (OSError, EOFError, zlib.error, UserError)
@@ -83,7 +84,9 @@ def _kind(path: Path) -> str:
     text = start.decode("utf-16" if start.startswith(WIDE_STARTS) else "utf-8-sig", "replace")
     first = text.lstrip().partition("\n")[0]
     is_ours = first.startswith("{") and (starts_a_trace(first) or _EPISODE.match(first))
-    return "traces" if (is_ours or ours == TRACES) and not is_indented(text) else "foreign"
+    if (is_ours or ours == TRACES) and not is_indented(text):
+        return "traces"
+    return "foreign" if is_text(text) else "packed"
 
 
 def _files(runs: Sequence[Path], trouble: list[str]) -> Iterator[Path]:
@@ -124,10 +127,10 @@ def _left_in(path: Path, search: Search, erasure: Erasure, *, new_from: float) -
     try:
         kind = _kind(path)
         if kind == "packed":
-            return "it is packed, so it cannot be searched: unpack or delete it"
+            return _UNSEARCHABLE
         if kind == "draft" and path.exists():
             return "it is a leftover that may hold the tenant"
-        if kind == "foreign" and names_them(path, search.tenants):
+        if kind == "foreign" and names_them(path, search):
             return "it names the tenant, and is not as everytoken stores it: delete or edit it"
         arrivals = _THEIRS[kind](path, search, is_growing=is_held(path)) if kind in _THEIRS else []
         if kind in _LIKENESS and (text := _LIKENESS[kind](path, search)):
@@ -139,6 +142,15 @@ def _left_in(path: Path, search: Search, erasure: Erasure, *, new_from: float) -
     erasure.foreign += kind == "foreign"
     erasure.arrived_since += len(arrivals) * (kind == "traces")
     return None
+
+
+def _given_name(path: Path, runs: Sequence[Path]) -> Path | None:
+    """Its path below the run, unless everytoken named it."""
+    if is_bookkeeping(path) or suffix_of(path.name.removesuffix(".gz")):
+        return None
+    home = path.resolve().parent
+    above = [run for run in map(Path.resolve, runs) if home.is_relative_to(run)]
+    return home.relative_to(max(above, default=home)) / path.name
 
 
 def _beside(runs: Sequence[Path]) -> Iterator[tuple[Path, Path]]:
@@ -195,10 +207,13 @@ def purge(runs: Sequence[Path], search: Search) -> Erasure:
             # Once more: a proxy may have been killed meanwhile, or a full disk have some room now.
             obstacle = _erase(path, search, erasure, kinds=["draft", *_ERASE])
             if left := check():
-                erasure.left.append(
-                    ": ".join(dict.fromkeys(filter(None, (str(path), left, obstacle))))
-                )
+                history = (up for up in path.parents if up.name == ".git" and left == _UNSEARCHABLE)
+                place = str(next(history, path))
+                erasure.left.append(": ".join(dict.fromkeys(filter(None, (place, left, obstacle)))))
+        elif (name := _given_name(path, runs)) and is_named_after_them(name, search):
+            erasure.left.append(f"{path}: it is named after the tenant: delete or rename it")
     for home, path in _beside(runs):
         if left := _left_in(path, search, Erasure(), new_from=began_at):
             erasure.left.append(f"{path}: {left}: give the whole folder, {home}")
+    erasure.left = list(dict.fromkeys(erasure.left))
     return erasure

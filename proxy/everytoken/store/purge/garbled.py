@@ -21,6 +21,7 @@ _MOST_ODD = 16  # for one character, which may have been garbled twice
 _TELLING_CHARACTERS = 2
 _OVERLAP_CHARACTERS = 4096
 _ESCAPE = re.compile(r'\\(?:u([0-9a-fA-F]{4})|(["\\]))')
+_STORED_BYTE = re.compile(r"\\x[89a-f][0-9a-f]")  # of a header that was not UTF-8
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # as bytes that are not UTF-8 are read
 
 
@@ -41,6 +42,7 @@ def _pattern(name: str, *, is_utf8: bool) -> str:
 
 def _unescaped(text: str) -> str:
     text = _ESCAPE.sub(lambda escape: escape[2] or chr(int(escape[1], 16)), text)
+    text = _STORED_BYTE.sub("\ufffd", text)
     return unquote(html.unescape(text))
 
 

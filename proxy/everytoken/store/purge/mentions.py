@@ -1,4 +1,4 @@
-"""Looks for a tenant's name in a file that is not as everytoken stores it."""
+"""Looks for a tenant's name in a file that is not as everytoken stores it, and in its path."""
 
 import html
 import json
@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from everytoken.store.purge.lines import unpacked
+from everytoken.store.purge.search import Search
 
 _PIECE_BYTES = 1 << 20
 _OVERLAP_BYTES = 4096
@@ -36,11 +37,33 @@ def _mention(tenants: set[str], *, in_cells: bool) -> re.Pattern[bytes]:
     return re.compile(b"|".join(patterns))
 
 
-def names_them(path: Path, tenants: set[str]) -> bool:
-    before, speaks_of_tenants = b"", False
+def _longer_names(search: Search) -> list[str]:
+    """The other tenants whose names are words that hold one of theirs, the longest first."""
+    words = (other for other in search.vouched if re.fullmatch(r"[\w-]+", other))
+    holders = (word for word in words if any(name in word for name in search.tenants - {word}))
+    return sorted(set(holders) - search.tenants, key=len, reverse=True)
+
+
+def is_named_after_them(path: Path, search: Search) -> bool:
+    """An extract may name them nowhere else. A letter or two count only as a whole stem."""
+    text = str(path)
+    for other in _longer_names(search):
+        text = re.sub(rf"{re.escape(other)}(?![A-Za-z0-9])", "*", text)
+    for name in search.tenants:
+        is_short = len(name.encode(errors="replace")) < _SHORT_CHARACTERS
+        before, after = ("[^/]", "[^./]") if is_short else ("[a-z0-9]",) * 2
+        if re.search(f"(?<!{before}){re.escape(name)}(?!{after})", text, re.IGNORECASE):
+            return True
+    return False
+
+
+def names_them(path: Path, search: Search) -> bool:
+    tenants, before, speaks_of_tenants = search.tenants, b"", False
+    # An ASCII name's end shows, but bytes cannot tell a letter of another script from a comma.
+    others = b"|".join(_spellings(name) for name in _longer_names(search) if not name.isascii())
     with unpacked(path) as file:
         for piece in iter(partial(file.read, _PIECE_BYTES), b""):
-            texts = [before + piece]
+            texts = [re.sub(others, b"_", before + piece) if others else before + piece]
             if texts[0].count(0) > len(texts[0]) // 3:  # UTF-16
                 texts.append(texts[0].replace(b"\0", b""))
             speaks_of_tenants = speaks_of_tenants or b"tenant" in texts[-1].lower()

@@ -43,19 +43,21 @@ class Search:
             loss = Loss(kind, "purge", len(arrivals), min(arrivals), max(arrivals), lots)
             enter(run, Entries([loss]))
 
-    def _is_older_spelling(self, tenant: str) -> bool:
+    def _spelt_of_old(self, tenant: str) -> set[str]:
+        """Those of the tenants of which it is an older spelling."""
         if not (packed := _PACKED_USER.match(tenant)):
-            return False
+            return set()
         device, account, end = packed.groups()
         if end == "~" and len(account) >= _TELLING_CHARACTERS:
-            return any(name.startswith(account) for name in self.tenants)
-        return (account or device) in self.tenants
+            return {name for name in self.tenants if name.startswith(account)}
+        return {account or device} & self.tenants
 
     def is_theirs(self, tenant: object, *, is_vouched_for: bool = False) -> bool:
         if not isinstance(tenant, str):
             return False
         self.met_keys = self.met_keys or is_key_hash(tenant) is not None
-        if tenant not in self.tenants and self._is_older_spelling(tenant):
+        if tenant not in self.tenants and (names := self._spelt_of_old(tenant)):
+            self.met |= names
             self.tenants.add(tenant)
         (self.met if tenant in self.tenants else self.others).add(tenant)
         if is_vouched_for and tenant not in self.tenants:

@@ -1,0 +1,84 @@
+"""A purge does not pass over what may be the tenant's: other spellings, and others' files."""
+
+import json
+import sqlite3
+import zlib
+from contextlib import closing
+
+import pytest
+
+from everytoken.relay.identity import Identity
+from tests.support.command import everytoken
+from tests.traces.test_ledger import trace
+from tests.traces.test_purge import purge, put
+from tests.traces.test_trace_writer import Writer, lines
+
+
+def serve(run, *tenants):
+    with Writer(run) as writer:
+        writer.write(*(trace(n, tenant=tenant) for n, tenant in enumerate(tenants)))
+
+
+def stored(name, encoding):
+    return Identity(tenant_source="header:a").tenant_of_headers([(b"a", name.encode(encoding))])
+
+
+@pytest.mark.parametrize(
+    ("name", "other", "encoding"),
+    [("Müller", "Möller", "latin-1"), ("张三", "李四", "gbk"), ("ソフト", "ハード", "shift-jis")],
+)
+def test_a_name_sent_in_another_encoding_fails_the_purge_until_it_is_given(
+    tmp_path, name, other, encoding
+):
+    serve(tmp_path, name, theirs := stored(name, encoding), others := stored(other, encoding))
+    purge(tmp_path, tenant=name).refused("NOT wholly erased", f"--tenant '{theirs}'")
+    assert purge(tmp_path, "--tenant", theirs, tenant=name).code == 0
+    assert [line["tenant"] for line in lines(tmp_path)] == [others]
+
+
+def test_so_does_a_saved_bill_with_that_spelling(tmp_path):
+    bill = put(tmp_path, json.dumps({stored("Müller", "latin-1"): 5}).encode(), "bill.json")
+    purge(tmp_path, tenant="Müller").refused(bill, "another encoding")
+
+
+def test_a_name_that_is_nowhere_is_not_called_erased(tmp_path):
+    serve(tmp_path, "acme", "bob")
+    done = purge(tmp_path, tenant="acne")
+    assert done.code == 0 and done.out.startswith("Found nothing of this tenant")
+    assert "Erased" not in done.out and "is left" not in done.out
+    out = purge(tmp_path, "--tenant", "acme", tenant="acne").out
+    assert "and 1 traces" in out and "nothing of --tenant number 2" in out and "number 1" not in out
+
+
+def test_a_database_cannot_be_searched(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "bill.db")) as database, database:
+        database.execute("create table t as select 'id7' id, 'acme' tenant, 's1' session")
+    purge(tmp_path, tenant="acme").refused(tmp_path / "bill.db", "cannot be searched")
+
+
+def test_nor_can_a_repository_which_is_named_once(tmp_path):
+    for name in "ab":
+        put(tmp_path / ".git/objects/00", zlib.compress(b'{"tenant":"acme"}' * 9, 1), name)
+    (done := purge(tmp_path, tenant="acme")).refused(tmp_path / ".git", "cannot be searched")
+    assert done.err.count("cannot be searched") == 1
+
+
+@pytest.mark.parametrize("name", ["acme.jsonl", "Acme_march.csv", "of-acme-2026.txt", "acme/ids"])
+def test_a_file_that_is_named_after_the_tenant_fails_the_purge(tmp_path, name):
+    extract = put((tmp_path / name).parent, b'{"ids":[1,2]}\n', (tmp_path / name).name)
+    purge(tmp_path, tenant="acme").refused(extract, "named after")
+
+
+def test_names_that_only_look_like_it_and_a_terminals_log_do_not(tmp_path):
+    serve(run := tmp_path / "acme", "acme", "acme-eu", "1")
+    for name in ("acme-eu.jsonl", "acmeology.txt", "run-1.log"):
+        put(run, b"\x1b[1mready\x1b[0m\x07\r\n", name)
+    assert purge(run, "--tenant", "1", tenant="acme").code == 0
+
+
+@pytest.mark.parametrize(("named", "code"), [("张三丰", 0), ("张三", 2)])
+def test_a_bill_of_a_tenant_with_a_longer_name_is_not_theirs(tmp_path, named, code):
+    serve(tmp_path, "张三", "张三丰")
+    bill = everytoken("report", tmp_path, "--by", "tenant", "--tenant", named, "--json").out
+    put(tmp_path, bill.encode(), "bill.json")
+    assert purge(tmp_path, tenant="张三").code == code
