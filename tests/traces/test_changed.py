@@ -171,7 +171,7 @@ def test_a_changed_trace_is_left_out_and_stays_told(run, fate, is_changed):
     tokens = sum(total.usage.prompt_tokens for total in table.ledger.totals)
     requests = (100 if "cap" in fate else 44) - 4 * is_changed
     assert tokens + table.rows["billed_prompt_tokens"].sum() == 100 * requests
-    assert bill(run)[1] != is_changed
+    assert bill(run)[1] != (is_changed or fate == "renamed and purged")  # which had no receipts
 
 
 SAVED_AS = {

@@ -106,15 +106,16 @@ def test_deleted_traces_that_are_added_to_a_proxys_file_count_once(tmp_path):
 
 @pytest.mark.parametrize("name", [None, "keep.jsonl"])
 @pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
-def test_an_old_releases_file_is_billed_whole_in_a_folder_that_has_receipts(
+def test_an_old_releases_file_is_billed_in_full_in_a_folder_that_has_receipts(
     tmp_path, release, name
 ):
     (old,) = (RELEASES / release / "traces").glob("*.jsonl")
     kept = shutil.copy(old, tmp_path / (name or new_name(".jsonl", at=NOON)))
     for numbers in (range(12), range(12, 100)):
         serve(tmp_path, numbers)
-        requests, is_whole = bill(tmp_path)
-        assert (requests.total(), is_whole) == (8 + numbers.stop, True)
+        table = read_table([tmp_path])
+        assert bill(tmp_path)[0].total() == 8 + numbers.stop
+        assert table.is_whole and not table.ledger.mishaps
     assert books.books_of(tmp_path) and kept.exists() == bool(name)
 
 

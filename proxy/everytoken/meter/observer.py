@@ -1,6 +1,7 @@
 """The seam between the relay and everything that consumes its measurements."""
 
 from collections.abc import Callable, Iterator
+from math import inf
 from typing import NamedTuple, Protocol
 
 from everytoken.meter.facts import Facts
@@ -56,6 +57,8 @@ class Observer:
     waits_for_engine = True
     # Whether it holds a record of a loss that it has failed to write. Any thread may ask.
     is_behind = False
+    # The oldest arrival of a request that has ended, and whose trace it has yet to write.
+    unwritten_since = inf
 
     def opened(self, request: OpenRequest, headers: Headers) -> None:
         """A request arrived. `headers` (names in lower case) go to the engine, as edited here."""

@@ -1,6 +1,7 @@
 """Usage and figures for each group of `report --by`."""
 
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 
 import msgspec
@@ -12,6 +13,7 @@ from everytoken.selection import spelt
 from everytoken.store.billing import BILLED
 from everytoken.store.run import Run
 from everytoken.store.stats import Spread
+from everytoken.store.unproven import Unproven, still_open
 from everytoken.store.usage import Usage
 
 _SUMMED = [*BILLED.columns, "untraced"]
@@ -66,15 +68,28 @@ def usage_by(billed: pl.DataFrame, keys: Sequence[Key]) -> pl.DataFrame:
     return sums.sort(*times, -tokens, pl.any_horizontal(pl.col(by) == ""), *by)
 
 
+def _span(keys: Sequence[Key], names: Iterable[str]) -> tuple[float, float]:
+    starts, ends = zip(*map(Key.span, keys, names), strict=True)
+    return max(starts), min(ends)
+
+
+def unproven_of(run: Run, keys: Sequence[Key], names: Iterable[str]) -> list[Unproven]:
+    """Those of a group's time. An hour or a day that is over waits for its open requests."""
+    since_s, until_s = _span(keys, names)
+    is_waiting = run.ledger.open_since < until_s <= time.time()
+    times = [*run.unproven, still_open(run.ledger)] if is_waiting else run.unproven
+    return [each for each in times if each.touches(since_s, until_s)]
+
+
 def _are_whole(run: Run, keys: Sequence[Key], names: pl.DataFrame) -> Iterator[bool]:
     """Whether no loss may be of each group's tenant and of its time."""
     lost_between = cache(run.ledger.lost_between)
     for row in names.iter_rows():
         own = list(zip(keys, row, strict=True))
-        starts, ends = zip(*(key.span(name) for key, name in own), strict=True)
         tenant = next((spelt(name or None) for key, name in own if key.name == "tenant"), None)
-        lost = lost_between(max(starts), min(ends))
-        yield not any(not tenant or loss.may_be_of(tenant) for loss in lost)
+        lost = lost_between(*_span(keys, row))
+        is_lossy = any(not tenant or loss.may_be_of(tenant) for loss in lost)
+        yield not (is_lossy or unproven_of(run, keys, row))
 
 
 def groups_of(run: Run, keys: Sequence[Key]) -> dict[str, Group]:

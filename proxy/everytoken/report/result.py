@@ -8,7 +8,7 @@ import msgspec
 from everytoken.errors import UserError
 from everytoken.report.engines import Engine, engines_of
 from everytoken.report.figures import Figures, few_for_p99, figures_of, tier_figures
-from everytoken.report.groups import Group, doubts_of, groups_of
+from everytoken.report.groups import Group, doubts_of, groups_of, unproven_of
 from everytoken.report.keys import Key, joined
 from everytoken.selection import Selection
 from everytoken.store.billing import BILLED
@@ -83,7 +83,14 @@ def build_report(run: Run, by: Sequence[Key], chosen: Selection) -> Report:
         if report.usage.untimed and not chosen.tenants:
             proxied_s = sum(engine.proxied_s for engine in report.engines)
             report.untimed_s = round(max(0.0, proxied_s - report.usage.engine_s), 3)
-        report.usage_is_whole = run.is_whole and not run.ledger.lost_between(-inf, inf)
+        is_doubted = run.unproven or run.ledger.lost_between(-inf, inf)
+        report.usage_is_whole = run.is_whole and not is_doubted
+        of_groups = (
+            each
+            for group in report.groups.values()
+            for each in unproven_of(run, by, group.names.values())
+        )
+        warnings += dict.fromkeys(each.why for each in (*run.unproven, *of_groups))
         report.untraced = int(billed["untraced"].sum())
         report.tenants = billed["tenant"].drop_nulls().n_unique()
         warnings += [doubt for key in by for doubt in doubts_of(billed, key)]

@@ -36,9 +36,10 @@ UNWRITTEN = "unwritten"  # so does this: they could write neither traces nor the
 REMOVED = "removed"  # and one with this counts files, which went from under a running proxy
 UNVOUCHED = "unvouched"  # and so does this: they may have been copies, or lacked traces
 CLOCK = "clock"  # a kind of loss: traces are dated by a clock that has been set since
+HISTORY = "history"  # and another: an early release's cap may have deleted traces until then
+END_OF_TIME = 2e11  # a name has four digits for the year
 
 _FORMAT = 2
-_END_OF_TIME = 2e11  # a name has four digits for the year
 _FULL_ENTRIES = 5000  # a book is written anew for each addition
 _MOST_WAITING = 100_000  # totals in memory, past which they name no tenant
 
@@ -46,7 +47,7 @@ _MOST_WAITING = 100_000  # totals in memory, past which they name no tenant
 class Loss(msgspec.Struct):
     """Things that are gone, or were never written. It names no tenant."""
 
-    kind: str  # traces, captures, steps or clock
+    kind: str  # traces, captures, steps, clock or history
     cause: str  # cap, age, dropped, damaged, missing, purge, or one of those above
     count: int
     first_at: float
@@ -235,7 +236,7 @@ def enter(run: Path, entries: Entries) -> None:
         told = _additions_told(run, previous)
         # A book that is gone or outdated is not added to, which would hide that.
         if not path or additions < told or is_full or latest_at // HOUR_S > begun_at // HOUR_S:
-            path = folder / new_name(SUFFIX, at=min(max(latest_at, begun_at + 0.001), _END_OF_TIME))
+            path = folder / new_name(SUFFIX, at=min(max(latest_at, begun_at + 0.001), END_OF_TIME))
             there = set(map(mark_of, os.listdir(run)))
             book = Book(  # so that the newest book always has the marks that still matter
                 previous=previous,

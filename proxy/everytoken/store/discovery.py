@@ -5,14 +5,15 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from math import inf
 from pathlib import Path
 
 from everytoken.errors import UserError
-from everytoken.files import is_json_name, read_start
+from everytoken.files import is_json_name, is_text, read_start
 from everytoken.selection import EVERYTHING, Selection
 from everytoken.store import books
 from everytoken.store.folder import CAPTURES, RECEIPT, STEPS, TRACES, first_name, suffix_of
-from everytoken.store.orders import PROXY
+from everytoken.store.orders import PROXY, open_since
 from everytoken.store.schema import ONE_A_LINE, end_of
 
 find_keys = re.compile(r'"(\w+)"\s*:').findall
@@ -36,11 +37,12 @@ class Found:
     books: list[Path] = field(default_factory=list)  # of the ledger
     others: list[Path] = field(default_factory=list)  # JSON, such as bench results
     folders: list[Path] = field(default_factory=list)  # that were read whole
-    pruned: int = 0  # trace files that lie wholly outside the period
+    pruned: list[Path] = field(default_factory=list)  # trace files wholly outside the period
     from_s: dict[Path, float] = field(default_factory=dict)  # of those that begin well before it
     without_traces: list[Path] = field(default_factory=list)  # of `runs`
     warnings: list[str] = field(default_factory=list)
     asides: set[str] = field(default_factory=set)  # of `warnings`, those that leave usage whole
+    open_since: float = inf  # a running proxy had yet to write requests of then or later
 
     def leave_out(self, warning: str, *, has_usage: bool) -> None:
         self.warnings.append(warning)
@@ -125,11 +127,21 @@ def _is_outside(path: Path, chosen: Selection, found: Found) -> bool:
     return False
 
 
+def _is_a_sidecar(path: Path, start: str) -> bool:
+    """Such as a checksum: the file that it is named after is there, or it can hold no records."""
+    named = path.with_name(first_name(path.name))
+    if named != path and named.exists() and named.stat().st_size:
+        return True
+    return is_text(start) and not find_keys(start) if start else not path.stat().st_size
+
+
 def _is_renamed(path: Path, found: Found) -> bool:
     """Whether it holds traces under a name such as `.jsonl.1`, which keeps it from the cap."""
-    with contextlib.suppress(UserError):
-        if _START.match(read_start(path, _PEEK_BYTES)):
+    with contextlib.suppress(UserError, OSError):
+        if _START.match(start := read_start(path, _PEEK_BYTES)):
             return True
+        if _is_a_sidecar(path, start):
+            return False
     if ours := suffix_of(first_name(path.name)):
         warning = f"{path} is left out: unpack it, or give it back its name"
         found.leave_out(warning, has_usage=ours not in (STEPS, CAPTURES))
@@ -175,6 +187,7 @@ def find(runs: Iterable[Path], chosen: Selection = EVERYTHING) -> Found:
     found = Found(runs=list(runs))
     has_period = bool(Selection(since_s=chosen.since_s, until_s=chosen.until_s))
     kinds: dict[str, list[Path] | None] = {}  # by real names, which hash faster than paths
+    asked: set[Path] = set()
     for run in found.runs:
         has_traces = False
         recorded: list[Path] = []
@@ -189,6 +202,9 @@ def find(runs: Iterable[Path], chosen: Selection = EVERYTHING) -> Found:
                 found.leave_out(warning, has_usage=False)
                 continue
             found.folders += [folder] * run.is_dir()
+            if folder not in asked:  # now, since a trace may soon go to a file that is not listed
+                asked.add(folder)
+                found.open_since = min(found.open_since, open_since(folder))
             home = os.path.realpath(folder)
             for path in paths:
                 real = os.path.realpath(path) if os.path.islink(path) else f"{home}/{path.name}"
@@ -199,7 +215,7 @@ def find(runs: Iterable[Path], chosen: Selection = EVERYTHING) -> Found:
                         and suffix_of(path.name) == TRACES
                         and _is_outside(path, chosen, found)
                     ):
-                        found.pruned += 1
+                        found.pruned.append(path)
                     elif kind is not None:
                         kind.append(path)
                 has_traces |= kinds[real] is found.traces or kinds[real] is found.books

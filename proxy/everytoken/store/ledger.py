@@ -35,9 +35,10 @@ from everytoken.store.copies import (
 from everytoken.store.discovery import Found
 from everytoken.store.folder import first_name, suffix_of
 from everytoken.store.missing import missing_from, receipts_of
-from everytoken.store.orders import ABANDONED, abandoned_in, open_since, sound_in
+from everytoken.store.orders import ABANDONED, abandoned_in, sound_in
 from everytoken.store.receipts import Receipt
 from everytoken.store.schema import heads_in
+from everytoken.store.stops import written_by_stops
 from everytoken.store.usage import HOUR_S, RENAMED, Key, Total, Totals, Usage
 
 # Nobody knows how many traces these took.
@@ -266,7 +267,7 @@ def _is_made_good(loss: Loss, found: Found) -> bool:
 
 def read_ledger(found: Found, chosen: Selection = EVERYTHING) -> Ledger:
     """Call it before reading the traces. It takes files that are gone by now out of `found`."""
-    ledger, totals = Ledger(open_since=open_since(found.folders)), Totals()
+    ledger, totals = Ledger(open_since=found.open_since), Totals()
     copies = without_needless_purges(list(_books(found, chosen, ledger.unreadable)))
     books = each_once(copies)
     within = [
@@ -278,11 +279,14 @@ def read_ledger(found: Found, chosen: Selection = EVERYTHING) -> Ledger:
         totals.merge(replace(total, source="") if total.source == RENAMED else total)
     ledger.deleted = {mark for _, book in books for mark in book.deleted}
     _take_off(totals, found, copies, deleted=ledger.deleted)
+    stopped = {folder: written_by_stops(folder) for folder in found.folders}  # before the receipts
     known = receipts_of(found)
     for path, receipt in known.items():
         if receipt:
             ledger.receipts.setdefault(path.name, []).append(receipt)
-    missing = missing_from(found, books, chosen, known=known, deleted=ledger.deleted)
+    missing = missing_from(
+        found, books, chosen, known=known, deleted=ledger.deleted, stopped=stopped
+    )
     ledger.missing_traces, ledger.orphans = missing.traces, missing.orphans
     ledger.missing = [*missing.warnings, *forks_in(copies), *overlaps_in(within)]
     ledger.unreadable += missing.unreadable

@@ -18,8 +18,10 @@ from everytoken.store.discovery import Found
 from everytoken.store.folder import TRACES, first_name, follows, made_at, suffix_of, tag_of
 from everytoken.store.schema import heads_in
 from everytoken.store.seal import has_a_seal
+from everytoken.store.stops import Written
 
 _Known = dict[Path, receipts.Receipt | None]  # None if it is damaged or gone
+_Stopped = dict[Path, list[Written]]  # by folder
 
 
 class Missing(NamedTuple):
@@ -29,13 +31,18 @@ class Missing(NamedTuple):
     unreadable: Sequence[str] = ()  # warnings of receipts, which may have told of any number more
 
 
-def _breaks(known: _Known, found: Found, *, deleted: set[str], chosen: Selection) -> list[str]:
+def _breaks(
+    known: _Known, found: Found, *, deleted: set[str], chosen: Selection, stopped: _Stopped
+) -> list[str]:
     """A warning of files that went with their receipts, or that an earlier copy has replaced."""
     until: dict[str, float] = {}  # the latest arrival that the run has of each file
+    written: dict[str, float] = {}  # and the most traces
     for path, receipt in known.items():
         mark = books.mark_of(receipts.file_of(path).name)
         until[mark] = max(until.get(mark, -inf), receipt.last_at if receipt else inf)
-    until = {books.mark_of(file.name): inf for file in found.traces} | until
+        written[mark] = max(written.get(mark, 0), receipt.written if receipt else inf)
+    there = {books.mark_of(file.name): inf for file in found.traces}
+    until, written = there | until, there | written
     folders = set(found.folders)  # files that are named one by one leave out others on purpose
     gaps = [
         (receipt.previous_last_at, path.parent)
@@ -46,6 +53,15 @@ def _breaks(known: _Known, found: Found, *, deleted: set[str], chosen: Selection
         and receipt.previous_last_at >= chosen.since_s
         and until.get(receipt.previous, -inf) < min(receipt.previous_last_at, chosen.until_s)
         and path.parent in folders
+    ]
+    gaps += [
+        (file.last_at, folder)
+        for folder, files in stopped.items()
+        for file in files
+        if file.mark not in deleted
+        and file.last_at >= chosen.since_s
+        and file.first_at < chosen.until_s
+        and written.get(file.mark, 0) < file.traces
     ]
     return [
         f"{folder} lacks traces from {local_time(at)} and before, so usage is too low: files were "
@@ -139,14 +155,14 @@ def _zipped(found: Found) -> Iterator[str]:
             )
 
 
-def without_receipts(found: Found) -> list[str]:
-    """A warning of a copy that a shell's `*` has made. Files of 0.2.0 never had any, nor seals."""
+def without_receipts(found: Found) -> list[Path]:
+    """The folder of a copy that a shell's `*` has made. Files of 0.2.0 never had any, nor seals."""
     if any(next(folder.glob(".everytoken-*"), None) for folder in found.folders):
         return []
     for file in [file for file in found.traces if made_at(file) and found.folders][-1:]:
         with contextlib.suppress(UserError):
             if has_a_seal(read_start(file)) and not receipts.receipt_of(file).exists():
-                return [f"{file.parent} lacks its hidden files, so a loss or a kill may go unseen"]
+                return [file.parent]
     return []
 
 
@@ -157,12 +173,19 @@ def receipts_of(found: Found) -> _Known:
 
 
 def missing_from(
-    found: Found, read: Books, chosen: Selection, *, known: _Known, deleted: set[str]
+    found: Found,
+    read: Books,
+    chosen: Selection,
+    *,
+    known: _Known,
+    deleted: set[str],
+    stopped: _Stopped,
 ) -> Missing:
     """`read` are the books of the period, and `deleted` their marks."""
     missing = _traces(known, found, deleted=deleted, chosen=chosen)
     missing.warnings.extend([*_books(found, read, chosen), *_outdated(known, read)])
     damaged = sorted(path for path in known if not known[path] and receipts.is_damaged(path))
     said = [f"{path} is damaged, so traces may be missing unseen: delete it" for path in damaged]
-    said += [*_breaks(known, found, deleted=deleted, chosen=chosen), *_zipped(found)]
+    said += _breaks(known, found, deleted=deleted, chosen=chosen, stopped=stopped)
+    said += _zipped(found)
     return missing._replace(unreadable=said)

@@ -24,7 +24,7 @@ from pathlib import Path
 
 from everytoken.meter.observer import Headers, Observer, OpenRequest, Purge
 from everytoken.meter.record import Record
-from everytoken.store import books
+from everytoken.store import books, stops
 from everytoken.store.folder import is_held, lock, made_at
 
 ABANDONED = "abandoned"  # a cause of loss: a kill, or a copy of a running proxy's folder
@@ -64,14 +64,6 @@ def _loss_of(proxy: Path, cause: str) -> books.Loss:
     return books.Loss("traces", cause, 1, since, at + _LOOK_EVERY_S)
 
 
-def _stopped_in(folder: Path) -> list[str]:
-    """A mirror that deletes nothing keeps the file of such a proxy."""
-    try:
-        return (folder / books.STOPPED).read_text(errors="replace").split()
-    except OSError:
-        return []
-
-
 def _proxies_in(folders: Iterable[Path]) -> list[Path]:
     paths = (path for folder in folders for path in folder.glob(".everytoken-proxy-*"))
     return [path for path in paths if PROXY.fullmatch(path.name)]
@@ -83,7 +75,7 @@ def sound_in(folders: Collection[Path]) -> set[str]:
     for proxy in _proxies_in(folders):
         with contextlib.suppress(OSError):
             sound.update([proxy.name] * is_held(proxy))
-    return sound.union(*map(_stopped_in, folders))
+    return sound.union(*map(stops.stopped_in, folders))
 
 
 def abandoned_in(folders: Collection[Path]) -> list[books.Loss]:
@@ -99,10 +91,10 @@ def abandoned_in(folders: Collection[Path]) -> list[books.Loss]:
     return running + [loss for proxy, loss in losses.items() if proxy.name not in sound]
 
 
-def open_since(folders: Iterable[Path]) -> float:
+def open_since(folder: Path) -> float:
     """The oldest arrival of which a running proxy may have yet to write the trace."""
     since = inf
-    for proxy in _proxies_in(folders):
+    for proxy in _proxies_in([folder]):
         with contextlib.suppress(OSError, ValueError):
             if is_held(proxy):
                 since = min(since, float(proxy.read_bytes()[_FIELD_BYTES:]))
@@ -118,7 +110,7 @@ def _withdraw(orders: Iterable[Path]) -> None:
 def _clear_away(proxy: Path) -> None:
     """Its file stays until the ledger knows of the kill."""
     with contextlib.suppress(OSError):
-        if proxy.name not in _stopped_in(proxy.parent):
+        if proxy.name not in stops.stopped_in(proxy.parent):
             books.enter(proxy.parent, books.Entries([_loss_of(proxy, books.KILLED)]))
         proxy.unlink()
         _behind(proxy).unlink()
@@ -227,13 +219,13 @@ class _Post:
         else:
             self.remove([self.name + _BEHIND])
 
-    def close(self, *, is_behind: bool = False) -> None:
+    def close(self, *, is_behind: bool = False, written: Iterable[stops.Written] = ()) -> None:
         """One that is behind leaves its file, as if it had been killed."""
         with contextlib.suppress(OSError):
             # Of a deleted one, the line would vouch for a folder that was emptied.
             if not (self.is_deleted or is_behind):
                 with open(books.STOPPED, "a", opener=self._open) as stopped:
-                    stopped.write(f"{self.name}\n")
+                    stopped.write(stops.line_of(self.name, written))
         with contextlib.suppress(OSError):
             self.remove([*self.orders(), *[self.name] * (not is_behind)])
             self.tell(is_behind=is_behind)
@@ -250,7 +242,8 @@ class Warden(Observer):
     takes_other_routes = True
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder.absolute()
+        self._folder, self._began_at = folder.absolute(), time.time()
+        self._observers: Sequence[Observer] = ()
         self._open: set[tuple[str, float]] = set()
         # The oldest arrival that was open at each look, for as long as its trace may be on its way.
         self._oldest: deque[float] = deque(maxlen=int(_LATEST_TRACE_S / _LOOK_EVERY_S))
@@ -266,6 +259,7 @@ class Warden(Observer):
         self, observers: Sequence[Observer], *, on_loop: Callable[[Callable[[], None]], object]
     ) -> None:
         """`on_loop` has the event loop call a function, from any thread."""
+        self._observers = observers
         with contextlib.suppress(OSError):
             _running_in(self._folder, is_live=True)
             self._keep_posted()
@@ -305,7 +299,9 @@ class Warden(Observer):
             if post.is_deleted and post is not self._post:
                 self._posts.remove(post)
                 post.close()
-        self._oldest.append(min([time.time(), *(at for _, at in self._open.copy())]))
+        arrivals = [at for _, at in self._open.copy()]  # first, since they go from here to a writer
+        arrivals += [each.unwritten_since for each in self._observers]
+        self._oldest.append(min([time.time(), *arrivals]))
         lately = min(islice(reversed(self._oldest), _WRITING_LOOKS))
         try:
             if not self._post:
@@ -334,7 +330,9 @@ class Warden(Observer):
         with contextlib.suppress(OSError):
             self._keep_posted()
         while self._posts:
-            self._posts.pop().close(is_behind=any(each.is_behind for each in observers))
+            post = self._posts.pop()
+            written = stops.written_in(self._folder, self._began_at) if post is self._post else ()
+            post.close(is_behind=any(each.is_behind for each in observers), written=written)
 
     def _obey(
         self,

@@ -33,6 +33,7 @@ class Receipt(msgspec.Struct):
     previous: str = ""  # the mark of the folder's newest file then,
     previous_last_at: float = 0.0  # and its latest arrival so far
     is_sealed: bool = False  # as was each line, so one without a seal has been changed
+    written: int = 0  # traces, which no purge lowers, so an earlier copy shows
 
     def spans(self, arrival: float) -> bool:
         return self.first_at <= arrival <= self.last_at
@@ -44,6 +45,7 @@ class Receipt(msgspec.Struct):
     def add(self, lines: Iterable[bytes | bytearray]) -> None:
         for line in lines:
             self.traces, self.size = self.traces + 1, self.size + len(line)
+            self.written += 1
             if found := _find_arrival(line):
                 self.first_at = min(self.first_at, at := float(found[1]))
                 self.last_at = max(self.last_at, at)

@@ -17,6 +17,7 @@ from everytoken.meter.record import Outcome
 from everytoken.store.answers import Answer
 from everytoken.store.ledger import Ledger
 from everytoken.store.stats import Spread, Tally
+from everytoken.store.unproven import Unproven
 
 # A bench result says only that a request failed, not how.
 OUTCOMES: tuple[str, ...] = (*get_args(Outcome), "failed")
@@ -113,6 +114,7 @@ class Run:
     missing_steps: Callable[[NDArray[np.int64]], list[str]] = lambda _: []
     ledger: Ledger = field(default_factory=Ledger)
     is_whole: bool = True  # as in `Table`
+    unproven: list[Unproven] = field(default_factory=list)
     dates: tuple[str, str] | None = None  # of the first request and the last
     selection: str | None = None  # which requests were chosen, if not all
     replay: Replay | None = None

@@ -47,6 +47,11 @@ def has_a_seal(text: str) -> bool:
     return _KEY.decode() in text
 
 
+def was_sealed(line: bytes) -> bool:
+    """Even if a tool has written it anew."""
+    return b'"crc":' in line
+
+
 def is_sealed(line: bytes) -> bool:
     """And unchanged since. Give a line without its ending or any padding, here and below."""
     return line[-_BYTES:] == _SEAL % crc32(line[:-_BYTES])

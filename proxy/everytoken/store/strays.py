@@ -16,7 +16,7 @@ from everytoken.store import books
 from everytoken.store.folder import made_at
 from everytoken.store.ledger import Ledger
 from everytoken.store.receipts import read_receipt, receipt_of, receipts_in
-from everytoken.store.seal import is_from_before_seals, is_sealed
+from everytoken.store.seal import is_from_before_seals, is_sealed, was_sealed
 
 
 def is_an_old_proxys(file: Path) -> bool:
@@ -56,6 +56,8 @@ class Stray:
         self._is_totalled = bool(made_at(file)) and books.mark_of(file.name) in ledger.deleted
         is_named = not (self._own or self._receipts) and is_a_proxys(file, ledger.receipts)
         self._is_known = self._is_totalled or is_named
+        self._is_receipted = self._is_totalled or bool(self._receipts) or receipt_of(file).exists()
+        self._lacks_a_receipt = False
         self._line = b""
         self._left_out = self._counted = 0
 
@@ -66,12 +68,20 @@ class Stray:
     def admits(self, record: Record) -> bool:
         """The record that was decoded last, which no other file has had."""
         if not self._is_doubtful(record):
+            if not (self._is_receipted or self._lacks_a_receipt) and was_sealed(self._line):
+                renamed = self._ledger.orphans
+                self._lacks_a_receipt = not any(each.covers(record.started_at) for each in renamed)
             return True
         if self._has_seals and not (self._is_totalled or is_from_before_seals(self._line)):
             self._left_out += 1
             return False
         self._counted += 1
         return True
+
+    @property
+    def lacks_a_receipt(self) -> bool:
+        """For a line that it admitted. A running proxy may have written one since."""
+        return self._lacks_a_receipt and not receipt_of(self._file).exists()
 
     def _is_doubtful(self, record: Record) -> bool:
         if self._own and self._own.spans(record.started_at):  # so its seal has been checked

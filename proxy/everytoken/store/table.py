@@ -38,6 +38,7 @@ class Table:
     ledger: Ledger  # of the chosen requests whose traces are gone
     warnings: list[str]  # of all that was deleted, dropped or damaged
     is_whole: bool  # but for what the ledger lost, rows and totals are just the chosen requests
+    unreceipted: list[Path]  # files or a folder, of a proxy that wrote receipts, without those
     vanished: int  # files that were deleted during the reading, which the ledger may not know
     passed_over: tuple[float, float] | None  # the first and last arrival that was not chosen
 
@@ -93,6 +94,7 @@ class _Reader:
     def __init__(self, builder: Builder, chosen: Selection, unread: Iterable[str]) -> None:
         self.losses: list[str] = []
         self.doubts: list[str] = []
+        self.unreceipted: list[Path] = []
         self.copies = self.vanished = self.damaged = 0
         self.passed_over = (inf, -inf)
         self._builder, self._chosen, self._decode = builder, chosen, _decoder(unread)
@@ -123,6 +125,7 @@ class _Reader:
             self.losses.append(f"{file} was deleted while the run was read, and is left out")
         self.damaged += records.lost
         self.losses += stray.warnings() if stray else []
+        self.unreceipted += [file] if stray and stray.lacks_a_receipt else []
         # No proxy writes a request twice, so a receipt has counted it in the place of another.
         receipt = receipt_of(file)
         if self.copies > copies and receipt.name not in self._receipts and receipt.exists():
@@ -200,7 +203,8 @@ def read_table(
             owners = []
     if reader.copies:
         reader.doubts.append(f"{reader.copies:,} request(s) appear twice, and are counted once")
-    reader.doubts += bare_copies
+    for folder in bare_copies:
+        reader.doubts.append(f"{folder} lacks its hidden files, so a loss or a kill may go unseen")
     ledger.missing_traces += reader.damaged
     is_lossy = ledger.missing or ledger.unreadable
     lacks_files = not found.asides.issuperset(found.warnings)
@@ -211,6 +215,7 @@ def read_table(
         ledger=ledger,
         warnings=[*found.warnings, *ledger.warnings("traces"), *reader.losses, *reader.doubts],
         is_whole=not (is_lossy or ledger.straddling or reader.losses or lacks_files),
+        unreceipted=bare_copies or reader.unreceipted,
         vanished=reader.vanished,
         passed_over=(first_at, last_at) if first_at <= last_at else None,
     )

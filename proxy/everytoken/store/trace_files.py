@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from everytoken.files import UnreadableError, read_own_lines, replacing
-from everytoken.store import books, receipts
+from everytoken.store import books, history, receipts
 from everytoken.store.folder import STEPS, TRACES, CappedFolder, OpenFile, locked, made_at
 from everytoken.store.schema import count_traces, decode_head
 from everytoken.store.seal import is_broken, is_from_before_seals, is_sealed, resealed
@@ -137,6 +137,7 @@ class TraceFiles:
     def _delete(self, paths: list[Path]) -> None:
         """Only once the ledger has their usage."""
         book, entries, traces = books.newest(self.path)[1], books.Entries(), 0
+        entries.lose(*history.before_taking_from([path for path in paths if path.suffix == TRACES]))
         for path in paths:
             mark = books.mark_of(path.name)
             with contextlib.suppress(FileNotFoundError):

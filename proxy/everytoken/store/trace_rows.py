@@ -32,6 +32,7 @@ from everytoken.store.run import (
     tier_column,
 )
 from everytoken.store.table import CHUNKS, bundles_of, read_table
+from everytoken.store.unproven import unproven_in
 from everytoken.store.vouched import lacking, settled_at
 from everytoken.wire.request import ENDPOINTS
 
@@ -198,6 +199,7 @@ def read_traces(
         step_files=found.steps,
         missing_steps=missing_steps,
         is_whole=table.is_whole,
+        unproven=unproven_in(found, selection, table.ledger, unreceipted=table.unreceipted),
         ledger=table.ledger,
         dates=(local_time(first_at), local_time(last_at)) if len(rows) else None,
         selection=selection.describe(),

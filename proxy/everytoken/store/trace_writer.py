@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from math import inf
 from pathlib import Path
 
 import msgspec
@@ -89,7 +90,7 @@ class TraceWriter(Scribe):
         self._lock = threading.Lock()  # of the queues
         # Steps go first: a reader takes those of a trace that ended long ago to be on the disk.
         self._queues: dict[str, list[Line]] = {STEPS: [], TRACES: []}
-        self._queued_bytes = 0
+        self._queued_bytes, self._queued_since = 0, inf
         super().__init__(self._files.path, Backlog(self._files.path), max_age_s=ids_max_age_s)
 
     def _as_kept(self, record: Record) -> Record:
@@ -110,7 +111,7 @@ class TraceWriter(Scribe):
         )
         if purge := self._purges.of(record):
             self._backlog.add(record, cause="purge", purge=purge)
-        elif cause := self._queue(TRACES, line):
+        elif cause := self._queue(TRACES, line, arrival=record.started_at):
             self._drop(record, cause)
         if not self._wake.is_set():
             self._wake.set()
@@ -122,7 +123,7 @@ class TraceWriter(Scribe):
         if not self._wake.is_set():
             self._wake.set()
 
-    def _queue(self, kind: str, line: Line) -> str | None:
+    def _queue(self, kind: str, line: Line, *, arrival: float = inf) -> str | None:
         """Why it was not taken, if so."""
         if len(line) > self._max_bytes:
             return f"a trace is larger than the cap of {self._max_bytes} bytes"
@@ -133,6 +134,8 @@ class TraceWriter(Scribe):
                 return "the disk is slow"
             self._queues[kind].append(line)
             self._queued_bytes += len(line)
+            self._queued_since = min(self._queued_since, arrival)
+            self.unwritten_since = min(self.unwritten_since, arrival)
         return None
 
     def _close_files(self) -> None:
@@ -144,6 +147,7 @@ class TraceWriter(Scribe):
     def _flush(self) -> None:
         with self._lock:
             queues, self._queues, self._queued_bytes = self._queues, {STEPS: [], TRACES: []}, 0
+            self._queued_since = inf
         for kind, lines in queues.items():
             done = 0
             try:
@@ -158,6 +162,8 @@ class TraceWriter(Scribe):
             self.is_behind = False
         except OSError:
             self.is_behind = True
+        with self._lock:
+            self.unwritten_since = self._queued_since
 
     def _drop_lines(self, kind: str, lines: Sequence[Line], cause: str) -> None:
         if kind == STEPS:

@@ -19,11 +19,11 @@ import msgspec
 from everytoken.errors import UserError
 from everytoken.files import NOT_UTF8, WIDE_STARTS, replacing
 from everytoken.meter.record import is_key_hash
-from everytoken.store import books, receipts
+from everytoken.store import books, history, receipts
 from everytoken.store.folder import TRACES, first_name, locked, suffix_of
 from everytoken.store.purge.search import Search, enter_damaged
 from everytoken.store.schema import Records, count_traces, decode_head
-from everytoken.store.seal import is_broken, is_sealed
+from everytoken.store.seal import is_broken, is_sealed, was_sealed
 from everytoken.store.strays import is_a_proxys, is_an_old_proxys, is_rewritten
 from everytoken.store.usage import RENAMED
 
@@ -169,7 +169,11 @@ def _keep_usage(path: Path, search: Search, *, source: str) -> None:
     entered: set[str] = set()
     for book in books.readable_books(path.parent).values():
         entered.update(search.tenants if mark in book.deleted else book.purging.get(mark, ()))
-    counted, rewritten = set(), []
+    receipt = receipts.receipt_of(path)
+    is_receipted = (
+        not source or mark in search.deleted or receipt.name in search.receipts or receipt.exists()
+    )
+    counted, unvouched = set(), []
     for piece, at in chain.from_iterable(_sifted(path, search)):
         if at is None or at == DAMAGED:
             continue
@@ -181,12 +185,13 @@ def _keep_usage(path: Path, search: Search, *, source: str) -> None:
             counted.add(key)
             is_new = not (is_copy or record.tenant in entered)
             if is_new and search.receipts and is_rewritten(_bare(piece)):  # readers leave it out
-                rewritten.append(at)
+                unvouched.append(at)
             elif is_new:
+                unvouched += [at] * (not is_receipted and was_sealed(piece))
                 entries.totals.add(record, cause="purge", source=source)
                 entries.purging[mark] = sorted(search.tenants & search.met)
-    if rewritten:
-        entries.lose(books.unvouched(path, rewritten))
+    if unvouched:
+        entries.lose(books.unvouched(path, unvouched))
     books.enter(path.parent, entries)
     search.totalled |= dict.fromkeys(counted - search.totalled.keys(), source)
 
@@ -213,6 +218,8 @@ def erase(path: Path, search: Search) -> int:
     keeps_usage = search.keeps_usage and not path.name.startswith(".")
     has_proxys_name = suffix_of(first_name(path.name)) == TRACES
     known = [at for at in arrivals if at != DAMAGED]
+    with contextlib.suppress(OSError):  # on a full disk, erasing comes first
+        books.enter(path.parent, books.Entries(history.before_taking_from([path])))
     if keeps_usage:
         _keep_usage(path, search, source=_source_of(path, search, known))
     if damaged := len(arrivals) - len(known):  # pieces, of which one trace may have left several

@@ -1,0 +1,74 @@
+"""The times for which a bill lacks the evidence to be called whole, though nothing shows a loss.
+
+They weaken only a bill. What judges or explains the requests that are there has no use for them.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import NamedTuple
+
+from everytoken.selection import Selection, local_time
+from everytoken.store.books import HISTORY
+from everytoken.store.discovery import Found
+from everytoken.store.history import unrecorded_in
+from everytoken.store.ledger import Ledger
+from everytoken.store.usage import HOUR_S
+
+
+class Unproven(NamedTuple):
+    since_s: float
+    until_s: float
+    why: str
+
+    def touches(self, since_s: float, until_s: float) -> bool:
+        return max(self.since_s, since_s) < min(self.until_s, until_s)
+
+
+def _early(found: Found, ledger: Ledger, *, from_s: float) -> Iterator[Unproven]:
+    files = defaultdict(list)
+    for file in (*found.traces, *found.pruned):
+        files[file.parent].append(file)
+    losses = [loss for loss in ledger.incidents if loss.kind == HISTORY]
+    for folder, own in files.items():
+        losses += unrecorded_in(folder, own, since_s=from_s)
+    if not losses:
+        return
+    since_s = known_s = math.ceil(max(loss.last_at for loss in losses))
+    if any(total.first_at < known_s <= total.last_at for total in ledger.totals):
+        since_s = math.ceil(known_s / HOUR_S) * HOUR_S
+    since = datetime.fromtimestamp(since_s, timezone.utc)
+    yield Unproven(
+        -math.inf,
+        known_s,
+        "release 0.2.0 or earlier kept no record of what its cap deleted, so usage before its "
+        f"oldest trace is not known to be whole: give --since {since:%Y-%m-%dT%H:%M:%SZ}",
+    )
+
+
+def still_open(ledger: Ledger) -> Unproven:
+    return Unproven(
+        ledger.open_since,
+        math.inf,
+        f"a running proxy may have requests from {local_time(ledger.open_since)} on that are still "
+        "open or unwritten, so usage may be too low: report again once they have ended",
+    )
+
+
+def unproven_in(
+    found: Found, chosen: Selection, ledger: Ledger, *, unreceipted: Sequence[Path]
+) -> list[Unproven]:
+    """Those that touch the period. One without an end is of the requests that have ended."""
+    times = list(_early(found, ledger, from_s=chosen.since_s))
+    if chosen.until_s < math.inf:
+        times.append(still_open(ledger))
+    if unreceipted:
+        more = f" and {len(unreceipted) - 1:,} more" * (len(unreceipted) > 1)
+        why = (
+            f"no receipt vouches for {unreceipted[0]}{more}, so usage is not known to be whole: "
+            "read the proxy's own folder, or a copy with its ledger and hidden files"
+        )
+        times.append(Unproven(-math.inf, math.inf, why))
+    return [each for each in times if each.touches(chosen.since_s, chosen.until_s)]
