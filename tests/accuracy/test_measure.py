@@ -15,7 +15,8 @@ from everytoken.drive.accuracy import endpoint
 from tests.support.command import everytoken
 from tests.support.fake_engine import FakeEngine
 from tests.support.proxy import running_proxy
-from tests.support.runs import trace, write
+from tests.support.runs import write
+from tests.traces.test_trace_writer import Writer, record
 
 SMALL = ("--length", 512, "--samples", 4)
 RETRIEVAL = (*SMALL, "--task", "retrieval")
@@ -267,7 +268,8 @@ def test_an_engine_that_is_down(measure, engine):
 
 
 def test_its_requests_through_the_proxy_are_no_part_of_the_run(measure, engine, tmp_path):
-    write(tmp_path / "run" / "load.jsonl", [trace(0)])
+    with Writer(tmp_path / "run") as writer:
+        writer.write(record(0))
     with running_proxy(engine.url, "--trace-dir", tmp_path / "run") as proxy:
         assert measure(*RETRIEVAL, url=proxy.url).code == 0
     assert sum(len(f.read_text().splitlines()) for f in (tmp_path / "run").glob("*.jsonl")) == 5
