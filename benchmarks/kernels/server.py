@@ -108,12 +108,6 @@ def turns(engine, url):
     return {"brief_ttft_ms": brief, "turn_ttft_ms": [statistics.mean(times[1:])]}
 
 
-def questions(engine, url):
-    """Three on one document, which the second and third may find in the cache."""
-    document = words(TIERS[1])
-    return {"question_ttft_ms": [ttft_ms(url, document + words(TURN)) for _ in range(3)]}
-
-
 def ten(engine, url):
     start = time.perf_counter()
     with ThreadPoolExecutor(len(TEN_AT_ONCE)) as pool:
@@ -199,7 +193,7 @@ def time_by_kernel(kernels, steps):
     return {name: [round(ms, 3), round(calls[name], 1)] for name, ms in spent.most_common()}
 
 
-TIMINGS = (tiers, longest, short, turns, questions, ten, crowds, crowd)
+TIMINGS = (tiers, longest, short, turns, ten, crowds, crowd)
 PARTS = {part.__name__: part for part in (*TIMINGS, routing, profile, crowd_profile, turns_profile)}
 
 
