@@ -54,6 +54,6 @@ def test_every_kernel_compiles_for_gfx90a_within_64_kb(environment):
 
     sources = Path(everytoken_kernels.__file__).parent.rglob("*.py")
     text = "\n".join(path.read_text() for path in sources)
-    named = re.findall(r"(?:\n +|launch\(\s*)(\w+)[\[,]", text)
+    named = re.findall(r"(?:\n +(?=\w+\[)|launch\(\s*)(\w+)", text)
     launched = set(re.findall(r"@triton.jit[^@]*?\ndef (\w+)", text)) & set(named)
     assert {each["kernel"] for each in compiled} == launched - HOPPER_ONLY
