@@ -48,11 +48,11 @@ def weight_of(layer: Any) -> Weight | None:
     return Weight(values, scales, found) if found and values.dtype in _FP8 else None
 
 
-def values_of(layer: Any) -> torch.Tensor:
-    """Of a projection whose format we read. vLLM can replace them in a running model."""
+def known_weight(layer: Any) -> Weight:
+    """Of a layer that is known to be in a format that we read."""
     weight = weight_of(layer)
-    assert weight is not None
-    return weight.values
+    assert weight is not None, "a layer in another format is no site"
+    return weight
 
 
 def norm_of(module: Any) -> Norm:

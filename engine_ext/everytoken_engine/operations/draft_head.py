@@ -12,7 +12,7 @@ import torch
 
 from everytoken_engine.compat import layers, peers
 from everytoken_engine.compat.layers import Layer
-from everytoken_engine.compat.weights import values_of
+from everytoken_engine.compat.weights import known_weight
 from everytoken_engine.models.loaded import Model
 from everytoken_engine.models.shapes import Shapes
 from everytoken_engine.operations.operation import Operation, Sample, row_limits, sample_input
@@ -46,13 +46,14 @@ def _trials(shapes: Shapes, choice: Choice) -> dict[int, Trial]:
 
 class _Head:
     def __init__(self, layer: Layer, tiles: dict[int, Settings]) -> None:
-        self._layer, self._tiles, self._rough = layer, tiles, rough_copy(values_of(layer))
+        self._layer, self._tiles = layer, tiles
+        self._rough = rough_copy(known_weight(layer).values)
 
     def __call__(self, x: torch.Tensor) -> list[torch.Tensor]:
         tiles = next((each for limit, each in self._tiles.items() if 0 < len(x) <= limit), None)
         if not tiles:
             return [layers.product_of(self._layer)(x)]
-        return [draft_head(x.contiguous(), values_of(self._layer), self._rough, tiles)]
+        return [draft_head(x.contiguous(), known_weight(self._layer).values, self._rough, tiles)]
 
 
 class DraftHead(Operation):

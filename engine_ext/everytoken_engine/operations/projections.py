@@ -10,7 +10,7 @@ import torch
 
 from everytoken_engine.compat import layers, peers
 from everytoken_engine.compat.layers import Layer
-from everytoken_engine.compat.weights import Weight, norm_of, values_of, weight_of
+from everytoken_engine.compat.weights import known_weight, norm_of
 from everytoken_engine.models.loaded import Model, Site
 from everytoken_engine.models.shapes import Projection, Shapes
 from everytoken_engine.operations.attention import TIMED_CHUNK
@@ -100,12 +100,6 @@ def _many_rows(projection: Projection, shapes: Shapes, request: Request) -> Tria
     return Trial(EIGHT_BIT, f"{title(case)} large", checked, timed, stock_call)
 
 
-def _weight(layer: Layer) -> Weight:
-    weight = weight_of(layer)
-    assert weight is not None, "a layer in another format is no site"
-    return weight
-
-
 class Product:
     """One projection of the model, with its tiles for each number of rows."""
 
@@ -121,7 +115,7 @@ class Product:
         self._stock = [
             layers.product_of(each) for each in (site.layer, site.side) if each is not None
         ]
-        self._arrivals = new_arrivals(values_of(site.layer).device)
+        self._arrivals = new_arrivals(known_weight(site.layer).values.device)
         self._following: dict[int, Product] = {}  # by the limits at which it shares a norm
         self._handed: tuple[torch.Tensor, ...] = ()  # the last product's output, x and squares
 
@@ -167,7 +161,8 @@ class Product:
         site, rows = self._site, len(x)
         x, norm, squares = self._take_over(x.contiguous())
         # Looked up at each call, since vLLM can load new weights into a running model.
-        main, side = _weight(site.layer), None if site.side is None else _weight(site.side)
+        main = known_weight(site.layer)
+        side = None if site.side is None else known_weight(site.side)
 
         def library(given: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
             return self._stock[0 if weight is main.values else 1](given)
@@ -232,7 +227,7 @@ def warm_up_library(model: Model) -> None:
     most = min(shapes.limits.chunk, _MOST_WARMED_ROWS)
     adding = {(each.case.n, each.case.k) for each in shapes.fused if each.case.residual}
     for layer in model.plain_layers():
-        weight = values_of(layer)
+        weight = known_weight(layer).values
         x = weight.new_zeros((most, weight.shape[1]))
         for rows in range(most, max(shapes.limits.graph_tokens, MAX_ROWS), -_WARMED_EVERY):
             out = layers.product_of(layer)(x[:rows])
@@ -246,7 +241,7 @@ def attach_references(model: Model, kind: str) -> int:
     def product(layer: Layer, stock: Any, x: torch.Tensor) -> list[torch.Tensor]:
         if len(x) < model.shapes.eight_bit_tokens:
             return [stock(x)]
-        return [reference.linear(x, values_of(layer), kind).to(x.dtype)]
+        return [reference.linear(x, known_weight(layer).values, kind).to(x.dtype)]
 
     sites, dtype = model.lone_sites(fused=False), model.shapes.limits.dtype
     chosen = [site.layer for site in sites if kind in site.projection(dtype).eight_bit]

@@ -118,13 +118,14 @@ class DecodeCase(AttentionCase):
     most_new: int = 1
 
     def candidates(self) -> list[Settings]:
+        is_alone = len(self.rows) == 1
+
         def tile(programs: int, keys: int, warps: int, stages: int) -> dict[str, int]:
             # A short row's program ends early, and smaller shares fill the gap that it leaves.
-            programs *= 1 if len(self.rows) == 1 else 4
+            programs *= 1 if is_alone else 4
             shape = {"programs": programs, "BLOCK_N": keys}
             return {**shape, "num_warps": warps, "num_stages": stages}
 
-        is_alone = len(self.rows) == 1
         if family() == "hopper" and self.int8:
             if is_alone:
                 return [tile(264, 64, 4, 3)]
