@@ -112,6 +112,7 @@ def test_a_period_is_whole_once_its_open_requests_have_ended(tmp_path):
         warden.opened(SimpleNamespace(id=late.id, facts=late), [])
         warden.start([writer.writer], on_loop=lambda call: call())
         writer.write(trace(-HOUR), trace(0))
+        wait_for(lambda: orders.open_since(tmp_path) == late.started_at)
         for runs in ([tmp_path], files(tmp_path)):
             assert bill(*runs, "--until", utc(NOON + 10)) == (2, False)
         assert "still open" in said(tmp_path, "--until", utc(NOON + 10))
