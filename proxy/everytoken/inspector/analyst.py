@@ -27,6 +27,7 @@ from everytoken.inspector.questions import (
     UnavailableError,
 )
 from everytoken.inspector.store import Held, Store
+from everytoken.timeouts import timeout
 
 _ANSWER_LIMIT_S = 25.0
 _IDLE_S = 60.0
@@ -93,7 +94,8 @@ class Analyst:
             process = self._process
             exchange = asyncio.to_thread(process.exchange, self._news(topic, asked, opened))
             try:
-                answer = await asyncio.wait_for(exchange, _ANSWER_LIMIT_S)
+                async with timeout(_ANSWER_LIMIT_S):
+                    answer = await exchange
             except BaseException as error:
                 self.stop()  # its next answer might be to this question
                 if not isinstance(error, OSError | ValueError | asyncio.TimeoutError):

@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable
 import httpx
 import msgspec
 
+from everytoken.timeouts import timeout
+
 # A tokenizer returns one string for all its ids. With these four between the pieces, one call
 # names many. Any vocabulary has them, and text hardly ever has them in this order.
 _SEPARATOR = [3, 5, 2, 4]
@@ -22,9 +24,8 @@ class _Reply(msgspec.Struct):
 
 async def ask_engine(engine: httpx.AsyncClient, ids: list[int]) -> str:
     try:
-        response = await asyncio.wait_for(
-            engine.post("/detokenize", json={"tokens": ids}), _TIMEOUT_S
-        )
+        async with timeout(_TIMEOUT_S):
+            response = await engine.post("/detokenize", json={"tokens": ids})
     except (httpx.HTTPError, asyncio.TimeoutError):
         raise NamesUnavailable("the engine did not answer /detokenize") from None
     if response.status_code != 200:

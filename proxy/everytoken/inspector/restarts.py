@@ -8,6 +8,7 @@ import time
 import httpx
 
 from everytoken.inspector.names import NamesUnavailable, ask_engine
+from everytoken.timeouts import timeout
 
 _STARTED = re.compile(rb"\nprocess_start_time_seconds (\d[\d.]*(?:e\+\d\d?)?)\n")
 _SAMPLE_IDS = [33, 65, 97, 129, 161, 193, 225, 257]
@@ -26,7 +27,8 @@ class Restarts:
     async def changed_at(self) -> float | None:
         """By the engine's own word, or else when it was last seen down or with other tokens."""
         with contextlib.suppress(httpx.HTTPError, asyncio.TimeoutError, ValueError):
-            response = await asyncio.wait_for(self._engine.get("/metrics"), _TIMEOUT_S)
+            async with timeout(_TIMEOUT_S):
+                response = await self._engine.get("/metrics")
             if started := _STARTED.search(response.content):
                 return float(started[1])
         with contextlib.suppress(NamesUnavailable):

@@ -249,10 +249,7 @@ class Exchange:
             self._connection = connection = await pool.connection(fresh=fresh)
         except UnreachableError as error:
             self.relay.engine.lost(str(error))
-            if not self._interruption:
-                raise
-        if self._interruption:  # before Python 3.12, `wait_for` can swallow a cancellation
-            raise asyncio.CancelledError
+            raise
         body = patch(self._body)
         self._timeline.is_sent, self._timeline.engine_status = True, None
         await connection.send(pool.head(scope["method"], target, self.headers, body), body)

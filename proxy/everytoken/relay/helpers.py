@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 from everytoken.relay.helper_process import LENGTHS, UNCHANGED
 from everytoken.relay.turns import Turns
+from everytoken.timeouts import timeout
 from everytoken.wire import effort
 from everytoken.wire.jsonedit import Text
 
@@ -141,7 +142,8 @@ class _Lane:
 
     async def run(self, job: Job[_T], text: Text) -> tuple[_T, Text]:
         try:
-            await asyncio.wait_for(self._places.acquire(), _QUEUE_LIMIT_S)
+            async with timeout(_QUEUE_LIMIT_S):
+                await self._places.acquire()
         except asyncio.TimeoutError:
             raise TimeoutError(f"none was free within {_QUEUE_LIMIT_S:g} s") from None
         try:

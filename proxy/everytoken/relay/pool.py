@@ -16,6 +16,7 @@ from everytoken.relay.failure import RelayError
 from everytoken.relay.headers import NOT_TO_ENGINE, end_to_end, find
 from everytoken.relay.settings import Settings, Upstream
 from everytoken.relay.turns import Turns
+from everytoken.timeouts import timeout
 
 _MAX_IDLE_NS = 2 * 10**9  # vLLM closes an idle connection after 5 s
 _MAX_OWN_ANSWER_BYTES = 16 << 20
@@ -93,7 +94,8 @@ class Pool(httpx.AsyncBaseTransport):
         )
         unreachable = f"cannot reach the engine at {upstream.name}"
         try:
-            _, connection = await asyncio.wait_for(opening, limit_s)
+            async with timeout(limit_s):
+                _, connection = await opening
         except asyncio.TimeoutError:
             message = f"{unreachable}: no connection within {limit_s:g} s (--connect-timeout)"
             raise UnreachableError("connect_timeout", message) from None
@@ -120,7 +122,7 @@ class Pool(httpx.AsyncBaseTransport):
             raise httpx.ReadTimeout("the engine did not answer in time", request=request) from None
 
     async def _fetch(self, request: httpx.Request, *, fresh: bool) -> httpx.Response:
-        async def exchange() -> httpx.Response:
+        async with timeout(request.extensions["timeout"]["read"]):
             headers = end_to_end([(k.lower(), v) for k, v in request.headers.raw], NOT_TO_ENGINE)
             body = [await request.aread()]
             head = self.head(request.method, request.url.raw_path, headers, body)
@@ -134,8 +136,6 @@ class Pool(httpx.AsyncBaseTransport):
                 )
             finally:
                 self.release(connection)
-
-        return await asyncio.wait_for(exchange(), request.extensions["timeout"]["read"])
 
     async def aclose(self) -> None:
         for connection in (*self._idle, *self._busy):

@@ -189,6 +189,7 @@ class Proxy:
         await asyncio.gather(*(listener.stop() for listener in self._listeners))
         for chore in self._chores:
             chore.cancel()
+        await asyncio.gather(*self._chores, return_exceptions=True)
         if relay.steps:
             await relay.steps.finish()
         relay.helpers.close()

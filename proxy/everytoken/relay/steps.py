@@ -28,6 +28,7 @@ from everytoken.meter.record import Record
 from everytoken.relay.pacing import GapWatch
 from everytoken.relay.turns import Turns
 from everytoken.store.steps import SCHEMA, Frame, Stay
+from everytoken.timeouts import timeout
 
 logger = logging.getLogger(__name__)
 
@@ -219,7 +220,8 @@ class StepFeed(Observer):
         """The proxy is stopping, and `follow` has been cancelled."""
         if not self._is_refused:
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._poll(), _LAST_POLL_S)
+                async with timeout(_LAST_POLL_S):
+                    await self._poll()
         if unpriced := len(self._held):
             logger.warning("requests that lack `engine_s`, as the engine was silent: %d", unpriced)
         await self._give_up()

@@ -13,6 +13,7 @@ import msgspec
 
 from everytoken.errors import UserError
 from everytoken.store.run import ACCURACY_ID_PREFIX
+from everytoken.timeouts import timeout
 
 CHAT, COMPLETIONS = "chat/completions", "completions"
 _RETRY_WAITS_S = (0.5, 2.0)
@@ -139,8 +140,8 @@ class Client:
             headers = {"x-request-id": ACCURACY_ID_PREFIX + secrets.token_hex(8)}
             try:
                 # The library's own timeout starts again with every byte that arrives.
-                request = self.http.request(method, route, json=body, headers=headers)
-                response = await asyncio.wait_for(request, self._timeout_s)
+                async with timeout(self._timeout_s):
+                    response = await self.http.request(method, route, json=body, headers=headers)
             except asyncio.TimeoutError:
                 cause, retry = f"Timeout: no whole answer in {self._timeout_s:g} s", False
             except httpx.HTTPError as error:

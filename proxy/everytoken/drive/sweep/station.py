@@ -28,6 +28,7 @@ from everytoken.launch.engine import Engine
 from everytoken.launch.log import EngineLog, Line
 from everytoken.relay import steps
 from everytoken.store.moving import move_into
+from everytoken.timeouts import timeout
 
 _EVERYTOKEN = (sys.executable, "-m", "everytoken")
 _TENANT_HEADER = "x-sweep-tenant"
@@ -83,7 +84,8 @@ class Station:
         self._engine = Engine(plan.model, flags, plan.profile, env=env, display=self._display)
         self._stack.push_async_callback(self._engine.stop)
         try:
-            await asyncio.wait_for(self._engine.start(), plan.timeout_s)
+            async with timeout(plan.timeout_s):
+                await self._engine.start()
         except asyncio.TimeoutError:
             raise UserError(f"the engine was not ready after {plan.timeout_s:g} s") from None
         launch = self._engine.launch
