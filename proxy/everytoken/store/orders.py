@@ -33,6 +33,7 @@ PROXY = re.compile(r"\.everytoken-proxy-[0-9a-f]{16}")
 _BEHIND = "-behind"
 _LOOK_EVERY_S = 0.5
 _OBEY_S = 20.0
+_CLOSE_S = 2.0
 _LATEST_TRACE_S = 600.0  # by which a trace is on the disk, after its request has ended
 _MINUTE_S = 60
 _FIELD_BYTES = 20
@@ -288,7 +289,7 @@ class Warden(Observer):
     def close(self) -> None:
         self._closing.set()
         if self._thread:
-            self._thread.join(_LOOK_EVERY_S * 4)
+            self._thread.join(_CLOSE_S)
 
     def _keep_posted(self) -> None:
         if self._post and not self._post.is_in(self._folder):
