@@ -108,7 +108,7 @@ class Metrics(Observer):
         return self._take_gaps(progress, record)
 
     def ended(self, record: Record) -> None:
-        route = (record.model, record.endpoint)
+        model, endpoint = route = record.model, record.endpoint
         progress = self._open[record.id]
         for _ in () if progress.is_ending else self.digest(progress.timeline, record):
             pass
@@ -117,12 +117,12 @@ class Metrics(Observer):
         tpots_s = [choice.tpot_s for choice in record.choices if choice.tpot_s is not None]
         for tpot_s in tpots_s:
             self._histograms[_TPOT][labels].add(tpot_s)
-        self._counters["requests"][(*route, str(record.outcome))] += 1
+        self._counters["requests"][model, endpoint, str(record.outcome)] += 1
         if is_failure(record.outcome, record.status):
-            self._counters["failures"][(*route, str(record.outcome))] += 1
+            self._counters["failures"][model, endpoint, str(record.outcome)] += 1
         self._counters["measuring_misses"][route] += record.misses
         if record.output_tokens:
-            self._counters["counted_requests"][(*route, record.count_source)] += 1
+            self._counters["counted_requests"][model, endpoint, record.count_source] += 1
         if record.outcome != "cancelled":  # those come through `Abandoned`
             self.judge(record)
 
@@ -184,16 +184,17 @@ class Metrics(Observer):
         """Start a route's counters at zero, since `rate` cannot see a series' first step."""
         if route in self._in_flight:
             return
+        model, endpoint = route
         self._in_flight[route] = 0
         self._counters["measuring_misses"][route] = 0
         for outcome in get_args(Outcome):
-            self._counters["requests"][(*route, outcome)] = 0
+            self._counters["requests"][model, endpoint, outcome] = 0
         for outcome in FAILURES:
-            self._counters["failures"][(*route, outcome)] = 0
+            self._counters["failures"][model, endpoint, outcome] = 0
         for result in SLO_RESULTS if self._has_slo else ():
-            self._counters["slo_requests"][(*route, result)] = 0
+            self._counters["slo_requests"][model, endpoint, result] = 0
         for source in get_args(CountSource):
-            self._counters["counted_requests"][(*route, source)] = 0
+            self._counters["counted_requests"][model, endpoint, source] = 0
         for name, tier in product(_TOKENS, (*TIERS, UNKNOWN)):
             self._counters[name].setdefault((*route, tier), 0)
 

@@ -206,7 +206,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
     dots = (key.count(".") for key in re.split(r"[,=\n]", bare))
     if max([*depths, *dots]) > MAX_NESTING:
         raise ValueError(f"nested deeper than the limit of {MAX_NESTING} levels")
-    return tomllib.loads(text)
+    return dict(tomllib.loads(text))
 
 
 def _convert(settings: dict[str, Any], kind: type[_Gate], *, weighs: bool) -> _Gate:
