@@ -129,7 +129,8 @@ async def test_real_vllm_gets_limits_that_its_cache_can_keep(tmp_path, capsys):
         assert "using --max-num-seqs 32, because" in said
         assert ("starting again" in said) == importlib.metadata.version("vllm").startswith("0.18")
         context = int(re.search(r"--max-model-len (\d+), because", said)[1])
-        assert 512 <= context < 1024  # the cache has 1,024 tokens, and the model 8,192
+        held = int(found[1]) if (found := re.search(r"holds only (\d+)", said)) else context
+        assert 512 <= context <= held <= 960  # of 32 blocks, states take one or two, and vLLM one
 
         async with httpx.AsyncClient(base_url=engine.url, trust_env=False, timeout=120) as client:
             for prompt, status in ((context - 2, 200), (context + 1, 400)):

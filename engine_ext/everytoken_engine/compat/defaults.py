@@ -8,6 +8,7 @@ from logging import Logger
 from typing import Any
 
 from everytoken_engine import room
+from everytoken_engine.compat import part_name
 from everytoken_engine.compat.patches import Patch, Patches
 
 _SET_DEFAULTS = "_set_default_max_num_seqs_and_batched_tokens_args"
@@ -32,13 +33,12 @@ def install(log: Logger) -> None:
         model, whole = config.model_config, config.model_config.max_model_len
         if model.original_max_model_len is not None:
             return make_cache(core, config)
-        if not hasattr(engine, "EngineCoreReadyResponse"):
-            # 0.18.1 cannot tell its API server of a shorter context, so it must refuse.
-            with _counting_every_group():
-                return make_cache(core, config)
-        # Only now: some models shorten their own context unless one was given.
-        model.original_max_model_len = _FIT_CONTEXT
-        cache = make_cache(core, config)
+        # 0.18.1 cannot tell its API server of a shorter context, so it must refuse.
+        if hasattr(engine, "EngineCoreReadyResponse"):
+            # Only now: some models shorten their own context unless one was given.
+            model.original_max_model_len = _FIT_CONTEXT
+        with _counting_every_block():
+            cache = make_cache(core, config)
         if model.max_model_len < whole:
             log.warning(
                 "everytoken: using --max-model-len %d, because the cache cannot hold the model's "
@@ -53,17 +53,29 @@ def install(log: Logger) -> None:
     patches.set(Patch.CONTEXT, EngineCore, _initialize_kv_caches=make_fitting_cache)
 
 
-def _counting_every_group() -> Patches:
-    """0.18.1 counts the first kind of layer alone, and so admits prompts that it can never end."""
+def _counting_every_block() -> Patches:
+    """Before 0.35, vLLM undercounts a request's blocks, and admits prompts that it can never end.
+
+    It forgets the null block, which its pool keeps back. 0.18.1 also counts only the first group.
+    """
     from vllm.v1.core import kv_cache_utils
 
-    of_first = kv_cache_utils._max_memory_usage_bytes_from_groups
+    patches, part = Patches(), part_name()
+    if part not in ("v0_18", "v0_21"):
+        return patches
+    counted = kv_cache_utils._max_memory_usage_bytes_from_groups
 
-    def of_all(config: Any, groups: list[Any]) -> int:
-        return sum(of_first(config, groups[at:] + groups[:at]) for at in range(len(groups)))
+    def needed(config: Any, groups: list[Any]) -> int:
+        if not groups:
+            return 0
+        spec = groups[0].kv_cache_spec
+        is_of_all_layers = isinstance(spec, kv_cache_utils.UniformTypeKVCacheSpecs)
+        pages = 1 if is_of_all_layers else max(len(group.layer_names) for group in groups)
+        firsts = range(len(groups) if part == "v0_18" else 1)
+        each = (counted(config, groups[at:] + groups[:at]) for at in firsts)
+        return int(sum(each) + pages * spec.page_size_bytes)
 
-    patches = Patches()
-    patches.set(Patch.CONTEXT, kv_cache_utils, _max_memory_usage_bytes_from_groups=of_all)
+    patches.set(Patch.CONTEXT, kv_cache_utils, _max_memory_usage_bytes_from_groups=needed)
     return patches
 
 

@@ -82,7 +82,7 @@ class Patch(enum.Enum):
     )
     CONTEXT = _Entry(
         "EngineCore._initialize_kv_caches, under `everytoken serve`",
-        "the model's whole context may not fit the cache",
+        "the model's whole context may not fit the cache, and vLLM before 0.35 undercounts it",
         "--max-model-len auto as the default",
     )
     # On the loaded model's own layers, for the kernels that were chosen.
