@@ -130,4 +130,4 @@ def test_real_vllm_without_flags(real_engine):
     assert [found[name]["given"] for name in FEATURES] == [True, False, False]
     assert found["cached_tokens"]["advice"] == f"start vLLM with {DETAILS}"
     assert found["queue_time"]["advice"].endswith(PER_REQUEST)
-    assert ("upgrade" in found["queue_time"]["advice"]) == (version == "0.18.1")
+    assert ("upgrade" in found["queue_time"]["advice"]) == (version in ("0.18.1", "0.21.0"))

@@ -240,8 +240,8 @@ async def test_vllms_own_benchmark_agrees_with_our_figures(rig, tmp_path):
 
 @pytest.mark.slow
 async def test_the_newest_sdk(rig):
-    """vLLM holds the SDK of this environment at 2.24, so the newest gets one of its own."""
-    if is_latest():
+    """vLLM 0.18.1 holds the SDK at 2.24, so the newest gets an environment of its own."""
+    if not version("vllm").startswith("0.18"):
         pytest.skip("this environment has the newest")
     uv = shutil.which("uv", path=Path(sys.executable).parent) or "uv"
     command = [uv, "run", "--isolated", "--no-project", "--python", sys.executable, "--upgrade"]
