@@ -265,7 +265,7 @@ class Warden(Observer):
             _running_in(self._folder, is_live=True)
             self._keep_posted()
         self._thread = threading.Thread(
-            target=self._run, args=(observers, on_loop), name="warden", daemon=True
+            target=self._run, args=(on_loop,), name="warden", daemon=True
         )
         self._thread.start()
 
@@ -315,17 +315,19 @@ class Warden(Observer):
             self._has_data = True
         self._backlog.enter()
 
-    def _run(
-        self, observers: Sequence[Observer], on_loop: Callable[[Callable[[], None]], object]
-    ) -> None:
+    @property
+    def _is_any_behind(self) -> bool:
+        return any(each.is_behind for each in self._observers)
+
+    def _run(self, on_loop: Callable[[Callable[[], None]], object]) -> None:
         while not self._closing.wait(_LOOK_EVERY_S):
             with contextlib.suppress(OSError):  # the folder is gone, until a trace makes it anew
                 self._keep_posted()
             for post in self._posts:
                 try:
-                    if (orders := post.orders()) and self._obey(orders, observers, on_loop):
+                    if (orders := post.orders()) and self._obey(orders, on_loop):
                         post.remove(orders)
-                    post.tell(is_behind=any(each.is_behind for each in observers))
+                    post.tell(is_behind=self._is_any_behind)
                 except OSError:
                     continue  # the order stays, so its purge fails
         with contextlib.suppress(OSError):
@@ -333,14 +335,9 @@ class Warden(Observer):
         while self._posts:
             post = self._posts.pop()
             written = stops.written_in(self._folder, self._began_at) if post is self._post else ()
-            post.close(is_behind=any(each.is_behind for each in observers), written=written)
+            post.close(is_behind=self._is_any_behind, written=written)
 
-    def _obey(
-        self,
-        orders: list[str],
-        observers: Sequence[Observer],
-        on_loop: Callable[[Callable[[], None]], object],
-    ) -> bool:
+    def _obey(self, orders: list[str], on_loop: Callable[[Callable[[], None]], object]) -> bool:
         hashes: dict[tuple[str, str], set[str]] = {}
         for salt, usage, hashed in (n.split(".")[2:] for n in orders if n.count(".") == 4):
             hashes.setdefault((salt, usage), set()).add(hashed)
@@ -357,7 +354,7 @@ class Warden(Observer):
         def erase() -> None:
             for purge in purges:
                 with_open = purge._replace(open_requests=frozenset(self._open))
-                for observer in observers:
+                for observer in self._observers:
                     observer.erase(with_open)
             erased.set()
 
@@ -368,7 +365,7 @@ class Warden(Observer):
         if not erased.wait(_OBEY_S):
             return False
         for purge in purges:
-            for observer in observers:
+            for observer in self._observers:
                 observer.settle(purge)
         _log.warning("forgot a tenant, for `everytoken purge`")
         return True
