@@ -1,17 +1,23 @@
 """A purge does not pass over what may be the tenant's: other spellings, and others' files."""
 
+import bz2
+import gzip
+import io
 import json
+import lzma
 import sqlite3
+import zipfile
 import zlib
 from contextlib import closing
 
 import pytest
 
 from everytoken.relay.identity import Identity
+from everytoken.store.captures.format import SIGNATURE
 from tests.support.command import everytoken
 from tests.traces.test_ledger import trace
 from tests.traces.test_purge import purge, put
-from tests.traces.test_trace_writer import Writer, lines
+from tests.traces.test_trace_writer import Writer, files, lines
 
 
 def serve(run, *tenants):
@@ -82,3 +88,43 @@ def test_a_bill_of_a_tenant_with_a_longer_name_is_not_theirs(tmp_path, named, co
     bill = everytoken("report", tmp_path, "--by", "tenant", "--tenant", named, "--json").out
     put(tmp_path, bill.encode(), "bill.json")
     assert purge(tmp_path, tenant="张三").code == code
+
+
+def zipped(text):
+    with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("a", text)
+    return packed.getvalue()
+
+
+PACKERS = {
+    "captures": lambda text: SIGNATURE + zlib.compress(text),
+    "gzip": gzip.compress,
+    "xz": lzma.compress,
+    "bzip2": bz2.compress,
+    "zip": zipped,
+    "UTF-16": lambda text: text.decode().encode("utf-16"),
+    "UTF-16, high byte first": lambda text: text.decode().encode("utf-16-be"),
+}
+
+
+@pytest.mark.parametrize("save", [bytes, gzip.compress], ids=["plain", "gzipped"])
+@pytest.mark.parametrize("start", ["traces", "a long log"])
+@pytest.mark.parametrize("pack", PACKERS.values(), ids=PACKERS)
+def test_what_was_joined_to_text_fails_the_purge_and_stays_as_it_is(tmp_path, pack, start, save):
+    serve(tmp_path, "acme", "bob")
+    own = files(tmp_path)[0].read_bytes()
+    text = save((own if start == "traces" else b"all is well\n" * 100_000) + pack(own))
+    joined = put(tmp_path, text, "all.jsonl")
+    purge(tmp_path, tenant="acme").refused(joined)
+    assert joined.read_bytes() == text
+    joined.unlink()
+    assert purge(tmp_path, tenant="acme").code == 0
+
+
+@pytest.mark.parametrize("name", ["acme", "ab"])
+def test_text_that_was_joined_to_traces_loses_the_lines_that_name_the_tenant(tmp_path, name):
+    serve(tmp_path, name, "bob")
+    bill = f"id,tenant,tokens\nx,{name},many\ny,bob,few\n".encode()
+    joined = put(tmp_path, files(tmp_path)[0].read_bytes() + bill, "all.jsonl")
+    assert purge(tmp_path, tenant=name).code == 0
+    assert joined.read_bytes() == files(tmp_path)[0].read_bytes() + b"id,tenant,tokens\ny,bob,few\n"

@@ -32,7 +32,8 @@ from everytoken.store.folder import (
 )
 from everytoken.store.orders import give_orders
 from everytoken.store.purge import frames, garbled, lines, totals
-from everytoken.store.purge.mentions import is_named_after_them, names_them
+from everytoken.store.purge.mentions import Mentions, is_named_after_them
+from everytoken.store.purge.packed import JOINED, UNSEARCHABLE, holds_packed, starts_packed
 from everytoken.store.purge.search import Search
 from everytoken.store.receipts import receipt_of
 from everytoken.store.strays import is_a_proxys
@@ -42,14 +43,7 @@ _ERASE = {"traces": lines.erase, "captures": frames.erase, "totals": totals.eras
 _LIKENESS = {"traces": garbled.in_traces, "foreign": garbled.in_text}
 _DRAFT = re.compile(r"\.(everytoken-.*\.jsonl?)(\.gz)?\.\w+")
 _EPISODE = re.compile(r'\{"schema": ?\d+, ?"session"')
-# zip, zstd, xz, bzip2, 7z, lz4, gzip within gzip, Parquet, and tar
-_PACKED = re.compile(
-    rb"PK\x03\x04|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY|7z\xbc\xaf|\x04\x22\x4d\x18|\x1f\x8b|PAR1"
-    rb"|.{257}ustar",
-    re.DOTALL,
-)
-_UNSEARCHABLE = "it is packed or is not text, so it cannot be searched: unpack, move or delete it"
-_START_BYTES = 1 << 16
+_START_BYTES, _PIECE_BYTES, _OVERLAP_BYTES = 1 << 16, 1 << 20, 4096
 _LOCK_WAIT_S = 120.0
 _TROUBLE = (OSError, EOFError, zlib.error, UserError)
 
@@ -74,7 +68,7 @@ def _kind(path: Path) -> str:
     is_plain = not lines.is_gzipped(path)
     if start.startswith(SIGNATURE_START) or CAPTURES in (ours, path.suffix):
         return "captures" if is_plain else "packed"
-    if _PACKED.match(start):
+    if starts_packed(start):
         return "packed"
     if not path.stat().st_size or ours == STEPS or is_bookkeeping(path):
         return "nameless"
@@ -123,15 +117,27 @@ def _erase(path: Path, search: Search, erasure: Erasure, *, kinds: Container[str
     return None
 
 
+def _left_in_text(path: Path, search: Search) -> str | None:
+    mentions, before = Mentions(search), b""
+    with lines.unpacked(path) as file:
+        for piece in iter(partial(file.read, _PIECE_BYTES), b""):
+            if mentions.are_in(text := before + piece):
+                return "it names the tenant, and is not as everytoken stores it: delete or edit it"
+            if holds_packed(text):
+                return JOINED
+            before = piece[-_OVERLAP_BYTES:]
+    return None
+
+
 def _left_in(path: Path, search: Search, erasure: Erasure, *, new_from: float) -> str | None:
     try:
         kind = _kind(path)
         if kind == "packed":
-            return _UNSEARCHABLE
+            return UNSEARCHABLE
         if kind == "draft" and path.exists():
             return "it is a leftover that may hold the tenant"
-        if kind == "foreign" and names_them(path, search):
-            return "it names the tenant, and is not as everytoken stores it: delete or edit it"
+        if kind == "foreign" and (left := _left_in_text(path, search)):
+            return left
         arrivals = _THEIRS[kind](path, search, is_growing=is_held(path)) if kind in _THEIRS else []
         if kind in _LIKENESS and (text := _LIKENESS[kind](path, search)):
             return f"{text!r} in it may be the name in another encoding: delete or edit it"
@@ -207,7 +213,7 @@ def purge(runs: Sequence[Path], search: Search) -> Erasure:
             # Once more: a proxy may have been killed meanwhile, or a full disk have some room now.
             obstacle = _erase(path, search, erasure, kinds=["draft", *_ERASE])
             if left := check():
-                history = (up for up in path.parents if up.name == ".git" and left == _UNSEARCHABLE)
+                history = (up for up in path.parents if up.name == ".git" and left == UNSEARCHABLE)
                 place = str(next(history, path))
                 erasure.left.append(": ".join(dict.fromkeys(filter(None, (place, left, obstacle)))))
         elif (name := _given_name(path, runs)) and is_named_after_them(name, search):

@@ -9,7 +9,7 @@ import math
 import re
 from collections import deque
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any, cast
@@ -21,6 +21,8 @@ from everytoken.files import NOT_UTF8, WIDE_STARTS, replacing
 from everytoken.meter.record import is_key_hash
 from everytoken.store import books, history, receipts
 from everytoken.store.folder import TRACES, first_name, locked, suffix_of
+from everytoken.store.purge.mentions import Mentions
+from everytoken.store.purge.packed import JOINED, holds_packed
 from everytoken.store.purge.search import Search, enter_damaged
 from everytoken.store.schema import Records, count_traces, decode_head
 from everytoken.store.seal import is_broken, is_sealed, was_sealed
@@ -32,6 +34,7 @@ DAMAGED = -math.inf  # the arrival of what cannot be read, and may be theirs
 _SEAM = re.compile(rb'(\0+|(?=\{"schema":))')
 _TENANT = re.compile(rb'"tenant":\s*(null|"(?:[^"\\]|\\.)*")')
 _PART_OF_A_RECORD = re.compile(rb'\{"|":|\d,\d')
+_WIDE_KEY = '"tenant"'.encode("utf-16-le")[:-1]  # in either order of bytes
 _KEY_ID = re.compile(rb'"digest":\s*"([0-9a-f]{8})-')
 
 
@@ -91,14 +94,14 @@ def _arrival(text: bytes, search: Search, *, must_be_sealed: bool, is_old: bool)
     return owned.started_at if is_theirs else None
 
 
-def _may_be_theirs(damaged: bytes, search: Search) -> bool:
+def _may_be_theirs(damaged: bytes, search: Search, mentions: Mentions) -> bool:
     """What is too damaged to name its tenant may hold their answer, and no reader could use it."""
     try:
         names = [json.loads(name) for name in _TENANT.findall(damaged)]
     except ValueError:
         return True
     if not names:
-        return bool(_PART_OF_A_RECORD.search(damaged))
+        return mentions.are_in(damaged) or bool(_PART_OF_A_RECORD.search(damaged))
     # If the damage is in the name itself, the seal tells what that was.
     before, *_, after = _TENANT.split(_bare(damaged), 1)
     spelt = (json.dumps(name, ensure_ascii=False) for name in search.tenants)
@@ -113,12 +116,13 @@ def _sifted(path: Path, search: Search) -> Iterator[list[tuple[bytes, float | No
     arrival = partial(
         _arrival, search=search, must_be_sealed=receipts.has_seals(path), is_old=is_old
     )
+    mentions = cache(lambda: Mentions(search))
 
     def of_piece(piece: bytes) -> float | None:
         try:
             return arrival(piece)
         except ValueError:
-            return DAMAGED if _may_be_theirs(piece, search) else None
+            return DAMAGED if _may_be_theirs(piece, search, mentions()) else None
 
     for line in _lines(path):
         try:
@@ -126,6 +130,8 @@ def _sifted(path: Path, search: Search) -> Iterator[list[tuple[bytes, float | No
         except ValueError:
             if is_utf16 and line.strip():  # it may be anyone's records, in another encoding
                 raise UserError(f"it has a damaged line, and is {NOT_UTF8}") from None
+            if holds_packed(line) or _WIDE_KEY in line:
+                raise UserError(JOINED) from None
             yield [(piece, of_piece(piece)) for piece in filter(None, _SEAM.split(line))]
 
 

@@ -3,14 +3,10 @@
 import html
 import json
 import re
-from functools import partial
 from pathlib import Path
 
-from everytoken.store.purge.lines import unpacked
 from everytoken.store.purge.search import Search
 
-_PIECE_BYTES = 1 << 20
-_OVERLAP_BYTES = 4096
 _SHORT_CHARACTERS = 3
 
 
@@ -57,17 +53,19 @@ def is_named_after_them(path: Path, search: Search) -> bool:
     return False
 
 
-def names_them(path: Path, search: Search) -> bool:
-    tenants, before, speaks_of_tenants = search.tenants, b"", False
-    # An ASCII name's end shows, but bytes cannot tell a letter of another script from a comma.
-    others = b"|".join(_spellings(name) for name in _longer_names(search) if not name.isascii())
-    with unpacked(path) as file:
-        for piece in iter(partial(file.read, _PIECE_BYTES), b""):
-            texts = [re.sub(others, b"_", before + piece) if others else before + piece]
-            if texts[0].count(0) > len(texts[0]) // 3:  # UTF-16
-                texts.append(texts[0].replace(b"\0", b""))
-            speaks_of_tenants = speaks_of_tenants or b"tenant" in texts[-1].lower()
-            if any(map(_mention(tenants, in_cells=speaks_of_tenants).search, texts)):
-                return True
-            before = piece[-_OVERLAP_BYTES:]
-    return False
+class Mentions:
+    """Give it the pieces of one file, in their order."""
+
+    def __init__(self, search: Search) -> None:
+        # An ASCII name's end shows, but bytes cannot tell a letter of another script from a comma.
+        others = (name for name in _longer_names(search) if not name.isascii())
+        self._others = b"|".join(map(_spellings, others))
+        self._patterns = [_mention(search.tenants, in_cells=each) for each in (False, True)]
+        self._speaks_of_tenants = False
+
+    def are_in(self, piece: bytes) -> bool:
+        texts = [re.sub(self._others, b"_", piece) if self._others else piece]
+        if texts[0].count(0) > len(texts[0]) // 3:  # UTF-16
+            texts.append(texts[0].replace(b"\0", b""))
+        self._speaks_of_tenants |= b"tenant" in texts[-1].lower()
+        return any(map(self._patterns[self._speaks_of_tenants].search, texts))
