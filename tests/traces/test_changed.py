@@ -81,7 +81,7 @@ def test_whatever_byte_changes_the_bill_is_the_same_or_is_marked(run, trials):
     periods = [EVERYTHING, Selection(since_s=NOON + 7 * 3600)]
     right = {period: bill(run, period) for period in periods}
     assert all(is_whole for _, is_whole in right.values())
-    kinds = [files(run), books.books_of(run), sorted(run.glob(".*"))]
+    kinds = [files(run), books.books_of(run), sorted(set(run.glob(".*")) - {run / books.STOPPED})]
     for trial in range(trials):
         chance = random.Random(trial)  # its own, since names and checksums differ in each run
         path, period = chance.choice(kinds[trial % 3]), chance.choice(periods)

@@ -130,7 +130,7 @@ def test_the_usage_of_dropped_traces_waits_for_the_disk(tmp_path, monkeypatch):
         patch.setattr(os, "fsync", fill_up)
         writer.write(trace(0), trace(1))
     assert billed(tmp_path) == usage_of([trace(0), trace(1)])
-    assert [path.name for path in tmp_path.rglob(".*")] == [books.NEWEST]
+    assert {path.name for path in tmp_path.rglob(".*")} == {books.NEWEST, books.STOPPED}
     with pytest.warns(traces.ReadWarning, match=r"2 trace\(s\) .* were dropped"):
         assert not list(traces.read(tmp_path))
 
@@ -144,7 +144,7 @@ def test_the_next_start_notes_a_kill(tmp_path, is_killed):
         [mark] = tmp_path.glob(".everytoken-proxy-*")
         warden.close()
         if is_killed and not start:  # which leaves this file, with no lock on it
-            (tmp_path / books.STOPPED).unlink()
+            (tmp_path / books.STOPPED).write_text("")
             mark.touch()
             os.utime(mark, (NOON + 60, NOON + 60))
     report = everytoken("report", tmp_path, "--json").json

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from everytoken.store import orders
+from everytoken.store import books, orders
 from everytoken.store.folder import new_name
 from everytoken.store.receipts import receipt_of
 from everytoken.store.table import read_table
@@ -177,6 +177,8 @@ def test_a_backup_that_has_the_stop_must_have_all_that_came_before(tmp_path, lat
     for path in run.iterdir():  # as `cp -an` does
         if not (backup / path.name).exists():
             shutil.copy(path, backup)
+    assert bill(backup) == (1, False)
+    shutil.copy(run / books.STOPPED, backup)
     assert bill(backup) == (1, False) and "outdated" in said(backup)
     assert bill(run) == bill(run, backup) == (2, True)
     serve(run, range(3, 100))
@@ -212,3 +214,64 @@ def test_sidecars_change_no_bill_even_once_the_cap_has_their_files(tmp_path):
     next(tmp_path.glob("*.sig")).unlink()
     serve(tmp_path, range(12, 100))
     assert bill(tmp_path) == (100, True) and "unpack" not in said(tmp_path)
+
+
+def serve_and_stop(run, numbers):
+    with closing(orders.Warden(run)) as warden:
+        warden.start([], on_loop=lambda call: call())
+        serve(run, numbers)
+
+
+def test_a_ledger_alone_is_no_whole_bill(tmp_path):
+    serve_and_stop(run := tmp_path / "run", range(100))
+    serve_and_stop(tmp_path / "fleet/a", range(100, 112))
+    shutil.copytree(run / "ledger", (bare := tmp_path / "fleet/b") / "ledger")
+    for given in (run / "ledger", bare, bare.parent):
+        assert not bill(given)[1] and f"{books.STOPPED} was not read" in said(given)
+    assert bill(run, bare) == bill(*run.glob("[!.]*")) == (100, True)
+    serve_and_stop(bare, [200])
+    assert not bill(bare)[1]
+
+
+@pytest.mark.parametrize("count", [4, 100], ids=["all traced", "capped"])
+@pytest.mark.parametrize("then", ["nothing", "a purge", "an idle proxy", "a busy proxy"])
+def test_the_newest_file_cannot_go_with_all_that_tells_of_it(tmp_path, count, then):
+    serve_and_stop(tmp_path, range(count))
+    serve_and_stop(tmp_path, [count])
+    assert bill(tmp_path) == (count + 1, True)
+    for path in (newest := files(tmp_path)[-1], receipt_of(newest), tmp_path / books.STOPPED):
+        path.unlink()
+    if then == "a purge":
+        forget(tmp_path)
+    elif then != "nothing":
+        serve_and_stop(tmp_path, [count + 1] * (then == "a busy proxy"))
+    assert bill(tmp_path) == (count + (then == "a busy proxy"), False)
+    assert books.STOPPED in said(tmp_path)
+
+
+def test_a_bill_is_whole_again_after_a_proxy_has_missed_the_stops(tmp_path):
+    serve_and_stop(tmp_path, range(4))
+    (tmp_path / books.STOPPED).unlink()
+    serve_and_stop(tmp_path, [])
+    with Writer(tmp_path) as writer:
+        writer.write(trace(9, started_at=time.time() + 2))
+    assert bill(tmp_path) == (5, False)
+    assert bill(tmp_path, "--since", advised_since(tmp_path)) == (1, True)
+
+
+def test_files_that_were_moved_with_their_receipts_are_still_vouched_for(tmp_path):
+    serve_and_stop(tmp_path, range(12))
+    (old := tmp_path / "old").mkdir()
+    for path in files(tmp_path):
+        shutil.move(path, old)
+        shutil.move(receipt_of(path), old)
+    assert bill(tmp_path) == (12, True)
+    (tmp_path / books.STOPPED).unlink()
+    assert bill(tmp_path) == (12, False)
+
+
+def test_a_shells_star_shows_what_its_folder_does(tmp_path):
+    serve_and_stop(tmp_path, range(100))
+    for path in (newest := files(tmp_path)[-1], receipt_of(newest)):
+        path.unlink()
+    assert bill(*tmp_path.glob("[!.]*")) == bill(tmp_path) and not bill(tmp_path)[1]

@@ -30,13 +30,14 @@ from everytoken.store.usage import HOUR_S, Total, Totals
 FOLDER = "ledger"  # inside the folder of traces
 SUFFIX = ".json"
 NEWEST = ".everytoken-ledger"  # beside the folder, so that it outlives it: the newest book's name
-STOPPED = ".everytoken-stopped"  # beside it too: a line for each proxy that stopped cleanly
+STOPPED = ".everytoken-stopped"  # made before any receipt or book: a line for each clean stop
 KILLED = "killed"  # a loss with this cause counts proxies, since nobody knows what they held
 UNWRITTEN = "unwritten"  # so does this: they could write neither traces nor the ledger
 REMOVED = "removed"  # and one with this counts files, which went from under a running proxy
 UNVOUCHED = "unvouched"  # and so does this: they may have been copies, or lacked traces
 CLOCK = "clock"  # a kind of loss: traces are dated by a clock that has been set since
 HISTORY = "history"  # and another: an early release's cap may have deleted traces until then
+ENDS = "ends"  # and another: `STOPPED` was lost, so the newest traces until then may have been too
 END_OF_TIME = 2e11  # a name has four digits for the year
 
 _FORMAT = 2
@@ -47,7 +48,7 @@ _MOST_WAITING = 100_000  # totals in memory, past which they name no tenant
 class Loss(msgspec.Struct):
     """Things that are gone, or were never written. It names no tenant."""
 
-    kind: str  # traces, captures, steps, clock or history
+    kind: str  # traces, captures, steps, clock, history or ends
     cause: str  # cap, age, dropped, damaged, missing, purge, or one of those above
     count: int
     first_at: float
@@ -214,6 +215,27 @@ def _additions_told(run: Path, name: str | None) -> int:
     return sum(each.additions for each in receipts if each.book == mark_of(name or ""))
 
 
+def _hand_over(path: Path) -> None:
+    """To its folder's owner: root's purge must not lock the proxy out."""
+    with contextlib.suppress(PermissionError):
+        os.chown(path, path.parent.stat().st_uid, path.parent.stat().st_gid)
+
+
+def has_lost_stops(run: Path) -> bool:
+    """It looks twice, since another proxy may be starting there."""
+    is_there = (run / STOPPED).exists
+    return not is_there() and bool(receipts_in(run) or books_of(run)) and not is_there()
+
+
+def keep_stops(run: Path) -> None:
+    """Make the record of stops, once the ledger knows if an earlier one was lost."""
+    if has_lost_stops(run):
+        enter(run, Entries([Loss(ENDS, "lost", 1, 0, time.time())]))
+    with contextlib.suppress(FileExistsError):
+        (run / STOPPED).touch(0o600, exist_ok=False)
+        _hand_over(run / STOPPED)
+
+
 def enter(run: Path, entries: Entries) -> None:
     """On an OSError, none of them is entered."""
     if not entries:
@@ -221,8 +243,9 @@ def enter(run: Path, entries: Entries) -> None:
     folder = run / FOLDER
     if not folder.is_dir():
         make_private(folder)
-        with contextlib.suppress(PermissionError):  # root's purge must not lock the proxy out
-            os.chown(folder, run.stat().st_uid, run.stat().st_gid)
+        _hand_over(folder)
+    if not has_lost_stops(run):
+        keep_stops(run)
     with locked(folder):
         for draft in folder.glob(".everytoken-*"):  # of a writer that was killed
             draft.unlink()

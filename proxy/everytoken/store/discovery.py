@@ -182,12 +182,21 @@ def _kind(path: Path, found: Found, *, is_named: bool) -> list[Path] | None:
     return found.traces
 
 
+def _starred(runs: list[Path]) -> list[Path]:
+    """The proxies' folders of which all is named but the hidden files, as by a shell's `*`."""
+    named = set(runs)
+    homes = {run.parent for run in runs if os.path.exists(run.parent / books.STOPPED)} - named
+    return sorted(home for home in homes if named.issuperset(home.glob("[!.]*")))
+
+
 def find(runs: Iterable[Path], chosen: Selection = EVERYTHING) -> Found:
     """The files of these files and folders, at any depth, but for traces outside the period."""
     found = Found(runs=list(runs))
     has_period = bool(Selection(since_s=chosen.since_s, until_s=chosen.until_s))
     kinds: dict[str, list[Path] | None] = {}  # by real names, which hash faster than paths
-    asked: set[Path] = set()
+    found.folders = _starred(found.runs)
+    asked = set(found.folders)
+    found.open_since = min(map(open_since, asked), default=inf)
     for run in found.runs:
         has_traces = False
         recorded: list[Path] = []

@@ -334,6 +334,8 @@ class Warden(Observer):
             self._keep_posted()
         while self._posts:
             post = self._posts.pop()
+            with contextlib.suppress(OSError):
+                books.keep_stops(self._folder)
             written = stops.written_in(self._folder, self._began_at) if post is self._post else ()
             post.close(is_behind=self._is_any_behind, written=written)
 

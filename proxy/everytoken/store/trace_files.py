@@ -112,6 +112,8 @@ class TraceFiles:
 
     def _new_receipt(self) -> receipts.Receipt:
         receipt = receipts.Receipt(is_sealed=True)
+        with contextlib.suppress(OSError):
+            books.keep_stops(self.path)
         for last in receipts.receipts_in(self.path)[-1:]:
             receipt.previous = books.mark_of(receipts.file_of(last).name)
             receipt.previous_last_at = (receipts.read_receipt(last) or receipt).last_at

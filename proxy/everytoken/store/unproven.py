@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from everytoken.selection import Selection, local_time
-from everytoken.store.books import HISTORY
+from everytoken.store.books import ENDS, HISTORY, STOPPED, has_lost_stops, mark_of
 from everytoken.store.discovery import Found
 from everytoken.store.history import unrecorded_in
 from everytoken.store.ledger import Ledger
+from everytoken.store.receipts import file_of, receipts_in
+from everytoken.store.stops import written_by_stops
 from everytoken.store.usage import HOUR_S
 
 
@@ -27,6 +29,15 @@ class Unproven(NamedTuple):
         return max(self.since_s, since_s) < min(self.until_s, until_s)
 
 
+def _until(known_s: float, ledger: Ledger, why: str) -> Unproven:
+    """It advises a period that cuts no total."""
+    since_s = known_s = math.ceil(known_s)
+    if any(total.first_at < known_s <= total.last_at for total in ledger.totals):
+        since_s = math.ceil(known_s / HOUR_S) * HOUR_S
+    since = datetime.fromtimestamp(since_s, timezone.utc)
+    return Unproven(-math.inf, known_s, f"{why}: give --since {since:%Y-%m-%dT%H:%M:%SZ}")
+
+
 def _early(found: Found, ledger: Ledger, *, from_s: float) -> Iterator[Unproven]:
     files = defaultdict(list)
     for file in (*found.traces, *found.pruned):
@@ -34,18 +45,38 @@ def _early(found: Found, ledger: Ledger, *, from_s: float) -> Iterator[Unproven]
     losses = [loss for loss in ledger.incidents if loss.kind == HISTORY]
     for folder, own in files.items():
         losses += unrecorded_in(folder, own, since_s=from_s)
-    if not losses:
-        return
-    since_s = known_s = math.ceil(max(loss.last_at for loss in losses))
-    if any(total.first_at < known_s <= total.last_at for total in ledger.totals):
-        since_s = math.ceil(known_s / HOUR_S) * HOUR_S
-    since = datetime.fromtimestamp(since_s, timezone.utc)
-    yield Unproven(
-        -math.inf,
-        known_s,
-        "release 0.2.0 or earlier kept no record of what its cap deleted, so usage before its "
-        f"oldest trace is not known to be whole: give --since {since:%Y-%m-%dT%H:%M:%SZ}",
-    )
+    if losses:
+        why = (
+            "release 0.2.0 or earlier kept no record of what its cap deleted, so usage before its "
+            "oldest trace is not known to be whole"
+        )
+        yield _until(max(loss.last_at for loss in losses), ledger, why)
+
+
+def _without_ends(found: Found, ledger: Ledger) -> list[Path]:
+    """The folders whose newest files could have gone unseen, unless another tells of them."""
+    sound = {folder.resolve() for folder in found.folders if not has_lost_stops(folder)}
+    homes = {book: book.parent.resolve().parent for book in found.books}
+    told = {mark_of(book.name) for book, home in homes.items() if home in sound} | ledger.deleted
+    newest = {home: book for book, home in homes.items() if home not in sound}
+    bare = [folder for folder in found.folders if folder.resolve() not in sound]
+    lasts = [*newest.items()]
+    lasts += [(folder, file_of(path)) for folder in bare for path in receipts_in(folder)[-1:]]
+    for folder in sound if lasts else ():
+        told.update(file.mark for file in written_by_stops(folder))
+        for path in receipts_in(folder):
+            told.add(mark_of(file_of(path).name))
+            told.update(each.previous for each in ledger.receipts.get(path.name, ()))
+    return [folder for folder, last in lasts if mark_of(last.name) not in told]
+
+
+def _unended(found: Found, ledger: Ledger) -> Iterator[Unproven]:
+    doubt = "so the newest traces may have gone unseen"
+    for folder in _without_ends(found, ledger)[:1]:
+        why = f"{folder / STOPPED} was not read, {doubt}: give the whole folder, with hidden files"
+        yield Unproven(-math.inf, math.inf, why)
+    if times := [loss.last_at for loss in ledger.incidents if loss.kind == ENDS]:
+        yield _until(max(times), ledger, f"a proxy found its folder without {STOPPED}, {doubt}")
 
 
 def still_open(ledger: Ledger) -> Unproven:
@@ -61,7 +92,7 @@ def unproven_in(
     found: Found, chosen: Selection, ledger: Ledger, *, unreceipted: Sequence[Path]
 ) -> list[Unproven]:
     """Those that touch the period. One without an end is of the requests that have ended."""
-    times = list(_early(found, ledger, from_s=chosen.since_s))
+    times = [*_early(found, ledger, from_s=chosen.since_s), *_unended(found, ledger)]
     if chosen.until_s < math.inf:
         times.append(still_open(ledger))
     if unreceipted:
