@@ -14,6 +14,7 @@ import pytest
 
 from everytoken.relay.identity import Identity
 from everytoken.store.captures.format import SIGNATURE
+from tests.replay.recordings import request, write
 from tests.support.command import everytoken
 from tests.traces.test_ledger import trace
 from tests.traces.test_purge import purge, put
@@ -128,3 +129,22 @@ def test_text_that_was_joined_to_traces_loses_the_lines_that_name_the_tenant(tmp
     joined = put(tmp_path, files(tmp_path)[0].read_bytes() + bill, "all.jsonl")
     assert purge(tmp_path, tenant=name).code == 0
     assert joined.read_bytes() == files(tmp_path)[0].read_bytes() + b"id,tenant,tokens\ny,bob,few\n"
+
+
+@pytest.mark.parametrize("tenant", ["acme", "nobody"])
+@pytest.mark.parametrize("name", ["all.jsonl", "all.capture"])
+def test_traces_that_were_joined_to_captures_are_not_wiped_as_damage(tmp_path, name, tenant):
+    serve(write(tmp_path, map(request, range(4))), "acme", "bob")
+    text = b"".join(path.read_bytes() for path in (*tmp_path.glob("capture/*"), *files(tmp_path)))
+    joined = put(tmp_path, text, name)
+    purge(tmp_path, tenant=tenant).refused(joined, "more than captures")
+    assert joined.read_bytes() == text
+
+
+def test_nor_is_a_book_that_was_joined_to_traces(tmp_path):
+    serve(tmp_path, "acme", "bob")
+    assert purge(tmp_path, "--keep-usage", tenant="acme").code == 0
+    text = b"".join(path.read_bytes() for path in (*files(tmp_path), *tmp_path.glob("ledger/*")))
+    joined = put(tmp_path, text, "all.jsonl")
+    purge(tmp_path, tenant="acme").refused(joined, "joined")
+    assert joined.read_bytes() == text

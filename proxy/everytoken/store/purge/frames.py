@@ -4,9 +4,12 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from everytoken.errors import UserError
 from everytoken.store.captures.file import CaptureFile, Frame, opened_capture
 from everytoken.store.captures.format import FOLDER, FRAME
+from everytoken.store.folder import made_at
 from everytoken.store.purge.lines import DAMAGED
+from everytoken.store.purge.packed import NOT_ONLY_CAPTURES
 from everytoken.store.purge.search import Search, enter_damaged
 
 
@@ -14,6 +17,8 @@ def _doomed(file: CaptureFile, search: Search) -> Iterator[tuple[Frame, float]]:
     """Theirs, and whatever is too damaged to name its tenant: no reader could use that."""
     for frame, entry in file.entries():
         if entry is None and not file.is_erased(frame):
+            if not made_at(file.path):  # it may be anyone's traces, which readers do use
+                raise UserError(NOT_ONLY_CAPTURES)
             yield frame, DAMAGED
         elif entry and search.is_theirs(entry.tenant):
             yield frame, entry.started_at

@@ -20,7 +20,7 @@ from everytoken.errors import UserError
 from everytoken.files import NOT_UTF8, WIDE_STARTS, replacing
 from everytoken.meter.record import is_key_hash
 from everytoken.store import books, history, receipts
-from everytoken.store.folder import TRACES, first_name, locked, suffix_of
+from everytoken.store.folder import TRACES, first_name, locked, made_at, suffix_of
 from everytoken.store.purge.mentions import Mentions
 from everytoken.store.purge.packed import JOINED, holds_packed
 from everytoken.store.purge.search import Search, enter_damaged
@@ -109,6 +109,18 @@ def _may_be_theirs(damaged: bytes, search: Search, mentions: Mentions) -> bool:
     return any(map(search.is_theirs, names)) or any(map(is_sealed, mended))
 
 
+def _is_of_another_kind(piece: bytes) -> bool:
+    """Whole JSON that is no record, such as a ledger's book, which other tenants may need."""
+    try:
+        _decode_owned(_bare(piece))
+    except msgspec.ValidationError:
+        with contextlib.suppress(ValueError, RecursionError):
+            return isinstance(json.loads(_bare(piece)), dict)
+    except (ValueError, RecursionError):
+        pass
+    return False
+
+
 def _sifted(path: Path, search: Search) -> Iterator[list[tuple[bytes, float | None]]]:
     """Each line, or if it is damaged its pieces, each with its arrival if it is theirs."""
     is_utf16 = is_wide(path)
@@ -122,7 +134,11 @@ def _sifted(path: Path, search: Search) -> Iterator[list[tuple[bytes, float | No
         try:
             return arrival(piece)
         except ValueError:
-            return DAMAGED if _may_be_theirs(piece, search, mentions()) else None
+            if not _may_be_theirs(piece, search, mentions()):
+                return None
+            if not made_at(path) and _is_of_another_kind(piece):
+                raise UserError(JOINED) from None
+            return DAMAGED
 
     for line in _lines(path):
         try:

@@ -9,6 +9,7 @@ _SIGNATURES = (
 )
 UNSEARCHABLE = "it is packed or is not text, so it cannot be searched: unpack, move or delete it"
 JOINED = "a file of another kind was joined to it, and cannot be searched: move or delete it"
+NOT_ONLY_CAPTURES = "it is damaged, or holds more than captures: move or delete it"
 
 starts_packed = re.compile(_SIGNATURES + rb"|PAR1|.{257}ustar", re.DOTALL).match  # or tar
 holds_packed = re.compile(_SIGNATURES).search
