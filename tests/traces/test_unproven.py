@@ -7,6 +7,7 @@ import threading
 import time
 from contextlib import closing
 from datetime import datetime, timezone
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +17,7 @@ from everytoken.store.folder import new_name
 from everytoken.store.receipts import receipt_of
 from everytoken.store.table import read_table
 from everytoken.store.trace_files import TraceFiles
+from tests.replay.recordings import request, write
 from tests.support.command import everytoken
 from tests.traces.test_as_operators_do import bill
 from tests.traces.test_copies import forget, serve
@@ -247,6 +249,7 @@ def test_the_newest_file_cannot_go_with_all_that_tells_of_it(tmp_path, count, th
         serve_and_stop(tmp_path, [count + 1] * (then == "a busy proxy"))
     assert bill(tmp_path) == (count + (then == "a busy proxy"), False)
     assert books.STOPPED in said(tmp_path)
+    assert not bill(*tmp_path.glob("[!.]*"))[1]
 
 
 def test_a_bill_is_whole_again_after_a_proxy_has_missed_the_stops(tmp_path):
@@ -275,3 +278,29 @@ def test_a_shells_star_shows_what_its_folder_does(tmp_path):
     for path in (newest := files(tmp_path)[-1], receipt_of(newest)):
         path.unlink()
     assert bill(*tmp_path.glob("[!.]*")) == bill(tmp_path) and not bill(tmp_path)[1]
+
+
+def test_captures_that_outlive_their_traces_leave_no_whole_bill(tmp_path):
+    serve_and_stop(tmp_path / "a", range(4))
+    serve_and_stop(run := write(tmp_path / "b", map(request, range(4))), range(4, 8))
+    assert bill(tmp_path) == (8, True)
+    for path in filter(Path.is_file, list(run.iterdir())):
+        path.unlink()
+    assert bill(tmp_path) == (4, False)
+    serve_and_stop(run, [9])
+    assert bill(run) == (1, False)
+
+
+def test_a_kill_shows_though_the_proxys_file_is_deleted(tmp_path):
+    with closing(orders.Warden(live := tmp_path / "live")) as warden:
+        serve(live, range(4))
+        warden.start([], on_loop=lambda call: call())
+        ignore = shutil.ignore_patterns(".everytoken-proxy-*")
+        shutil.copytree(live, killed := tmp_path / "killed", ignore=ignore)
+        assert bill(live) == (4, True)
+    assert bill(killed) == (4, False) and "not stopped cleanly" in said(killed)
+    serve_and_stop(killed, [])
+    with Writer(killed) as writer:
+        writer.write(trace(9, started_at=time.time() + 2))
+    assert bill(killed) == (5, False)
+    assert bill(killed, "--since", advised_since(killed)) == (1, True)

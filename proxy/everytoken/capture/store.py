@@ -13,7 +13,7 @@ import msgspec
 
 from everytoken.capture.likeness import Likeness, Marks, marks_of
 from everytoken.errors import UserError
-from everytoken.store.books import Backlog, loss_of_file
+from everytoken.store.books import Backlog, keep_stops, loss_of_file
 from everytoken.store.captures.file import CONTENT, ENTRY, CaptureFile, RecentParts, opened_capture
 from everytoken.store.captures.format import FRAME, SIGNATURE, Content, Entry, compress
 from everytoken.store.captures.watch import Watch
@@ -106,6 +106,7 @@ class Store:
         if not self._open or self._open.disk.size + len(frame) > self._folder.file_bytes:
             frame = _frame(parts)
             self.close()
+            keep_stops(self.folder.parent)
             first_bytes = len(SIGNATURE) + len(frame)
             self._open = _OpenCapture(self._folder.start(CAPTURES, first_bytes=first_bytes))
         try:

@@ -22,7 +22,17 @@ from everytoken.files import UnreadableError, read_own_lines, replacing
 from everytoken.meter.observer import Purge
 from everytoken.meter.record import Record
 from everytoken.selection import spelt
-from everytoken.store.folder import first_name, locked, made_at, make_private, new_name, suffix_of
+from everytoken.store.captures.format import FOLDER as CAPTURE_FOLDER
+from everytoken.store.folder import (
+    CAPTURES,
+    TRACES,
+    first_name,
+    locked,
+    made_at,
+    make_private,
+    new_name,
+    suffix_of,
+)
 from everytoken.store.receipts import read_receipt, receipt_of, receipts_in
 from everytoken.store.seal import is_broken, read_object, sealed
 from everytoken.store.usage import HOUR_S, Total, Totals
@@ -30,14 +40,14 @@ from everytoken.store.usage import HOUR_S, Total, Totals
 FOLDER = "ledger"  # inside the folder of traces
 SUFFIX = ".json"
 NEWEST = ".everytoken-ledger"  # beside the folder, so that it outlives it: the newest book's name
-STOPPED = ".everytoken-stopped"  # made before any receipt or book: a line for each clean stop
+STOPPED = ".everytoken-stopped"  # made before any receipt, book or capture: see `stops`
 KILLED = "killed"  # a loss with this cause counts proxies, since nobody knows what they held
 UNWRITTEN = "unwritten"  # so does this: they could write neither traces nor the ledger
 REMOVED = "removed"  # and one with this counts files, which went from under a running proxy
 UNVOUCHED = "unvouched"  # and so does this: they may have been copies, or lacked traces
 CLOCK = "clock"  # a kind of loss: traces are dated by a clock that has been set since
 HISTORY = "history"  # and another: an early release's cap may have deleted traces until then
-ENDS = "ends"  # and another: `STOPPED` was lost, so the newest traces until then may have been too
+ENDS = "ends"  # and another: hidden files were lost, which may have told of losses until then
 END_OF_TIME = 2e11  # a name has four digits for the year
 
 _FORMAT = 2
@@ -221,16 +231,28 @@ def _hand_over(path: Path) -> None:
         os.chown(path, path.parent.stat().st_uid, path.parent.stat().st_gid)
 
 
+def traceless_captures(run: Path) -> list[Path]:
+    """Its capture files, oldest first, if it has no trace file. Those of 0.2.0 had no stops."""
+    captures = sorted((run / CAPTURE_FOLDER).glob(f"everytoken-*{CAPTURES}"))
+    return [] if captures and any(run.glob(f"*{TRACES}*")) else captures
+
+
 def has_lost_stops(run: Path) -> bool:
     """It looks twice, since another proxy may be starting there."""
     is_there = (run / STOPPED).exists
-    return not is_there() and bool(receipts_in(run) or books_of(run)) and not is_there()
+    has_data = (read(run) for read in (receipts_in, books_of, traceless_captures))
+    return not is_there() and any(has_data) and not is_there()
+
+
+def lost_ends() -> Entries:
+    return Entries([Loss(ENDS, "lost", 1, 0, time.time())])
 
 
 def keep_stops(run: Path) -> None:
     """Make the record of stops, once the ledger knows if an earlier one was lost."""
     if has_lost_stops(run):
-        enter(run, Entries([Loss(ENDS, "lost", 1, 0, time.time())]))
+        enter(run, lost_ends())
+    make_private(run)
     with contextlib.suppress(FileExistsError):
         (run / STOPPED).touch(0o600, exist_ok=False)
         _hand_over(run / STOPPED)

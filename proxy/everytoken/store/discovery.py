@@ -185,7 +185,8 @@ def _kind(path: Path, found: Found, *, is_named: bool) -> list[Path] | None:
 def _starred(runs: list[Path]) -> list[Path]:
     """The proxies' folders of which all is named but the hidden files, as by a shell's `*`."""
     named = set(runs)
-    homes = {run.parent for run in runs if os.path.exists(run.parent / books.STOPPED)} - named
+    parents = {run.parent for run in runs} - named
+    homes = (home for home in parents if any(map(is_bookkeeping, home.glob(".everytoken-*"))))
     return sorted(home for home in homes if named.issuperset(home.glob("[!.]*")))
 
 

@@ -112,9 +112,19 @@ def _clear_away(proxy: Path) -> None:
     """Its file stays until the ledger knows of the kill."""
     with contextlib.suppress(OSError):
         if proxy.name not in stops.stopped_in(proxy.parent):
+            books.keep_stops(proxy.parent)
             books.enter(proxy.parent, books.Entries([_loss_of(proxy, books.KILLED)]))
+            stops.note(proxy.parent, stops.CLEARED, proxy.name)
         proxy.unlink()
         _behind(proxy).unlink()
+
+
+def _note_start(folder: Path, proxy: str) -> None:
+    books.keep_stops(folder)
+    stops.note(folder, stops.BEGAN, proxy)
+    for name in stops.vanished_from(folder):
+        books.enter(folder, books.lost_ends())
+        stops.note(folder, stops.CLEARED, name)
 
 
 def _running_in(folder: Path, *, is_live: bool = False) -> list[Path]:
@@ -308,6 +318,7 @@ class Warden(Observer):
             if not self._post:
                 self._post = _Post(self._folder)
                 self._posts.append(self._post)
+                _note_start(self._folder, self._post.name)
         finally:  # the folder may have been moved, and its posts with it
             for post in self._posts:
                 post.touch(oldest_at=min(self._oldest), open_since=lately)
@@ -334,8 +345,9 @@ class Warden(Observer):
             self._keep_posted()
         while self._posts:
             post = self._posts.pop()
-            with contextlib.suppress(OSError):
-                books.keep_stops(self._folder)
+            if post is self._post:
+                with contextlib.suppress(OSError):
+                    books.keep_stops(self._folder)
             written = stops.written_in(self._folder, self._began_at) if post is self._post else ()
             post.close(is_behind=self._is_any_behind, written=written)
 

@@ -11,12 +11,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from everytoken.selection import Selection, local_time
-from everytoken.store.books import ENDS, HISTORY, STOPPED, has_lost_stops, mark_of
+from everytoken.store.books import (
+    ENDS,
+    HISTORY,
+    STOPPED,
+    has_lost_stops,
+    mark_of,
+    traceless_captures,
+)
 from everytoken.store.discovery import Found
 from everytoken.store.history import unrecorded_in
 from everytoken.store.ledger import Ledger
 from everytoken.store.receipts import file_of, receipts_in
-from everytoken.store.stops import written_by_stops
+from everytoken.store.stops import vanished_from, written_by_stops
 from everytoken.store.usage import HOUR_S
 
 
@@ -56,12 +63,13 @@ def _early(found: Found, ledger: Ledger, *, from_s: float) -> Iterator[Unproven]
 def _without_ends(found: Found, ledger: Ledger) -> list[Path]:
     """The folders whose newest files could have gone unseen, unless another tells of them."""
     sound = {folder.resolve() for folder in found.folders if not has_lost_stops(folder)}
-    homes = {book: book.parent.resolve().parent for book in found.books}
-    told = {mark_of(book.name) for book, home in homes.items() if home in sound} | ledger.deleted
-    newest = {home: book for book, home in homes.items() if home not in sound}
+    homes = {path: path.parent.resolve().parent for path in (*found.books, *found.captures)}
+    told = {mark_of(path.name) for path, home in homes.items() if home in sound} | ledger.deleted
+    newest = {homes[book]: book for book in found.books if homes[book] not in sound}
     bare = [folder for folder in found.folders if folder.resolve() not in sound]
     lasts = [*newest.items()]
     lasts += [(folder, file_of(path)) for folder in bare for path in receipts_in(folder)[-1:]]
+    lasts += [(folder, path) for folder in bare for path in traceless_captures(folder)[-1:]]
     for folder in sound if lasts else ():
         told.update(file.mark for file in written_by_stops(folder))
         for path in receipts_in(folder):
@@ -75,8 +83,13 @@ def _unended(found: Found, ledger: Ledger) -> Iterator[Unproven]:
     for folder in _without_ends(found, ledger)[:1]:
         why = f"{folder / STOPPED} was not read, {doubt}: give the whole folder, with hidden files"
         yield Unproven(-math.inf, math.inf, why)
+    for file in [folder / name for folder in found.folders for name in vanished_from(folder)][:1]:
+        why = f"{file} is gone, and its proxy has not stopped cleanly, so requests may be missing"
+        yield Unproven(-math.inf, math.inf, f"{why}: a start there sets an end to this doubt")
     if times := [loss.last_at for loss in ledger.incidents if loss.kind == ENDS]:
-        yield _until(max(times), ledger, f"a proxy found its folder without {STOPPED}, {doubt}")
+        yield _until(
+            max(times), ledger, f"a proxy missed {STOPPED} or another hidden file, {doubt}"
+        )
 
 
 def still_open(ledger: Ledger) -> Unproven:
