@@ -248,14 +248,18 @@ def lost_ends() -> Entries:
     return Entries([Loss(ENDS, "lost", 1, 0, time.time())])
 
 
+def _make_stops(run: Path) -> None:
+    with contextlib.suppress(FileExistsError):
+        (run / STOPPED).touch(0o600, exist_ok=False)
+        _hand_over(run / STOPPED)
+
+
 def keep_stops(run: Path) -> None:
     """Make the record of stops, once the ledger knows if an earlier one was lost."""
     if has_lost_stops(run):
         enter(run, lost_ends())
     make_private(run)
-    with contextlib.suppress(FileExistsError):
-        (run / STOPPED).touch(0o600, exist_ok=False)
-        _hand_over(run / STOPPED)
+    _make_stops(run)
 
 
 def enter(run: Path, entries: Entries) -> None:
@@ -266,8 +270,8 @@ def enter(run: Path, entries: Entries) -> None:
     if not folder.is_dir():
         make_private(folder)
         _hand_over(folder)
-    if not has_lost_stops(run):
-        keep_stops(run)
+    if not has_lost_stops(run):  # one that was lost stays so, for readers to see
+        _make_stops(run)
     with locked(folder):
         for draft in folder.glob(".everytoken-*"):  # of a writer that was killed
             draft.unlink()

@@ -343,11 +343,11 @@ class Warden(Observer):
                     continue  # the order stays, so its purge fails
         with contextlib.suppress(OSError):
             self._keep_posted()
+        if self._post:
+            with contextlib.suppress(OSError):
+                books.keep_stops(self._folder)
         while self._posts:
             post = self._posts.pop()
-            if post is self._post:
-                with contextlib.suppress(OSError):
-                    books.keep_stops(self._folder)
             written = stops.written_in(self._folder, self._began_at) if post is self._post else ()
             post.close(is_behind=self._is_any_behind, written=written)
 

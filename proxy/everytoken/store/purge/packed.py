@@ -11,5 +11,6 @@ UNSEARCHABLE = "it is packed or is not text, so it cannot be searched: unpack, m
 JOINED = "a file of another kind was joined to it, and cannot be searched: move or delete it"
 NOT_ONLY_CAPTURES = "it is damaged, or holds more than captures: move or delete it"
 
-starts_packed = re.compile(_SIGNATURES + rb"|PAR1|.{257}ustar", re.DOTALL).match  # or tar
+# At a file's start, less of a signature is enough, and tar has one too.
+starts_packed = re.compile(_SIGNATURES + rb"|BZh\d1AY|\x1f\x8b|PAR1|.{257}ustar", re.DOTALL).match
 holds_packed = re.compile(_SIGNATURES).search
