@@ -29,6 +29,7 @@ import numpy as np
 
 from everytoken.meter.formulas import tier_of, time_per_output_token
 from everytoken.meter.record import Choice, Record
+from everytoken.store.books import keep_stops
 from everytoken.store.folder import TRACES, new_name
 from everytoken.store.receipts import Receipt, receipt_of, write_receipt
 from everytoken.store.seal import sealed
@@ -104,6 +105,7 @@ def write_traces(folder: Path, requests: int, mean_tokens: int) -> int:
     records = list(_records(0, min(_PER_FILE, requests), mean_tokens))
     for record in records:
         record.choices = msgspec.Raw(encoder.encode(record.choices))
+    keep_stops(folder)
     written = 0
     for first in range(0, requests, _PER_FILE):
         for number, record in enumerate(records, first):
