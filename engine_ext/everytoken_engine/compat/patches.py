@@ -33,6 +33,11 @@ class Patch(enum.Enum):
         "vLLM's own warm-up misses kinds of step that our kernels compile apart",
         "a plugin hook for warming up",
     )
+    OWN_WARM_UP = _Entry(
+        "KernelConfig.enable_jit_warmup, from 0.35",
+        "--enforce-eager turns it off, and requests would compile the kernels that verify drafts",
+        "a warm-up that does not depend on graphs",
+    )
     PROOF = _Entry(
         "EngineCore._initialize_kv_caches, and freeze_gc_heap as the core's start ends",
         "then the graphs and the scheduler exist, and no client has been let in",

@@ -35,7 +35,7 @@ def _warm_sampler(worker: Any) -> None:
     from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
 
     # vLLM counts on FlashInfer for these, but cannot use it beside a greedy or a seeded request.
-    registry = JitWarmupRegistry(worker.vllm_config)  # --enforce-eager never runs the runner's own
+    registry = JitWarmupRegistry(worker.vllm_config)
     with registry.activate():
         register_top_k_top_p_warmups()
     registry.warmup()
@@ -102,10 +102,10 @@ class Part035(Part):
                 rows = min(rows, runner.max_num_tokens // runner.decode_query_len)
                 tokens = rows * runner.decode_query_len
                 runner._dummy_run(tokens, uniform_decode=True, skip_eplb=True)
-        if runner.kv_block_zeroer is not None:  # under --enforce-eager, vLLM leaves it cold
-            runner.kv_block_zeroer.zero_block_ids([0])
         if worker.device.type != "cpu":
             _warm_sampler(worker)
+            kernels = worker.vllm_config.kernel_config
+            Patches().set(Patch.OWN_WARM_UP, kernels, enable_jit_warmup=True)
 
     def quantise_inputs_alone(self, patches: Patches, layer: Any) -> None:
         patches.set(Patch.QUANTISED_INPUT, layer, requires_unquantized_input=True)
