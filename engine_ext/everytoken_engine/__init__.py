@@ -19,15 +19,18 @@ def register() -> None:
     """vLLM's general plugin entry point. It runs in every process, so it touches no card."""
     if os.environ.get("_EVERYTOKEN_LOOPBACK") == "1":  # private: `everytoken serve` sets it
         confine_store()
-    if os.environ.get("_EVERYTOKEN_FIT") == "1":  # and this
+    is_served = os.environ.get("_EVERYTOKEN_FIT") == "1"  # and this
+    max_gap_s, request = read_max_gap_s(os.environ), read_request(os.environ)
+    if is_served:
         _fit_defaults()
-    if max_gap_s := read_max_gap_s(os.environ):
+    if is_served or max_gap_s or request:
+        _mend_short_prompts()
+    if max_gap_s:
         _pace(max_gap_s)
     if key := read_steps_key(os.environ):
         from everytoken_engine import recording
 
         recording.start(key, versions_to_try=read_versions_to_try(os.environ))
-    request = read_request(os.environ)
     if not request:
         return
     from everytoken_engine import compat
@@ -80,3 +83,14 @@ def _fit_defaults() -> None:
             from everytoken_engine.compat import defaults
 
             defaults.install(logger)
+
+
+def _mend_short_prompts() -> None:
+    """A vLLM that we do not know is left as it is."""
+    from everytoken_engine import compat
+
+    if not compat.version_obstacle(allowed=read_versions_to_try(os.environ)):
+        with contextlib.suppress(ImportError, AttributeError):
+            from everytoken_engine.compat import short_prompts
+
+            short_prompts.install()

@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from everytoken_engine.compat import part_name, short_prompts
 from tests.pacing import scripted
 from tests.support.real_engine import model_folder
 
@@ -97,3 +98,18 @@ def test_an_engine_that_orders_by_priority_is_refused(config):
         pytest.raises(ValueError, match="--scheduling-policy priority is not supported"),
     ):
         script_for(config)
+
+
+@pytest.mark.skipif(part_name() != "v0_35", reason="no earlier scheduler pads")
+@pytest.mark.parametrize("is_paced", [False, True])
+def test_a_prompt_of_one_token_is_not_padded_with_drafts(config, is_paced):
+    script = script_for(config, is_hybrid=True)
+    script.paced.is_on = is_paced
+    short_prompts.pad_no_prompts(script.scheduler)
+    script.send([20] * 30, 400)
+    for _ in range(5):
+        script.step()
+    short = script.send([21], 5)
+    step = script.scheduler.schedule()
+    assert step.num_scheduled_tokens == {"1": 1 + scripted.DRAFTS, short.request_id: 1}
+    assert step.num_spec_tokens_to_schedule == scripted.DRAFTS

@@ -92,16 +92,18 @@ class Client:
         return batches
 
     def vary_sampling(self):
-        """Requests that only the sampler's kernels tell apart."""
+        """Requests that only the sampler's kernels tell apart, and the shortest prompt."""
         from vllm import SamplingParams
 
         kinds = [{"temperature": 0, "logprobs": 0}, {"top_k": 20, "logprobs": 2}]
         kinds += [{"top_p": 0.9, "logprobs": 15}, {"top_k": 20, "top_p": 0.9, "logprobs": 20}]
+        kinds += [{"temperature": 0.7}]
         rows = min(ENGINE["max_num_seqs"], 17)
         for batch in [*([kind] * rows for kind in kinds), kinds]:
             sampling = [SamplingParams(max_tokens=2, ignore_eos=True, **kind) for kind in batch]
             prompts = [{"prompt_token_ids": self.words(2)}] * len(batch)
             self.llm.generate(prompts, sampling, use_tqdm=False)
+        self.ask([self.words(1)])
 
     def long_answers(self):
         """Batches that last, shrink and cross a page, with each kind of sampling."""

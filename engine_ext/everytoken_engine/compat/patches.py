@@ -53,6 +53,11 @@ class Patch(enum.Enum):
         "it sizes the attention page to hold a GDN state, and must count 8-bit values",
         "customize_spec, which 0.35 has",
     )
+    SHORT_PROMPTS = _Entry(
+        "Scheduler.dynamic_sd_lookup from 0.35, and before that the runner's execute_model",
+        "vLLM takes a hybrid model's shortest prompts for decodes, and answers them wrongly",
+        "a vLLM that tells them apart",
+    )
     # For the recorder of steps, which changes no decision.
     STEPS = _Entry(
         "Scheduler.__init__, then six methods of that scheduler, and its cache's allocate_slots",
@@ -159,6 +164,11 @@ class Patch(enum.Enum):
         "Gated DeltaNet's _forward_core, while stock reads the proof's texts",
         "stock's kernels for prompts would tune themselves for minutes",
         "kernels for prompts that need no tuning",
+    )
+    PLAIN_SAMPLING = _Entry(
+        "SamplingParams.for_sampler_warmup, from 0.35",
+        "it masks tokens, and drafts are verified by another kernel for requests that mask none",
+        "a warm-up with both kinds",
     )
     ONE_PROMPT = _Entry(
         "the limit on a step's requests",

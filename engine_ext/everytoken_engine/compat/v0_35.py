@@ -49,6 +49,17 @@ def _warm_sampler(worker: Any) -> None:
         compute_topk_scores(sampled.new_zeros((1, vocabulary), dtype=dtype), count, sampled)
 
 
+def _warm_verifier(worker: Any) -> None:
+    """For requests that set a temperature or a penalty, but no top-k, top-p or the like."""
+    from vllm import SamplingParams
+    from vllm.v1.worker.gpu.warmup import warmup_kernels
+
+    plain = staticmethod(functools.partial(SamplingParams, temperature=0.9))
+    with Patches() as patches:
+        patches.set(Patch.PLAIN_SAMPLING, SamplingParams, for_sampler_warmup=plain)
+        warmup_kernels(worker.model_runner, worker.execute_model, worker.sample_tokens)
+
+
 def _in_memory_order(cache: torch.Tensor) -> torch.Tensor:
     """The same pages, whose other dimensions go from the longest stride to the shortest."""
     return cache.permute(0, *sorted(range(1, cache.dim()), key=cache.stride, reverse=True))
@@ -104,6 +115,8 @@ class Part035(Part):
                 runner._dummy_run(tokens, uniform_decode=True, skip_eplb=True)
         if worker.device.type != "cpu":
             _warm_sampler(worker)
+            if worker.speculative_config:
+                _warm_verifier(worker)
             kernels = worker.vllm_config.kernel_config
             Patches().set(Patch.OWN_WARM_UP, kernels, enable_jit_warmup=True)
 
