@@ -34,9 +34,9 @@ class Patch(enum.Enum):
         "a plugin hook for warming up",
     )
     OWN_WARM_UP = _Entry(
-        "KernelConfig.enable_jit_warmup, from 0.35",
-        "--enforce-eager turns it off, and requests would compile the kernels that verify drafts",
-        "a warm-up that does not depend on graphs",
+        "KernelConfig.enable_jit_warmup, warmup_kernels and its SamplingParams, from 0.35",
+        "it is off under --enforce-eager, and misses a kernel that verifies drafts",
+        "a warm-up that always runs, with every kind of sampling",
     )
     PROOF = _Entry(
         "EngineCore._initialize_kv_caches, and freeze_gc_heap as the core's start ends",
@@ -164,11 +164,6 @@ class Patch(enum.Enum):
         "Gated DeltaNet's _forward_core, while stock reads the proof's texts",
         "stock's kernels for prompts would tune themselves for minutes",
         "kernels for prompts that need no tuning",
-    )
-    PLAIN_SAMPLING = _Entry(
-        "SamplingParams.for_sampler_warmup, from 0.35",
-        "it masks tokens, and drafts are verified by another kernel for requests that mask none",
-        "a warm-up with both kinds",
     )
     ONE_PROMPT = _Entry(
         "the limit on a step's requests",

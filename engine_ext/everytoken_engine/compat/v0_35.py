@@ -49,15 +49,23 @@ def _warm_sampler(worker: Any) -> None:
         compute_topk_scores(sampled.new_zeros((1, vocabulary), dtype=dtype), count, sampled)
 
 
-def _warm_verifier(worker: Any) -> None:
-    """For requests that set a temperature or a penalty, but no top-k, top-p or the like."""
+def widen_own_warm_up(worker: Any) -> None:
+    """With drafts, it runs once more for requests that set a temperature, but mask no token."""
     from vllm import SamplingParams
+    from vllm.v1.worker import gpu_worker
     from vllm.v1.worker.gpu.warmup import warmup_kernels
 
-    plain = staticmethod(functools.partial(SamplingParams, temperature=0.9))
-    with Patches() as patches:
-        patches.set(Patch.PLAIN_SAMPLING, SamplingParams, for_sampler_warmup=plain)
-        warmup_kernels(worker.model_runner, worker.execute_model, worker.sample_tokens)
+    def twice(*arguments: Any) -> None:
+        plain = staticmethod(functools.partial(SamplingParams, temperature=0.9))
+        with Patches() as meanwhile:
+            meanwhile.set(Patch.OWN_WARM_UP, SamplingParams, for_sampler_warmup=plain)
+            warmup_kernels(*arguments)
+        warmup_kernels(*arguments)
+
+    patches = Patches()  # never closed
+    patches.set(Patch.OWN_WARM_UP, worker.vllm_config.kernel_config, enable_jit_warmup=True)
+    if worker.speculative_config:
+        patches.set(Patch.OWN_WARM_UP, gpu_worker, warmup_kernels=twice)
 
 
 def _in_memory_order(cache: torch.Tensor) -> torch.Tensor:
@@ -115,10 +123,7 @@ class Part035(Part):
                 runner._dummy_run(tokens, uniform_decode=True, skip_eplb=True)
         if worker.device.type != "cpu":
             _warm_sampler(worker)
-            if worker.speculative_config:
-                _warm_verifier(worker)
-            kernels = worker.vllm_config.kernel_config
-            Patches().set(Patch.OWN_WARM_UP, kernels, enable_jit_warmup=True)
+            widen_own_warm_up(worker)
 
     def quantise_inputs_alone(self, patches: Patches, layer: Any) -> None:
         patches.set(Patch.QUANTISED_INPUT, layer, requires_unquantized_input=True)
