@@ -9,8 +9,9 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from everytoken_engine.compat import part_name, short_prompts
+from everytoken_engine.compat import short_prompts
 from tests.pacing import scripted
+from tests.plugin.stand_ins import is_latest
 from tests.support.real_engine import model_folder
 
 pytestmark = pytest.mark.engine
@@ -100,7 +101,7 @@ def test_an_engine_that_orders_by_priority_is_refused(config):
         script_for(config)
 
 
-@pytest.mark.skipif(part_name() != "v0_35", reason="no earlier scheduler pads")
+@pytest.mark.skipif(not is_latest(), reason="no earlier scheduler pads")
 @pytest.mark.parametrize("is_paced", [False, True])
 def test_a_prompt_of_one_token_is_not_padded_with_drafts(config, is_paced):
     script = script_for(config, is_hybrid=True)

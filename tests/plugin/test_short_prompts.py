@@ -6,11 +6,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from everytoken_engine.compat import part_name, short_prompts
+from everytoken_engine.compat import short_prompts
+from tests.plugin.stand_ins import is_latest
 from tests.support.real_engine import run_module
 
 pytestmark = [pytest.mark.engine, pytest.mark.both_vllms]
-before_0_35 = pytest.mark.skipif(part_name() == "v0_35", reason="its runner tells them apart")
+before_0_35 = pytest.mark.skipif(is_latest(), reason="its runner tells them apart")
 DRAFTS = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}
 
 
