@@ -1,8 +1,8 @@
 """The vLLM plugin. Its interface is the variables in `settings`; its modules are private."""
 
-import contextlib
 import functools
 import os
+from collections.abc import Callable
 
 from everytoken_engine.log import logger, stay_stock
 from everytoken_engine.loopback import confine_store
@@ -22,27 +22,33 @@ def register() -> None:
     is_served = os.environ.get("_EVERYTOKEN_FIT") == "1"  # and this
     max_gap_s, request = read_max_gap_s(os.environ), read_request(os.environ)
     if is_served:
-        _fit_defaults()
-    if is_served or max_gap_s or request:
-        _mend_short_prompts()
-    if max_gap_s:
-        _pace(max_gap_s)
+        _enter(_fit_defaults)  # else vLLM refuses what does not fit, and `serve` starts it again
+    if (is_served or max_gap_s or request) and (obstacle := _enter(_mend_short_prompts)):
+        logger.warning(
+            "everytoken: a hybrid model may answer very short prompts wrongly, because %s", obstacle
+        )
+    # Stock cannot stand in for a limit, so an engine that cannot pace does not start.
+    if max_gap_s and (obstacle := _enter(functools.partial(_pace, max_gap_s))):
+        raise ValueError(f"--max-gap (EVERYTOKEN_MAX_GAP) cannot be served: {obstacle}")
     if key := read_steps_key(os.environ):
         from everytoken_engine import recording
 
         recording.start(key, versions_to_try=read_versions_to_try(os.environ))
-    if not request:
-        return
+    if request and (obstacle := _enter(functools.partial(_hook, request))):
+        stay_stock(request, because=obstacle)
+
+
+def _enter(install: Callable[[], None]) -> str | None:
+    """Change this vLLM, or say what is in the way."""
     from everytoken_engine import compat
 
-    obstacle = compat.version_obstacle(allowed=read_versions_to_try(os.environ))
-    if not obstacle:
-        try:
-            _hook(request)
-        except (ImportError, AttributeError) as failure:
-            obstacle = f"this vLLM lacks what the plugin needs ({failure})"
-    if obstacle:
-        stay_stock(request, because=obstacle)
+    if obstacle := compat.version_obstacle(allowed=read_versions_to_try(os.environ)):
+        return obstacle
+    try:
+        install()
+    except (ImportError, AttributeError) as failure:
+        return f"this vLLM lacks what the plugin needs ({failure})"
+    return None
 
 
 @functools.cache
@@ -60,37 +66,18 @@ def _hook(request: Request) -> None:
 
 
 def _pace(max_gap_s: float) -> None:
-    """Stock cannot stand in for a limit, so an engine that cannot pace does not start."""
-    from everytoken_engine import compat
+    from everytoken_engine.compat import pacing
 
-    obstacle = compat.version_obstacle(allowed=read_versions_to_try(os.environ))
-    if not obstacle:
-        try:
-            from everytoken_engine.compat import pacing
-
-            return pacing.install(max_gap_s, logger)
-        except (ImportError, AttributeError) as failure:
-            obstacle = f"this vLLM lacks what the plugin needs ({failure})"
-    raise ValueError(f"--max-gap (EVERYTOKEN_MAX_GAP) cannot be served: {obstacle}")
+    pacing.install(max_gap_s, logger)
 
 
 def _fit_defaults() -> None:
-    """Where this cannot be done, vLLM refuses what does not fit, and `serve` starts it again."""
-    from everytoken_engine import compat
+    from everytoken_engine.compat import defaults
 
-    if not compat.version_obstacle(allowed=()):
-        with contextlib.suppress(ImportError, AttributeError):
-            from everytoken_engine.compat import defaults
-
-            defaults.install(logger)
+    defaults.install(logger)
 
 
 def _mend_short_prompts() -> None:
-    """A vLLM that we do not know is left as it is."""
-    from everytoken_engine import compat
+    from everytoken_engine.compat import short_prompts
 
-    if not compat.version_obstacle(allowed=read_versions_to_try(os.environ)):
-        with contextlib.suppress(ImportError, AttributeError):
-            from everytoken_engine.compat import short_prompts
-
-            short_prompts.install()
+    short_prompts.install()

@@ -8,18 +8,19 @@ from everytoken_engine import compat, log
 
 @pytest.fixture
 def start(monkeypatch):
-    """Registers under a version, and returns the warning, or None if the worker was hooked."""
+    """Registers under a version, and returns the warnings, or None if all was entered."""
 
-    def start(version, install=None, **env):
+    def start(version, install=None, mend=lambda: None, **env):
         hooked, lines = [], []
         monkeypatch.setattr(everytoken_engine, "_hook", install or hooked.append)
+        monkeypatch.setattr(everytoken_engine, "_mend_short_prompts", mend)
         monkeypatch.setattr(log.logger, "warning", lambda text, *args: lines.append(text % args))
         monkeypatch.setattr(compat, "version", lambda: version)
         for name, value in {"EVERYTOKEN_KERNELS": "auto", **env}.items():
             monkeypatch.setenv(name, value)
         everytoken_engine.register()
-        assert len(hooked) + len(lines) == 1
-        return lines[0] if lines else None
+        assert len(hooked) + sum("kernels in use: none" in line for line in lines) == 1
+        return "\n".join(lines) or None
 
     return start
 
@@ -51,6 +52,14 @@ def test_a_version_that_has_moved_a_seam_stays_stock(start):
 
     line = start("0.99.0", install=install, EVERYTOKEN_TRY_VLLM="0.99.0")
     assert "kernels in use: none, because this vLLM lacks" in line and "gpu_worker" in line
+
+
+def test_the_log_says_where_short_prompts_are_left_to_stock(start):
+    def mend():
+        raise AttributeError("Worker has no load_model")
+
+    assert "very short prompts wrongly, because this vLLM lacks" in start("0.18.1", mend=mend)
+    assert "very short prompts wrongly, because the plugin is tested on" in start("0.19.0")
 
 
 @pytest.mark.parametrize(
