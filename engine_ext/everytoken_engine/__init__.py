@@ -23,10 +23,8 @@ def register() -> None:
     max_gap_s, request = read_max_gap_s(os.environ), read_request(os.environ)
     if is_served:
         _enter(_fit_defaults)  # else vLLM refuses what does not fit, and `serve` starts it again
-    if (is_served or max_gap_s or request) and (obstacle := _enter(_mend_short_prompts)):
-        logger.warning(
-            "everytoken: a hybrid model may answer very short prompts wrongly, because %s", obstacle
-        )
+    if (is_served or max_gap_s or request) and (obstacle := _enter(_mend_states)):
+        logger.warning("everytoken: stock's faults with hybrid models stay, because %s", obstacle)
     # Stock cannot stand in for a limit, so an engine that cannot pace does not start.
     if max_gap_s and (obstacle := _enter(functools.partial(_pace, max_gap_s))):
         raise ValueError(f"--max-gap (EVERYTOKEN_MAX_GAP) cannot be served: {obstacle}")
@@ -77,7 +75,8 @@ def _fit_defaults() -> None:
     defaults.install(logger)
 
 
-def _mend_short_prompts() -> None:
-    from everytoken_engine.compat import short_prompts
+def _mend_states() -> None:
+    from everytoken_engine.compat import accepted_drafts, short_prompts
 
     short_prompts.install()
+    accepted_drafts.install()

@@ -13,7 +13,7 @@ def start(monkeypatch):
     def start(version, install=None, mend=lambda: None, **env):
         hooked, lines = [], []
         monkeypatch.setattr(everytoken_engine, "_hook", install or hooked.append)
-        monkeypatch.setattr(everytoken_engine, "_mend_short_prompts", mend)
+        monkeypatch.setattr(everytoken_engine, "_mend_states", mend)
         monkeypatch.setattr(log.logger, "warning", lambda text, *args: lines.append(text % args))
         monkeypatch.setattr(compat, "version", lambda: version)
         for name, value in {"EVERYTOKEN_KERNELS": "auto", **env}.items():
@@ -54,12 +54,12 @@ def test_a_version_that_has_moved_a_seam_stays_stock(start):
     assert "kernels in use: none, because this vLLM lacks" in line and "gpu_worker" in line
 
 
-def test_the_log_says_where_short_prompts_are_left_to_stock(start):
+def test_the_log_says_where_stocks_faults_stay(start):
     def mend():
         raise AttributeError("Worker has no load_model")
 
-    assert "very short prompts wrongly, because this vLLM lacks" in start("0.18.1", mend=mend)
-    assert "very short prompts wrongly, because the plugin is tested on" in start("0.19.0")
+    assert "hybrid models stay, because this vLLM lacks" in start("0.18.1", mend=mend)
+    assert "hybrid models stay, because the plugin is tested on" in start("0.19.0")
 
 
 @pytest.mark.parametrize(

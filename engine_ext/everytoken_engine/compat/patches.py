@@ -58,6 +58,11 @@ class Patch(enum.Enum):
         "vLLM takes a hybrid model's shortest prompts for decodes, and answers them wrongly",
         "a vLLM that tells them apart",
     )
+    ACCEPTED_DRAFTS = _Entry(
+        "the runner's execute_model, before 0.35",
+        "a recurrent state forgets the accepted drafts, unless more drafts follow",
+        "0.35, which treats every decode as one with drafts",
+    )
     # For the recorder of steps, which changes no decision.
     STEPS = _Entry(
         "Scheduler.__init__, then six methods of that scheduler, and its cache's allocate_slots",

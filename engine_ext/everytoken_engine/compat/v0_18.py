@@ -114,9 +114,7 @@ class Part018(Part):
         return {}
 
     def gdn_state(self, layer: Any) -> State:
-        from vllm.forward_context import get_forward_context
-
-        return State(*layer.kv_cache[get_forward_context().virtual_engine])
+        return State(*layer.kv_cache[0])
 
     def exports_checkpoints(self, layer: Any) -> bool:
         return False  # the scheduler ends a chunk there instead

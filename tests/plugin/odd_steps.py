@@ -1,6 +1,6 @@
-"""Give real vLLM prompts that it could take for decodes, and save each one's error against fp32.
+"""Give real vLLM steps that can spoil a recurrent state, and save each one's error against fp32.
 
-Usage: python -m tests.plugin.short_prompts qwen|drafting FOLDER [OPTIONS_AS_JSON]
+Usage: python -m tests.plugin.odd_steps qwen|drafting FOLDER [OPTIONS_AS_JSON]
 """
 
 import json
@@ -70,11 +70,14 @@ def main(kind, folder, options="{}"):
     from vllm import LLM
 
     model = small_models.make(kind, Path(folder, "model"))
-    client = Client(LLM(str(model.folder), **ENGINE | json.loads(options)))
+    options = ENGINE | json.loads(options)
+    client = Client(LLM(str(model.folder), **options))
     replies = {"usual": [client.ask(30) for _ in range(24)]}  # which leave a state in each block
     for length in (1, 4):
         replies[f"{length} alone"] = [client.ask(length)]
         replies[f"{length} beside a decode"] = [client.ask_beside_a_decode(length)]
+    # The last step has no room for drafts.
+    replies["to the context's end"] = [client.ask(options["max_model_len"] - 8) for _ in range(12)]
     errors = {name: model.error(each) for name, each in replies.items()}
     print(errors)
     Path(folder, "errors.json").write_text(json.dumps(errors))
