@@ -76,7 +76,7 @@ def _fit_defaults() -> None:
 
 
 def _mend_states() -> None:
-    from everytoken_engine.compat import accepted_drafts, short_prompts
+    from everytoken_engine.compat import short_prompts, undrafted
 
     short_prompts.install()
-    accepted_drafts.install()
+    undrafted.install()

@@ -36,17 +36,17 @@ class Client:
         self._sent += 1
         prompt = self._random.choices(range(8, self._vocabulary), k=length)
         params = SamplingParams(
-            temperature=0.7,
-            seed=0,
+            temperature=1.0,
+            seed=self._sent,
             max_tokens=new_tokens,
             ignore_eos=True,
             logprobs=self._vocabulary,
         )
         self._engine.add_request(str(self._sent), {"prompt_token_ids": prompt}, params)
 
-    def ask(self, length):
+    def ask(self, length, new_tokens=8):
         """Runs all that was sent."""
-        self.send(length)
+        self.send(length, new_tokens)
         while self._engine.has_unfinished_requests():
             for output in self._engine.step():
                 if output.finished and output.request_id == str(self._sent):
@@ -76,6 +76,8 @@ def main(kind, folder, options="{}"):
     for length in (1, 4):
         replies[f"{length} alone"] = [client.ask(length)]
         replies[f"{length} beside a decode"] = [client.ask_beside_a_decode(length)]
+    # N-grams often find no match in these.
+    replies["long answers"] = [client.ask(30, 40) for _ in range(6)]
     # The last step has no room for drafts.
     replies["to the context's end"] = [client.ask(options["max_model_len"] - 8) for _ in range(12)]
     errors = {name: model.error(each) for name, each in replies.items()}

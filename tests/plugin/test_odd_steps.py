@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from everytoken_engine.compat import accepted_drafts, short_prompts
+from everytoken_engine.compat import short_prompts, undrafted
 from tests.plugin.stand_ins import is_0_21, is_latest
 from tests.support.real_engine import run_module
 
@@ -103,6 +103,18 @@ def test_a_request_without_drafts_gets_the_state_that_vllm_would_copy(first, acc
         scheduled_cached_reqs=SimpleNamespace(resumed_req_ids={"resumed"}),
     )
     layer = SimpleNamespace(prefix="gdn", kv_cache=state if is_0_21() else [state])
-    accepted_drafts.settle(runner, step, [layer])
+    undrafted.settle(runner, step, [layer])
     assert all(map(torch.equal, state, expected))
     assert counts == [1, *[accepted] * 4]
+
+
+@before_0_35
+def test_drafts_behind_another_row_get_their_own_gates(monkeypatch):
+    step = SimpleNamespace(spec_token_indx=torch.tensor([1, 2]))
+    context = SimpleNamespace(attn_metadata={"gdn": step})
+    monkeypatch.setattr("vllm.forward_context.get_forward_context", lambda: context)
+    gates = {"a": torch.tensor([10, 11, 12]), "b": torch.tensor([20, 21, 22])}
+    given = undrafted.with_own_gates(
+        dict, "gdn", **gates, q=torch.ones(1, 2), num_accepted_tokens=1
+    )
+    assert given["a"].tolist() == [11, 12] and given["b"].tolist() == [21, 22]

@@ -58,9 +58,9 @@ class Patch(enum.Enum):
         "vLLM takes a hybrid model's shortest prompts for decodes, and answers them wrongly",
         "a vLLM that tells them apart",
     )
-    ACCEPTED_DRAFTS = _Entry(
-        "the runner's execute_model, before 0.35",
-        "a recurrent state forgets the accepted drafts, unless more drafts follow",
+    UNDRAFTED = _Entry(
+        "the runner's execute_model and Gated DeltaNet's recurrence for drafts, before 0.35",
+        "a row without drafts forgets those that it accepted, and lends its gates to other rows",
         "0.35, which treats every decode as one with drafts",
     )
     # For the recorder of steps, which changes no decision.

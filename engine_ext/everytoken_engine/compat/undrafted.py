@@ -1,17 +1,23 @@
-"""Before 0.35, keeps a request's accepted drafts in its recurrent state when no drafts follow.
+"""Before 0.35, keeps a request that has no drafts in a step from spoiling recurrent states.
 
-A step with drafts leaves a state for each of its tokens, and only a next step with drafts picks the
-accepted one. Any other reads the first, and so forgets those tokens. A request has no drafts where
-its n-gram finds no match, its grammar refuses them, its context ends, or a step leaves it out.
+It has none where its n-gram finds no match, its grammar refuses them, its context ends, or a step
+leaves it out.
 
-This is stock's fault, so it serves with the kernels on or off.
+- A step with drafts leaves a state for each token, and only a next step with drafts picks the
+  accepted one. Any other reads the first, and so forgets those tokens.
+- Rows with drafts take the step's first gates, though other rows may come before them.
+
+These are stock's faults, so this serves with the kernels on or off.
 """
 
 import functools
+import inspect
 from typing import Any
 
 from everytoken_engine import compat
 from everytoken_engine.compat.patches import Patch, Patches
+
+_RECURRENCE = "fused_sigmoid_gating_delta_rule_update"
 
 
 @functools.cache
@@ -19,10 +25,10 @@ def install() -> None:
     if compat.part_name() != "v0_35":
         from vllm.v1.worker.gpu_worker import Worker
 
-        Patches().around(Patch.ACCEPTED_DRAFTS, Worker, "load_model", after=_keep)
+        Patches().around(Patch.UNDRAFTED, Worker, "load_model", after=_mend)
 
 
-def _keep(worker: Any) -> None:
+def _mend(worker: Any) -> None:
     if not worker.speculative_config or worker.use_v2_model_runner:
         return
     from everytoken_engine.compat.layers import gdn_layers
@@ -34,8 +40,24 @@ def _keep(worker: Any) -> None:
         settle(runner, step, layers)
         return execute(step, *args, **kwargs)
 
-    if layers:
-        Patches().set(Patch.ACCEPTED_DRAFTS, runner, execute_model=execute_model)
+    if not layers:
+        return
+    patches = Patches()  # never closed
+    patches.set(Patch.UNDRAFTED, runner, execute_model=execute_model)
+    stock = inspect.getmodule(type(layers[0])._forward_core)
+    if recur := getattr(stock, _RECURRENCE, None):
+        gated = functools.partial(with_own_gates, recur, layers[0].prefix)
+        patches.set(Patch.UNDRAFTED, stock, **{_RECURRENCE: gated})
+
+
+def with_own_gates(recur: Any, layer: str, *, a: Any, b: Any, q: Any, **rest: Any) -> Any:
+    """Stock has picked the drafted tokens' queries. Every layer has the same tokens."""
+    from vllm.forward_context import get_forward_context
+
+    if rest.get("num_accepted_tokens") is not None and q.shape[1] < len(a):
+        tokens = get_forward_context().attn_metadata[layer].spec_token_indx
+        a, b = a.index_select(0, tokens), b.index_select(0, tokens)
+    return recur(a=a, b=b, q=q, **rest)
 
 
 def settle(runner: Any, step: Any, layers: list[Any]) -> None:
