@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from everytoken_engine.compat import short_prompts
+from everytoken_engine.compat import short_prompts, undrafted
 from tests.pacing import scripted
 from tests.plugin.stand_ins import is_latest
 from tests.support.real_engine import model_folder
@@ -114,3 +114,24 @@ def test_a_prompt_of_one_token_is_not_padded_with_drafts(config, is_paced):
     step = script.scheduler.schedule()
     assert step.num_scheduled_tokens == {"1": 1 + scripted.DRAFTS, short.request_id: 1}
     assert step.num_spec_tokens_to_schedule == scripted.DRAFTS
+
+
+@pytest.mark.skipif(is_latest(), reason="its runner keeps each request's drafts")
+def test_a_request_that_missed_a_step_comes_back_without_placeholders(config):
+    """Near the context's end it waits a step, to learn how many drafts were accepted."""
+    undrafted.install()
+    script, returns = script_for(config), []
+    schedule, last = script.scheduler.schedule, {}
+
+    def noting():
+        step = schedule()
+        back = {*step.scheduled_cached_reqs.req_ids} - last.keys()
+        returns.extend(step.scheduled_spec_decode_tokens.get(name) for name in back)
+        last.clear()
+        last.update(step.num_scheduled_tokens)
+        return step
+
+    script.scheduler.schedule = noting
+    for _ in range(40):
+        finish(script, script.send([20] * (config.model_config.max_model_len - 8), 8))
+    assert len(returns) > 5 and not any(returns)

@@ -63,6 +63,11 @@ class Patch(enum.Enum):
         "a row without drafts forgets those that it accepted, and lends its gates to other rows",
         "0.35, which treats every decode as one with drafts",
     )
+    PLACEHOLDERS = _Entry(
+        "AsyncScheduler._update_after_schedule, before 0.35",
+        "a request that missed a step has its placeholders for drafts read as tokens",
+        "a scheduler that drops them",
+    )
     # For the recorder of steps, which changes no decision.
     STEPS = _Entry(
         "Scheduler.__init__, then six methods of that scheduler, and its cache's allocate_slots",

@@ -1,4 +1,4 @@
-"""Before 0.35, keeps a request that has no drafts in a step from spoiling recurrent states.
+"""Before 0.35, keeps answers right where a request has no drafts in a step.
 
 It has none where its n-gram finds no match, its grammar refuses them, its context ends, or a step
 leaves it out.
@@ -6,6 +6,8 @@ leaves it out.
 - A step with drafts leaves a state for each token, and only a next step with drafts picks the
   accepted one. Any other reads the first, and so forgets those tokens.
 - Rows with drafts take the step's first gates, though other rows may come before them.
+- Under asynchronous scheduling, one that was left out comes back with placeholders for drafts,
+  which nothing fills.
 
 These are stock's faults, so this serves with the kernels on or off.
 """
@@ -22,10 +24,23 @@ _RECURRENCE = "fused_sigmoid_gating_delta_rule_update"
 
 @functools.cache
 def install() -> None:
-    if compat.part_name() != "v0_35":
-        from vllm.v1.worker.gpu_worker import Worker
+    if compat.part_name() == "v0_35":
+        return
+    from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+    from vllm.v1.worker.gpu_worker import Worker
 
-        Patches().around(Patch.UNDRAFTED, Worker, "load_model", after=_mend)
+    patches = Patches()  # never closed
+    patches.around(Patch.UNDRAFTED, Worker, "load_model", after=_mend)
+    patches.around(
+        Patch.PLACEHOLDERS, AsyncScheduler, "_update_after_schedule", after=drop_placeholders
+    )
+
+
+def drop_placeholders(scheduler: Any) -> None:
+    if scheduler.num_spec_tokens:
+        for request in scheduler.running:
+            if request.request_id not in scheduler.prev_step_scheduled_req_ids:
+                request.spec_token_ids = []
 
 
 def _mend(worker: Any) -> None:
