@@ -190,8 +190,8 @@ class ClientConnection(HttpToolsProtocol):
         if self._watcher:
             self._watcher.client_is_slow(False)
 
-    def data_received(self, data: bytes) -> None:
-        self._inflow.add(data, 0)
+    def data_received(self, data: bytes | memoryview) -> None:
+        self._inflow.add(bytes(data), 0)
 
     # uvicorn bounds neither the size of a request's head nor the time that it takes to arrive.
 
