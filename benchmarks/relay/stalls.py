@@ -50,7 +50,8 @@ def _plain(body: bytes) -> bytes:
 
 
 def _post(body: bytes, headers: bytes = b"") -> bytes:
-    head = b"POST %b HTTP/1.1\r\n%bcontent-length: %d\r\n\r\n" % (CHAT.encode(), headers, len(body))
+    head = b"POST %b HTTP/1.1\r\nhost: x\r\n" % CHAT.encode()
+    head += b"%bcontent-length: %d\r\n\r\n" % (headers, len(body))
     return head + body
 
 
@@ -76,7 +77,7 @@ def _cases() -> Iterator[tuple[str, bytes, bytes]]:
     yield "A NaN before 2 MB of brackets", asking(b'"a":NaN,"b":[%b0]' % (b"[]," * 700_000)), _SHORT
     packed = gzip.compress(b'{"prompt":"%b"}' % (b"A" * 60 * _MB), 1)
     yield "60 MB, gzipped", _post(packed, b"content-encoding: gzip\r\n"), _SHORT
-    head = b"POST %b HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n" % CHAT.encode()
+    head = b"POST %b HTTP/1.1\r\nhost: x\r\ntransfer-encoding: chunked\r\n\r\n" % CHAT.encode()
     yield (
         "An upload of a million chunks",
         head + _chunk(b" ") * _MB + _chunk(_ASK) + _chunk(b""),

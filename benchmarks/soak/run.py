@@ -25,7 +25,9 @@ MAX_GROWTH_KB = 4096
 _REST_S = 60
 _SAMPLE = re.compile(r"^everytoken_(\w+(?<!_bucket))(\{.*\})? (\S+)$", re.MULTILINE)
 _BYSTANDER_EVERY_S = 5
-_WEBSOCKET = b"GET /v1/responses HTTP/1.1\r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\n"
+_WEBSOCKET = (
+    b"GET /v1/responses HTTP/1.1\r\nhost: x\r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\n"
+)
 _ENDLESS_HEAD = b"GET /health HTTP/1.1\r\nx: " + b"a" * 200_000
 
 

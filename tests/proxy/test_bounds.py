@@ -202,7 +202,7 @@ async def test_traces_that_the_cap_deletes_are_counted_and_said(new_rig):
 
 
 async def test_trailers_without_end_are_cut_off(rig):
-    head = f"POST {CHAT} HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n0\r\nx: ".encode()
+    head = f"POST {CHAT} HTTP/1.1\r\nhost: x\r\ntransfer-encoding: chunked\r\n\r\n0\r\nx: ".encode()
     await rig.connect(head + b"a" * MIB)
     await eventually(lambda: rig.outcomes() == {"cancelled": 1})
 
