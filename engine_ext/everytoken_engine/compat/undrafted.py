@@ -48,15 +48,16 @@ def _mend(worker: Any) -> None:
         return
     from everytoken_engine.compat.layers import gdn_layers
 
+    layers: list[Any] = gdn_layers(worker.get_model())
+    if not layers:
+        return
     runner = worker.model_runner
-    execute, layers = runner.execute_model, gdn_layers(worker.get_model())
+    execute = runner.execute_model
 
     def execute_model(step: Any, *args: Any, **kwargs: Any) -> Any:
         settle(runner, step, layers)
         return execute(step, *args, **kwargs)
 
-    if not layers:
-        return
     patches = Patches()  # never closed
     patches.set(Patch.UNDRAFTED, runner, execute_model=execute_model)
     stock = inspect.getmodule(type(layers[0])._forward_core)
