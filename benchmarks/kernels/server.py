@@ -2,7 +2,7 @@
 
 Variants compile side by side, then each runs alone, under the contest's scheduler flags. It takes
 0.8 of the card's memory, and leaves the rest to those that wait. With --pairs, two start at once,
-with room for 32 requests each or 128 in 8 bits, and one idles while the other is measured.
+with small caches and up to 32 requests or 128 in 8 bits, and one idles while the other is measured.
 
 Usage: python -m benchmarks.kernels.server [OPTION ...] [VARIANT[:PART,...] ...]
 """
@@ -123,6 +123,8 @@ def crowds(engine, url, counts=CROWDS):
             output = 70 + count // 2
             sent = [pool.submit(stream, url, CROWD_PROMPT, output) for _ in range(count)]
         last = max((each.result() for each in sent), key=lambda tokens: tokens[0][0])
+        if any(each.result()[-1][0] < last[0][0] for each in sent):
+            raise RuntimeError(f"the cache did not hold {count} requests at once: omit --pairs")
         steps.append((last[55][0] - last[10][0]) / 45)
     return {"crowd_step_ms": steps}
 
