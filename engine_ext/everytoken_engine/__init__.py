@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Callable
 
-from everytoken_engine.log import logger, stay_stock
+from everytoken_engine.log import logger, stay_stock, summary
 from everytoken_engine.loopback import confine_store
 from everytoken_engine.settings import (
     Request,
@@ -28,10 +28,9 @@ def register() -> None:
     # Stock cannot stand in for a limit, so an engine that cannot pace does not start.
     if max_gap_s and (obstacle := _enter(functools.partial(_pace, max_gap_s))):
         raise ValueError(f"--max-gap (EVERYTOKEN_MAX_GAP) cannot be served: {obstacle}")
-    if key := read_steps_key(os.environ):
-        from everytoken_engine import recording
-
-        recording.start(key, versions_to_try=read_versions_to_try(os.environ))
+    key = read_steps_key(os.environ)
+    if key and (obstacle := _enter(functools.partial(_record, key))):
+        _say_unrecorded(obstacle)
     if request and (obstacle := _enter(functools.partial(_hook, request))):
         stay_stock(request, because=obstacle)
 
@@ -80,3 +79,17 @@ def _mend_states() -> None:
 
     short_prompts.install()
     undrafted.install()
+
+
+def _record(key: str) -> None:
+    from everytoken_engine.compat import scheduler
+
+    scheduler.install(key, _on_recorder_fault)
+
+
+def _on_recorder_fault(fault: Exception) -> None:
+    _say_unrecorded(f"the recorder failed ({summary(fault)})")
+
+
+def _say_unrecorded(reason: str) -> None:
+    logger.warning("everytoken: the engine's steps are not recorded, because %s", reason)
