@@ -2,10 +2,11 @@
 
 Usage: python -m tests.kernels.offline gfx90a|sm90
 
-For gfx90a it takes every case and candidate. For sm90 it takes what only a Hopper runs.
+It takes every candidate: for gfx90a of every case, and for sm90 of what only a Hopper runs.
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from triton.runtime.jit import JITFunction
 
 from everytoken_kernels.attention import cases, prefill
 from everytoken_kernels.linear import tiles
-from tests.kernels import shapes
+from tests.kernels import hazards, shapes
 
 TARGETS = {"gfx90a": GPUTarget("hip", "gfx90a", 64), "sm90": GPUTarget("cuda", 90, 32)}
 PROCESSORS = {"gfx90a": 80, "sm90": 132}
@@ -51,23 +52,32 @@ def compile_only(target):
     return compiled
 
 
-def spilled_bytes(kernel):
+def dump(kernel, option):
+    program = triton.knobs.nvidia.cuobjdump.path
+    env = {"NVDISASM_PATH": os.path.dirname(program)}
     with tempfile.NamedTemporaryFile() as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+        return subprocess.check_output([program, option, file.name], text=True, env=env)
+
+
+def machine_facts(kernel):
+    has_products = "wgmma" in kernel.asm["ptx"]
+    return {
+        "spilled": int(re.search(r"STACK:(\d+)", dump(kernel, "-res-usage"))[1]),
+        "early_writes": hazards.early_writes(dump(kernel, "-sass"))[:3] if has_products else [],
+    }
 
 
 def main(target):
     compiled = compile_only(target)
     for case in shapes.hopper_only() if target == "sm90" else shapes.qwen(kinds=["int8"]):
-        for settings in case.candidates()[: 1 if target == "sm90" else None]:
+        for rank, settings in enumerate(case.candidates()):
             case.run(case.inputs("meta"), settings)
             for kernel in compiled:
                 needs = {"kernel": kernel.name, "shared": kernel.metadata.shared}
-                needs |= {"spilled": spilled_bytes(kernel)} if target == "sm90" else {}
-                where = {"case": shapes.name(case), "settings": settings}
+                needs |= machine_facts(kernel) if target == "sm90" else {}
+                where = {"case": shapes.name(case), "rank": rank, "settings": settings}
                 print(json.dumps({"triton": triton.__version__, **needs, **where}), flush=True)
             compiled.clear()
 

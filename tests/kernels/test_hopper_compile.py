@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.slow
+from tests.kernels.hazards import early_writes
 
 SHARED_BYTES = 227 * 1024
 SPILLED_BYTES = 16  # Triton 3.6 spills two words of prefill attention
@@ -15,13 +15,30 @@ GLUON = {"prefill_attention_hopper", "copied_product", "hopper_gdn_verify", "sli
 GLUON |= {"hopper_decode_attention"}
 
 
+@pytest.mark.slow
 @pytest.mark.both_vllms
 @pytest.mark.timeout(600)
-def test_the_first_candidates_are_the_gluon_kernels_and_compile():
+def test_the_gluon_kernels_come_first_and_fit_and_no_candidate_races():
     command = [sys.executable, "-m", "tests.kernels.offline", "sm90"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     compiled = [json.loads(line) for line in done.stdout.splitlines()]
-    assert {each["kernel"] for each in compiled} >= GLUON
-    assert [each for each in compiled if each["shared"] > SHARED_BYTES] == []
-    assert [each for each in compiled if each["spilled"] > SPILLED_BYTES] == []
+    assert [each for each in compiled if each["early_writes"]] == []
+    first = [each for each in compiled if each["rank"] == 0]
+    assert {each["kernel"] for each in first} >= GLUON
+    assert [each for each in first if each["shared"] > SHARED_BYTES] == []
+    assert [each for each in first if each["spilled"] > SPILLED_BYTES] == []
+
+
+@pytest.mark.parametrize(("left_running", "expected"), [(0, []), (1, ["0000 LDS.64 R10"])])
+def test_a_write_under_the_last_turn_s_product_is_found(left_running, expected):
+    loop = [
+        "LDS.64 R10, [R2]",
+        "HGMMA.64x16x16.F32.BF16 R24, R8, gdesc[UR4], R24, gsb0",
+        f"WARPGROUP.DEPBAR.LE gsb0, {left_running:#x}",
+        "MOV R12, RZ",
+        "@P0 BRA 0x0",
+        "EXIT",
+    ]
+    sass = "\n".join(f"/*{16 * line:04x}*/ {each} ;" for line, each in enumerate(loop))
+    assert early_writes(sass) == expected

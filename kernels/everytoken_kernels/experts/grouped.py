@@ -203,7 +203,8 @@ def _tile(
     K: tl.constexpr = LAYOUT.K
     STEP: tl.constexpr = SPLITS * BLOCK_K
     GROUP: tl.constexpr = places.shape[0]
-    IN_PAIRS: tl.constexpr = PTX and x.dtype.element_ty == tl.bfloat16
+    # From 64 rows, a product may run on into the next step, whose PTX would overwrite its weights.
+    IN_PAIRS: tl.constexpr = PTX and BLOCK_N < 64 and x.dtype.element_ty == tl.bfloat16
     own = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
     source = places
     if LAYOUT.GATED:
