@@ -133,10 +133,10 @@ def crowd(engine, url):
     return crowds(engine, url, [10])
 
 
-def routing(engine, url, counts=(1, 10, 32)):
+def routing(engine, url):
     """The same steps again, untimed: the distinct experts of each, and whether all is finite."""
-    found = collections.defaultdict(list)
-    for count in counts:
+    found, counts = collections.defaultdict(list), (1,) if engine.drafts else (1, 10, 32, 128)
+    for count in (each for each in counts if each <= engine.most_requests):
         steps = engine.steps(lambda count=count: crowds(engine, url, [count]))
         most = max(rows for rows, _, _ in steps)
         found["experts"].append(statistics.mean(each for rows, _, each in steps if rows == most))
