@@ -62,9 +62,10 @@ def dump(kernel, option):
 
 
 def machine_facts(kernel):
-    has_products = "wgmma" in kernel.asm["ptx"]
+    has_products = "wgmma" in (ptx := kernel.asm["ptx"])
     return {
         "spilled": int(re.search(r"STACK:(\d+)", dump(kernel, "-res-usage"))[1]),
+        "narrow_loads": len(re.findall(r"ld\.global\S*?(?<!\.v\d)\.[bsu](?:8|16)\s", ptx)),
         "early_writes": hazards.early_writes(dump(kernel, "-sass"))[:3] if has_products else [],
     }
 

@@ -143,6 +143,8 @@ def hopper_only():
     yield PrefillCase(**QWEN, rows=((64, 900),), order="LBHNC")
     yield DecodeCase(**QWEN | {"heads": 32}, rows=_decodes(900), order="LBHNC")
     yield DecodeCase(**QWEN, rows=((4, 900), (4, 9)), most_new=4, order="LBNHC")
+    yield DecodeCase(**QWEN, rows=_decodes(900), order="LBNHC")
+    yield DecodeCase(**QWEN | {"page": 1552}, rows=_decodes(900), order="LBHNC", int8=True)
     yield GdnVerifyCase(key_heads=16, heads=48, size=128, rows=((4, True),), drafts=3)
     yield LinearCase(rows=4, **gated)
     yield _shared_norm(residual, side, rows=4)
