@@ -18,6 +18,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -134,11 +135,16 @@ def crowd(engine, url):
 
 
 def routing(engine, url):
-    """The same steps again, untimed: the distinct experts of each, and whether all is finite."""
-    found, counts = collections.defaultdict(list), (1,) if engine.drafts else (1, 10, 32, 128)
-    for count in (each for each in counts if each <= engine.most_requests):
-        steps = engine.steps(lambda count=count: crowds(engine, url, [count]))
-        most = max(rows for rows, _, _ in steps)
+    """The same steps again, untimed: their rows, their distinct experts, and whether all is finite.
+
+    It takes one request at each tier, and then the crowds.
+    """
+    works = [partial(stream, url, length, OUTPUT_TOKENS) for length in TIERS]
+    counts = [each for each in CROWDS if each <= engine.most_requests and not engine.drafts]
+    works += [partial(crowds, engine, url, [count]) for count in counts]
+    found = collections.defaultdict(list)
+    for steps in map(engine.steps, works):
+        found["rows"].append(most := max(rows for rows, _, _ in steps))
         found["experts"].append(statistics.mean(each for rows, _, each in steps if rows == most))
         found["share_finite"].append(statistics.mean(finite for _, finite, _ in steps))
     return found
