@@ -58,6 +58,11 @@ def experts():
             if rows == 4:  # the other form
                 others.append(tiles_of(replace(case, rows=1).candidates()[0]))
             yield from _with_first(case, [each.settings() for each in others])
+    for rows in (64, 128):
+        case = layer(rows, "int8")[-1]
+        first, wide = tiles_of(case.candidates()[0]), [Tile(n, 128, 2, 3, 8) for n in (32, 64, 128)]
+        others = [first._replace(**{side: tile}) for side in ("up", "down") for tile in wide]
+        yield from _with_first(case, [each.settings() for each in others])
 
 
 def _products(case):

@@ -125,7 +125,7 @@ def crowds(engine, url, counts=CROWDS):
             sent = [pool.submit(stream, url, CROWD_PROMPT, output) for _ in range(count)]
         last = max((each.result() for each in sent), key=lambda tokens: tokens[0][0])
         if any(each.result()[-1][0] < last[0][0] for each in sent):
-            raise RuntimeError(f"the cache did not hold {count} requests at once: omit --pairs")
+            raise RuntimeError(f"{count} requests did not run at once: a small cache, or a stall")
         steps.append((last[55][0] - last[10][0]) / 45)
     return {"crowd_step_ms": steps}
 

@@ -155,7 +155,8 @@ def hopper_only():
     yield LinearCase(rows=1, weights="fp8-block", **side)
     yield LinearCase(rows=1, weights="int8", **gated)
     yield from (each for each in mixtures() if each.hidden == 3072)  # which hold the most
-    yield from (each for each in mixtures() if each.rows == 10)  # with scales by channel
+    (by_channel,) = (each for each in mixtures() if each.rows == 10)
+    yield from (replace(by_channel, rows=rows) for rows in (10, 128))
     yield from (replace(each, rows=4) for each in mixtures() if each.rows == 64)
 
 

@@ -8,7 +8,7 @@ from everytoken_kernels.case import error
 from everytoken_kernels.experts import reference
 from everytoken_kernels.experts.cases import ExpertsCase
 from everytoken_kernels.experts.kernel import experts
-from everytoken_kernels.experts.tiles import Slices, Tile, Tiles, tiles_of
+from everytoken_kernels.experts.tiles import MAX_ROWS, Slices, Tile, Tiles, tiles_of
 from everytoken_kernels.experts.weights import Order, Stack
 from everytoken_kernels.linear.parts import HEADROOM
 from everytoken_kernels.norm.reference import rms_norm
@@ -67,8 +67,9 @@ def test_ties_go_to_the_lower_expert(rows):
     assert_right(case, inputs)
 
 
-def test_more_rows_on_one_expert_than_a_group_holds():
-    case = replace(SMALL, rows=37, hidden=64, width=32, experts=4, top=2)
+@pytest.mark.parametrize("rows", [37, pytest.param(MAX_ROWS - 3, marks=pytest.mark.slow)])
+def test_more_rows_on_one_expert_than_a_group_holds(rows):
+    case = replace(SMALL, rows=rows, hidden=64, width=32, experts=4, top=2)
     inputs = case.inputs(DEVICE)
     assert_right(case, inputs)
     inputs.layer.router.zero_()
@@ -152,6 +153,23 @@ def test_slices_leave_rows_alone_beside_padding_of_any_value(is_marked):
 
 
 @on_hopper
+@pytest.mark.parametrize(
+    ("rows", "kind"), [(33, None), (33, "fp8-block"), (64, "int8"), (65, "int8"), (128, "int8")]
+)
+def test_the_largest_steps_are_right_with_padding_and_with_all_rows_on_one_expert(rows, kind):
+    case = replace(SLICED, rows=rows, experts=40, top=8, weights=kind, shared_weights=kind)
+    inputs = x, _, layer, padding = case.inputs(DEVICE)
+    (expected,) = case.expect(inputs)
+    given = x.clone()
+    given[1::3], padding[1::3] = float("nan"), True
+    (out,) = case.run(inputs._replace(x=given), case.candidates()[0])
+    assert error(out[~padding], expected[~padding]) < case.tolerance
+    padding.zero_()
+    layer.router.zero_()
+    assert_right(case, inputs)
+
+
+@on_hopper
 @pytest.mark.parametrize("outlier", [1, 1000])
 def test_two_terms_of_fp8_are_as_exact_as_bf16(outlier):
     case = replace(SLICED, rows=16, hidden=2048, residual=False)
@@ -173,8 +191,8 @@ def test_it_begins_the_next_norm():
 
 def test_what_it_cannot_serve_is_refused():
     x, norm, layer, padding = SMALL.inputs(DEVICE)
-    with pytest.raises(ValueError, match="1 to 64"):
-        experts(x.repeat(65, 1), norm, layer, padding, first_tiles(SMALL))
+    with pytest.raises(ValueError, match=f"1 to {MAX_ROWS}"):
+        experts(x.repeat(MAX_ROWS + 1, 1), norm, layer, padding, first_tiles(SMALL))
     with pytest.raises(ValueError, match="no mixture"):
         experts(x, norm, layer._replace(shared=layer.routed), padding, first_tiles(SMALL))
     with pytest.raises(ValueError, match="no runs of 32"):

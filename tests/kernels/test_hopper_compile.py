@@ -11,6 +11,8 @@ from tests.kernels.hazards import early_writes
 
 SHARED_BYTES = 227 * 1024
 SPILLED_BYTES = 16  # Triton 3.6 spills two words of prefill attention
+NARROW_LOADS = 32  # of one or two bytes. A tile whose alignment is forgotten takes over 100
+RING_BYTES = 48 * 1024  # of grouped experts, whose tiles are tuned for several programs at once
 GLUON = {"prefill_attention_hopper", "copied_product", "hopper_gdn_verify", "sliced_experts"}
 GLUON |= {"hopper_decode_attention"}
 
@@ -28,6 +30,8 @@ def test_the_gluon_kernels_come_first_and_fit_and_no_candidate_races():
     assert {each["kernel"] for each in first} >= GLUON
     assert [each for each in first if each["shared"] > SHARED_BYTES] == []
     assert [each for each in first if each["spilled"] > SPILLED_BYTES] == []
+    assert [each for each in first if each["narrow_loads"] > NARROW_LOADS] == []
+    assert max(each["shared"] for each in first if each["kernel"] == "grouped_product") < RING_BYTES
 
 
 @pytest.mark.parametrize(("left_running", "expected"), [(0, []), (1, ["0000 LDS.64 R10"])])

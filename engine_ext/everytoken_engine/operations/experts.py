@@ -1,4 +1,4 @@
-"""`experts`: a fused layer's mixture of experts for up to 64 rows, and stock's for more."""
+"""`experts`: a fused layer's mixture of experts for small steps, and stock's for the rest."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -24,7 +24,14 @@ from everytoken_engine.tuning.choice import Choice
 from everytoken_engine.tuning.trial import Trial
 from everytoken_kernels.experts.cases import DRAWS, ExpertsCase, decided_rows
 from everytoken_kernels.experts.kernel import experts
-from everytoken_kernels.experts.tiles import MAX_ROWS, ROW_LIMITS, Slices, Tiles, tiles_of
+from everytoken_kernels.experts.tiles import (
+    MAX_ROWS,
+    ROW_LIMITS,
+    Slices,
+    Tiles,
+    most_rows,
+    tiles_of,
+)
 from everytoken_kernels.norm.kernel import rms_norm
 
 KERNEL = "experts"
@@ -33,8 +40,8 @@ KERNEL = "experts"
 def _trials(case: ExpertsCase, shapes: Shapes) -> dict[int, Trial]:
     """By the most rows that each serves. None is tried for more rows than a step can decode."""
     title = "+".join(filter(None, [f"{case.experts}x{case.width}x{case.hidden}", case.weights]))
-    trials = {}
-    for limit in row_limits(ROW_LIMITS, most=shapes.limits.decode_tokens):
+    trials, most = {}, min(shapes.limits.decode_tokens, most_rows(case.weights))
+    for limit in row_limits(ROW_LIMITS, most=most):
         own = replace(case, rows=limit)
         trials[limit] = Trial(KERNEL, f"{title} {limit}", own, own, stock.peer)
     return trials

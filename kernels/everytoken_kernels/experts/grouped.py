@@ -203,8 +203,7 @@ def _tile(
     K: tl.constexpr = LAYOUT.K
     STEP: tl.constexpr = SPLITS * BLOCK_K
     GROUP: tl.constexpr = places.shape[0]
-    # From 64 rows, a product may run on into the next step, whose PTX would overwrite its weights.
-    IN_PAIRS: tl.constexpr = PTX and BLOCK_N < 64 and x.dtype.element_ty == tl.bfloat16
+    IN_PAIRS: tl.constexpr = PTX and x.dtype.element_ty == tl.bfloat16
     own = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
     source = places
     if LAYOUT.GATED:
@@ -289,7 +288,7 @@ def grouped_product(
             x, shared_weight, shared_scales, out, pair * 0, own,
             SIZES, SHARED, BLOCK_N, BLOCK_K, SPLITS, STAGES, PTX, OVERLAP,
         )  # fmt: skip
-    else:
+    if pair >= 0:  # with an else, Triton 3.8 gives each branch its own shared memory
         expert, leads, places = _find_group(chosen, pair, rows, SIZES, ROWS, GROUP, CACHE)
         if leads:
             _tile(

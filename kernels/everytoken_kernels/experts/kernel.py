@@ -169,7 +169,8 @@ def _multiply(
         BLOCK_K=block_k,
         SPLITS=math.gcd(tile.splits, k // block_k),
         STAGES=tile.stages,
-        PTX=family() == "hopper",
+        # Four warps' product of 64 rows may run on while the next step's PTX writes its weights.
+        PTX=family() == "hopper" and (block_n < 64 or tile.warps < 4),
         num_warps=tile.warps,
         **overlap(),
     )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from everytoken_kernels.card import Settings, family, has_gluon
 
-ROW_LIMITS = (1, 2, 4, 16, 32, 64)  # each range of rows has its own tiles
+ROW_LIMITS = (1, 2, 4, 16, 32, 64, 128)  # each range of rows has its own tiles
 MAX_ROWS = ROW_LIMITS[-1]
 _MOST_BY_ROW = 2  # with more, rows share enough experts to be worth grouping
 
@@ -62,6 +62,11 @@ def row_limit(rows: int) -> int:
     return next(limit for limit in ROW_LIMITS if rows <= limit)
 
 
+def most_rows(weights: str | None) -> int:
+    """Larger steps are left to stock. At 128 rows on an H200, only its INT8 is clearly slower."""
+    return MAX_ROWS if family() == "hopper" and weights == "int8" else 64
+
+
 def portable(rows: int) -> list[Tiles]:
     """None of these has been timed by us."""
     if rows <= _MOST_BY_ROW:
@@ -79,7 +84,10 @@ def _hopper(rows: int, *, width: int, eight_bit: bool) -> Tiles:
         return Tiles(False, up=Tile(16 if eight_bit else 8, 1024, 4), down=down)
     if not eight_bit:
         return Tiles(True, up=Tile(32, 256, 2, 3, 8), down=Tile(64, 128, 2, 3, 8))
-    return Tiles(True, up=Tile(32, 128, 2, 3, 8, 2), down=Tile(32, 128, 1, 3, 8))
+    if rows > 64:  # most programs only find that another does their work, so there are fewer
+        return Tiles(True, up=Tile(64, 128, 2, 3, 8), down=Tile(128, 128, 2, 3, 8))
+    down = Tile(64, 128, 2, 3, 8) if rows > 32 else Tile(32, 128, 1, 3, 8)
+    return Tiles(True, up=Tile(32, 128, 2, 3, 8, 2), down=down)
 
 
 def slices(rows: int, *, hidden: int, width: int) -> list[Slices]:
