@@ -7,7 +7,11 @@ import torch
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
 from everytoken_engine.compat import experts
+from everytoken_engine.compat.steps import Limits
+from everytoken_engine.models.shapes import Shapes
+from everytoken_engine.operations.experts import _trials
 from everytoken_engine.settings import first_unsupported
+from everytoken_kernels.experts import tiles
 from everytoken_kernels.experts.cases import ExpertsCase
 from everytoken_kernels.experts.weights import Order
 
@@ -91,18 +95,38 @@ def test_other_formats_are_refused(mlp):
         ExpertsCase.like(experts.weights_of(mlp))
 
 
+@pytest.mark.parametrize("ours", [0, 64, 128])
 @pytest.mark.parametrize(("count", "top"), [(64, 8), (256, 8), (512, 10)])
-def test_the_warm_up_reaches_each_of_stocks_tiles_at_each_alignment(count, top):
+def test_the_warm_up_reaches_each_of_stocks_tiles_at_each_alignment(count, top, ours):
     from vllm.model_executor.layers.fused_moe.fused_moe import get_default_config
 
     table = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
 
     def variants(sizes):
         found = set()
-        for rows in sizes:
+        for rows in (each for each in sizes if each > ours):
             default = get_default_config(rows, count, 512, 2048, top, None)
             nearest = min(table, key=lambda size: abs(size - rows))
-            found |= {(tiles, rows * top % 16 == 0) for tiles in (str(default), nearest)}
+            found |= {(tile, rows * top % 16 == 0) for tile in (str(default), nearest)}
         return found
 
     assert variants(experts.rows_that_compile(5000)) == variants(range(1, 5001))
+
+
+@pytest.mark.parametrize(
+    ("card", "weights", "requests", "most"),
+    [
+        ("hopper", "int8", 256, 128),
+        ("hopper", "int8", 20, 32),
+        ("hopper", "fp8-block", 256, 64),
+        ("hopper", None, 256, 64),
+        ("hip", "int8", 256, 64),
+    ],
+)
+def test_steps_over_64_rows_are_ours_only_where_they_gain(
+    monkeypatch, card, weights, requests, most
+):
+    monkeypatch.setattr(tiles, "family", lambda: card)
+    case = ExpertsCase(rows=1, hidden=2048, width=512, experts=256, top=8, weights=weights)
+    limits = Limits(dtype="bfloat16", context=4096, chunk=4096, requests=requests)
+    assert max(_trials(case, Shapes(limits=limits))) == most

@@ -26,11 +26,13 @@ _TUNED_ROWS = (2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 256, 512, 768, 1024, 15
 
 
 def rows_that_compile(most: int) -> list[int]:
-    """A step for each variant of stock's kernel. Triton compiles apart for multiples of 16."""
+    """A step for each variant of stock's kernel, also among those just above where ours end.
+
+    Triton compiles apart for multiples of 16.
+    """
     sizes = (*_TUNED_ROWS, *range(4096, most, 4096), most // 16 * 16, most)
-    return sorted(
-        {rows for size in sizes for rows in (size - 1, size, size + 1) if 0 < rows <= most}
-    )
+    near = {size + offset for size in sizes for offset in (-1, 0, 1, 16)}
+    return sorted(rows for rows in near if 0 < rows <= most)
 
 
 def _routed(mlp: Any) -> Any:
