@@ -48,7 +48,7 @@ def _find_keys(
         keys = key_at(cache, here, offset, kv_head, LAYOUT) + steps * LAYOUT.TOKEN_STRIDE
         scales = scale_at(cache, here, offset, kv_head, LAYOUT) + steps
         crossed, blocks = steps >= PAGE - offset, ((there - here) >> 1).to(tl.int64)
-        # Multiplied last, or Triton 3.8 forgets the alignment and loads one value at a time.
+        # After a `where`, Triton 3.8 would forget the alignment and load one value at a time.
         keys += crossed.to(tl.int64) * (blocks * LAYOUT.BLOCK_STRIDE - PAGE * LAYOUT.TOKEN_STRIDE)
         scales += tl.where(crossed, blocks * (LAYOUT.BLOCK_STRIDE // 4) - PAGE, 0)
     return keys, scales

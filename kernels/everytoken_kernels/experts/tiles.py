@@ -84,7 +84,7 @@ def _hopper(rows: int, *, width: int, eight_bit: bool) -> Tiles:
         return Tiles(False, up=Tile(16 if eight_bit else 8, 1024, 4), down=down)
     if not eight_bit:
         return Tiles(True, up=Tile(32, 256, 2, 3, 8), down=Tile(64, 128, 2, 3, 8))
-    if rows > 64:  # most programs only find that another does their work, so there are fewer
+    if rows > 64:  # most programs find that another does their work, so fewer and wider ones win
         return Tiles(True, up=Tile(64, 128, 2, 3, 8), down=Tile(128, 128, 2, 3, 8))
     down = Tile(64, 128, 2, 3, 8) if rows > 32 else Tile(32, 128, 1, 3, 8)
     return Tiles(True, up=Tile(32, 128, 2, 3, 8, 2), down=down)
