@@ -122,15 +122,15 @@ VARIANTS["experts-two-ranks"] = VARIANTS["experts"]._replace(options=TWO_RANKS)
 VARIANTS["experts-in-parallel"] = VARIANTS["experts"]._replace(
     launches=EVERY - DENSE, options=TWO_RANKS | {"enable_expert_parallel": True}
 )
-for kind in WITH_EXPERTS[:2]:
+for kind in WITH_EXPERTS:
     drafting = {"options": DRAFTS, "model": f"drafting-{kind}"}
     VARIANTS[f"stock-drafts-{kind}"] = Variant({}, set(), **drafting)
     VARIANTS[f"drafts-{kind}"] = Variant(
         ALL, VERIFYING - DENSE | EXPERTS | DRAFT_HEAD, **drafting, stock=f"stock-drafts-{kind}"
     )
-VARIANTS["drafts-experts-two-ranks"] = VARIANTS["drafts-experts"]._replace(
-    options=DRAFTS | TWO_RANKS
-)
+    VARIANTS[f"drafts-{kind}-two-ranks"] = VARIANTS[f"drafts-{kind}"]._replace(
+        options=DRAFTS | TWO_RANKS
+    )
 for kind in FORMATS:
     options = {"quantization": "fp8"} if kind == "fp8-tensor" else {}
     VARIANTS[f"stock-{kind}"] = Variant({}, set(), options, model=kind)
@@ -281,8 +281,8 @@ def test_so_is_a_turn_that_resumes_inside_a_page(engines, name):
         pytest.param("drafts-int8", 4, marks=on_card),
         pytest.param("drafts-fp8-head", 1.25, marks=[*on_card, latest]),
         *(pytest.param(f"drafts-{kind}-weights", 1.25, marks=on_card) for kind in FORMATS),
-        *(pytest.param(f"drafts-{kind}", 1.25, marks=on_card) for kind in WITH_EXPERTS[:2]),
-        pytest.param("drafts-experts-two-ranks", 1.25, marks=on_card),
+        *(pytest.param(f"drafts-{kind}", 1.25, marks=on_card) for kind in WITH_EXPERTS),
+        *(pytest.param(f"drafts-{kind}-two-ranks", 1.25, marks=on_card) for kind in WITH_EXPERTS),
     ],
 )
 def test_drafts_are_verified_however_many_are_accepted(engines, name, times):
