@@ -38,6 +38,14 @@ WITH_EXPERTS = QWEN_35B_A3B | {
     "num_experts": 64,
     "max_position_embeddings": 8192,
 }
+WIDTHS_OF_THE_122B = WITH_EXPERTS | {
+    "hidden_size": 3072,
+    "num_attention_heads": 32,
+    "linear_num_value_heads": 64,
+    "num_experts": 32,
+    "moe_intermediate_size": 1024,
+    "shared_expert_intermediate_size": 1024,
+}
 FOR_THE_INTERPRETER = FOR_A_CARD | {
     "vocab_size": 64,
     "num_hidden_layers": 2,
@@ -235,7 +243,7 @@ def format_of(kind):
 
 
 def make(kind, folder):
-    """`llama`, or a Qwen3.5: its kind may begin `drafting`, have `experts`, and end in a format."""
+    """`llama`, or a Qwen3.5, whose kind is any of `drafting-experts-122b-` and then a format."""
     on_card = torch.cuda.is_available()
     dtype, device = ("bfloat16", "cuda") if on_card else ("float16", "cpu")
     if kind == "llama":
@@ -243,5 +251,7 @@ def make(kind, folder):
     shape = FOR_A_CARD if on_card else FOR_THE_INTERPRETER
     if "experts" in kind:
         shape = WITH_EXPERTS if on_card else FEW_EXPERTS
+    if "122b" in kind:
+        shape = WIDTHS_OF_THE_122B
     special = {"kind": format_of(kind), "drafting": kind.startswith("drafting")}
     return SmallQwen(folder, shape, dtype, device, **special)

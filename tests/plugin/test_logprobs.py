@@ -122,7 +122,8 @@ VARIANTS["experts-two-ranks"] = VARIANTS["experts"]._replace(options=TWO_RANKS)
 VARIANTS["experts-in-parallel"] = VARIANTS["experts"]._replace(
     launches=EVERY - DENSE, options=TWO_RANKS | {"enable_expert_parallel": True}
 )
-for kind in WITH_EXPERTS:
+DRAFTING_EXPERTS = (*WITH_EXPERTS, "experts-122b-fp8-block")
+for kind in DRAFTING_EXPERTS:
     drafting = {"options": DRAFTS, "model": f"drafting-{kind}"}
     VARIANTS[f"stock-drafts-{kind}"] = Variant({}, set(), **drafting)
     VARIANTS[f"drafts-{kind}"] = Variant(
@@ -281,8 +282,11 @@ def test_so_is_a_turn_that_resumes_inside_a_page(engines, name):
         pytest.param("drafts-int8", 4, marks=on_card),
         pytest.param("drafts-fp8-head", 1.25, marks=[*on_card, latest]),
         *(pytest.param(f"drafts-{kind}-weights", 1.25, marks=on_card) for kind in FORMATS),
-        *(pytest.param(f"drafts-{kind}", 1.25, marks=on_card) for kind in WITH_EXPERTS),
-        *(pytest.param(f"drafts-{kind}-two-ranks", 1.25, marks=on_card) for kind in WITH_EXPERTS),
+        *(
+            pytest.param(f"drafts-{kind}{ranks}", 1.25, marks=on_card)
+            for kind in DRAFTING_EXPERTS
+            for ranks in ("", "-two-ranks")
+        ),
     ],
 )
 def test_drafts_are_verified_however_many_are_accepted(engines, name, times):
