@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from everytoken_kernels.card import speaks_ptx
 from everytoken_kernels.case import error
 from everytoken_kernels.linear import tiles
 from everytoken_kernels.linear.cases import LinearCase, SharedNormCase
@@ -85,15 +86,13 @@ def test_every_8_bit_value_is_read_exactly(kind, rows):
     weight = torch.zeros((256, 128), dtype=torch.uint8, device=DEVICE)
     weight[:, :4] = values.view(torch.uint8).masked_fill(values.float().isnan(), 0)[:, None]
     x = torch.eye(4, 128, dtype=getattr(torch, DTYPE), device=DEVICE).repeat(5, 1)[:rows]
-    case = LinearCase(rows=rows, n=256, k=128, weights="int8")
-    for settings in case.candidates():
-        (out,) = linear(
-            x,
-            weight.view(kind),
-            settings,
-            scales=torch.ones(1, device=DEVICE),
-            arrivals=new_arrivals(DEVICE),
-        )
+    given = {"scales": torch.ones(1, device=DEVICE), "arrivals": new_arrivals(DEVICE)}
+    for settings in LinearCase(rows=rows, n=256, k=128, weights="int8").candidates():
+        if kind == torch.float8_e4m3fnuz and speaks_ptx():
+            with pytest.raises(ValueError, match="AMD's FP8"):
+                linear(x, weight.view(kind), settings, **given)
+            continue
+        (out,) = linear(x, weight.view(kind), settings, **given)
         assert torch.equal(out.float(), values.float().nan_to_num().expand(rows, -1)), settings
 
 

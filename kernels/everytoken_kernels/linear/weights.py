@@ -39,6 +39,8 @@ def shape_of(weight: torch.Tensor, scales: torch.Tensor | None, gated: bool = Fa
     known = weight.dtype == torch.int8 or weight.dtype in _FP8_WORTH
     if scales is None or scales.dtype != torch.float32 or not known:
         raise ValueError(f"only INT8 and E4M3 weights have scales, in fp32: this is {weight.dtype}")
+    if weight.dtype == torch.float8_e4m3fnuz and weight.is_cuda and not torch.version.hip:
+        raise ValueError("an NVIDIA card would read the largest values of AMD's FP8 as NaN")
     shape = shape._replace(FP8=weight.dtype != torch.int8, WORTH=_FP8_WORTH.get(weight.dtype, 1.0))
     if scales.numel() == 1:
         return shape
