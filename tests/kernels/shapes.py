@@ -148,7 +148,7 @@ def hopper_only():
     yield GdnVerifyCase(key_heads=16, heads=48, size=128, rows=((4, True),), drafts=3)
     yield LinearCase(rows=4, **gated)
     yield _shared_norm(residual, side, rows=4)
-    yield LinearCase(rows=64, **gated)
+    yield from (LinearCase(rows=64, **shape) for shape in (gated, side))
     yield LinearCase(rows=16, weights="fp8-block", **side)
     yield LinearCase(rows=4, weights="fp8-block", **side)
     yield LinearCase(rows=4, weights="int8", **residual)

@@ -26,9 +26,9 @@ def test_the_gluon_kernels_come_first_and_fit_and_no_candidate_races():
     assert done.returncode == 0, done.stderr[-4000:]
     compiled = [json.loads(line) for line in done.stdout.splitlines()]
     assert [each for each in compiled if each["early_writes"]] == []
+    assert [each for each in compiled if each["shared"] > SHARED_BYTES] == []
     first = [each for each in compiled if each["rank"] == 0]
     assert {each["kernel"] for each in first} >= GLUON
-    assert [each for each in first if each["shared"] > SHARED_BYTES] == []
     assert [each for each in first if each["spilled"] > SPILLED_BYTES] == []
     assert [each for each in first if each["narrow_loads"] > NARROW_LOADS] == []
     assert max(each["shared"] for each in first if each["kernel"] == "grouped_product") < RING_BYTES

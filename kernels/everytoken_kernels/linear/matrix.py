@@ -108,7 +108,8 @@ def matrix_product(
             partial, arrivals, rows, tile - SIDE_TILES,
             SHAPE, SHARES, BLOCK_M, BLOCK_N, BLOCK_K, STAGES, SPLITS, SPLIT_TILES, OVERLAP,
         )  # fmt: skip
-    elif SIDE_TILES:
+    # With an else, Triton 3.8 gives each branch its own shared memory.
+    if SIDE_TILES and tile < SIDE_TILES:
         _tile(
             x, side_weight, side_scales, None, side_out, squares, eps, None, None, None,
             partial, arrivals, rows, tile,
