@@ -74,7 +74,7 @@ class ExpertsCase(Case):
         formats = self.dtype, self.weights, self.shared_weights, self.order
         if formats == ("bfloat16", "fp8-block", "fp8-block", Order()):
             found += tiles.slices(self.rows, hidden=self.hidden, width=self.width)
-        found += tiles.candidates(self.rows, width=self.width, eight_bit=bool(self.weights))
+        found += tiles.candidates(self.rows, width=self.width, weights=self.weights)
         return [each.settings() for each in found]
 
     def _stack(self, device: str, count: int, n: int, k: int, kind: str | None) -> Stack:

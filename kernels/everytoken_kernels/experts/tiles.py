@@ -77,12 +77,13 @@ def portable(rows: int) -> list[Tiles]:
     return [Tiles(True, up=tile, down=tile) for tile in (Tile(64, 128, 4, 2), Tile(32, 128, 2, 2))]
 
 
-def _hopper(rows: int, *, width: int, eight_bit: bool) -> Tiles:
+def _hopper(rows: int, *, width: int, weights: str | None) -> Tiles:
     """Tuned on an H200 at the 35B-A3B's shape, as `benchmarks.kernels.experts` runs them."""
     if rows <= _MOST_BY_ROW:
-        down = Tile(4 if width <= 512 else 2, 512, 4)  # all of it waits in registers
-        return Tiles(False, up=Tile(16 if eight_bit else 8, 1024, 4), down=down)
-    if not eight_bit:
+        # All of it waits in registers.
+        down = Tile(4, 512, 2 if weights == "int8" else 4) if width <= 512 else Tile(2, 512, 4)
+        return Tiles(False, up=Tile(16 if weights else 8, 1024, 4), down=down)
+    if not weights:
         return Tiles(True, up=Tile(32, 256, 2, 3, 8), down=Tile(64, 128, 2, 3, 8))
     if rows > 64:  # most programs find that another does their work, so fewer and wider ones win
         return Tiles(True, up=Tile(64, 128, 2, 3, 8), down=Tile(128, 128, 2, 3, 8))
@@ -100,10 +101,10 @@ def slices(rows: int, *, hidden: int, width: int) -> list[Slices]:
     return [Slices(max(128, math.gcd(width // parts, 512)), buffers, scored)]
 
 
-def candidates(rows: int, *, width: int, eight_bit: bool) -> list[Tiles]:
+def candidates(rows: int, *, width: int, weights: str | None) -> list[Tiles]:
     if family() == "interpreter":  # where a program takes as long whatever its size
         tile = Tile(256, 512, 1)
         return [Tiles(rows > 1, up=tile, down=tile)]
     if family() == "hopper":
-        return [_hopper(rows, width=width, eight_bit=eight_bit), portable(rows)[0]]
+        return [_hopper(rows, width=width, weights=weights), portable(rows)[0]]
     return portable(rows)
