@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from everytoken_kernels.card import Settings, overlap
-from everytoken_kernels.gdn.gates import columns_in_runs, load_taps, log_decay, unit_length
+from everytoken_kernels.gdn.gates import cells_in_runs, load_taps, log_decay, unit_length
 from everytoken_kernels.gdn.reference import State, Weights
 from everytoken_kernels.norm.reference import Norm
 from everytoken_kernels.primitives import await_previous, release_next, sigmoid, silu
@@ -56,7 +56,7 @@ def _gdn_decode(
     slot = tl.maximum(tl.load(slots + row * slot_stride), 0).to(tl.int64)
     history += slot * history_stride
     memory += slot * memory_stride + head * SIZE * SIZE
-    memory += tl.arange(0, LINES)[:, None, None] * SIZE + columns_in_runs(SIZE, RUN)
+    memory += cells_in_runs(LINES, SIZE, RUN)
     loaded: tl.tuple = ()
     for piece in tl.static_range(HELD):
         loaded = loaded + (tl.load(memory + piece * LINES * SIZE),)  # noqa: RUF005 (for Triton 3.4)

@@ -35,3 +35,10 @@ def load_taps(conv: tl.tensor, channels: tl.tensor) -> tuple[tl.tensor, ...]:
 def columns_in_runs(SIZE: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
     """A memory's line is read in runs, so that few threads share its sums."""
     return tl.arange(0, SIZE // RUN)[None, :, None] * RUN + tl.arange(0, RUN)[None, None, :]
+
+
+@triton.jit
+def cells_in_runs(LINES: tl.constexpr, SIZE: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
+    cells = tl.arange(0, LINES)[:, None, None] * SIZE + columns_in_runs(SIZE, RUN)
+    # The 2 only ranks the axes. Without it, Triton 3.8 deals a line's runs out among threads.
+    return tl.max_contiguous(cells, [2, 1, RUN])

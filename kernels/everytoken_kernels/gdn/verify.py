@@ -11,7 +11,13 @@ import triton.language as tl
 
 from everytoken_kernels.card import Settings, overlap
 from everytoken_kernels.gdn.draft_rows import locate_row
-from everytoken_kernels.gdn.gates import columns_in_runs, load_taps, log_decay, unit_length
+from everytoken_kernels.gdn.gates import (
+    cells_in_runs,
+    columns_in_runs,
+    load_taps,
+    log_decay,
+    unit_length,
+)
 from everytoken_kernels.gdn.reference import TAPS, State, Weights
 from everytoken_kernels.norm.reference import Norm
 from everytoken_kernels.primitives import await_previous, release_next, sigmoid, silu
@@ -82,7 +88,8 @@ def _gdn_verify(
     live = (home > 0) & (source > 0) & (count > 0)
     memory += head * SIZE * SIZE
     down, across = tl.arange(0, SIZE)[:, None, None], columns_in_runs(SIZE, 32)
-    start = tl.load(memory + tl.maximum(source, 0) * memory_stride + down * SIZE + across)
+    cells = cells_in_runs(SIZE, SIZE, 32)
+    start = tl.load(memory + tl.maximum(source, 0) * memory_stride + cells)
     # Each token's query, key, value and gate are the rows of one tile.
     line, dims = tl.arange(0, 4 * TOKENS)[:, None], tl.arange(0, SIZE)[None, :]
     part, step = line // TOKENS, line % TOKENS
@@ -133,7 +140,7 @@ def _gdn_verify(
             slot = tl.load(slots + token).to(tl.int64)
             state *= decay
             state += strength * (v - _by_value(state * k)) * k
-            to = memory + slot * memory_stride + down * SIZE + across
+            to = memory + slot * memory_stride + cells
             tl.store(to, state.to(memory.dtype.element_ty), slot > 0)
             tl.store(scratch + 5 * PART + token * SIZE + down, _by_value(state * q))
         tl.debug_barrier()
