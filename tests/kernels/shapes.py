@@ -146,7 +146,6 @@ def hopper_only():
     yield DecodeCase(**QWEN, rows=_decodes(900), order="LBNHC")
     yield DecodeCase(**QWEN | {"page": 1552}, rows=_decodes(900), order="LBHNC", int8=True)
     yield GdnVerifyCase(key_heads=16, heads=48, size=128, rows=((4, True),), drafts=3)
-    yield GdnDecodeCase(key_heads=16, heads=48, size=128, rows=((1, True),) * 2)
     yield LinearCase(rows=4, **gated)
     yield _shared_norm(residual, side, rows=4)
     yield from (LinearCase(rows=64, **shape) for shape in (gated, side))
@@ -163,9 +162,7 @@ def hopper_only():
 
 def full():
     layouts = _other_layouts(QWEN, {"key_heads": 16, "heads": 48, "size": 128})
-    rows = ((1, True), (1, None), (1, True))
-    narrow = (GdnDecodeCase(key_heads=2, heads=6, size=size, rows=rows) for size in (32, 64))
-    return [*_attention_edges(), *layouts, *narrow, *qwen(), *qwen(cards=2)]
+    return [*_attention_edges(), *layouts, *qwen(), *qwen(cards=2)]
 
 
 def name(case):

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-import triton
 
 from everytoken_kernels.card import Settings, family, has_gluon
 from everytoken_kernels.case import Case, Outputs
@@ -38,10 +37,6 @@ class Inputs(NamedTuple):
     def projections(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         b, a = self.ba.chunk(2, dim=1)
         return self.qkvz[:, : self.state.conv.shape[2]], b, a
-
-
-def _hopper_form() -> bool:
-    return family() == "hopper" and has_gluon()
 
 
 def _advance(inputs: Inputs, checkpoints: Checkpoints | None = None) -> Outputs:
@@ -158,15 +153,11 @@ class GdnDecodeCase(GdnCase):
 
         # One row needs many warps to be quick. Many need several small programs on a processor.
         whole = [tile(8, 1, 64), tile(4, 1, 32)]
-        gluon: list[Settings] = [{"LANES": 16, "num_warps": 8}] if _hopper_form() else []
         if len(self.rows) <= ROW_LIMITS[0]:
-            # Triton 3.8 spreads a line over a whole warp, which makes the portable sums slow.
-            return [*whole, *gluon] if triton.__version__.startswith("3.6.") else [*gluon, *whole]
+            return whole
         if family() == "interpreter":  # where each piece takes as long as the whole
             return [tile(4, 1 if len(self.rows) <= ROW_LIMITS[1] else 4, 32)]
-        if len(self.rows) <= ROW_LIMITS[1]:
-            return [*gluon, tile(4, 4, 32), *whole]
-        return [tile(4, 8, 64), *whole]
+        return [tile(4, 4, 32) if len(self.rows) <= ROW_LIMITS[1] else tile(4, 8, 64), *whole]
 
     def run(self, inputs: Inputs, settings: Settings) -> Outputs:
         qkvz, ba, weights, norm, state, slots, _, _, readers, out = inputs
@@ -195,7 +186,8 @@ class GdnVerifyCase(GdnCase):
     def candidates(self) -> list[Settings]:
         warps = {"hopper": (16, 8), "interpreter": (8,)}.get(family(), (8, 16))
         portable: list[Settings] = [{"num_warps": each} for each in warps]
-        return [{"LANES": 8, "num_warps": 16}, *portable] if _hopper_form() else portable
+        gluon = family() == "hopper" and has_gluon()
+        return [{"LANES": 8, "num_warps": 16}, *portable] if gluon else portable
 
     def inputs(self, device: str) -> VerifyInputs:  # type: ignore[override]
         plain, most = super().inputs(device), self.drafts + 1

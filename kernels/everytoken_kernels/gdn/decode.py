@@ -135,29 +135,25 @@ def gdn_decode(
         raise ValueError("the projections and the output must be contiguous")
     if len(slots) < rows or readers.numel() < rows * key_heads:
         raise ValueError(f"too few slots or counters for {rows} rows")
-    arguments = {
-        "qkvz": qkvz,
-        "ba": ba,
+    launch(
+        _gdn_decode,
+        (heads, rows),
+        qkvz=qkvz,
+        ba=ba,
         **weights._asdict(),
-        "norm": norm.weight,
-        "history": state.conv,
-        "memory": state.memory,
-        "slots": slots,
-        "readers": readers,
-        "out": out,
-        "eps": norm.eps,
-        "memory_stride": state.memory.stride(0),
-        "slot_stride": slots.stride(0),
+        norm=norm.weight,
+        history=state.conv,
+        memory=state.memory,
+        slots=slots,
+        readers=readers,
+        out=out,
+        eps=norm.eps,
+        memory_stride=state.memory.stride(0),
+        slot_stride=slots.stride(0),
         **state.conv_strides(),
-        "KEY_HEADS": key_heads,
-        "HEADS": heads,
-        "SIZE": size,
+        KEY_HEADS=key_heads,
+        HEADS=heads,
+        SIZE=size,
         **settings,
-    }
-    if "LANES" in settings:  # imported late, because it needs a newer Triton than the rest
-        from everytoken_kernels.gdn.verify_hopper import hopper_gdn_verify
-
-        no_drafts = {"starts": None, "accepted": None, "accepted_stride": 0, "TOKENS": 1}
-        launch(hopper_gdn_verify, (heads, rows), **arguments, **no_drafts, launch_pdl=True)
-    else:
-        launch(_gdn_decode, (heads, rows), **arguments, **overlap())
+        **overlap(),
+    )

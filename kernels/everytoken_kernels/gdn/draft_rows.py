@@ -18,12 +18,10 @@ def locate_row(
     That is its first token and their count, the drafts that the last step kept, its slots, and
     the two of those that hold the convolution's inputs and the memory to start from.
     """
-    if starts is None:  # a plain decode
-        first, count, kept = row, row * 0 + 1, row * 0
-    else:
-        first = tl.load(starts + row)
-        count = tl.load(starts + row + 1) - first
-        kept = tl.maximum(tl.load(accepted + row * accepted_stride) - 1, 0)
+    first = tl.load(starts + row)
+    count = tl.load(starts + row + 1) - first
+    first = first.to(tl.int64)
+    kept = tl.maximum(tl.load(accepted + row * accepted_stride) - 1, 0)
     slots += row * slot_stride
     home, source = tl.load(slots).to(tl.int64), tl.load(slots + kept).to(tl.int64)
-    return first.to(tl.int64), count, kept, slots, home, source
+    return first, count, kept, slots, home, source

@@ -1,6 +1,7 @@
-"""`verify` for Hopper cards, in Gluon. With one token a row and no `starts`, it is `decode` too.
+"""`verify` for Hopper cards, in Gluon.
 
-A step waits for this kernel, so it reads all that it can while the projection is still running.
+A step with drafts waits for this kernel, so it reads all that it can while the projection is still
+running.
 """
 
 from triton.experimental import gluon
