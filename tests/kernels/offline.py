@@ -66,6 +66,7 @@ def machine_facts(kernel):
     return {
         "spilled": int(re.search(r"STACK:(\d+)", dump(kernel, "-res-usage"))[1]),
         "narrow_loads": len(re.findall(r"ld\.global\S*?(?<!\.v\d)\.[bsu](?:8|16)\s", ptx)),
+        "shuffles": ptx.count("shfl.sync"),
         "early_writes": hazards.early_writes(dump(kernel, "-sass"))[:3] if has_products else [],
     }
 

@@ -127,6 +127,13 @@ def qwen(cards=1, kinds=KINDS):
     yield from mixtures(cards)
 
 
+def _narrow_projections():
+    """Those of the 35B-A3B that have tiles of their own."""
+    for weights in (None, "int8"):
+        yield LinearCase(rows=1, n=12288, k=2048, side=64, normed=True, weights=weights)
+    yield LinearCase(rows=1, n=2048, k=4096, residual=True)
+
+
 def mixtures(cards=1):
     """The 35B-A3B's in each format, and the 122B-A10B's."""
     small = ExpertsCase(rows=1, hidden=2048, width=512 // cards, experts=256, top=8)
@@ -146,6 +153,10 @@ def hopper_only():
     yield DecodeCase(**QWEN, rows=_decodes(900), order="LBNHC")
     yield DecodeCase(**QWEN | {"page": 1552}, rows=_decodes(900), order="LBHNC", int8=True)
     yield GdnVerifyCase(key_heads=16, heads=48, size=128, rows=((4, True),), drafts=3)
+    yield from (
+        GdnDecodeCase(key_heads=16, heads=48, size=128, rows=((1, True),) * n) for n in (1, 9)
+    )
+    yield from _narrow_projections()
     yield LinearCase(rows=4, **gated)
     yield _shared_norm(residual, side, rows=4)
     yield from (LinearCase(rows=64, **shape) for shape in (gated, side))
@@ -155,6 +166,7 @@ def hopper_only():
     yield LinearCase(rows=1, weights="fp8-block", **side)
     yield LinearCase(rows=1, weights="int8", **gated)
     yield from (each for each in mixtures() if each.hidden == 3072)  # which hold the most
+    yield next(mixtures())
     (by_channel,) = (each for each in mixtures() if each.rows == 10)
     yield from (replace(by_channel, rows=rows) for rows in (10, 128))
     yield from (replace(each, rows=4) for each in mixtures() if each.rows == 64)
@@ -162,7 +174,7 @@ def hopper_only():
 
 def full():
     layouts = _other_layouts(QWEN, {"key_heads": 16, "heads": 48, "size": 128})
-    return [*_attention_edges(), *layouts, *qwen(), *qwen(cards=2)]
+    return [*_attention_edges(), *layouts, *_narrow_projections(), *qwen(), *qwen(cards=2)]
 
 
 def name(case):

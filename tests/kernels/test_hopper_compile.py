@@ -13,6 +13,7 @@ SHARED_BYTES = 227 * 1024
 SPILLED_BYTES = 16  # Triton 3.6 spills two words of prefill attention
 NARROW_LOADS = 32  # of one or two bytes. A tile whose alignment is forgotten takes over 100
 RING_BYTES = 48 * 1024  # of grouped experts, whose tiles are tuned for several programs at once
+SHUFFLES = 200  # of GDN's decode. With a whole warp along each line, it takes 270 to 730
 GLUON = {"prefill_attention_hopper", "copied_product", "hopper_gdn_verify", "sliced_experts"}
 GLUON |= {"hopper_decode_attention"}
 
@@ -32,6 +33,10 @@ def test_the_gluon_kernels_come_first_and_fit_and_no_candidate_races():
     assert [each for each in first if each["spilled"] > SPILLED_BYTES] == []
     assert [each for each in first if each["narrow_loads"] > NARROW_LOADS] == []
     assert max(each["shared"] for each in first if each["kernel"] == "grouped_product") < RING_BYTES
+    assert max(each["shuffles"] for each in first if each["kernel"] == "_gdn_decode") < SHUFFLES
+    # Weights that crossed shared memory to meet their inputs would take 4 KB. In FP8 they may.
+    in_16_bits = [each for each in first if "weights=" not in each["case"]]
+    assert max(each["shared"] for each in in_16_bits if each["kernel"] == "down_by_row") < 4096
 
 
 @pytest.mark.parametrize(("left_running", "expected"), [(0, []), (1, ["0000 LDS.64 R10"])])

@@ -82,7 +82,7 @@ def _hopper(rows: int, *, width: int, weights: str | None) -> Tiles:
     if rows <= _MOST_BY_ROW:
         # All of it waits in registers.
         down = Tile(4, 512, 2 if weights == "int8" else 4) if width <= 512 else Tile(2, 512, 4)
-        return Tiles(False, up=Tile(16 if weights else 8, 1024, 4), down=down)
+        return Tiles(False, up=Tile(16, 1024, 4) if weights else Tile(4, 512, 2), down=down)
     if not weights:
         return Tiles(True, up=Tile(32, 256, 2, 3, 8), down=Tile(64, 128, 2, 3, 8))
     if rows > 64:  # most programs find that another does their work, so fewer and wider ones win

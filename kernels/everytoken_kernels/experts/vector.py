@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from everytoken_kernels.experts import choice, parts
-from everytoken_kernels.linear import packed
+from everytoken_kernels.linear import packed, quads
 from everytoken_kernels.linear.parts import FP8_SHORTFALL, widen
 from everytoken_kernels.primitives import await_previous, release_next, sigmoid, silu
 
@@ -71,8 +71,9 @@ def _load_weights(
     column = first // EACH + tl.arange(0, BLOCK_K // EACH)[None, None, :]
     at = weight + expert.to(tl.int64) * (LAYOUT.EXPERT_STRIDE // EACH)
     at += row * (LAYOUT.STRIDE // EACH) + column
-    if BYTES:  # eight to a thread, as the inputs are
-        at = tl.max_contiguous(at, [1, 1, 8 // EACH])
+    # Eight to a thread, as the inputs are. The 2 only ranks the axes, below a longer run: warps
+    # then share out the slots, as for the inputs, where Triton 3.8 would take the rows.
+    at = tl.max_contiguous(at, [2 if expert.numel > 1 and EACH < 4 else 1, 1, 8 // EACH])
     return tl.load(at, eviction_policy="evict_first")
 
 
@@ -100,17 +101,17 @@ def _load_factors(
 
 @triton.jit
 def _sum_runs(
-    w: tl.tensor, values: tl.tensor, factors: tl.tensor, LAYOUT: tl.constexpr
+    w: tl.tensor, values: tl.tensor, factors: tl.tensor, LAYOUT: tl.constexpr, PACKED: tl.constexpr
 ) -> tl.tensor:
-    """The sum of each run of 8 products, which one thread holds."""
+    """A thread's share of a row's sum, for each run of 8 products."""
     SLOTS: tl.constexpr = w.shape[0]
     N: tl.constexpr = w.shape[1]
     RUNS: tl.constexpr = values.shape[2] // 8
-    if w.shape[2] == RUNS * 4:
-        w = tl.interleave(w.to(tl.int16), (w >> 16).to(tl.int16)).to(values.dtype, bitcast=True)
-    values = values.to(tl.float32)
-    if w.dtype == tl.int32:
-        narrowed = packed.narrow(tl.reshape(values, [SLOTS, RUNS * 8]), LAYOUT.FP8)
+    HALVES: tl.constexpr = w.shape[2] == RUNS * 4
+    if PACKED and HALVES and values.dtype == tl.bfloat16 and RUNS >= quads.LEAST_RUNS:
+        sums = quads.sum_runs(w, values)
+    elif w.dtype == tl.int32 and not HALVES:
+        narrowed = packed.narrow(tl.reshape(values.to(tl.float32), [SLOTS, RUNS * 8]), LAYOUT.FP8)
         inputs: tl.tuple = ()
         for index in tl.static_range(4):
             word = tl.broadcast_to(tl.reshape(narrowed[index], [SLOTS, 1, RUNS]), [SLOTS, N, RUNS])
@@ -119,7 +120,9 @@ def _sum_runs(
         sums = tl.reshape(sums, [SLOTS, N, RUNS])
         factors *= tl.reshape(narrowed[4], [SLOTS, 1, RUNS])
     else:
-        sums = tl.sum(tl.reshape(widen(w, LAYOUT) * values, [SLOTS, N, RUNS, 8]), 3)
+        if HALVES:
+            w = tl.interleave(w.to(tl.int16), (w >> 16).to(tl.int16)).to(values.dtype, bitcast=True)
+        sums = tl.sum(tl.reshape(widen(w, LAYOUT) * values.to(tl.float32), [SLOTS, N, RUNS, 8]), 3)
         if LAYOUT.FP8:
             factors *= FP8_SHORTFALL
     return sums * factors
@@ -157,8 +160,8 @@ def _up_tile(
     up = gate
     for index in tl.static_range(K // BLOCK_K):
         values = tl.load(normed + index * BLOCK_K + tl.arange(0, BLOCK_K)[None, None, :])
-        gate += _sum_runs(held[index][0], values, held[index][2], LAYOUT)
-        up += _sum_runs(held[index][1], values, held[index][3], LAYOUT)
+        gate += _sum_runs(held[index][0], values, held[index][2], LAYOUT, PACKED)
+        up += _sum_runs(held[index][1], values, held[index][3], LAYOUT, PACKED)
     gate, up = tl.split(tl.sum(tl.join(gate, up), 2))
     at = out + top_row + tl.arange(0, BLOCK_N)[None, :]
     tl.store(at, (silu(gate) * up).to(out.dtype.element_ty))
@@ -250,8 +253,8 @@ def down_by_row(
         values = tl.load(inner + slot * SIZES.WIDTH + index * BLOCK_K)
         # Each row of weights has its own copy, or the weights would go to meet it in shared memory.
         own = tl.load(inner + SIZES.TOP * SIZES.WIDTH + index * BLOCK_K + lane * 0)
-        routed += _sum_runs(held[index][0], values, held[index][2], ROUTED)
-        shared += _sum_runs(held[index][1], own, held[index][3], SHARED)
+        routed += _sum_runs(held[index][0], values, held[index][2], ROUTED, PACKED)
+        shared += _sum_runs(held[index][1], own, held[index][3], SHARED, PACKED)
     total = tl.sum(tl.reshape(tl.permute(routed, (1, 0, 2)), [BLOCK_N, LANES * BLOCK_K // 8]), 1)
     total += tl.sum(tl.reshape(shared, [BLOCK_N, BLOCK_K // 8]), 1) * shared_share
     tl.store(out + row * SIZES.HIDDEN + feature, (total + added).to(out.dtype.element_ty))

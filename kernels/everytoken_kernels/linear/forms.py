@@ -14,7 +14,7 @@ class Vector(NamedTuple):
     BLOCK_K: int
     STAGES: int
     num_warps: int
-    PACKED: int = 0  # whether 8-bit weights take Hopper's `packed` sums
+    PACKED: int = 0  # whether it takes Hopper's sums: `packed` in 8 bits, and `quads` in bf16
 
 
 class Matrix(NamedTuple):

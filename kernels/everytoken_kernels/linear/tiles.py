@@ -59,6 +59,11 @@ class Product(NamedTuple):
             return "down" if self.k > 8192 else "out"
         return "head" if self.n > 65536 else "up" if self.n > 20480 else "in"
 
+    @property
+    def is_narrow(self) -> bool:
+        """As the 35B-A3B's are."""
+        return min(self.n, self.k) == 2048
+
     def splits(self, block_n: int, programs: int) -> int:
         """Into how many shares the columns go, for the card to have about that many programs."""
         return max(1, min(programs // triton.cdiv(self.n, block_n), self.k // 512, 8))
@@ -118,15 +123,20 @@ def portable(product: Product, amd: bool) -> list[Settings]:
 
 def _hopper_vector(product: Product) -> list[Settings]:
     """Kernels overlap here, so the first was tuned inside a whole layer and not alone."""
+    is_narrow_input = product.is_narrow and product.role == "in"
     if not product.eight_bit:
         first = _vector(2, 1024, 4, 5) if product.k > 8192 else _vector(4, 1024, 4, 4)
+        if is_narrow_input:
+            first = _vector(4, 2048, 8, 2)
+        elif (product.n, product.k) == (2048, 4096):  # its output projection
+            first = _vector(4, 1024, 4, 5, packed=True)
         return [_vector(2, 1024, 4, 6) if product.gated else first, _vector(2, 1024, 4, 3)]
     plain = _vector(8, 1024, 4, 3)
     if product.k % 128:
         return [plain]
     if product.k > 8192:
         return [_vector(4, 1024, 4, 7, packed=True), plain]
-    n, stages = (4, 3) if product.gated else (8, 4)
+    n, stages = (4, 3) if product.gated or (is_narrow_input and not product.blocked) else (8, 4)
     return [_vector(n, 1024, 4, stages, packed=True), plain]
 
 
@@ -137,7 +147,7 @@ def _hopper_rings(product: Product) -> list[Settings]:
     if product.blocked:
         tuned = _RINGS_BY_BLOCK.get((product.role, product.limit), tuned)
     is_small_input = product.eight_bit and (product.role, product.limit) == ("in", 16)
-    if (product.limit == 4 or is_small_input) and min(product.n, product.k) == 2048:
+    if (product.limit == 4 or is_small_input) and product.is_narrow:
         tuned = _NARROW_RINGS[product.eight_bit]
     plain = (64, 256 if product.eight_bit else 128, 3, 3)
     return [_copied(product, ring) for ring in dict.fromkeys([tuned, plain])]

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from everytoken_kernels.linear import packed, parts
+from everytoken_kernels.linear import packed, parts, quads
 from everytoken_kernels.primitives import await_previous, release_next, silu
 
 
@@ -49,10 +49,14 @@ def _products(
     scale_row: tl.tensor,
     start: tl.tensor,
     SHAPE: tl.constexpr,
+    QUADS: tl.constexpr,
 ) -> tl.tensor:
     if w.dtype == tl.int32:
         inputs = packed.narrow(values, SHAPE.FP8)
         folded, unit = packed.sum_runs(w, inputs, SHAPE.FP8), inputs[4]
+    elif QUADS and w.dtype == tl.bfloat16:
+        sums = quads.sum_runs(w[None, :, :], values.to(w.dtype)[None, :, :])
+        folded, unit = tl.reshape(sums, [w.shape[0], w.shape[1] // 8]), 1.0
     else:
         folded, unit = _fold(parts.widen(w, SHAPE) * values), 1.0
     if SHAPE.BLOCK_STRIDE:
@@ -71,17 +75,20 @@ def _accumulate(
     scale_row: tl.tensor,
     start: tl.tensor,
     SHAPE: tl.constexpr,
+    PACKED: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     acc, up, squares = sums
     BLOCK_K: tl.constexpr = 8 * acc.shape[1]
+    # A normed input would have to be rounded to bf16.
+    QUADS: tl.constexpr = PACKED and norm is None and acc.shape[1] >= quads.LEAST_RUNS
     copies = tl.zeros([squares.shape[0], 1], tl.int32)
     values = _load_columns(x + copies, start, BLOCK_K, SHAPE.K, "").to(tl.float32)
     if norm is not None:
         squares += _fold(values * values)
         values += values * _load_columns(norm + copies, start, BLOCK_K, SHAPE.K, "").to(tl.float32)
-    acc += _products(weights[0], values, scales, scale_row, start, SHAPE)
+    acc += _products(weights[0], values, scales, scale_row, start, SHAPE, QUADS)
     if SHAPE.GATED:
-        up += _products(weights[1], values, scales, scale_row + SHAPE.N, start, SHAPE)
+        up += _products(weights[1], values, scales, scale_row + SHAPE.N, start, SHAPE, QUADS)
     return acc, up, squares
 
 
@@ -130,14 +137,16 @@ def _tile(
     sums = (zeros, zeros, tl.zeros([X_COPIES, BLOCK_K // 8], tl.float32))
     if HELD:
         for step in tl.static_range(STEPS):
-            sums = _accumulate(sums, held[step], x, norm, scales, scale_row, step * BLOCK_K, SHAPE)
+            sums = _accumulate(
+                sums, held[step], x, norm, scales, scale_row, step * BLOCK_K, SHAPE, PACKED
+            )
             if step + HELD < STEPS:
                 ahead = _load_weights(weight_rows, (step + HELD) * BLOCK_K, BLOCK_K, SHAPE)
                 held = held + (ahead,)  # noqa: RUF005
     else:
         for start in tl.range(0, K, BLOCK_K, num_stages=1):
             weights = _load_weights(weight_rows, start, BLOCK_K, SHAPE)
-            sums = _accumulate(sums, weights, x, norm, scales, scale_row, start, SHAPE)
+            sums = _accumulate(sums, weights, x, norm, scales, scale_row, start, SHAPE, PACKED)
     acc, up, squares = sums
     # The norm's divisor is one number, so it can wait until after the product.
     factor = 1.0 if norm is None else tl.rsqrt(tl.sum(squares) / (K * X_COPIES) + eps)
