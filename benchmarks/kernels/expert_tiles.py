@@ -11,7 +11,7 @@ from everytoken_kernels.linear.cases import LinearCase
 
 HEAD = LinearCase(rows=1, n=248320, k=2048)
 _KEY_RINGS = [(32, 3), (32, 4), (32, 6), (64, 2), (64, 3)]
-FORMATS = (None, "fp8-block")  # INT8 takes as long as FP8, with the same tiles
+FORMATS = (None, "fp8-block")  # INT8 shares most of FP8's tiles
 
 
 def layer(rows, weights):

@@ -80,8 +80,9 @@ def portable(rows: int) -> list[Tiles]:
 def _hopper(rows: int, *, width: int, weights: str | None) -> Tiles:
     """Tuned on an H200 at the 35B-A3B's shape, as `benchmarks.kernels.experts` runs them."""
     if rows <= _MOST_BY_ROW:
-        # All of it waits in registers.
-        down = Tile(4, 512, 2 if weights == "int8" else 4) if width <= 512 else Tile(2, 512, 4)
+        down = Tile(4 if width <= 512 else 2, 512, 4)  # all of it waits in registers
+        if weights == "int8" and width <= 512:
+            down = down._replace(warps=2)
         return Tiles(False, up=Tile(16, 1024, 4) if weights else Tile(4, 512, 2), down=down)
     if not weights:
         return Tiles(True, up=Tile(32, 256, 2, 3, 8), down=Tile(64, 128, 2, 3, 8))
