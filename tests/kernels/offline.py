@@ -18,7 +18,7 @@ from triton.runtime.jit import JITFunction
 
 from everytoken_kernels.attention import cases, prefill
 from everytoken_kernels.linear import tiles
-from tests.kernels import hazards, shapes
+from tests.kernels import hazards, lanes, shapes
 
 TARGETS = {"gfx90a": GPUTarget("hip", "gfx90a", 64), "sm90": GPUTarget("cuda", 90, 32)}
 PROCESSORS = {"gfx90a": 80, "sm90": 132}
@@ -67,6 +67,7 @@ def machine_facts(kernel):
         "spilled": int(re.search(r"STACK:(\d+)", dump(kernel, "-res-usage"))[1]),
         "narrow_loads": len(re.findall(r"ld\.global\S*?(?<!\.v\d)\.[bsu](?:8|16)\s", ptx)),
         "shuffles": ptx.count("shfl.sync"),
+        "quads": lanes.along_rows(kernel.asm["ttgir"]),
         "early_writes": hazards.early_writes(dump(kernel, "-sass"))[:3] if has_products else [],
     }
 

@@ -138,7 +138,7 @@ def mixtures(cards=1):
     """The 35B-A3B's in each format, and the 122B-A10B's."""
     small = ExpertsCase(rows=1, hidden=2048, width=512 // cards, experts=256, top=8)
     large = replace(small, hidden=3072, width=1024 // cards)
-    yield from (replace(small, rows=rows, order=Order(True, 32)) for rows in (1, 4))
+    yield from (replace(small, rows=rows, order=Order(True, 32)) for rows in (1, 2, 4))
     for kind, shape, rows in [("int8", small, 10), ("fp8-block", large, 64), (None, large, 32)]:
         formats = {"weights": kind, "shared_weights": kind}
         yield from (replace(shape, rows=each, **formats) for each in (1, rows))
@@ -166,7 +166,7 @@ def hopper_only():
     yield LinearCase(rows=1, weights="fp8-block", **side)
     yield LinearCase(rows=1, weights="int8", **gated)
     yield from (each for each in mixtures() if each.hidden == 3072)  # which hold the most
-    yield next(mixtures())
+    yield from (next(mixtures(cards)) for cards in (1, 2, 4))  # from 4, too narrow for `quads`
     (by_channel,) = (each for each in mixtures() if each.rows == 10)
     yield from (replace(by_channel, rows=rows) for rows in (10, 128))
     yield from (replace(each, rows=4) for each in mixtures() if each.rows == 64)

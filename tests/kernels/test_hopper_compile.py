@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.kernels.hazards import early_writes
+from tests.kernels.lanes import along_rows
 
 SHARED_BYTES = 227 * 1024
 SPILLED_BYTES = 16  # Triton 3.6 spills two words of prefill attention
@@ -16,6 +17,7 @@ RING_BYTES = 48 * 1024  # of grouped experts, whose tiles are tuned for several 
 SHUFFLES = 200  # of GDN's decode. With a whole warp along each line, it takes 270 to 730
 GLUON = {"prefill_attention_hopper", "copied_product", "hopper_gdn_verify", "sliced_experts"}
 GLUON |= {"hopper_decode_attention"}
+QUADS = {"vector_product", "up_by_row", "down_by_row"}
 
 
 @pytest.mark.slow
@@ -28,6 +30,8 @@ def test_the_gluon_kernels_come_first_and_fit_and_no_candidate_races():
     compiled = [json.loads(line) for line in done.stdout.splitlines()]
     assert [each for each in compiled if each["early_writes"]] == []
     assert [each for each in compiled if each["shared"] > SHARED_BYTES] == []
+    assert {each["kernel"] for each in compiled if each["quads"]} == QUADS
+    assert [each for each in compiled if not all(each["quads"])] == []
     first = [each for each in compiled if each["rank"] == 0]
     assert {each["kernel"] for each in first} >= GLUON
     assert [each for each in first if each["spilled"] > SPILLED_BYTES] == []
@@ -51,3 +55,19 @@ def test_a_write_under_the_last_turn_s_product_is_found(left_running, expected):
     ]
     sass = "\n".join(f"/*{16 * line:04x}*/ {each} ;" for line, each in enumerate(loop))
     assert early_writes(sass) == expected
+
+
+@pytest.mark.parametrize(
+    ("layout", "expected"),
+    [
+        ("blocked<{sizePerThread = [1, 1], threadsPerWarp = [1, 32]}>", True),
+        ("blocked<{sizePerThread = [1, 2], threadsPerWarp = [1, 32]}>", False),  # runs repeat
+        ("blocked<{sizePerThread = [1, 1], threadsPerWarp = [4, 8]}>", False),
+        ("linear<{register = [], lane = [[0, 1], [0, 2], [0, 4], [0, 8], [0, 16]]}>", True),
+        ("linear<{register = [], lane = [[0, 1], [0, 2], [0, 4], [0, 8], [0, 0]]}>", False),
+        ("linear<{register = [], lane = [[1, 0], [0, 1], [0, 2], [0, 4], [0, 8]]}>", False),
+    ],
+)
+def test_a_warp_that_leaves_its_row_or_repeats_a_run_is_found(layout, expected):
+    use = '%0 = tt.elementwise_inline_asm "mma.sync" %1 -> tensor<4x32xf32, #name>'
+    assert along_rows(f"#name = #ttg.{layout}\n{use}") == [expected]

@@ -5,7 +5,7 @@ sums need fewer, and are in fp32 too.
 
 In `mma`, each four threads hold one row of the left matrix and one column of the right. With its
 inputs as the row and its weights as the column, such a quad finds its own sum on the diagonal.
-So a quad's threads must hold different runs of the same row.
+So a quad's threads must hold different runs of the same row, and no two of a warp the same run.
 """
 
 import triton
