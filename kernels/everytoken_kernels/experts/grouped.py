@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 
 from everytoken_kernels.experts import choice, parts
+from everytoken_kernels.experts.choice import PIECE
 from everytoken_kernels.linear.parts import FP8_SHORTFALL, HEADROOM, widen
 from everytoken_kernels.primitives import await_previous, release_next, sigmoid, silu
 
@@ -96,7 +97,7 @@ def choose_for_rows(
     await_previous(OVERLAP)
     is_padding = tl.load(padding + row)
     sums: tl.tuple = ()
-    for first in tl.static_range(0, EXPERTS, choice.PIECE):
+    for first in tl.static_range(0, EXPERTS, PIECE):
         expert = choice.piece_of_experts(first, WARPS)
         total = tl.zeros(expert.shape, tl.float32)
         for split in tl.static_range(SPLITS):
@@ -108,7 +109,7 @@ def choose_for_rows(
     tl.store(normed + row * HIDDEN + column, values.to(gate.dtype), column < HIDDEN)
     pieces: tl.tuple = ()
     for index in tl.static_range(len(sums)):
-        expert = choice.piece_of_experts(index * choice.PIECE, WARPS)
+        expert = choice.piece_of_experts(index * PIECE, WARPS)
         pieces = pieces + (choice.key_of(sums[index] * factor, expert, SIZES),)  # noqa: RUF005
     experts, own = choice.choose(pieces, SIZES)
     slot = tl.arange(0, SIZES.TOP_LANES)

@@ -11,6 +11,7 @@ import triton.language as tl
 from everytoken_kernels.experts import choice, parts
 from everytoken_kernels.linear import packed, quads
 from everytoken_kernels.linear.parts import FP8_SHORTFALL, widen
+from everytoken_kernels.linear.quads import LEAST_RUNS
 from everytoken_kernels.primitives import await_previous, release_next, sigmoid, silu
 
 
@@ -108,7 +109,7 @@ def _sum_runs(
     N: tl.constexpr = w.shape[1]
     RUNS: tl.constexpr = values.shape[2] // 8
     HALVES: tl.constexpr = w.shape[2] == RUNS * 4
-    if PACKED and HALVES and values.dtype == tl.bfloat16 and RUNS >= quads.LEAST_RUNS:
+    if PACKED and HALVES and values.dtype == tl.bfloat16 and RUNS >= LEAST_RUNS:
         sums = quads.sum_runs(w, values)
     elif w.dtype == tl.int32 and not HALVES:
         narrowed = packed.narrow(tl.reshape(values.to(tl.float32), [SLOTS, RUNS * 8]), LAYOUT.FP8)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from everytoken_kernels.linear import parts
+from everytoken_kernels.linear.parts import FP8_SHORTFALL
 from everytoken_kernels.primitives import await_previous, release_next
 
 
@@ -62,7 +63,7 @@ def _tile(
         else:
             acc = tl.dot(w, tl.trans(values), acc)
     if SHAPE.FP8:
-        factor *= parts.FP8_SHORTFALL
+        factor *= FP8_SHORTFALL
     sums = tl.trans(acc * factor)
     parts.finish(
         sums * parts.norm_factors(shares, eps, SHAPE),

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 
 from everytoken_kernels.linear import packed, parts, quads
+from everytoken_kernels.linear.parts import FP8_SHORTFALL
+from everytoken_kernels.linear.quads import LEAST_RUNS
 from everytoken_kernels.primitives import await_previous, release_next, silu
 
 
@@ -80,7 +82,7 @@ def _accumulate(
     acc, up, squares = sums
     BLOCK_K: tl.constexpr = 8 * acc.shape[1]
     # A normed input would have to be rounded to bf16.
-    QUADS: tl.constexpr = PACKED and norm is None and acc.shape[1] >= quads.LEAST_RUNS
+    QUADS: tl.constexpr = PACKED and norm is None and acc.shape[1] >= LEAST_RUNS
     copies = tl.zeros([squares.shape[0], 1], tl.int32)
     values = _load_columns(x + copies, start, BLOCK_K, SHAPE.K, "").to(tl.float32)
     if norm is not None:
@@ -151,7 +153,7 @@ def _tile(
     # The norm's divisor is one number, so it can wait until after the product.
     factor = 1.0 if norm is None else tl.rsqrt(tl.sum(squares) / (K * X_COPIES) + eps)
     if SHAPE.FP8 and not IN_WORDS:
-        factor *= parts.FP8_SHORTFALL
+        factor *= FP8_SHORTFALL
     result = tl.sum(acc, 1)[:, None] * factor * parts.row_scales(scales, own, SHAPE)
     if SHAPE.GATED:
         factor *= parts.row_scales(scales, own + SHAPE.N, SHAPE)
